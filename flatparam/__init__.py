@@ -1,0 +1,18 @@
+"""Any ``nn.Module`` as a function of one flat weight vector. The gradient is exact, or the error says why not."""
+
+from . import compat
+from ._core.call import call
+from ._core.flat_module import FlatModule, flatten
+from ._core.layout import Layout
+from ._core.scope import higher_order
+from ._core.selectors import select
+
+__all__ = [
+    "FlatModule",
+    "Layout",
+    "call",
+    "compat",
+    "flatten",
+    "higher_order",
+    "select",
+]

@@ -1,0 +1,63 @@
+"""Hand the linear, convolution and embedding calls of chosen weights to someone else."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .._torch.modes import Mode, autocast_dtype
+from .operations import PARSERS, Use
+
+
+class Route(Protocol):
+    """What to do with the calls that use one weight."""
+
+    # The tensor in the module's slot. Its own history covers every use that is not intercepted.
+    tensor: Tensor
+
+    def apply(self, use: Use) -> Tensor:
+        """Compute ``use``, whose weight is ``tensor`` and whose input and bias autocast has already cast."""
+
+    def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+        """Learn that ``tensor`` went into another kind of operation."""
+
+
+class Intercept(Mode):
+    def __init__(self, routes: Iterable[Route]) -> None:
+        super().__init__()
+        self._routes = {id(route.tensor): route for route in routes}
+
+    def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        involved = self._involved((*args, *kwargs.values()))
+        if not involved or not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        use = PARSERS[func](*args, **kwargs) if func in PARSERS else None
+        if use is not None and id(use.weight) in self._routes:
+            route = self._routes[id(use.weight)]
+            involved.remove(route)
+            result = route.apply(use._replace(input=_cast(use.input), bias=_cast(use.bias)))
+            result = result.squeeze(0) if use.unbatched else result
+        else:
+            result = func(*args, **kwargs)
+        for route in involved:
+            route.stray(func, args, result)
+        return result
+
+    def _involved(self, values: Iterable[Any]) -> list[Route]:
+        found = []
+        for value in values:
+            if isinstance(value, list | tuple):
+                found += self._involved(value)
+            elif id(value) in self._routes:
+                found.append(self._routes[id(value)])
+        return found
+
+
+def _cast(tensor: Any) -> Any:
+    return None if tensor is None else tensor.to(autocast_dtype(tensor))
+
+
+def like_input(weight: Tensor, input: Tensor) -> Tensor:
+    """``weight`` as autocast would pass it along with ``input``. An embedding is not cast."""
+    return _cast(weight) if input.is_floating_point() else weight

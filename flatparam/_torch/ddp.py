@@ -1,0 +1,21 @@
+"""What the running DistributedDataParallel keeps in sync. It decides once, when it wraps the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose forward is running, if any."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def unsynchronised(ddp: Any, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> list[str]:
+    """The names of those of ``ddp``'s tensors that it did not know of when it was built."""
+    reduced = {id(p) for bucket in ddp.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()}
+    known = reduced | {id(buffer) for buffer in ddp.modules_buffers}
+    ignored = {id(p) for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore}
+    known |= ignored
+    return [name for name, tensor in {**parameters, **buffers}.items() if id(tensor) not in known]

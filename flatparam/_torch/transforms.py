@@ -1,0 +1,81 @@
+"""Which ``torch.func`` transforms surround the running code."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree
+
+tree_map_only = _pytree.tree_map_only
+
+
+def transformed() -> bool:
+    """Whether any transform is active. The compiler can trace this."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def traced() -> bool:
+    """Whether tensors here are stand-ins, of a transform or of the compiler."""
+    return is_dynamo_compiling() or transformed()
+
+
+def run_while_compiling(function: Callable[[], str]) -> Callable[[], str]:
+    """``torch.compiler.assume_constant_result``, without the seconds that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def beyond_reverse_mode() -> bool:
+    """Whether operations are batched by ``vmap`` or carry forward-mode tangents."""
+    if is_dynamo_compiling():
+        return transformed()  # the compiler does not tell the transforms apart
+    return forward_ad._current_level >= 0 or any(kind != _functorch.TransformType.Grad for kind in _kinds())
+
+
+def _kinds() -> list[Any]:
+    return [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
+
+
+def batch_levels(tensor: Tensor) -> set[int]:
+    """The ``vmap`` calls over which ``tensor`` varies."""
+    return {_functorch.maybe_get_level(t) for t in _wrappers(tensor) if _functorch.is_batchedtensor(t)}
+
+
+def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        yield tensor
+        tensor = _functorch.get_unwrapped(tensor)
+
+
+def outside_grad(tensor: Tensor) -> Tensor:
+    """``tensor`` in a form that outlives the innermost ``grad`` calls. ``vmap`` cannot see through their wrappers."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def untransformed() -> AbstractContextManager[Any]:
+    """A context that makes ordinary tensors, which may outlive the active transforms."""
+    return torch._C._DisableFuncTorch()
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors in nested tuples, lists, dicts and registered containers."""
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def register_container(cls: Any, fields: tuple[str, ...]) -> None:
+    """Let transforms take and return instances of the dataclass ``cls``."""
+    _pytree.register_pytree_node(
+        cls, lambda instance: ([getattr(instance, field) for field in fields], None), lambda values, _: cls(*values)
+    )
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that rises with each in-place write, or 0 where torch keeps none."""
+    return 0 if is_dynamo_compiling() or tensor.is_inference() else tensor._version

@@ -1,0 +1,110 @@
+"""Oracles that owe nothing to flatparam."""
+
+import copy
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import flatparam as fp
+
+
+def mlp(*sizes, dtype=torch.float64):
+    sizes = sizes or (3, 5, 2)
+    layers = [nn.Linear(sizes[0], sizes[1])]
+    for inputs, outputs in pairwise(sizes[1:]):
+        layers += [nn.Tanh(), nn.Linear(inputs, outputs)]
+    return nn.Sequential(*layers).to(dtype)
+
+
+def normed(dtype=torch.float64):
+    return nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 2)).to(dtype)
+
+
+class Tied(nn.Module):
+    """An embedding that is also the output layer, and a layer that runs twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(7, 4)
+        self.mix = nn.Linear(4, 4)
+        self.head = nn.Linear(4, 7)
+        self.head.weight = self.embed.weight
+        self.double()
+
+    def forward(self, tokens, scale=1.0):
+        return self.head(self.mix(self.mix(self.embed(tokens)).tanh())) * scale
+
+
+def randn(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+def pair(model):
+    """The model flattened, and a plain twin."""
+    twin = copy.deepcopy(model)
+    return fp.flatten(model), twin
+
+
+def trainable(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def join(tensors):
+    return torch.cat([t.reshape(-1) for t in tensors])
+
+
+def load(model, vector):
+    with torch.no_grad():
+        parameters = trainable(model)
+        for p, values in zip(parameters, vector.split([p.numel() for p in parameters]), strict=True):
+            p.copy_(values.view(p.shape))
+    return model
+
+
+def elsewhere(net, scale=0.1):
+    """A vector that differs from the model's own, because equal weights hide stale ones."""
+    vector = net.flat_param.detach()
+    return (vector + scale * torch.randn_like(vector)).requires_grad_()
+
+
+def probe(output):
+    """A scalar with a fixed pseudo-random gradient, because a gradient of ones hides transpositions."""
+    weights = (torch.arange(1, output.numel() + 1, dtype=torch.float64).square() * 12.9898).sin().view(output.shape)
+    return (output * weights.to(output)).sum()
+
+
+def plain_gradient(model, loss):
+    return join(torch.autograd.grad(loss, trainable(model), materialize_grads=True))
+
+
+def gradient(loss, vector, **options):
+    return torch.autograd.grad(loss, vector, **options)[0]
+
+
+def difference(function, point, direction, step=1e-6):
+    """The central finite difference along ``direction``."""
+    point = point.detach()
+    return (function(point + step * direction).detach() - function(point - step * direction).detach()) / (2 * step)
+
+
+def assert_derivative(function, point, found=None):
+    """Check the gradient of a scalar function against float64 finite differences."""
+    point = point.detach().requires_grad_()
+    found = gradient(function(point), point) if found is None else found
+    for _ in range(2):
+        direction = torch.randn_like(point)
+        expected = difference(function, point, direction / direction.norm())
+        assert expected.abs() > 1e-7, "the function is too flat here for the check to mean anything"
+        assert_close((found * direction / direction.norm()).sum(), expected, rtol=1e-5, atol=1e-8)
+
+
+def assert_same_state(model, other):
+    first, second = model.state_dict(), other.state_dict()
+    assert list(first) == list(second)
+    assert_close(first, second)
+
+
+def assert_identical(found, expected):
+    assert_close(found, expected, rtol=0, atol=0)
