@@ -6,13 +6,24 @@ from ._core.flat_module import FlatModule, flatten
 from ._core.layout import Layout
 from ._core.scope import higher_order
 from ._core.selectors import select
+from ._inner.implicit import implicit
+from ._inner.rules import Rule, adam, adamw, rmsprop, sgd
+from ._inner.unroll import Unrolled, unroll
 
 __all__ = [
     "FlatModule",
     "Layout",
+    "Rule",
+    "Unrolled",
+    "adam",
+    "adamw",
     "call",
     "compat",
     "flatten",
     "higher_order",
+    "implicit",
+    "rmsprop",
     "select",
+    "sgd",
+    "unroll",
 ]

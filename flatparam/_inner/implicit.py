@@ -1,0 +1,116 @@
+"""Differentiate a minimiser without the steps that found it."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .._core.refusal import refuse_backward
+from .._torch.transforms import traced
+from .gradient import LossFunction, check_problem, loss_and_gradient
+from .solvers import Product, conjugate_gradient, neumann
+
+
+def implicit(
+    loss_fn: LossFunction,
+    vector: Tensor,
+    batch: Any,
+    *,
+    solver: Literal["cg", "neumann"] = "cg",
+    damping: float = 0.0,
+    tolerance: float = 1e-5,
+    max_steps: int = 100,
+    lr: float | None = None,
+) -> Tensor:
+    """Return ``vector``, a minimiser of ``loss_fn(vector, batch)``, with the implicit-function gradient.
+
+    The gradient goes to ``batch`` and to whatever ``loss_fn`` captures, and not into ``vector``'s own history.
+    For an incoming gradient ``v``, the backward pass solves ``(H + damping * I) u = v`` with Hessian-vector
+    products and sends ``-u`` through the inner gradient. It is as exact as ``vector`` is a minimiser.
+
+    Args:
+        solver: Conjugate gradient, or the Neumann series.
+        damping: Added to the Hessian's diagonal. It steadies the solve and biases the gradient.
+        tolerance: The residual, relative to ``v``, at which to stop.
+        max_steps: The most Hessian-vector products. Stopping there gives a ``RuntimeWarning``.
+        lr: The Neumann series' step size. Any at which gradient descent converges will do.
+
+    >>> target = torch.tensor([3.0], requires_grad=True)
+    >>> def loss(w, target):
+    ...     return (w - target).square().sum() + w.square().sum()
+    >>> best = fp.implicit(loss, torch.tensor([1.5]), target)
+    >>> torch.autograd.grad(best.sum(), target)
+    (tensor([0.5000]),)
+    """
+    check_problem(loss_fn, vector)
+    if solver not in ("cg", "neumann"):
+        raise ValueError(f"solver must be 'cg' or 'neumann', got {solver!r}.")
+    if (solver == "neumann") != (lr is not None and lr > 0):
+        raise ValueError(f"solver='neumann' needs a positive lr, and 'cg' takes none; got {solver=} and {lr=}.")
+    if damping < 0 or tolerance < 0 or max_steps < 1:
+        raise ValueError(
+            f"damping and tolerance must be at least 0 and max_steps at least 1, got {damping}, {tolerance} "
+            f"and {max_steps}."
+        )
+    if traced():
+        raise RuntimeError(
+            "implicit needs plain autograd, and cannot run under vmap, torch.func or torch.compile. "
+            "Loop over the tasks."
+        )
+    if not torch.is_grad_enabled():
+        return vector.detach().clone()
+    point = vector.detach().clone().requires_grad_()
+    _, grad = loss_and_gradient(loss_fn, point, batch, differentiable=True, step=None)
+    method = conjugate_gradient if lr is None else partial(neumann, lr=lr)
+    return _Minimiser.apply(grad, point, partial(_solve, method, damping, tolerance, max_steps))
+
+
+def _solve(
+    method: Callable[..., tuple[Tensor, float]],
+    damping: float,
+    tolerance: float,
+    max_steps: int,
+    hessian: Product,
+    target: Tensor,
+) -> Tensor:
+    length = target.norm()
+    if length == 0 or not length.isfinite():  # an overflow is for a gradient scaler to find
+        return target
+    solution, residual = method(lambda v: hessian(v) + damping * v, target / length, tolerance, max_steps)
+    if residual > tolerance:
+        warnings.warn(
+            f"implicit did not converge: the relative residual is {residual:.2g} after {max_steps} steps, above "
+            f"tolerance={tolerance}, so the gradient is approximate. Raise max_steps or damping.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return solution * length
+
+
+class _Minimiser(torch.autograd.Function):
+    """``point``, as a function of the inner gradient there."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, point: Tensor, solve: Callable[[Product, Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(grad, point)
+        ctx.solve = solve
+        return point.clone()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Any:
+        grad, point = ctx.saved_tensors
+
+        def hessian(direction: Tensor) -> Tensor:
+            if not grad.requires_grad:
+                return torch.zeros_like(direction)
+            return torch.autograd.grad(grad, point, direction, retain_graph=True, materialize_grads=True)[0]
+
+        with torch.no_grad():
+            solution = -ctx.solve(hessian, incoming)
+        if torch.is_grad_enabled():
+            message = "implicit gives first derivatives only. For higher ones, differentiate fp.unroll."
+            solution = refuse_backward(solution, message, grad, incoming)
+        return solution, None, None

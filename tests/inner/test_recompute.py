@@ -1,0 +1,116 @@
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import flatparam as fp
+from tests.helpers import assert_identical, elsewhere, gradient, mlp, normed, probe, randn
+
+
+def both_modes(run):
+    results = []
+    for mode in ("full", "recompute"):
+        torch.manual_seed(3)
+        results.append(run(mode))
+    return results
+
+
+@pytest.mark.parametrize("steps", [3, 300])
+def test_replay_draws_the_same_numbers_and_leaves_the_generator_alone(steps):
+    net = fp.flatten(nn.Sequential(mlp(), nn.Dropout(0.5)))
+
+    def run(mode):
+        def loss(w, _):
+            return fp.call(net, w, randn(4, 3)).square().mean()
+
+        adapted = fp.unroll(loss, net.flat_param, range(steps), fp.adam(0.001), mode=mode).vector
+        return randn(1), gradient(probe(adapted), net.flat_param), randn(1)
+
+    assert_identical(*both_modes(run))
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_replay_keeps_autocast(inside):
+    net, x = fp.flatten(mlp(dtype=torch.float32)), torch.randn(4, 3)
+
+    def loss(w, x):
+        with torch.autocast("cpu", enabled=True) if inside else torch.enable_grad():
+            return fp.call(net, w, x).float().square().sum()
+
+    def run(mode):
+        with torch.autocast("cpu", enabled=not inside):
+            adapted = fp.unroll(loss, net.flat_param, [x] * 3, fp.sgd(0.1), mode=mode).vector
+        return gradient(probe(adapted), net.flat_param)
+
+    assert_identical(*both_modes(run))
+
+
+def test_no_buffer_is_updated_twice():
+    def run(mode):
+        net = fp.flatten(nn.Sequential(normed(), nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2).double())))
+        bystander, buffers = normed(), copy.deepcopy(dict(net.module.named_buffers()))
+
+        def loss(w, x):
+            return probe(fp.call(net, w, x, buffers=buffers) * bystander(x) * net(x))
+
+        adapted = fp.unroll(loss, elsewhere(net), randn(3, 6, 3), fp.sgd(0.1), mode=mode).vector
+        probe(adapted).backward()
+        return bystander[0].weight.grad, net.flat_param.grad, buffers, bystander.state_dict(), net.state_dict()
+
+    assert_close(*both_modes(run))
+
+
+def test_backward_twice_and_third_order():
+    def run(mode):
+        w = randn(3).requires_grad_()
+        adapted = fp.unroll(lambda v, b: (v * b).sin().prod(), w, randn(4, 3), fp.sgd(0.3), mode=mode).vector
+        grad = gradient(probe(adapted), w, create_graph=True)
+        return gradient(probe(grad), w, retain_graph=True), gradient(adapted.prod(), w)
+
+    assert_close(*both_modes(run))
+
+
+def test_one_steps_activations_are_alive_at_a_time():
+    activations, most = [], 0
+
+    def alive():
+        return sum(storage() is not None for storage in activations)
+
+    def loss(w, batch):
+        nonlocal most
+        most = max(most, alive())
+        hidden = (w * batch).tanh()
+        activations.append(weakref.ref(hidden.untyped_storage()))
+        return hidden.square().sum()
+
+    w = randn(3).requires_grad_()
+    kept = fp.unroll(loss, w, randn(10, 3), fp.sgd(0.1))
+    assert alive() == 10
+    del kept
+    most = 0
+    fp.unroll(loss, w, randn(10, 3), fp.sgd(0.1), mode="recompute").vector.sum().backward(retain_graph=True)
+    assert (most, alive()) == (0, 0)
+
+
+@pytest.mark.parametrize("change", ["a loop variable", "a tensor", "the rate", "an iterator"])
+def test_a_step_that_cannot_be_replayed_raises(change):
+    w, scale, lr, offset = randn(3).requires_grad_(), randn(3), torch.tensor(0.1), 1.0
+    numbers = iter(range(1, 9))
+
+    def loss(v, _):
+        return (v * scale + offset + (next(numbers) if change == "an iterator" else 0)).sin().sum()
+
+    adapted = fp.unroll(loss, w, range(2), fp.sgd(lr), mode="recompute").vector
+    offset += change == "a loop variable"
+    scale += change == "a tensor"
+    lr += change == "the rate"
+    with pytest.raises(RuntimeError, match="got another result"):
+        adapted.sum().backward()
+
+
+def test_refused_under_transforms():
+    with pytest.raises(RuntimeError, match="mode='full'"):
+        torch.vmap(lambda w: fp.unroll(lambda v, _: v.sum(), w, [0], fp.sgd(), mode="recompute").vector)(randn(2, 2))
