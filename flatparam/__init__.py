@@ -9,10 +9,12 @@ from ._core.selectors import select
 from ._inner.implicit import implicit
 from ._inner.rules import Rule, adam, adamw, rmsprop, sgd
 from ._inner.unroll import Unrolled, unroll
+from ._partial.masked_optimizer import MaskedOptimizer
 
 __all__ = [
     "FlatModule",
     "Layout",
+    "MaskedOptimizer",
     "Rule",
     "Unrolled",
     "adam",

@@ -1,0 +1,1 @@
+"""An optimizer for part of the vector."""
