@@ -1,6 +1,9 @@
 """Any ``nn.Module`` as a function of one flat weight vector. The gradient is exact, or the error says why not."""
 
 from . import compat
+from ._backward.direct import direct_feedback
+from ._backward.straight_through import straight_through
+from ._backward.weights import custom_backward, feedback_alignment, substitute
 from ._core.call import call
 from ._core.flat_module import FlatModule, flatten
 from ._core.layout import Layout
@@ -21,11 +24,16 @@ __all__ = [
     "adamw",
     "call",
     "compat",
+    "custom_backward",
+    "direct_feedback",
+    "feedback_alignment",
     "flatten",
     "higher_order",
     "implicit",
     "rmsprop",
     "select",
     "sgd",
+    "straight_through",
+    "substitute",
     "unroll",
 ]

@@ -1,0 +1,1 @@
+"""Another weight, or another rule, in the backward pass."""

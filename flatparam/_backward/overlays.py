@@ -1,0 +1,72 @@
+"""What ``substitute`` and ``custom_backward`` do to each call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .._core.binding import Binding
+from .._core.messages import describe
+from .rule_route import BackwardRule, RuleRoute
+from .straight_through import straight_through
+
+Substitute = Tensor | Callable[[Tensor], Tensor]
+
+
+class _Weights:
+    """An overlay on some weights. ``source`` is a function of the weight, or None for a stored tensor."""
+
+    direction: str
+
+    def __init__(self, paths: dict[str, list[str]], source: Callable[..., Any] | None) -> None:
+        self.paths = paths  # by parameter name, the slots that hold it
+        self.source = source
+        self.constants = [self.stored_as(name) for name in paths] if source is None else []
+
+    def stored_as(self, name: str) -> str:
+        return f"{name}_{self.direction}"
+
+    def _substitute(self, binding: Binding, name: str, weight: Tensor) -> Tensor:
+        if self.source is None:
+            return binding.lookup(self.stored_as(name))
+        found = self.source(weight)
+        check_like(found, weight.shape, f"the result of {self.direction}", name)
+        return found
+
+
+class ForwardWeights(_Weights):
+    direction = "forward"
+    stage = 0
+
+    def bind(self, binding: Binding) -> None:
+        for name, paths in self.paths.items():
+            weight = binding.weight(name, paths)
+            value = self._substitute(binding, name, weight.detach()).to(weight.dtype)
+            binding.replaced[name] = straight_through(value, weight)
+            binding.routes.pop(name, None)
+
+
+class BackwardWeights(_Weights):
+    direction = "backward"
+    stage = 1
+
+    def bind(self, binding: Binding) -> None:
+        for name, paths in self.paths.items():
+            weight = binding.weight(name, paths)
+            route = binding.routes[name] = self._route(binding, name, weight, binding.replaced.get(name, weight))
+            binding.replaced[name] = route.tensor
+
+    def _route(self, binding: Binding, name: str, weight: Tensor, forward: Tensor) -> RuleRoute:
+        return RuleRoute(name, forward, self._substitute(binding, name, weight), None, binding.step)
+
+
+class CustomBackward(BackwardWeights):
+    source: BackwardRule
+
+    def _route(self, binding: Binding, name: str, weight: Tensor, forward: Tensor) -> RuleRoute:
+        return RuleRoute(name, forward, None, self.source, binding.step)
+
+
+def check_like(found: object, shape: Any, what: str, name: str) -> None:
+    if not isinstance(found, Tensor) or found.shape != shape:
+        raise ValueError(f"{what} must be a tensor of shape {tuple(shape)}, as {name!r} is, got {describe(found)}.")

@@ -1,0 +1,120 @@
+"""Run a layer's operation with a backward pass that is not its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.intercept import like_input
+from .._core.messages import describe
+from .._core.operations import Embedding, Gradients, Needs, Operation, Use
+from .._core.refusal import refuse_backward
+from .._core.scope import InnerStep
+from .._torch.transforms import tensors_in
+from .second_order import guarded, rule_applies
+
+BackwardRule = Callable[[Callable[[Tensor, Tensor, Tensor], Gradients], Tensor, Tensor, Tensor], Gradients]
+
+# Methods that read only the dtype, device or shape of their second argument.
+_TAKE_A_TEMPLATE = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
+
+
+class RuleRoute:
+    """A weight whose errors travel back through ``backward_weight``, or as ``rule`` says."""
+
+    def __init__(
+        self,
+        name: str,
+        weight: Tensor,
+        backward_weight: Tensor | None,
+        rule: BackwardRule | None,
+        step: InnerStep | None,
+    ) -> None:
+        self.name, self.rule, self.step = name, rule, step
+        self._weight, self._backward_weight = weight, backward_weight
+        # An autograd.Function takes its inputs unseen by the interception. Its gradient then ends here.
+        self.tensor = refuse_backward(weight, self._complaint("a custom autograd function"))
+
+    def apply(self, use: Use) -> Tensor:
+        if isinstance(use.operation, Embedding):  # no error travels on to token ids
+            if self.rule is not None:
+                raise RuntimeError(self._complaint("embedding"))
+            operation = use.operation
+            return torch.nn.functional.embedding(
+                use.input, self._weight, operation.padding_idx, scale_grad_by_freq=operation.scale_grad_by_freq
+            )
+        weight = like_input(self._weight, use.input)
+        layer = _Layer(self.name, use.operation, self.rule, self.step)
+        return _Ruled.apply(layer, use.input, weight, use.bias, self._backward_weight)
+
+    def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+        name = getattr(func, "__name__", repr(func))
+        if name == "__get__":  # a property, such as .T
+            name = func.__self__.__name__  # type: ignore[attr-defined]
+        as_template = name in _TAKE_A_TEMPLATE and args[0] is not self.tensor
+        if as_template or name in ("detach", "data") or name.startswith("new") or name.endswith("_like"):
+            return
+        if any(t.is_floating_point() and t is not self.tensor for t in tensors_in(result)):
+            raise RuntimeError(self._complaint(name))
+
+    def _complaint(self, operation: str) -> str:
+        return (
+            f"{self.name!r} has a backward rule, but goes into {operation!r}, where the rule cannot be applied. "
+            "Rules work in linear and convolution calls. Use F.linear there, detach the weight, or leave it out "
+            "of the selectors."
+        )
+
+
+class _Layer:
+    """All that the backward pass needs to know, without the route's tensors."""
+
+    def __init__(self, name: str, operation: Operation, rule: BackwardRule | None, step: InnerStep | None) -> None:
+        self.name, self.operation, self.rule, self.step = name, operation, rule, step
+
+    def custom_gradients(self, grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Gradients:
+        assert self.rule is not None
+
+        def native(grad_output: Tensor, input: Tensor, weight: Tensor) -> Gradients:
+            return self.operation.backward(grad_output, input, weight, (True, True, bias is not None))
+
+        found = self.rule(native, grad, input, weight)
+        if not isinstance(found, tuple | list) or len(found) != 3:
+            raise TypeError(
+                f"rule must return (grad_input, grad_weight, grad_bias) for {self.name!r}, got {describe(found)}."
+            )
+        for label, gradient, tensor in zip(("input", "weight", "bias"), found, (input, weight, bias), strict=True):
+            if gradient is not None and tensor is not None and gradient.shape != tensor.shape:
+                raise ValueError(
+                    f"rule must give {self.name!r} a grad_{label} of shape {tuple(tensor.shape)}, "
+                    f"got {describe(gradient)}."
+                )
+        return found[0], found[1], None if bias is None else found[2]
+
+
+class _Ruled(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(layer: _Layer, input: Tensor, weight: Tensor, bias: Tensor | None, backward_weight: Any) -> Tensor:
+        # Detached, because autograd forbids in-place operations on a view made in here.
+        return layer.operation.forward(input, weight, bias).detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.layer = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        layer: _Layer = ctx.layer
+        input, weight, bias, backward_weight = ctx.saved_tensors
+        needs: Needs = ctx.needs_input_grad[1:4]
+        if not rule_applies(layer.step):
+            gradients = layer.operation.backward(grad, input, weight, needs)
+        elif layer.rule is None:
+            # The weight's own gradient does not depend on the weight, so one call gives all three.
+            gradients = layer.operation.backward(grad, input, backward_weight.to(weight.dtype), needs)
+        else:
+            gradients = layer.custom_gradients(grad, input, weight, bias)
+        return None, *(guarded(gradient, layer.step, input, weight) for gradient in gradients), None

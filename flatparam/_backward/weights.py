@@ -1,0 +1,92 @@
+"""Other weights, or other gradients, for the layers that a model already has."""
+
+import torch
+from torch import Tensor
+
+from .._core.binding import Overlay
+from .._core.flat_module import FlatModule
+from .._core.messages import describe
+from .handle import Handle, check_net
+from .overlays import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_like
+from .rule_route import BackwardRule
+from .targets import Targets
+
+
+def substitute(
+    net: FlatModule, *selectors: str, forward: Substitute | None = None, backward: Substitute | None = None
+) -> Handle:
+    """Compute with ``forward(w)``, send errors back through ``backward``, and give ``w`` the weight gradient.
+
+    Each is a function of the weight, or a tensor. A tensor is saved in the ``state_dict`` as
+    ``<name>_forward`` or ``<name>_backward``, and follows ``.to()`` and DDP. ``backward`` defaults to the forward
+    weight and is for linear and convolution weights; ``forward`` alone works for any parameter.
+
+    >>> net = fp.flatten(nn.Linear(2, 1, bias=False))
+    >>> x = torch.ones(2, requires_grad=True)
+    >>> with fp.substitute(net, "weight", backward=torch.tensor([[3.0, 4.0]])):
+    ...     net(x).backward()
+    >>> x.grad, net.flat_param.grad
+    (tensor([3., 4.]), tensor([1., 1.]))
+    """
+    check_net(net)
+    if forward is None and backward is None:
+        raise ValueError("forward and backward are both None. Give at least one.")
+    targets = Targets(net)
+    overlays: list[Overlay] = []
+    constants = {}
+    for kind, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
+        if source is None:
+            continue
+        if not (isinstance(source, Tensor) or callable(source)):
+            raise TypeError(f"{kind.direction} must be a tensor or a function of the weight, got {describe(source)}.")
+        paths = targets.selected(selectors, direction=kind.direction)
+        overlay = kind(paths, None if isinstance(source, Tensor) else source)
+        overlays.append(overlay)
+        if isinstance(source, Tensor):
+            for name in paths:
+                check_like(source, targets.weights[name].shape, kind.direction, name)
+                constants[overlay.stored_as(name)] = source.detach().to(targets.weights[name], copy=True)
+    return Handle(net, overlays, constants)
+
+
+def custom_backward(net: FlatModule, *selectors: str, rule: BackwardRule) -> Handle:
+    """Have ``rule`` compute the backward pass of the selected linear and convolution weights' layers.
+
+    ``rule(native, grad_output, input, weight)`` returns ``(grad_input, grad_weight, grad_bias)``, any of which
+    may be None. ``native(grad_output, input, weight)`` returns torch's own, with the layer's stride, padding,
+    dilation and groups bound.
+
+    >>> def clipped(native, grad_output, input, weight):
+    ...     return native(grad_output.clamp(-1, 1), input, weight)
+    >>> net = fp.flatten(nn.Conv1d(1, 1, 2, stride=2))
+    >>> handle = fp.custom_backward(net, "weight", rule=clipped)
+    >>> (100 * net(torch.ones(1, 1, 4))).sum().backward()
+    >>> net.flat_param.grad
+    tensor([2., 2., 2.])
+    """
+    check_net(net)
+    if not callable(rule):
+        raise TypeError(f"rule must be a function of (native, grad_output, input, weight), got {describe(rule)}.")
+    return Handle(net, [CustomBackward(Targets(net).selected(selectors, direction="backward"), rule)], {})
+
+
+def feedback_alignment(net: FlatModule, *selectors: str, generator: torch.Generator | None = None) -> Handle:
+    """Send errors back through fixed random weights (Lillicrap et al., 2016).
+
+    Without selectors, every linear and convolution module gets them. They are normal, with the variance of
+    torch's default initialisation, ``1 / (3 * fan_in)``, and are saved as ``<name>_backward``.
+
+    >>> net = fp.flatten(nn.Linear(2, 3))
+    >>> handle = fp.feedback_alignment(net)
+    >>> list(net.state_dict())
+    ['weight', 'bias', 'weight_backward']
+    """
+    check_net(net)
+    targets = Targets(net)
+    overlay = BackwardWeights(targets.selected(selectors or targets.layer_weights(), direction="backward"), None)
+    constants = {}
+    for name in overlay.paths:
+        weight = targets.weights[name]
+        noise = torch.randn(weight.shape, generator=generator, device=generator.device if generator else weight.device)
+        constants[overlay.stored_as(name)] = (noise * (3 * weight.shape[1:].numel()) ** -0.5).to(weight)
+    return Handle(net, [overlay], constants)

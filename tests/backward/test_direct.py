@@ -1,0 +1,69 @@
+import copy
+
+import pytest
+import torch
+from torch import func, nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import flatparam as fp
+from tests.helpers import assert_identical, elsewhere, gradient, join, load, mlp, pair, probe, randn
+
+
+def feedback_matrix(net, name):
+    """Read off the matrix by sending one unit error at a time."""
+    seen = []
+    handle = net.module.get_submodule(name).register_forward_hook(lambda m, args, output: seen.append(output))
+    output = net(randn(2, 3))
+    handle.remove()
+    return torch.autograd.grad(output, seen[0], torch.eye(2).double())[0]
+
+
+class Checkpointing(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, Checkpointing])
+def test_each_layer_gets_the_output_error_through_its_own_matrix(kind):
+    net, twin = pair(kind(*mlp(3, 5, 4, 2)))
+    fp.direct_feedback(net, "1", "3")
+    vector, x = elsewhere(net), randn(6, 3)
+    layers = list(load(twin, vector))
+    first = layers[1](layers[0](x))
+    second = layers[3](layers[2](first.detach()))
+    output = layers[4](second.detach())
+    error = func.grad(probe)(output.detach())
+    torch.autograd.backward([output, first, second], [error, *(error @ feedback_matrix(net, name) for name in "13")])
+    expected = join(p.grad for p in twin.parameters())
+    assert_identical(fp.call(net, vector, x), output)
+    assert_close(gradient(probe(fp.call(net, vector, x)), vector), expected)
+    fresh = copy.deepcopy(net)
+    assert_close(torch.vmap(func.grad(lambda w: probe(fp.call(fresh, w, x))))(vector[None])[0], expected)
+
+
+def test_a_checkpoint_restores_the_matrices():
+    net, other = fp.flatten(mlp()), fp.flatten(mlp())
+    fp.direct_feedback(net, "1"), fp.direct_feedback(other, "1")
+    assert not torch.equal(feedback_matrix(other, "1"), feedback_matrix(net, "1"))
+    other.load_state_dict(net.state_dict())
+    assert_identical(feedback_matrix(other, "1"), feedback_matrix(net, "1"))
+
+
+def test_convolutions_before_an_in_place_activation():
+    net = fp.flatten(nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(8, 2)))
+    fp.direct_feedback(net, "0")
+    net.module[3].weight.data.zero_()  # so that backpropagation would give the convolution nothing
+    assert gradient(probe(net(torch.randn(3, 1, 4, 4))), net.flat_param)[:20].all()
+
+
+def test_bad_input():
+    net = fp.flatten(nn.Sequential(nn.Linear(2, 2), nn.LSTM(2, 2)))
+    for names, message in [((), "is empty"), (("0", "2"), "no submodule is named '2'")]:
+        with pytest.raises(ValueError, match=message):
+            fp.direct_feedback(net, *names)
+    fp.direct_feedback(net, "0")
+    with pytest.raises(ValueError, match="already"):
+        fp.direct_feedback(net, "0")
+    with pytest.raises(TypeError, match="the model to return one tensor"):
+        net(torch.ones(3, 2))
