@@ -67,8 +67,8 @@ def bind(net: FlatModule, request: Request, inputs: Any) -> Binding:
     constants = [name for overlay in net._overlays for name in overlay.constants]
     if gate.replica_scope is None and not running(net):
         check_synchronised(net)
-        if not is_dynamo_compiling():
-            slots.check_intact(module)
+        if not is_dynamo_compiling() and not (gate.census and gate.census.holds()):
+            gate.census = slots.check_intact(module)
     if request.vector is None and net._split is not None:
         weights, routes = net._split.weights(parameter_slots(net))
     else:

@@ -1,7 +1,8 @@
 """One call at a time, and what that call asks of ``forward``."""
 
+import operator
 import threading
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -20,6 +21,17 @@ class Request(NamedTuple):
     method: str | None = None
 
 
+class Census:
+    """What some registries held. Looking again is far quicker than walking the module tree."""
+
+    def __init__(self, entries: Sequence[tuple[dict[str, Any], str]]) -> None:
+        self._registries, self._keys = zip(*entries, strict=True)
+        self._held = list(map(dict.get, self._registries, self._keys))
+
+    def holds(self) -> bool:
+        return all(map(operator.is_, map(dict.get, self._registries, self._keys), self._held))
+
+
 class Gate:
     """A FlatModule's transient state. Copies, pickles and replicas each start with a new one."""
 
@@ -30,6 +42,7 @@ class Gate:
         self.displaced: Tensor | None = None
         # Set in a DataParallel replica: the scope of the thread that made it.
         self.replica_scope: Scope | None = None
+        self.census: Census | None = None
         self.checked_against_ddp: tuple[int, ...] = ()
 
     def locked(self) -> AbstractContextManager[Any]:

@@ -55,7 +55,9 @@ class Intercept(Mode):
 
 
 def _cast(tensor: Any) -> Any:
-    return None if tensor is None else tensor.to(autocast_dtype(tensor))
+    if tensor is None or (dtype := autocast_dtype(tensor)) == tensor.dtype:
+        return tensor
+    return tensor.to(dtype)
 
 
 def like_input(weight: Tensor, input: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
+from .._torch import huge_pages
 from .messages import describe
 
 
@@ -47,9 +48,9 @@ class Layout:
             raise ValueError(f"vector must have {self._numel} entries in its last dimension, got {describe(vector)}.")
         batch = size[:-1]
         # One split has one cat as its backward. Slices would each allocate a whole vector there.
-        chunks = vector.split_with_sizes(self._sizes, -1)
+        chunks = huge_pages.split(vector, self._sizes)
         return {
-            name: chunk if len(shape) == 1 else chunk.view((*batch, *shape))
+            name: chunk if len(shape) == 1 else chunk.view((*batch, *shape) if batch else shape)
             for (name, shape), chunk in zip(self._shapes.items(), chunks, strict=True)
         }
 

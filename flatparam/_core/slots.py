@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._torch import caches, hiding, resting, weight_norm
 from .._torch.modules import attribute_at, child_slots, join, parameter_slots, place_of
+from .gate import Census
 from .layout import Layout
 
 _NOWHERE = nn.Module()
@@ -116,20 +117,23 @@ class Slots:
             resting.wake(parameter, form.give(parameter.detach()).clone())
             parameter.requires_grad_(name not in self.frozen)
 
-    def check_intact(self, module: nn.Module) -> None:
+    def check_intact(self, module: nn.Module) -> Census:
         """A layer or parameter put in after ``flatten`` would be silently overridden by the vector."""
+        entries = []
         for route, keys in self.owners:
             owner = module
             for step in route:
-                owner = child_slots(owner).get(step, _NOWHERE)
+                entries.append((child_slots(owner), step))
+                owner = _NOWHERE if child_slots(owner).get(step) is None else child_slots(owner)[step]
             slots = parameter_slots(owner)
             for key, name in keys.items():
-                held = slots.get(key)
-                if held is None or type(held) is nn.Parameter or type(slots) is not hiding.HidingSlots:
+                if not isinstance(slots.get(key), resting.RestingParameter) or type(slots) is not hiding.HidingSlots:
                     raise RuntimeError(
                         f"{name!r} or its layer was replaced after flatten. Change the architecture first, "
                         "or between net.unflatten() and a new fp.flatten(...)."
                     )
+                entries.append((slots, key))
+        return Census(entries)
 
     def computed_weights(self, module: nn.Module) -> dict[str, Tensor]:
         return {path: attribute_at(module, path) for path in self.computed}

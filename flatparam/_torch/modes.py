@@ -41,6 +41,8 @@ def ensure(mode: type[Mode]) -> AbstractContextManager[Any]:
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The dtype in which autocast would hand ``tensor`` to a matrix product."""
+    if not is_dynamo_compiling() and not torch._C._is_any_autocast_enabled():
+        return tensor.dtype
     device = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):

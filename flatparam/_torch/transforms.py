@@ -52,6 +52,11 @@ def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
         tensor = _functorch.get_unwrapped(tensor)
 
 
+def is_batched_gradient(tensor: Tensor) -> bool:
+    """Whether ``tensor`` comes from ``autograd.grad(is_grads_batched=True)``, which has a ``vmap`` of its own."""
+    return _functorch.is_legacy_batchedtensor(tensor)
+
+
 def outside_grad(tensor: Tensor) -> Tensor:
     """``tensor`` in a form that outlives the innermost ``grad`` calls. ``vmap`` cannot see through their wrappers."""
     while _functorch.is_gradtrackingtensor(tensor):
