@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._core.scope import InnerStep
+from .._torch.heap import Trimmer
 from .._torch.transforms import tree_map_only
 from .replay import Conditions, buffers_restored
 
@@ -59,6 +60,7 @@ class _Replayer:
     """Lets one step at a time hold its activations."""
 
     def __init__(self) -> None:
+        self.trimmer = Trimmer()
         self._lock = threading.RLock()
         self._filled: Callable[[], _Record | None] = lambda: None
 
@@ -82,6 +84,7 @@ class _Record:
         self._index = index
         self._source = source  # the step before, if this one does not keep its own start
         self._start: Any = None
+        self._cpu_bytes = 0
         self._journal: list[dict[str, Tensor]] = []
         self._saved: list[weakref.ref[_Saved]] = []
 
@@ -94,11 +97,13 @@ class _Record:
             moved, state, loss = self._step(vector, state, InnerStep(journal=self._journal))
         self._outcome = _outcome(vector, moved, loss)
         self.drop()
+        self.replayer.trimmer.freed(self._cpu_bytes)
         return moved, state, loss
 
     def _pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(self, tensor.detach())
         self._saved.append(weakref.ref(saved))
+        self._cpu_bytes += tensor.numel() * tensor.element_size() if tensor.is_cpu else 0
         return saved
 
     def drop(self) -> None:
@@ -107,6 +112,7 @@ class _Record:
                 saved.tensor = None
 
     def refill(self) -> None:
+        self.replayer.trimmer.freed(self._cpu_bytes)  # about what the step before this has let go of
         _, tensors = self._replay()
         for reference, tensor in zip(self._saved, tensors, strict=True):
             if (saved := reference()) is not None:
