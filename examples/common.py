@@ -1,0 +1,83 @@
+"""What the examples share: options, ranks under torchrun, and figures."""
+
+import argparse
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from matplotlib.figure import Figure
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import trange
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def options(description, name, iterations):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--iterations", type=positive, default=iterations, help="(default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs", name), help="folder for results (default: %(default)s)"
+    )
+    return parser
+
+
+class Ranks:
+    """This process among those that torchrun started, or alone."""
+
+    def __init__(self):
+        self.rank, self.count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.first = self.rank == 0
+        local = int(os.environ.get("LOCAL_RANK", 0))
+        self.device = torch.device(f"cuda:{local}" if torch.cuda.is_available() else "cpu")
+
+    def wrap(self, module):
+        return DistributedDataParallel(module) if self.count > 1 else module
+
+    def share(self, size):
+        """This rank's slice of a batch that every rank draws alike."""
+        if size % self.count:
+            raise SystemExit(f"a batch of {size} does not divide among {self.count} ranks. Choose one that does.")
+        return slice(self.rank, None, self.count)
+
+    def progress(self, start, stop):
+        return trange(start, stop, initial=start, total=stop, disable=not self.first, mininterval=1)
+
+
+@contextmanager
+def launched():
+    ranks = Ranks()
+    if ranks.device.type == "cuda":
+        torch.cuda.set_device(ranks.device)
+    if ranks.count > 1:
+        dist.init_process_group("nccl" if ranks.device.type == "cuda" else "gloo")
+    try:
+        yield ranks
+    finally:
+        if ranks.count > 1:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def figure(path, size=(9, 3.5)):
+    drawing = Figure(size, layout="constrained")
+    yield drawing
+    path.parent.mkdir(parents=True, exist_ok=True)
+    drawing.savefig(path, dpi=100)
+    print(f"wrote {path}")
+
+
+def draw_digits(axes, images):
+    """Images sorted by class, one class to a column."""
+    tiles = images.detach().cpu().view(10, -1, 28, 28)
+    tiles = (tiles - tiles.mean((2, 3), keepdim=True)) / tiles.std((2, 3), keepdim=True)
+    grid = torch.nn.functional.pad(tiles, (1, 1, 1, 1), value=9).permute(1, 2, 0, 3).reshape(-1, 300)
+    axes.imshow(grid.numpy(), cmap="gray", vmin=-3, vmax=3)
+    axes.set(xticks=range(15, 300, 30), xticklabels=range(10), yticks=[], frame_on=False)
+    axes.tick_params(length=0)

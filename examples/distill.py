@@ -1,0 +1,166 @@
+"""Dataset Distillation (Wang, Zhu, Torralba and Efros, 2018).
+
+Learns ten images and their step sizes, so that a few gradient steps on them train a LeNet.
+Runs alone or under torchrun.
+"""
+
+import math
+from functools import partial
+
+import common
+import mnist
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import flatparam as fp
+
+EVALUATE_EVERY = 50
+
+
+def lenet(kind):
+    activation, pool = (nn.Tanh, nn.AvgPool2d) if kind == "tanh" else (nn.ReLU, nn.MaxPool2d)
+    features = nn.Conv2d(1, 6, 5, padding=2), activation(), pool(2), nn.Conv2d(6, 16, 5), activation(), pool(2)
+    head = nn.Linear(400, 120), activation(), nn.Linear(120, 84), activation(), nn.Linear(84, 10)
+    return nn.Sequential(*features, nn.Flatten(), *head)
+
+
+class Distilled(nn.Module):
+    """The images and step sizes. They are parameters of the module that DDP wraps, so they stay in sync."""
+
+    def __init__(self, net, per_class, steps):
+        super().__init__()
+        self.net = net.requires_grad_(False)
+        self.images = nn.Parameter(torch.randn(10 * per_class, 1, 28, 28))
+        self.log_rates = nn.Parameter(torch.full((steps,), math.log(0.05)))
+        self.labels = nn.Buffer(torch.arange(10).repeat_interleave(per_class))
+
+    def loss(self, weights, batch):
+        return F.cross_entropy(fp.call(self.net, weights, batch[0]), batch[1])
+
+    def train_on(self, batch, rates, start):
+        return fp.unroll(self.loss, start, [batch] * len(rates), [fp.sgd(rate) for rate in rates]).vector
+
+    def forward(self, start, real):
+        return self.loss(self.train_on((self.images, self.labels), self.log_rates.exp(), start), real)
+
+    @torch.no_grad()
+    def accuracy(self, part, starts, batch=None, rate=None):
+        """The mean accuracy after training on the learned images and rates, or on ``batch`` at ``rate``."""
+        rates = self.log_rates.exp() if rate is None else [rate] * len(self.log_rates)
+        trained = [self.train_on(batch or (self.images, self.labels), rates, start) for start in starts]
+        return sum(part.accuracy(partial(fp.call, self.net, weights)) for weights in trained) / len(starts)
+
+
+def initial_weights(net, generator):
+    tensors = [torch.zeros(shape) for shape in net.layout.shapes.values()]
+    for tensor in tensors:
+        if tensor.dim() > 1:
+            nn.init.xavier_normal_(tensor, generator=generator)
+    return net.layout.pack(tensors).to(net.flat_param.device)
+
+
+def parse(argv):
+    parser = common.options(__doc__, "distill", iterations=1500)
+    parser.add_argument("--data", help=mnist.DATA_HELP)
+    parser.add_argument("--net", choices=["tanh", "relu"], default="tanh", help="relu is the paper's LeNet")
+    parser.add_argument("--init", choices=["fixed", "random"], default="fixed", help="the LeNet's initial weights")
+    parser.add_argument("--images-per-class", type=common.positive, default=1)
+    parser.add_argument("--steps", type=common.positive, default=3, help="gradient steps on the learned images")
+    parser.add_argument("--batch", type=common.positive, default=128, help="real images per iteration, over all ranks")
+    parser.add_argument("--lr", type=float, default=0.1, help="Adam's rate for the images")
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in --out")
+    return parser.parse_args(argv)
+
+
+def settings(args):
+    return {name: value for name, value in vars(args).items() if name not in ("out", "resume", "data")}
+
+
+def restore(args, device):
+    path = args.out / "checkpoint.pt"
+    if not path.exists():
+        raise SystemExit(f"--resume: there is no {path}. Give the --out of the earlier run.")
+    saved = torch.load(path, map_location=device)
+    for name, value in settings(args).items():
+        if saved["settings"][name] != value:
+            raise SystemExit(
+                f"--resume: that run had --{name.replace('_', '-')} {saved['settings'][name]}, not {value}."
+            )
+    return saved
+
+
+def distill(model, args, ranks, train, validate, fixed_start):
+    """Leaves ``model`` at its best iterate, and returns the validation curve."""
+    groups = [{"params": model.images}, {"params": model.log_rates, "lr": 0.02}]
+    optimizer = torch.optim.Adam(groups, args.lr)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.iterations)
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    curve, best = {}, None
+    if args.resume:
+        saved = restore(args, ranks.device)
+        curve, best = saved["curve"], saved["best"]
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+
+    wrapped, progress = ranks.wrap(model), ranks.progress(max(curve, default=0), args.iterations)
+    for iteration in progress:
+        # Seeded by the iteration, so a resumed run draws what an unbroken one would.
+        generator = torch.Generator().manual_seed(hash((args.seed, iteration)) % 2**32)
+        start = fixed_start if args.init == "fixed" else initial_weights(model.net, generator)
+        optimizer.zero_grad()
+        wrapped(start, train.sample(args.batch, generator).take(ranks.share(args.batch))).backward()
+        optimizer.step()
+        schedule.step()
+
+        done = iteration + 1
+        if ranks.first and (done % EVALUATE_EVERY == 0 or done == args.iterations):
+            curve[done] = validate()
+            progress.set_postfix_str(f"validation {curve[done]:.1%}", refresh=False)
+            if curve[done] == max(curve.values()):
+                best = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+            state = {name: part.state_dict() for name, part in parts.items()}
+            torch.save(state | {"settings": settings(args), "curve": curve, "best": best}, args.out / "partial.pt")
+            (args.out / "partial.pt").replace(args.out / "checkpoint.pt")  # an interruption leaves the last one whole
+    if ranks.first:
+        model.load_state_dict(best)
+    return curve
+
+
+def plot(path, images, curve):
+    rows = len(images) // 10
+    with common.figure(path, (9, 3.2 + 0.9 * rows)) as drawing:
+        top, bottom = drawing.subplots(2, height_ratios=[0.9 * rows, 2.4])
+        common.draw_digits(top, images)
+        top.set_title("Distilled images")
+        bottom.plot(list(curve), [100 * accuracy for accuracy in curve.values()])
+        bottom.set(xlabel="iteration", ylabel="validation accuracy (%)")
+        bottom.grid(alpha=0.3)
+
+
+def main(argv=None):
+    args = parse(argv)
+    with common.launched() as ranks:
+        torch.manual_seed(args.seed)
+        args.out.mkdir(parents=True, exist_ok=True)
+        train, validation, test = (part.to(ranks.device) for part in mnist.load(args.data))
+        model = Distilled(fp.flatten(lenet(args.net)), args.images_per_class, args.steps).to(ranks.device)
+        starts = [initial_weights(model.net, torch.default_generator) for _ in range(25)]
+        chosen_on, tested_on = (starts[:1], starts[:1]) if args.init == "fixed" else (starts[:5], starts[5:])
+        real = train.per_class(args.images_per_class)
+        curve = distill(model, args, ranks, train, partial(model.accuracy, validation, chosen_on), starts[0])
+    if not ranks.first:
+        return
+
+    result = {"images": model.images.detach(), "labels": model.labels, "rates": model.log_rates.detach().exp()}
+    if args.init == "fixed":
+        result["initial_weights"] = starts[0]
+    torch.save({name: tensor.cpu() for name, tensor in result.items()}, args.out / "distilled.pt")
+    plot(args.out / "distilled.png", model.images, curve)
+    rate = max(torch.logspace(-2.5, 0.5, 13).tolist(), key=partial(model.accuracy, validation, chosen_on, real))
+    print(f"{len(real.labels)} real images, at step size {rate:.2g}: {model.accuracy(test, tested_on, real, rate):.1%}")
+    print(f"test accuracy: {model.accuracy(test, tested_on):.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""Each example, briefly. The full runs' results are in docs/examples.md."""
+
+import gzip
+import importlib
+import io
+import re
+import struct
+import zipfile
+
+import distill
+import mnist
+import numpy as np
+import omniglot
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+
+from tests.helpers import assert_identical
+from tests.launch import torchrun
+
+pytestmark = pytest.mark.xdist_group("examples")  # so that MNIST is parsed once
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(name, options):
+        importlib.import_module(name).main([*options.split(), "--out", str(tmp_path)])
+        return capsys.readouterr().out
+
+    return run
+
+
+def accuracy(output):
+    return float(re.fullmatch(r"test accuracy: (\d+\.\d)%", output.splitlines()[-1])[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "at_least"),
+    [
+        ("distill", "--iterations 50", 60),
+        ("distill", "--iterations 20 --net relu --init random --images-per-class 2 --steps 2 --batch 32", 10),
+        ("trajectory_matching", "--iterations 2 --steps 3 --experts 1", 30),
+        ("subnetwork", "--iterations 100 --interval 30", 60),
+        ("binary_network", "--iterations 40", 60),
+    ],
+)
+def test_learns_and_plots(run, tmp_path, name, options, at_least):
+    assert accuracy(run(name, options)) > at_least
+    (plot,) = tmp_path.glob("*.png")
+    with Image.open(plot) as image:
+        assert image.width == 900
+
+
+def test_alignment(run):
+    accuracies = re.findall(r": (\d+\.\d)%", run("alignment", "--iterations 30"))
+    assert len(accuracies) == 5
+    assert min(map(float, accuracies)) > 50
+
+
+def test_an_interrupted_distillation_resumes_bit_for_bit(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(distill, "EVALUATE_EVERY", 2)
+    options = "--iterations 6 --batch 16"
+    with pytest.raises(SystemExit, match="there is no"):
+        run("distill", f"{options} --resume")
+    run("distill", options)
+    expected = torch.load(tmp_path / "checkpoint.pt")
+    draws, sample = iter(range(3)), mnist.Part.sample
+    with monkeypatch.context() as patch:
+        patch.setattr(mnist.Part, "sample", lambda *args: (next(draws), sample(*args))[1])
+        with pytest.raises(StopIteration):
+            run("distill", options)
+    with pytest.raises(SystemExit, match="had --batch 16, not 128"):
+        run("distill", "--iterations 6 --resume")
+    run("distill", f"{options} --resume")
+    found = torch.load(tmp_path / "checkpoint.pt")
+    assert_identical(
+        [found[key] for key in ("model", "best", "curve")], [expected[key] for key in ("model", "best", "curve")]
+    )
+
+
+def test_distillation_on_two_ranks_equals_one(run, tmp_path):
+    options = "--iterations 3 --batch 16 --lr 0.001"
+    alone = run("distill", options)
+    assert accuracy(torchrun(distill.__file__, *options.split(), "--out", tmp_path / "two")) == pytest.approx(
+        accuracy(alone), abs=0.2
+    )
+    assert_close(*(torch.load(folder / "distilled.pt") for folder in (tmp_path, tmp_path / "two")), rtol=0, atol=1e-4)
+
+
+def test_sinusoids_learn_to_adapt(run):
+    one, ten = map(float, re.findall(r"(\d+\.\d+) after", run("sinusoid_maml", "--iterations 500")))
+    assert ten < one < 2.5  # no single function does better than about 3
+
+
+def test_sinusoids_on_two_ranks_equal_one(run, tmp_path):
+    outputs = (
+        run("sinusoid_maml", "--iterations 20"),
+        torchrun(importlib.import_module("sinusoid_maml").__file__, "--iterations", 20, "--out", tmp_path),
+    )
+    alone, together = ([float(error) for error in re.findall(r"(\d+\.\d+) after", output)] for output in outputs)
+    assert len(alone) == 2
+    assert together == pytest.approx(alone, abs=0.01)
+
+
+def test_new_tokens_change_no_other_row(run, tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("tiny")
+    letters = ["<|endoftext|>", "Ġ", *map(chr, range(33, 127))]
+    transformers.GPT2Tokenizer(vocab={letter: i for i, letter in enumerate(letters)}, merges=[]).save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=96, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    changes = run("new_tokens", f"--model {folder} --iterations 3").splitlines()[1:]
+    assert changes == [f"{name}.weight: rows [96, 97, 98, 99] changed" for name in ("transformer.wte", "lm_head")]
+
+
+@pytest.fixture
+def drawings(tmp_path):
+    """A zip file shaped like Omniglot's, in which each character is a noisy pattern of its own."""
+    random = np.random.default_rng(0)
+    with zipfile.ZipFile(tmp_path / "images.zip", "w") as archive:
+        archive.writestr("__MACOSX/images/A/character00/._00.png", "not a picture")
+        for alphabet, character in ((a, c) for a in "AB" for c in range(6)):
+            pattern = random.random((7, 7)).repeat(15, 0).repeat(15, 1)
+            for drawing in range(3):
+                file = io.BytesIO()
+                Image.fromarray(pattern + 0.1 * random.random((105, 105)) > 0.5).save(file, "png")
+                archive.writestr(f"images/{alphabet}/character{character:02}/{drawing:02}.png", file.getvalue())
+    return tmp_path / "images.zip"
+
+
+def test_omniglot(run, drawings):
+    output = run("omniglot_maml", f"--data {drawings} --iterations 3 --tasks 2 --test-tasks 10")
+    assert "6 test characters from A;" in output
+    assert accuracy(output) > 50
+
+
+def test_omniglot_loads_alike_from_archives_folders_and_both(drawings, tmp_path):
+    expected = omniglot.load([drawings])
+    with zipfile.ZipFile(drawings) as archive:
+        archive.extractall(tmp_path / "unpacked")
+    for path in (tmp_path / "unpacked", tmp_path):
+        assert_identical(omniglot.load([path]), expected)
+    with pytest.raises(SystemExit, match="found no drawing"):
+        omniglot.load([tmp_path / "nowhere"])
+
+
+@pytest.mark.parametrize("name", ["{}-idx{}-ubyte", "{}.idx{}-ubyte", "MNIST/raw/{}-idx{}-ubyte.gz", "mnist.npz"])
+def test_full_mnist_files(name, tmp_path):
+    pixels, labels = (
+        np.random.default_rng(0).integers(256, size=(16, 28, 28), dtype=np.uint8),
+        np.arange(16, dtype=np.uint8),
+    )
+    np.savez(tmp_path / "mnist.npz", x_train=pixels, y_train=labels, x_test=pixels, y_test=labels)
+    for part in ("train", "t10k") if "idx" in name else ():
+        for kind, values in (("images", pixels), ("labels", labels)):
+            path = tmp_path / name.format(f"{part}-{kind}", values.ndim)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            data = struct.pack(f">{values.ndim + 1}I", 0x800 + values.ndim, *values.shape) + values.tobytes()
+            path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+    train, validation, test = mnist.load(tmp_path if "idx" in name else tmp_path / name)
+    assert sorted([*train.labels.tolist(), *validation.labels.tolist()]) == test.labels.tolist() == list(range(16))
+    assert_close(test.images[:, 0] * mnist.STD + mnist.MEAN, torch.tensor(pixels) / 255)
+    if "idx" in name:
+        path.write_bytes(path.read_bytes()[:-3])
+    with pytest.raises(SystemExit, match="cut short" if "idx" in name else "has no train-images"):
+        mnist.load.__wrapped__(tmp_path)
