@@ -18,6 +18,7 @@ BackwardRule = Callable[[Callable[[Tensor, Tensor, Tensor], Gradients], Tensor, 
 
 # Methods that read only the dtype, device or shape of their second argument.
 _TAKE_A_TEMPLATE = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
+_CUSTOM = "a custom autograd function"
 
 
 class RuleRoute:
@@ -33,8 +34,8 @@ class RuleRoute:
     ) -> None:
         self.name, self.rule, self.step = name, rule, step
         self._weight, self._backward_weight = weight, backward_weight
-        # An autograd.Function takes its inputs unseen by the interception. Its gradient then ends here.
-        self.tensor = refuse_backward(weight, self._complaint("a custom autograd function"))
+        # An extension's kernel can take the weight unseen by the interception. Its gradient then ends here.
+        self.tensor = refuse_backward(weight, self._complaint(_CUSTOM))
 
     def apply(self, use: Use) -> Tensor:
         if isinstance(use.operation, Embedding):  # no error travels on to token ids
@@ -56,11 +57,11 @@ class RuleRoute:
         if as_template or name in ("detach", "data") or name.startswith("new") or name.endswith("_like"):
             return
         if any(t.is_floating_point() and t is not self.tensor for t in tensors_in(result)):
-            raise RuntimeError(self._complaint(name))
+            raise RuntimeError(self._complaint(name if torch.is_grad_enabled() else _CUSTOM))
 
     def _complaint(self, operation: str) -> str:
         return (
-            f"{self.name!r} has a backward rule, but goes into {operation!r}, where the rule cannot be applied. "
+            f"{self.name!r} has a backward rule, but goes into {operation}, where the rule cannot be applied. "
             "Rules work in linear and convolution calls. Use F.linear there, detach the weight, or leave it out "
             "of the selectors."
         )

@@ -1,6 +1,7 @@
 """A module whose weights are one vector."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -98,7 +99,7 @@ class FlatModule(Wrapper):
         self._check_usable("split")
         pieces = resolve(selectors, self.layout, self._module)
         check_disjoint(pieces)
-        with self._gate.locked():
+        with self._locked():
             self.merge()
             slots = parameter_slots(self)
             self._split = Split(slots["flat_param"], self._slots, pieces)
@@ -107,7 +108,7 @@ class FlatModule(Wrapper):
 
     def merge(self) -> None:
         """End a split, if there is one: ``flat_param`` is the one trainable parameter again."""
-        with self._gate.locked():
+        with self._locked():
             if self._split is not None:
                 self._split.release()
                 slots = parameter_slots(self)
@@ -118,7 +119,7 @@ class FlatModule(Wrapper):
     def unflatten(self) -> nn.Module:
         """Hand the module back as an ordinary one, with the current weights. This object cannot run again."""
         self._check_usable("unflatten")
-        with self._gate.locked():
+        with self._locked():
             self._slots.check_intact(self._module)
             self.merge()
             for overlay in list(self._overlays):
@@ -159,6 +160,9 @@ class FlatModule(Wrapper):
         if self._grad_mask is not None:
             self._grad_mask.attach(self._vector)
 
+    def _locked(self) -> AbstractContextManager[Any]:
+        return self._gate.locked()
+
     def _refresh(self) -> None:
         vector = self._vector
         at_rest = not (self._released or traced() or execution.running(self) or self._gate.replica_scope)
@@ -187,19 +191,20 @@ class FlatModule(Wrapper):
 
     def _prepare_replica(self, replica: Self) -> None:
         replica._gate = Gate()
-        with self._gate.locked():  # a request that is still there is this thread's
+        with self._locked():  # a request that is still there is this thread's
             replica._gate.request = self._gate.request
         replica._gate.replica_scope = scope.current()._replace(calls=())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and self._gate.replica_scope:
             parameter_slots(self)[name] = value  # DataParallel is filling in a replica's parameters
-        elif name != "flat_param":
+        elif name.startswith("_") or name not in parameter_slots(self):
             super().__setattr__(name, value)
-        elif value is not self._vector:  # as it is after net.flat_param -= ...
+        elif value is not (self._vector if name == "flat_param" else parameter_slots(self)[name]):  # as after -=
             raise AttributeError(
-                "flat_param cannot be replaced, because optimizers and the module's layers refer to it. Copy "
-                "into it under torch.no_grad(), or run another vector with fp.call(net, vector, ...)."
+                f"{name} cannot be replaced or sharded, because the module's layers share its memory. Copy into "
+                "it under torch.no_grad(), or run another vector with fp.call(net, vector, ...). fully_shard "
+                "can take frozen submodules, or the result of net.unflatten()."
             )
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._torch.modes import Mode, autocast_dtype
+from .._torch.modes import Mode, autocast_dtype, in_autograd_function
 from .operations import PARSERS, Use
 
 
@@ -20,19 +20,20 @@ class Route(Protocol):
         """Compute ``use``, whose weight is ``tensor`` and whose input and bias autocast has already cast."""
 
     def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
-        """Learn that ``tensor`` went into another kind of operation."""
+        """Learn that ``tensor`` went into another kind of operation, or into a custom autograd function."""
 
 
 class Intercept(Mode):
     def __init__(self, routes: Iterable[Route]) -> None:
         super().__init__()
         self._routes = {id(route.tensor): route for route in routes}
+        self._recording = torch.is_grad_enabled()
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         involved = self._involved((*args, *kwargs.values()))
-        if not involved or not torch.is_grad_enabled():
+        if not involved or not (torch.is_grad_enabled() or (self._recording and in_autograd_function())):
             return func(*args, **kwargs)
-        use = PARSERS[func](*args, **kwargs) if func in PARSERS else None
+        use = PARSERS[func](*args, **kwargs) if func in PARSERS and torch.is_grad_enabled() else None
         if use is not None and id(use.weight) in self._routes:
             route = self._routes[id(use.weight)]
             involved.remove(route)

@@ -50,9 +50,7 @@ def loss_and_gradient(
                 vector.view_as(vector) if differentiable and vector.requires_grad else vector.detach().requires_grad_()
             )
             loss = checked_loss(point)
-            (grad,) = torch.autograd.grad(
-                loss, point, create_graph=differentiable, retain_graph=True, allow_unused=True
-            )
+            (grad,) = torch.autograd.grad(loss, point, create_graph=differentiable, allow_unused=True)
     if step is not None:
         step.open = False
     if grad is None:

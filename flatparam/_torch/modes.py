@@ -39,6 +39,11 @@ def ensure(mode: type[Mode]) -> AbstractContextManager[Any]:
     return mode()
 
 
+def in_autograd_function() -> bool:
+    """Whether this is a custom Function's ``forward``. Unlike ``no_grad``, that turns forward mode off too."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The dtype in which autocast would hand ``tensor`` to a matrix product."""
     if not is_dynamo_compiling() and not torch._C._is_any_autocast_enabled():

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ _INNER = "module."
 class Wrapper(nn.Module):
     """Saves and loads the child ``module`` under that module's own keys, and nothing else.
 
-    Subclasses learn of torch's private protocols through the four methods that are left open.
+    Subclasses learn of torch's private protocols through the methods that are left open.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -34,6 +35,10 @@ class Wrapper(nn.Module):
         """Finish a shallow copy for DataParallel. Runs in the calling thread."""
         raise NotImplementedError
 
+    def _locked(self) -> AbstractContextManager[Any]:
+        """A context in which no other thread has its weights in the wrapped module."""
+        raise NotImplementedError
+
     def _migrate(self, state: dict[str, Any]) -> dict[str, Any]:
         """Translate this module's part of a checkpoint into the wrapped module's keys."""
         return state
@@ -47,6 +52,11 @@ class Wrapper(nn.Module):
         self._prepare_replica(replica)
         return replica
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The original model's keys, shapes and dtypes, as ``nn.Module.state_dict`` gives them."""
+        with self._locked():
+            return super().state_dict(*args, **kwargs)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._refresh()
 
@@ -55,7 +65,8 @@ class Wrapper(nn.Module):
         if versions := getattr(state_dict, "_metadata", None):  # torch looks these up by module path
             state_dict = OrderedDict(state_dict)
             vars(state_dict)["_metadata"] = {(_INNER + k).rstrip("."): v for k, v in versions.items()}
-        return super().load_state_dict(state_dict, strict, assign)
+        with self._locked():
+            return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *report: Any) -> None:
         self._refresh()

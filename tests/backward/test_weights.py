@@ -241,13 +241,16 @@ class Opaque(torch.autograd.Function):
     "use",
     [lambda x, w: x @ w.T, lambda x, w: torch.einsum("i,oi", x, w), lambda x, w: F.linear(w, w), Opaque.apply],
 )
-def test_a_use_that_cannot_be_intercepted_is_named(use):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_use_that_cannot_be_intercepted_is_named(use, frozen):
     class Model(nn.Linear):
         def forward(self, x):
             x = x.type_as(self.weight) + self.weight.new_zeros(self.weight.shape[1]) + self.weight.detach().norm()
             return use(x, self.weight) if self.training else super().forward(x)
 
-    net = fp.flatten(nn.Sequential(Model(2, 2)))
+    model = nn.Sequential(Model(2, 2))
+    model[0].weight.requires_grad_(not frozen)
+    net = fp.flatten(model)
     fp.feedback_alignment(net)
     net.eval()(torch.ones(2)).sum().backward()
     with pytest.raises(RuntimeError, match=r"'0\.weight' has a backward rule"):

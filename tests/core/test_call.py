@@ -1,5 +1,6 @@
 import copy
 import gc
+import threading
 import time
 import warnings
 import weakref
@@ -115,6 +116,16 @@ def test_threads_each_get_their_own_weights():
     own = twin(x)
     expected = [load(twin, vector)(x) for vector in vectors]
     assert_identical(outputs, [*expected, own, *expected])
+
+
+def test_a_checkpoint_taken_during_another_threads_call_has_the_models_weights():
+    model, inside = mlp(), threading.Event()
+    net, twin = pair(model)
+    model[1].register_forward_hook(lambda *_: inside.set() or time.sleep(0.05))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fp.call, net, elsewhere(net), randn(3))
+        assert inside.wait(10)
+        assert_same_state(net, twin)
 
 
 def test_a_call_nested_in_a_call():

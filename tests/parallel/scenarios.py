@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import flatparam as fp
@@ -87,10 +89,9 @@ def accumulation(world):
     return net.flat_param
 
 
-def maml(world, mode="full", inner_through_ddp=False, split=False):
+def maml(world, mode="full", inner_through_ddp=False, prepare=lambda net: None):
     net = fp.flatten(mlp())
-    if split:
-        net.split(ROWS, COLUMNS)
+    prepare(net)
     model = world.wrap(net)
 
     def loss(model, w, x):
@@ -139,7 +140,8 @@ SCENARIOS = {
     "no_sync": accumulation,
     "maml": maml,
     "maml, recompute": partial(maml, mode="recompute"),
-    "maml, split": partial(maml, split=True),
+    "maml, split": partial(maml, prepare=lambda net: net.split(ROWS, COLUMNS)),
+    "maml, feedback": partial(maml, prepare=fp.feedback_alignment),
     "maml, inner calls through DDP": partial(maml, inner_through_ddp=True),
     "distillation": partial(distillation, mode="full"),
     "distillation, recompute": partial(distillation, mode="recompute"),
@@ -179,3 +181,24 @@ def late_change(name, compiled):
     del model
     DistributedDataParallel(net)(randn(4, 3)).sum().backward()
     return str(caught.value)
+
+
+def sharding():
+    """What ``fully_shard`` can do: the gradients through a sharded frozen backbone, and its refusals."""
+    mesh, x = init_device_mesh("cpu", (2,)), torch.ones(4, 3).double()
+    gradients, refusals = [], []
+    for sharded in (True, False):
+        torch.manual_seed(0)
+        model = nn.Sequential(mlp(3, 3), mlp().requires_grad_(False), mlp(2, 2))
+        if sharded:
+            fully_shard(model[1], mesh=mesh)
+        net = fp.flatten(model)
+        fp.call(net, 2 * net.flat_param, x).sin().sum().backward()
+        gradients.append(net.flat_param.grad)
+    whole, split = fp.flatten(mlp()), fp.flatten(mlp())
+    split.split("*")
+    for net in (whole, split):
+        with pytest.raises(AttributeError) as caught:
+            fully_shard(net, mesh=mesh)
+        refusals.append(str(caught.value))
+    return gradients, refusals

@@ -25,6 +25,7 @@ def main(rank, folder):
     dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=60), 2, rank)
     results = {run: scenarios.run(*run, folder) for run in RUNS}
     results |= {change: scenarios.late_change(*change) for change in CHANGES}
+    results["sharding"] = scenarios.sharding()
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -53,6 +54,12 @@ def test_ranks_equal_each_other_and_one_process(ranks, name, option, tmp_path):
 @pytest.mark.parametrize(("name", "compiled"), CHANGES)
 def test_a_change_after_wrapping_raises(ranks, name, compiled):
     assert all("would drift apart" in rank[name, compiled] for rank in ranks)
+
+
+def test_fully_shard_takes_frozen_submodules_and_is_refused_the_vector(ranks):
+    gradients, refusals = ranks[0]["sharding"]
+    assert_close(*gradients)
+    assert all("cannot be replaced or sharded" in refusal for refusal in refusals)
 
 
 if __name__ == "__main__":
