@@ -65,11 +65,11 @@ def after_reselects():
     return race.cost("100 cohorts", "one cohort")
 
 
-def new_tokens():
+def new_tokens(sequences):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     new = list(range(model.config.vocab_size, model.config.vocab_size + 8))
     model.resize_token_embeddings(new[-1] + 1, mean_resizing=False)
-    tokens = torch.randint(new[0], (4, 32))
+    tokens = torch.randint(new[0], (sequences, 32))
     tokens[:, ::4] = torch.tensor(new)
     net = fp.flatten(copy.deepcopy(model))
     theirs = peft.get_peft_model(model, peft.TrainableTokensConfig(target_modules=["wte"], token_indices=new)).eval()
@@ -83,7 +83,9 @@ def new_tokens():
     }
     for _ in range(5):
         assert_close(steps["split"](), steps["peft"](), rtol=1e-4, atol=0)
-    return Race("8 new tokens, distilgpt2, 128 tokens", steps, rounds=15).faster("split", "peft", at_least=2)
+    return Race(f"8 new tokens of distilgpt2, batch {sequences} x 32", steps, rounds=15).faster(
+        "split", "peft", at_least=2
+    )
 
 
 def rows():
@@ -99,4 +101,4 @@ def rows():
     convolutions = stack(lambda: nn.Conv2d(128, 128, 3, padding=1), 4)
     yield from compare("8 filters of 4 x Conv2d(128)", convolutions, torch.randn(16, 128, 16, 16), 8)
     yield after_reselects()
-    yield new_tokens()
+    yield from map(new_tokens, (1, 4))

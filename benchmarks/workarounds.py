@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import nn
@@ -44,8 +45,10 @@ def rows():
     yield compare("No workaround, 8 x Linear(256)", lambda: stack(lambda: nn.Linear(256, 256)), x)
     yield compare("The same in higher_order", lambda: stack(lambda: nn.Linear(256, 256)), x, fp.higher_order)
     yield compare("With checkpoints", lambda: stack(lambda: nn.Linear(256, 256), Checkpointed), x)
-    yield compare("With BatchNorm", lambda: stack(lambda: nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256))), x)
     yield compare("With weight norm", lambda: stack(lambda: weight_norm(nn.Linear(256, 256))), x)
+    normed = partial(stack, lambda: nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256)))
+    yield compare("With BatchNorm", normed, x)
+    yield compare("With BatchNorm, in higher_order", normed, x, fp.higher_order)
     layer = nn.TransformerEncoderLayer(128, 4, 256, 0.0)
     yield compare("Transformer layer in higher_order", lambda: copy.deepcopy(layer), sequences, fp.higher_order)
     yield compare("LSTM(128), 64 steps, in higher_order", lambda: nn.LSTM(128, 128), sequences, fp.higher_order)

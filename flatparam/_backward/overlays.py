@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.binding import Binding
 from .._core.messages import describe
+from .._torch.ddp import unaffected_by_broadcast
 from .rule_route import BackwardRule, RuleRoute
 from .straight_through import straight_through
 
@@ -28,7 +29,7 @@ class _Weights:
 
     def _substitute(self, binding: Binding, name: str, weight: Tensor) -> Tensor:
         if self.source is None:
-            return binding.lookup(self.stored_as(name))
+            return unaffected_by_broadcast(binding.lookup(self.stored_as(name)))
         found = self.source(weight)
         check_like(found, weight.shape, f"the result of {self.direction}", name)
         return found

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .._torch.modules import NormWithStatistics, buffer_slots, join
 from .._torch.transforms import batch_levels, beyond_reverse_mode, outside_grad, tensors_in, transformed
 from .messages import describe, did_you_mean
+from .scope import InnerStep
 
 
 def check_buffers(module: nn.Module, buffers: object) -> None:
@@ -23,6 +24,16 @@ def check_buffers(module: nn.Module, buffers: object) -> None:
             )
         if not isinstance(value, Tensor) or value.dim() != own[name].dim():
             raise ValueError(f"buffers[{name!r}] must be like {describe(own[name])}, got {describe(value)}.")
+
+
+def starting_values(buffers: Mapping[str, Tensor], step: InnerStep | None) -> Mapping[str, Tensor]:
+    """The caller's ``buffers`` or, when a step is replayed, what they held the first time."""
+    if not buffers or step is None or step.journal is None or not step.open:
+        return buffers
+    if step.replaying:
+        return step.journal.pop(0) if step.journal else buffers
+    step.journal.append({name: buffer.clone() for name, buffer in buffers.items()})
+    return buffers
 
 
 def working_copies(

@@ -12,7 +12,7 @@ from .._torch.modules import parameter_slots, place_of
 from .._torch.transforms import traced, version
 from . import scope
 from .binding import Binding, Overlay
-from .buffers import working_copies, write_back
+from .buffers import starting_values, working_copies, write_back
 from .ddp_check import check_synchronised
 from .gate import Request
 from .messages import describe
@@ -77,23 +77,13 @@ def bind(net: FlatModule, request: Request, inputs: Any) -> Binding:
     binding = Binding(module, slots, gate, weights)
     binding.routes, binding.constants, binding.pure = routes, constants, request.pure
     if request.pure:
-        given = _starting_buffers(request, binding.step)
+        given = starting_values(request.buffers or {}, binding.step)
         binding.others.update(working_copies(module, given, constants, (request.vector, inputs)))
     elif request.buffers:
         binding.others.update(request.buffers)
     for overlay in net._overlays:
         overlay.bind(binding)
     return binding
-
-
-def _starting_buffers(request: Request, step: scope.InnerStep | None) -> Any:
-    """The caller's buffers or, when a step is replayed, what they held the first time."""
-    if not request.buffers or step is None or step.journal is None or not step.open:
-        return request.buffers or {}
-    if step.replaying:
-        return step.journal.pop(0) if step.journal else request.buffers
-    step.journal.append({name: buffer.clone() for name, buffer in request.buffers.items()})
-    return request.buffers
 
 
 def running(net: FlatModule) -> bool:
@@ -106,9 +96,7 @@ def check_vector(net: FlatModule, vector: object, argument: str = "vector") -> N
     if not isinstance(vector, Tensor):
         raise TypeError(f"{argument} must be a tensor, got {describe(vector)}. net.layout.pack(...) makes one.")
     if vector.shape != own.shape:
-        fix = (
-            "For a batch of vectors, use torch.vmap." if vector.dim() > 1 else "net.layout.shapes lists what it holds."
-        )
+        fix = "For a batch of vectors, use torch.vmap." if vector.dim() > 1 else "See net.layout.shapes."
         raise ValueError(f"{argument} must have shape {tuple(own.shape)}, got {tuple(vector.shape)}. {fix}")
     if vector.dtype != own.dtype:
         raise TypeError(

@@ -1,8 +1,7 @@
 """One call at a time, and what that call asks of ``forward``."""
 
-import operator
 import threading
-from collections.abc import MutableMapping, Sequence
+from collections.abc import MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .scope import Scope
+from .slots import Census
 
 
 class Request(NamedTuple):
@@ -19,17 +19,6 @@ class Request(NamedTuple):
     pure: bool = False
     buffers: MutableMapping[str, Tensor] | None = None
     method: str | None = None
-
-
-class Census:
-    """What some registries held. Looking again is far quicker than walking the module tree."""
-
-    def __init__(self, entries: Sequence[tuple[dict[str, Any], str]]) -> None:
-        self._registries, self._keys = zip(*entries, strict=True)
-        self._held = list(map(dict.get, self._registries, self._keys))
-
-    def holds(self) -> bool:
-        return all(map(operator.is_, map(dict.get, self._registries, self._keys), self._held))
 
 
 class Gate:

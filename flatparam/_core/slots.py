@@ -1,15 +1,15 @@
 """The places in a module that the vector fills."""
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from .._torch import caches, hiding, resting, weight_norm
 from .._torch.modules import attribute_at, child_slots, join, parameter_slots, place_of
-from .gate import Census
 from .layout import Layout
 
 _NOWHERE = nn.Module()
@@ -37,6 +37,17 @@ class Form(NamedTuple):
 
 def _channels_last(tensor: Tensor) -> torch.memory_format:
     return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+
+
+class Census:
+    """What some registries held. Looking again is far quicker than walking the module tree."""
+
+    def __init__(self, entries: Sequence[tuple[dict[str, Any], str]]) -> None:
+        self._registries, self._keys = zip(*entries, strict=True)
+        self._held = list(map(dict.get, self._registries, self._keys))
+
+    def holds(self) -> bool:
+        return all(map(operator.is_, map(dict.get, self._registries, self._keys), self._held))
 
 
 class Slots:

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._core.refusal import refuse_backward
-from .._torch.transforms import traced
+from .._torch.transforms import transformed
 from .gradient import LossFunction, check_problem, loss_and_gradient
 from .solvers import Product, conjugate_gradient, neumann
 
@@ -45,6 +46,9 @@ def implicit(
     >>> torch.autograd.grad(best.sum(), target)
     (tensor([0.5000]),)
     """
+    if is_dynamo_compiling():  # the solver's loop depends on the data
+        options = {"solver": solver, "damping": damping, "tolerance": tolerance, "max_steps": max_steps, "lr": lr}
+        return torch.compiler.disable(implicit)(loss_fn, vector, batch, **options)
     check_problem(loss_fn, vector)
     if solver not in ("cg", "neumann"):
         raise ValueError(f"solver must be 'cg' or 'neumann', got {solver!r}.")
@@ -55,10 +59,9 @@ def implicit(
             f"damping and tolerance must be at least 0 and max_steps at least 1, got {damping}, {tolerance} "
             f"and {max_steps}."
         )
-    if traced():
+    if transformed():
         raise RuntimeError(
-            "implicit needs plain autograd, and cannot run under vmap, torch.func or torch.compile. "
-            "Loop over the tasks."
+            "implicit needs plain autograd, and cannot run under vmap or torch.func. Loop over the tasks."
         )
     if not torch.is_grad_enabled():
         return vector.detach().clone()

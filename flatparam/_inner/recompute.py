@@ -139,8 +139,8 @@ class _Record:
         return _cut((moved, state)), tensors
 
     def _check(self, outcome: Tensor, count: int, dtype: torch.dtype) -> None:
-        # Not bit for bit: some GPU kernels add in a different order each time.
-        tolerance = min(100 * torch.finfo(dtype).eps, 0.05)
+        # Not bit for bit: some kernels add in a different order each time, on GPUs above all.
+        tolerance = min(max(100 * torch.finfo(dtype).eps, 0 if outcome.is_cpu else 1e-3), 0.05)
         if count != len(self._saved) or not torch.allclose(outcome, self._outcome, tolerance, 0, equal_nan=True):
             raise RuntimeError(
                 f"mode='recompute' ran step {self._index} again and got another result, so the gradient would be "

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core.messages import describe, did_you_mean
 from .._core.scope import InnerStep
 from .._core.selectors import check_mask
-from .._torch.transforms import register_container, traced, tree_map_only
+from .._torch.transforms import register_container, transformed, tree_map_only
 from .gradient import LossFunction, check_problem, loss_and_gradient
 from .recompute import Tape
 from .rules import Rule
@@ -68,6 +68,8 @@ def unroll(
     >>> torch.autograd.grad(loss(adapted, 1.0), w)
     (tensor([-0.6400]),)
     """
+    if mode == "recompute" and is_dynamo_compiling() and torch.is_grad_enabled():  # the compiler has no hooks
+        return torch.compiler.disable(unroll)(loss_fn, vector, batches, rule, mask=mask, state=state, mode=mode)
     check_problem(loss_fn, vector)
     _check_options(vector, batches, rule, mask, mode)
     if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
@@ -125,9 +127,9 @@ def _is_rule(rule: object) -> bool:
 def _check_options(vector: Tensor, batches: Any, rule: Any, mask: Tensor | None, mode: str) -> None:
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, got {mode!r}.{did_you_mean(str(mode), _MODES)}")
-    if mode == "recompute" and traced() and torch.is_grad_enabled():
+    if mode == "recompute" and transformed() and torch.is_grad_enabled():
         raise RuntimeError(
-            "mode='recompute' needs plain autograd, and cannot run under vmap, torch.func or torch.compile. "
+            "mode='recompute' needs plain autograd, and cannot run under vmap or torch.func. "
             "Use mode='full' there, or loop over the tasks."
         )
     if batches is None or isinstance(batches, int | dict):

@@ -2,11 +2,12 @@
 
 ``torch.utils.checkpoint`` runs its function again during the backward pass, after ``functional_call`` has
 restored the module, and so silently differentiates at the wrong weights. It offers no hook to the code around
-it, so two of its internals are wrapped here. Outside flatparam's calls and contexts, both pass straight
+it, so three of its internals are wrapped here. Outside flatparam's calls and contexts, they pass straight
 through.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,15 +20,18 @@ def carry_into_checkpoints(
     in_call: Callable[[], bool], capture: Callable[[Callable[..., Any]], Callable[..., Any]]
 ) -> None:
     """Have each checkpoint recompute ``capture(function)``, and refuse reentrant ones while ``in_call()``."""
-    region = torch_checkpoint._checkpoint_without_reentrant_generator
-    reentrant = torch_checkpoint.CheckpointFunction.apply
+    internals: Any = torch_checkpoint
+    # The frame's own method, because the functions that make frames differ between releases.
+    start_frame = internals._CheckpointFrame.__init__
+    drop_activations = internals._checkpoint_hook
+    reentrant = internals.CheckpointFunction.apply
 
-    def captured_region(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        captured = capture(fn)
-        if captured is not fn and transformed():
-            # torch.func forbids the hooks that drop activations. Keeping them gives the same gradient.
-            return (None for _ in range(1))
-        return region(captured, *args, **kwargs)
+    def start_captured_frame(frame: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        start_frame(frame, capture(recompute_fn), *args, **kwargs)
+
+    def drop_activations_if_allowed(*args: Any, **kwargs: Any) -> Any:
+        # torch.func forbids the hooks that drop activations. Keeping them gives the same gradient.
+        return nullcontext() if in_call() and transformed() else drop_activations(*args, **kwargs)
 
     def checked_reentrant(*args: Any) -> Any:
         if torch.is_grad_enabled() and in_call():
@@ -38,5 +42,6 @@ def carry_into_checkpoints(
             )
         return reentrant(*args)
 
-    torch_checkpoint._checkpoint_without_reentrant_generator = captured_region  # type: ignore[assignment]
-    torch_checkpoint.CheckpointFunction.apply = staticmethod(checked_reentrant)  # type: ignore[method-assign]
+    internals._CheckpointFrame.__init__ = start_captured_frame
+    internals._checkpoint_hook = drop_activations_if_allowed
+    internals.CheckpointFunction.apply = staticmethod(checked_reentrant)

@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+
+from .transforms import transformed
 
 
 def running_ddp() -> DistributedDataParallel | None:
     """The wrapper whose forward is running, if any."""
     return DistributedDataParallel._active_ddp_module
+
+
+def unaffected_by_broadcast(buffer: Tensor) -> Tensor:
+    """``buffer``, safe to save for backward. torch 2.11 counts each forward pass's broadcast as a change to it."""
+    distributed = dist.is_available() and dist.is_initialized()
+    return buffer.data if distributed and not transformed() else buffer
 
 
 def unsynchronised(ddp: Any, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> list[str]:

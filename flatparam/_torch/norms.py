@@ -1,7 +1,8 @@
 """Norm layers in plain operations.
 
-The fused kernels save their mean and variance as constants. Double backward makes up for that, but the rules
-for ``vmap`` and forward mode do not, so second derivatives through them are silently wrong.
+The fused kernels save their mean and variance as constants. Double backward makes up for that, but third
+derivatives and the rules for ``vmap`` and forward mode do not, and are silently wrong. A third derivative is
+nearer than it sounds: unrolling a loss with a gradient penalty takes one.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .transforms import beyond_reverse_mode, traced
 
 MaybeTensor = Tensor | None
 
@@ -28,6 +31,14 @@ def layer_norm(
     return _affine((input - mean) * (var + eps).rsqrt(), weight, bias).to(input.dtype)
 
 
+def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: MaybeTensor = None, eps: Any = None) -> Tensor:
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    square = wide.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    return _affine(wide * (square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt(), weight, None).to(
+        input.dtype
+    )
+
+
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -36,6 +47,8 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
+    if not beyond_reverse_mode():  # alone among these kernels, it is right at every order of plain autograd
+        return F.group_norm(input, num_groups, weight, bias, eps)
     grouped = torch.unflatten(input, 1, (num_groups, -1))
     mean, var = _moments(grouped, list(range(2, grouped.dim())))
     output = ((grouped - mean) * (var + eps).rsqrt()).flatten(1, 2)
@@ -89,7 +102,10 @@ def _channel_norm(
             raise ValueError(f"expected more than 1 value per channel when training, got size {input.shape}")
         if running_mean is not None:
             for running, seen in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
-                running.copy_((1 - momentum) * running + momentum * seen.detach().mean(0).flatten())
+                # As in the fused kernel, the update must not invalidate graphs that have saved the buffer.
+                (running if traced() else running.data).copy_(
+                    (1 - momentum) * running + momentum * seen.detach().mean(0).flatten()
+                )
     output = (input - mean) * (var + eps).rsqrt()
     return _affine(output, _per_channel(weight, input), _per_channel(bias, input)).to(input.dtype)
 
@@ -117,10 +133,12 @@ def _in_aten_order(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 PLAIN: dict[Any, Callable[..., Tensor]] = {
     F.layer_norm: layer_norm,
+    F.rms_norm: rms_norm,
     F.group_norm: group_norm,
     F.batch_norm: batch_norm,
     F.instance_norm: instance_norm,
     torch.layer_norm: layer_norm,
+    torch.rms_norm: rms_norm,
     torch.group_norm: group_norm,
     torch.batch_norm: _in_aten_order(batch_norm),
     torch.instance_norm: _in_aten_order(instance_norm),

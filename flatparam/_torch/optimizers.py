@@ -82,10 +82,14 @@ def allowing_new_tensors(optimizer: Optimizer) -> Iterator[None]:
 
 def load_exactly(optimizer: Optimizer, state: dict[int, Any], groups: list[dict[str, Any]]) -> None:
     """``load_state_dict``, except that scalars such as NAdam's ``mu_product`` keep their dtype and so their value."""
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
-    for saved, group in zip(groups, optimizer.param_groups, strict=True):
-        for index, tensor in zip(saved["params"], group["params"], strict=True):
-            for key, value in state.get(index, {}).items():
-                if key in COUNTERS:
-                    loaded = optimizer.state[tensor]
-                    loaded[key] = value.to(loaded[key].device, copy=True) if isinstance(value, Tensor) else value
+    indices = [index for group in groups for index in group["params"]]
+    tensors = dict(zip(indices, (p for group in optimizer.param_groups for p in group["params"]), strict=True))
+    scalars = {
+        index: {key: value for key, value in own.items() if key in COUNTERS - {"step"}} for index, own in state.items()
+    }
+    # Newer releases warn when they cast, so these go in already cast, and are put right afterwards.
+    cast = {i: state[i] | {key: value.to(tensors[i].dtype) for key, value in own.items()} for i, own in scalars.items()}
+    optimizer.load_state_dict({"state": cast, "param_groups": groups})
+    for index, own in scalars.items():
+        loaded = optimizer.state[tensors[index]]
+        loaded.update({key: value.to(loaded[key].device, copy=True) for key, value in own.items()})

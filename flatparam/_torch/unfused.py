@@ -14,7 +14,6 @@ from torch.compiler import is_dynamo_compiling
 
 from . import norms, recurrent
 from .modes import Mode, autocast_dtype
-from .transforms import beyond_reverse_mode
 from .weight_norm import fused_weight_norm, weight_norm
 
 
@@ -29,9 +28,10 @@ def attention(
         return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)[0]
 
 
-_ALWAYS: dict[Any, Callable[..., Any]] = {
+_PLAIN: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attention,
     fused_weight_norm: weight_norm,
+    **norms.PLAIN,
     **recurrent.PLAIN,
 }
 
@@ -40,10 +40,8 @@ class Unfused(Mode):
     """Correct second derivatives for attention, RNNs, norm layers and weight norm."""
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func in _ALWAYS:
-            func = _ALWAYS[func]
-        elif func in norms.PLAIN and beyond_reverse_mode():
-            func = norms.PLAIN[func]
+        if func in _PLAIN:
+            func = _PLAIN[func]
         elif is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # the compiler cannot trace the method under a mode
         return func(*args, **kwargs)

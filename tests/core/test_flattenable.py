@@ -52,6 +52,8 @@ REFUSED = {
 
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_refused_module_is_untouched(case):
+    if case == "TorchScript" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     make, message = REFUSED[case]
     module = make()
     before = [(name, id(p), type(p), p.data_ptr()) for name, p in module.named_parameters()]

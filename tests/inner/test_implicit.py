@@ -74,3 +74,10 @@ def test_a_zero_gradient_and_no_grad():
 def test_bad_input(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Ridge().implicit(**options)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it at a graph break
+def test_runs_eagerly_inside_compiled_code():
+    ridge = Ridge()
+    found = torch.compile(ridge.implicit, backend="aot_eager")(tolerance=1e-12)
+    assert_close(ridge.gradients(found), ridge.gradients(ridge.solve()))

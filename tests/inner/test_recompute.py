@@ -114,3 +114,13 @@ def test_a_step_that_cannot_be_replayed_raises(change):
 def test_refused_under_transforms():
     with pytest.raises(RuntimeError, match="mode='full'"):
         torch.vmap(lambda w: fp.unroll(lambda v, _: v.sum(), w, [0], fp.sgd(), mode="recompute").vector)(randn(2, 2))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it at a graph break
+def test_runs_eagerly_inside_compiled_code():
+    w = randn(3).requires_grad_()
+
+    def outer(w, mode):
+        return probe(fp.unroll(lambda v, _: v.sin().prod(), w, range(3), fp.sgd(0.3), mode=mode).vector)
+
+    assert_close(gradient(torch.compile(outer, backend="aot_eager")(w, "recompute"), w), gradient(outer(w, "full"), w))

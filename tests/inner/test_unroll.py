@@ -138,6 +138,24 @@ def test_no_batches():
     assert result.losses.shape == (0,)
 
 
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_loss_that_takes_a_gradient_of_its_own(name, mode):
+    net, x = fp.flatten(MODELS[name]().double()), randn(5, 3).requires_grad_()
+
+    def penalty(w, x):
+        return gradient(loss_of(net)(w, x), x, create_graph=True).square().mean()
+
+    assert_derivative(lambda w: probe(fp.unroll(penalty, w, [x], fp.sgd(0.05), mode=mode).vector), elsewhere(net))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_unroll_inside_an_unroll(mode):
+    net, x = fp.flatten(normed()), randn(5, 3)
+    task = maml(net, fp.sgd(0.02), mode=mode)
+    assert_derivative(lambda w: probe(fp.unroll(task, w, [x, -x], fp.sgd(0.02), mode=mode).vector), elsewhere(net))
+
+
 def maml(net, rule, **options):
     def task(w, x):
         return loss_of(net)(fp.unroll(loss_of(net), w, [x, 2 * x], rule, **options).vector, -x)

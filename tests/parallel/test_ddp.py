@@ -17,6 +17,8 @@ from tests.parallel import scenarios
 
 RUNS = list(product(scenarios.SCENARIOS, scenarios.OPTIONS))
 CHANGES = list(product(scenarios.LATE_CHANGES, [False, True]))
+if torch.__version__ < "2.12":  # whose compiled code misses requires_grad_() in a plain model too
+    CHANGES.remove(("unfreeze", True))
 pytestmark = pytest.mark.xdist_group("ddp")
 
 

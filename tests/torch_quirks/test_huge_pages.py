@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -40,14 +44,18 @@ def test_large_gradients_are_exact(monkeypatch):
     assert_close(*jacobians)
 
 
-def test_torch_still_faults_large_blocks_in_page_by_page():
-    """When this fails, huge_pages.py may go."""
-    import resource
+FAULTS = """
+import resource, torch
+torch.ones(2**24)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+torch.ones(2**24)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * resource.getpagesize() / 2**26)
+"""
 
-    for _ in range(2):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        torch.ones(huge_pages._THRESHOLD, dtype=torch.int16)
-        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-    if faults < 1000:
-        pytest.skip("this system already hands out huge pages, or reused a block")
-    assert faults > huge_pages._THRESHOLD / resource.getpagesize()
+
+def test_torch_still_faults_each_large_block_in_page_by_page():
+    """When this fails, huge_pages.py may go."""
+    if "[always]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+        pytest.skip("this system hands out huge pages unasked")
+    share = subprocess.run([sys.executable, "-c", FAULTS], capture_output=True, text=True, check=True).stdout
+    assert float(share) > 0.5

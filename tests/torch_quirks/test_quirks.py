@@ -63,6 +63,16 @@ def test_norms_py_reverse_over_forward_is_wrong():
     assert differ(found, difference(func.grad(loss), x, direction))
 
 
+def test_norms_py_the_third_derivative_is_wrong():
+    x, direction = randn(4, 3).requires_grad_(), randn(4, 3)
+
+    def second(x):
+        first = gradient(probe(F.layer_norm(x.requires_grad_(), [3]).sin()), x, create_graph=True)
+        return probe(gradient(probe(first), x, create_graph=True))
+
+    assert differ((gradient(second(x), x) * direction).sum(), difference(second, x, direction))
+
+
 def test_recurrent_py_vmap_has_no_rule():
     with pytest.raises((RuntimeError, UserWarning), match=r"(?i)batching rule|vmap"):
         torch.vmap(nn.LSTM(2, 2))(torch.randn(3, 4, 1, 2))
@@ -104,6 +114,7 @@ def test_optimizers_py_fused_sgd_cannot_take_a_new_tensor():
         optimizer.step()
 
 
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_optimizers_py_loading_changes_the_dtype_of_scalars():
     parameter = nn.Parameter(randn(1))
     parameter.grad = randn(1)
@@ -119,21 +130,25 @@ def test_resting_py_a_pickled_view_holds_its_whole_storage():
     assert len(pickle.dumps([vector[:1], vector[1:2]])) > 2 * vector.nbytes
 
 
-def in_new_process(code):
-    return int(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout)
+HEAP = """
+import torch
+from flatparam._torch.heap import Trimmer
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) // 256
+
+torch.ones(2**22)  # freeing this makes glibc serve smaller blocks from its heap
+blocks = [torch.ones(2**18) for _ in range(200)]
+full = resident()
+del blocks[::2]
+freed = resident()
+Trimmer().freed(2**40)
+print(full - freed, full - resident())
+"""
 
 
 @glibc
-def test_heap_py_small_survivors_pin_freed_blocks():
-    megabytes = in_new_process("""
-import torch
-def resident():
-    return int(open("/proc/self/statm").read().split()[1]) // 256
-x = torch.ones(2**20, requires_grad=True)
-(x + 1).sum().backward()
-before, graphs = resident(), []
-for _ in range(100):
-    graphs.append((x + 1 + 1).sum())
-print(resident() - before)
-""")
-    assert megabytes > 40  # no more than two blocks of 4 MB are ever alive
+def test_heap_py_blocks_freed_between_survivors_stay_resident():
+    output = subprocess.run([sys.executable, "-c", HEAP], capture_output=True, text=True, check=True).stdout
+    by_freeing, by_trimming = map(int, output.split())
+    assert by_freeing < 20 < 80 < by_trimming  # of 100 MB
