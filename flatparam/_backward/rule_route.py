@@ -11,7 +11,7 @@ from .._core.messages import describe
 from .._core.operations import Embedding, Gradients, Needs, Operation, Use
 from .._core.refusal import refuse_backward
 from .._core.scope import InnerStep
-from .._torch.transforms import tensors_in
+from .._torch.transforms import tensors_in, with_cached_signature
 from .second_order import guarded, rule_applies
 
 BackwardRule = Callable[[Callable[[Tensor, Tensor, Tensor], Gradients], Tensor, Tensor, Tensor], Gradients]
@@ -93,6 +93,7 @@ class _Layer:
         return found[0], found[1], None if bias is None else found[2]
 
 
+@with_cached_signature
 class _Ruled(torch.autograd.Function):
     generate_vmap_rule = True
 

@@ -7,7 +7,8 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from .._torch import huge_pages
+from .._torch import unpacking
+from .._torch.transforms import beyond_reverse_mode, traced
 from .messages import describe
 
 
@@ -24,6 +25,7 @@ class Layout:
     def __init__(self, shapes: Mapping[str, Sequence[int]], *, _aliases: Mapping[str, str] | None = None) -> None:
         self._shapes = {name: torch.Size(shape) for name, shape in shapes.items()}
         self._sizes = [shape.numel() for shape in self._shapes.values()]
+        self._templates = [torch.empty(shape, device="meta") for shape in self._shapes.values()]
         self._starts = dict(zip(shapes, accumulate(self._sizes, initial=0), strict=False))
         self._numel = sum(self._sizes)
         # Every name of a parameter, tied ones too, to the name that it has here.
@@ -47,10 +49,12 @@ class Layout:
         if not size or size[-1] != self._numel:
             raise ValueError(f"vector must have {self._numel} entries in its last dimension, got {describe(vector)}.")
         batch = size[:-1]
+        if not (batch or traced() or beyond_reverse_mode()):
+            return dict(zip(self._shapes, unpacking.unpack(vector, self._templates), strict=True))
         # One split has one cat as its backward. Slices would each allocate a whole vector there.
-        chunks = huge_pages.split(vector, self._sizes)
+        chunks = vector.split_with_sizes(self._sizes, -1)
         return {
-            name: chunk if len(shape) == 1 else chunk.view((*batch, *shape) if batch else shape)
+            name: chunk if len(shape) == 1 else chunk.view((*batch, *shape))
             for (name, shape), chunk in zip(self._shapes.items(), chunks, strict=True)
         }
 

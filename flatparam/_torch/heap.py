@@ -9,7 +9,7 @@ import ctypes
 import platform
 
 # Trimmed pages must be faulted in again, so trimming more often costs time for little memory.
-_INTERVAL = 384 * 2**20
+_INTERVAL = 288 * 2**20
 
 
 class Trimmer:

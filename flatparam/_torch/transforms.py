@@ -1,8 +1,9 @@
 """Which ``torch.func`` transforms surround the running code."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
+
+FunctionT = TypeVar("FunctionT", bound=torch.autograd.Function)
 
 tree_map_only = _pytree.tree_map_only
 
@@ -27,6 +30,12 @@ def traced() -> bool:
 def run_while_compiling(function: Callable[[], str]) -> Callable[[], str]:
     """``torch.compiler.assume_constant_result``, without the seconds that importing the compiler takes."""
     vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def with_cached_signature(function: type[FunctionT]) -> type[FunctionT]:
+    """For a Function with ``setup_context``, torch inspects ``forward`` anew in every ``apply``."""
+    vars(function.forward)["__signature__"] = inspect.signature(function.forward)
     return function
 
 
