@@ -2,7 +2,7 @@
 
 ``torch.utils.checkpoint`` runs its function again during the backward pass, after ``functional_call`` has
 restored the module, and so silently differentiates at the wrong weights. It offers no hook to the code around
-it, so three of its internals are wrapped here. Outside flatparam's calls and contexts, they pass straight
+it, so a few of its internals are wrapped here. Outside flatparam's calls and contexts, they pass straight
 through.
 """
 
@@ -45,3 +45,10 @@ def carry_into_checkpoints(
     internals._CheckpointFrame.__init__ = start_captured_frame
     internals._checkpoint_hook = drop_activations_if_allowed
     internals.CheckpointFunction.apply = staticmethod(checked_reentrant)
+    if hasattr(internals, "_NoopSaveInputs"):
+        # torch 2.11 first passes the inputs to a Function that has no rules for torch.func. A result with no
+        # history makes it skip the checkpoint.
+        save_inputs = internals._NoopSaveInputs.apply
+        internals._NoopSaveInputs.apply = staticmethod(
+            lambda *args: torch.empty(0) if in_call() and transformed() else save_inputs(*args)
+        )
