@@ -6,7 +6,6 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -85,8 +84,7 @@ def training_step(model, optimizer, loss):
 
 def peak_tensor_bytes(run):
     """The most memory that tensors made during ``run`` hold at once, from the profiler's allocation events."""
-    visible = mock.patch("flatparam._torch.huge_pages._AVAILABLE", False)  # the profiler cannot see mapped pages
-    with visible, torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         run()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0

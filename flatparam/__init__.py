@@ -4,15 +4,19 @@ from . import compat
 from ._backward.direct import direct_feedback
 from ._backward.straight_through import straight_through
 from ._backward.weights import custom_backward, feedback_alignment, substitute
-from ._core.call import call
-from ._core.flat_module import FlatModule, flatten
-from ._core.layout import Layout
-from ._core.scope import higher_order
-from ._core.selectors import select
+from ._call.scope import higher_order
 from ._inner.implicit import implicit
 from ._inner.rules import Rule, adam, adamw, rmsprop, sgd
 from ._inner.unroll import Unrolled, unroll
+from ._model.call import call
+from ._model.flat_module import FlatModule, flatten
 from ._partial.masked_optimizer import MaskedOptimizer
+from ._slices.layout import Layout
+from ._slices.selectors import select
+from ._stored import format_1 as _format_1
+from ._stored.names import _restore  # noqa: F401  (pickles look for it here)
+
+_format_1.stand_in_for_old_modules()
 
 __all__ = [
     "FlatModule",

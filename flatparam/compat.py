@@ -1,20 +1,30 @@
 """A stand-in for both forms of ``ReparamModule``, so that existing code can switch in one line."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import wraps
+from typing import Any, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ._core import execution
-from ._core.buffers import check_buffers
-from ._core.flat_module import FlatModule
-from ._core.gate import Request
+from ._call.buffers import check_buffers
+from ._changes import Changes, during
+from ._model.body import Body, Embodied, body_of
+from ._model.call import call
+from ._model.core import Request
+from ._model.flat_module import core_of
+from ._slices.layout import aliases
+from ._stored.names import stored
+from ._torch.modules import buffer_slots, child_slots, place_of
 
 __all__ = ["ReparamModule"]
 
+Buffers = Sequence[Tensor] | Mapping[str, Tensor]
 
-class ReparamModule(FlatModule):
+
+@stored("ReparamModule")
+class ReparamModule(Embodied):
     """A FlatModule with the interface of the ``ReparamModule`` wrapper and of the dataset-distillation base class.
 
     As there, the vector holds frozen parameters too, and a call with another vector still updates the model's
@@ -23,7 +33,39 @@ class ReparamModule(FlatModule):
     >>> net = fp.compat.ReparamModule(nn.Linear(2, 1))
     >>> net(torch.ones(2), flat_param=torch.tensor([1.0, 2.0, 3.0]))
     tensor([6.])
+
+    A subclass passes no ``module``. It builds its layers, which are flattened when its ``__init__`` returns.
+
+    >>> class Net(fp.compat.ReparamModule):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.fc = nn.Linear(2, 1)
+    ...     def forward(self, x):
+    ...         return 10 * self.fc(x)
+    >>> Net().forward_with_param(torch.ones(2), torch.tensor([1.0, 2.0, 3.0]))
+    tensor([60.])
     """
+
+    def __init__(self, module: nn.Module | None = None) -> None:
+        if module is not None or type(self) is ReparamModule:
+            super().__init__(module)  # type: ignore[arg-type]
+        else:
+            nn.Module.__init__(self)
+            child_slots(self)["module"] = Body()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        initialise = cls.__init__
+
+        @wraps(initialise)
+        def initialise_and_flatten(self: ReparamModule, /, *args: Any, **kwargs: Any) -> None:
+            initialise(self, *args, **kwargs)
+            if type(self).__init__ is initialise_and_flatten and (body := body_of(self)) is not None:
+                # dataset-distillation passes its options first, and expects the model on their device.
+                device = getattr(next(iter((*args, *kwargs.values())), None), "device", None)
+                self._take_over(body.to(device) if isinstance(device, str | torch.device) else body)
+
+        cls.__init__ = initialise_and_flatten  # type: ignore[method-assign,assignment]
 
     @staticmethod
     def _takes(parameter: Tensor) -> bool:
@@ -36,66 +78,118 @@ class ReparamModule(FlatModule):
 
     @property
     def flat_w(self) -> Tensor:
-        """Another name for ``flat_param``."""
-        return self.flat_param
+        """``flat_param`` or, within ``fp.call``, the vector that it was given."""
+        running = core_of(self).running()
+        return running.vector if running and running.pure and running.vector is not None else self.flat_param
 
     def get_param(self, clone: bool = False) -> Tensor:
-        """``flat_param``, or with ``clone`` a copy of it that is a leaf of its own."""
-        vector = self.flat_param
+        """``flat_w``, or with ``clone`` a copy of it that is a leaf of its own."""
+        vector = self.flat_w
         return vector.detach().clone().requires_grad_(vector.requires_grad) if clone else vector
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if body_of(self) is None:
+            return super().__call__(*args, **kwargs)
+        if self._core is None:  # as to find a layer's size
+            return nn.Module.__call__(self, *args, **kwargs)
+        return self._run(self, *args, **kwargs)
+
     def forward(
-        self,
-        /,
-        *args: Any,
-        flat_param: Tensor | None = None,
-        buffers: Sequence[Tensor] | Mapping[str, Tensor] | None = None,
-        **kwargs: Any,
+        self, /, *args: Any, flat_param: Tensor | None = None, buffers: Buffers | None = None, **kwargs: Any
     ) -> Any:
         """Run with ``flat_param``, and with ``buffers`` in the order of ``module.buffers()``, where given.
 
-        Under DataParallel, ``flat_param`` has one row per device.
+        Under DataParallel, ``flat_param`` has one row per device. One of another dtype runs in that dtype.
         """
-        if flat_param is not None and self._gate.replica_scope and not (args or kwargs):
+        return self._run(core_of(self).module, *args, flat_param=flat_param, buffers=buffers, **kwargs)
+
+    def _run(self, owner: nn.Module, /, *args: Any, flat_param: Any = None, buffers: Any = None, **kwargs: Any) -> Any:
+        core = core_of(self)
+        if flat_param is not None and core.replica_scope and not (args or kwargs):
             raise ValueError(
                 "the batch is shorter than the number of devices, so a row of flat_param came without an "
                 "input. Use fp.call(parallel_net, vector, x), which needs no rows."
             )
-        return execution.forward(self, args, kwargs, Request(self._row(flat_param), buffers=self._named(buffers)))
+        return core.run(Request(self._row(flat_param), buffers=self._named(buffers)), owner, args, kwargs)
 
     def forward_with_param(self, inp: Any, new_w: Tensor) -> Any:
         """``self(inp, flat_param=new_w)``."""
         return self(inp, flat_param=new_w)
 
-    @contextmanager
-    def unflatten_weight(self, flat_w: Tensor) -> Iterator[None]:
-        """A context in which the layers of ``self.module`` hold views of ``flat_w``."""
-        self._check_usable("unflatten_weight")
-        with self._gate.locked(), execution.bind(self, Request(self._row(flat_w)), ()).installed():
-            yield
+    def unflatten_weight(self, flat_w: Tensor) -> AbstractContextManager[None]:
+        """A context in which the layers hold views of ``flat_w``."""
+        return during(self._bind, Request(self._row(flat_w)))
+
+    def unflattened_param(self, flat_param: Tensor) -> AbstractContextManager[None]:
+        """The wrapper's name for ``unflatten_weight``."""
+        return self.unflatten_weight(flat_param)
+
+    def _bind(self, changes: Changes, request: Request) -> None:
+        core_of(self).bind(changes, request, ()).enter(changes)
+
+    def replaced_buffers(self, buffers: Buffers) -> AbstractContextManager[None]:
+        """A context in which the layers hold ``buffers``, given in the order of ``module.buffers()``."""
+        return during(self._replace_buffers, self._named(buffers))
+
+    def _replace_buffers(self, changes: Changes, buffers: Mapping[str, Tensor]) -> None:
+        core = core_of(self)
+        core.turn.take(changes)
+        for name, buffer in buffers.items():
+            owner, key = place_of(core.module, name)
+            changes.set([(buffer_slots(owner), key, buffer)])
+
+    @property
+    def _buffer_infos(self) -> tuple[tuple[str, str, Tensor], ...]:
+        """Each buffer with its owner's path and its key. Programs for the wrapper read it."""
+        return tuple((*name.rpartition(".")[::2], buffer) for name, buffer in self.module.named_buffers())
+
+    def clear_views(self) -> None:
+        """Drop what calls with other vectors have left on the layers. The views themselves never outlast a call."""
+        core = core_of(self)
+        core.in_turn(core.host.leftovers.take_back)
+
+    def trace(self, example_input: Tensor | Sequence[Any], **trace_kwargs: Any) -> Self:
+        """Check that the model runs on ``example_input``, and return it unchanged.
+
+        The original compiles to TorchScript here, which torch has deprecated. For speed, use ``torch.compile``.
+        """
+        with torch.no_grad():
+            call(self, self.flat_param, example_input if isinstance(example_input, Tensor) else tuple(example_input))
+        return self
+
+    def unflatten(self) -> nn.Module:
+        """As for any FlatModule. A subclass that builds its own layers has no module to hand back."""
+        if body_of(self) is not None:
+            raise RuntimeError(
+                f"{type(self).__name__} defines its own forward, so there is no module to hand back. Load its "
+                "state_dict into a class that has the same layers and subclasses nn.Module."
+            )
+        return super().unflatten()
 
     def _row(self, vector: Tensor | None) -> Tensor | None:
         if vector is None:
             return None
         if isinstance(vector, Tensor) and vector.dim() == 2 and len(vector) == 1:
             vector = vector[0]
-        execution.check_vector(self, vector, "flat_param")
+        core_of(self).check_vector(vector, "flat_param", any_dtype=True)
         return vector
 
-    def _named(self, buffers: Sequence[Tensor] | Mapping[str, Tensor] | None) -> dict[str, Tensor] | None:
+    def _named(self, buffers: Buffers | None) -> dict[str, Tensor] | None:
         if buffers is None:
             return None
         if not isinstance(buffers, Mapping):
-            names, buffers = [name for name, _ in self._module.named_buffers()], list(buffers)
+            names, buffers = [name for name, _ in core_of(self).module.named_buffers()], list(buffers)
             if len(buffers) != len(names):
                 raise ValueError(
                     f"buffers must hold {len(names)} tensors, in the order of net.module.buffers(), got {len(buffers)}."
                 )
             buffers = dict(zip(names, buffers, strict=True))
-        check_buffers(self._module, named := dict(buffers))
+        check_buffers(core_of(self).module, named := dict(buffers))
         return named
 
     def _migrate(self, state: dict[str, Any]) -> dict[str, Any]:
+        if self._core is None:
+            return state
         key = next((key for key in ("flat_param", "flat_w") if key in state and key not in self.layout.shapes), None)
         if key is None:
             return state
@@ -108,4 +202,4 @@ class ReparamModule(FlatModule):
         if key == "flat_param":  # the wrapper kept the buffers under its child's name
             state = {name.removeprefix("module."): value for name, value in state.items()}
         weights = self.layout.unpack(vector.detach())
-        return state | {alias: weights[name] for alias, name in self.layout._aliases.items()}
+        return state | {alias: weights[name] for alias, name in aliases(self.layout).items()}

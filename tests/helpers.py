@@ -1,6 +1,7 @@
 """Oracles that owe nothing to flatparam."""
 
 import copy
+import io
 from itertools import pairwise
 
 import torch
@@ -45,6 +46,11 @@ def pair(model):
     """The model flattened, and a plain twin."""
     twin = copy.deepcopy(model)
     return fp.flatten(model), twin
+
+
+def through_torch_save(objects):
+    torch.save(objects, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def trainable(model):

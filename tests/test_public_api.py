@@ -3,9 +3,8 @@
 import ast
 import inspect
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
-
-import pytest
 
 import flatparam as fp
 
@@ -34,20 +33,51 @@ def test_nothing_is_public_by_accident():
     assert {name for name in vars(fp) if not name.startswith("_")} == set(fp.__all__)
 
 
-MAY_IMPORT = {"_torch": set(), "_core": {"_torch"}} | {
-    feature: {"_core", "_torch"} for feature in ("_partial", "_inner", "_backward")
+# Each may import only what comes before it, and the features not even each other.
+ORDER = [
+    "_messages",
+    "_changes",
+    "_stored.names",
+    "_torch",
+    "_stored.format_1",
+    "_layers",
+    "_slices",
+    "_call",
+    "_model",
+]
+FEATURES = ["_partial", "_inner", "_backward", "compat"]
+SOURCES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+    if path.name != "__init__.py"
 }
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_point_one_way(layer):
-    nodes = [node for path in (PACKAGE / layer).glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
-    imported = {node.module.split(".")[0] for node in nodes if isinstance(node, ast.ImportFrom) and node.level == 2}
-    assert nodes
-    assert imported == MAY_IMPORT[layer]
+def imports(name):
+    """With those that are only for type checking."""
+    for node in ast.walk(SOURCES[name]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = ".".join([*name.split(".")[: -node.level], *filter(None, [node.module])])
+            yield from [base] if base in SOURCES else [f"{base}.{alias.name}" for alias in node.names]
 
 
-def test_private_torch_names_stay_in_one_place():
-    private = re.compile(r"(?<![.\w])torch\._|\._(parameters|buffers|modules|version|forward_hooks)\b")
-    users = {path.parent.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())}
-    assert users == {"_torch"}
+def layer_of(name):
+    (layer,) = [layer for layer in ORDER + FEATURES if (name + ".").startswith(layer + ".")]
+    return layer
+
+
+def test_imports_point_one_way():
+    for name in SOURCES:
+        layer = layer_of(name)
+        below = ORDER[: ORDER.index(layer)] if layer in ORDER else ORDER
+        assert {layer_of(other) for other in imports(name)} <= {layer, *below}, name
+    assert set(TopologicalSorter({name: set(imports(name)) for name in SOURCES}).static_order()) == set(SOURCES)
+
+
+def test_no_file_reads_private_attributes_that_it_does_not_own():
+    """So torch's private names stay in _torch."""
+    for name, tree in SOURCES.items():
+        private = [n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and re.match("_(?!_)", n.attr)]
+        own = {node.attr for node in private if ast.unparse(node.value) == "self"}
+        foreign = {node.attr for node in private} - own - {"_replace"}
+        assert layer_of(name) == "_torch" or not foreign, (name, foreign)

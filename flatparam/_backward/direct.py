@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.binding import Binding
-from .._core.flat_module import FlatModule
-from .._core.messages import describe, did_you_mean
-from .._core.scope import InnerStep
-from .._torch.modules import join, private_forward_hooks
+from .._call.call import Call
+from .._call.scope import InnerStep
+from .._changes import Entry
+from .._messages import describe, did_you_mean
+from .._model.flat_module import FlatModule, core_of
+from .._stored.names import stored
+from .._torch.modules import join, with_forward_hook
 from .._torch.transforms import untransformed
 from .handle import Handle, check_net
 from .second_order import guarded, rule_applies
@@ -43,12 +45,12 @@ def direct_feedback(net: FlatModule, *module_names: str, generator: torch.Genera
         raise ValueError(f"{taken[0]!r} already gets direct feedback. Call remove() on its handle first.")
     overlay = _DirectFeedback(names)
     seeds = torch.randint(2**31, (len(names),), generator=generator, device=generator.device if generator else "cpu")
-    constants = {
-        name: seed.to(net._vector.device, copy=True) for name, seed in zip(overlay.constants, seeds, strict=True)
-    }
+    device = core_of(net).storage.vector.device
+    constants = {name: seed.to(device, copy=True) for name, seed in zip(overlay.constants, seeds, strict=True)}
     return Handle(net, [overlay], constants)
 
 
+@stored("direct feedback")
 class _DirectFeedback:
     stage = 2
 
@@ -57,11 +59,11 @@ class _DirectFeedback:
         self.constants = [join(name, "feedback_seed") for name in names]
         self._matrices: dict[tuple[Any, ...], tuple[int, Tensor]] = {}
 
-    def bind(self, binding: Binding) -> None:
+    def bind(self, call: Call) -> None:
         if torch.is_grad_enabled():
-            call = _Call(self, binding)
-            binding.contexts.append(call.tapped)
-            binding.finishers.append(call.finish)
+            taps = _Taps(self, call)
+            call.entries += [partial(taps.hook, name) for name in self.names]
+            call.finishers.append(taps.finish)
 
     def matrix(self, name: str, seed: Tensor, inputs: int, outputs: int, like: Tensor) -> Tensor:
         with untransformed():
@@ -75,26 +77,22 @@ class _DirectFeedback:
                 self._matrices[key] = number, (uniform * (3 / outputs) ** 0.5).to(like.device, like.dtype)
             return self._matrices[key][1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _DirectFeedback, (self.names,)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_matrices": {}}
 
 
-class _Call:
+class _Taps:
     """Cuts the graph above each tapped output, and joins it to the model's output instead."""
 
-    def __init__(self, feedback: _DirectFeedback, binding: Binding) -> None:
+    def __init__(self, feedback: _DirectFeedback, call: Call) -> None:
         self._feedback = feedback
-        self._module = binding.module
-        self._step = binding.step
-        self._seeds = {
-            name: binding.lookup(path) for name, path in zip(feedback.names, feedback.constants, strict=True)
-        }
+        self._module = call.slots.module
+        self._step = call.step
+        self._seeds = {name: call.lookup(path) for name, path in zip(feedback.names, feedback.constants, strict=True)}
         self._taps: list[tuple[str, Tensor]] | None = []
 
-    def tapped(self) -> Any:
-        return private_forward_hooks(
-            {self._module.get_submodule(name): partial(self._tap, name) for name in self._seeds}
-        )
+    def hook(self, name: str) -> Entry:
+        return with_forward_hook(self._module.get_submodule(name), partial(self._tap, name))
 
     def _tap(self, name: str, module: nn.Module, args: Any, output: Any) -> Tensor:
         _check_output(output, f"submodule {name!r}")

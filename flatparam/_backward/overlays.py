@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.binding import Binding
-from .._core.messages import describe
+from .._call.call import Call
+from .._messages import describe
+from .._stored.names import stored
 from .._torch.ddp import unaffected_by_broadcast
 from .rule_route import BackwardRule, RuleRoute
 from .straight_through import straight_through
@@ -27,45 +28,48 @@ class _Weights:
     def stored_as(self, name: str) -> str:
         return f"{name}_{self.direction}"
 
-    def _substitute(self, binding: Binding, name: str, weight: Tensor) -> Tensor:
+    def _substitute(self, call: Call, name: str, weight: Tensor) -> Tensor:
         if self.source is None:
-            return unaffected_by_broadcast(binding.lookup(self.stored_as(name)))
+            return unaffected_by_broadcast(call.lookup(self.stored_as(name)))
         found = self.source(weight)
         check_like(found, weight.shape, f"the result of {self.direction}", name)
         return found
 
 
+@stored("forward weights")
 class ForwardWeights(_Weights):
     direction = "forward"
     stage = 0
 
-    def bind(self, binding: Binding) -> None:
+    def bind(self, call: Call) -> None:
         for name, paths in self.paths.items():
-            weight = binding.weight(name, paths)
-            value = self._substitute(binding, name, weight.detach()).to(weight.dtype)
-            binding.replaced[name] = straight_through(value, weight)
-            binding.routes.pop(name, None)
+            weight = call.weight(name, paths)
+            value = self._substitute(call, name, weight.detach()).to(weight.dtype)
+            call.replaced[name] = straight_through(value, weight)
+            call.routes.pop(name, None)
 
 
+@stored("backward weights")
 class BackwardWeights(_Weights):
     direction = "backward"
     stage = 1
 
-    def bind(self, binding: Binding) -> None:
+    def bind(self, call: Call) -> None:
         for name, paths in self.paths.items():
-            weight = binding.weight(name, paths)
-            route = binding.routes[name] = self._route(binding, name, weight, binding.replaced.get(name, weight))
-            binding.replaced[name] = route.tensor
+            weight = call.weight(name, paths)
+            route = call.routes[name] = self._route(call, name, weight, call.replaced.get(name, weight))
+            call.replaced[name] = route.tensor
 
-    def _route(self, binding: Binding, name: str, weight: Tensor, forward: Tensor) -> RuleRoute:
-        return RuleRoute(name, forward, self._substitute(binding, name, weight), None, binding.step)
+    def _route(self, call: Call, name: str, weight: Tensor, forward: Tensor) -> RuleRoute:
+        return RuleRoute(name, forward, self._substitute(call, name, weight), None, call.step)
 
 
+@stored("custom backward")
 class CustomBackward(BackwardWeights):
     source: BackwardRule
 
-    def _route(self, binding: Binding, name: str, weight: Tensor, forward: Tensor) -> RuleRoute:
-        return RuleRoute(name, forward, None, self.source, binding.step)
+    def _route(self, call: Call, name: str, weight: Tensor, forward: Tensor) -> RuleRoute:
+        return RuleRoute(name, forward, None, self.source, call.step)
 
 
 def check_like(found: object, shape: Any, what: str, name: str) -> None:

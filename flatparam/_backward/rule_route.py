@@ -6,18 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.intercept import like_input
-from .._core.messages import describe
-from .._core.operations import Embedding, Gradients, Needs, Operation, Use
-from .._core.refusal import refuse_backward
-from .._core.scope import InnerStep
-from .._torch.transforms import tensors_in, with_cached_signature
+from .._call.scope import InnerStep
+from .._layers.intercept import like_input, operation_name, uses_values
+from .._layers.operations import Embedding, Gradients, Needs, Operation, Use
+from .._layers.refusal import refuse_backward
+from .._messages import describe
+from .._torch.transforms import with_cached_signature
 from .second_order import guarded, rule_applies
 
 BackwardRule = Callable[[Callable[[Tensor, Tensor, Tensor], Gradients], Tensor, Tensor, Tensor], Gradients]
 
-# Methods that read only the dtype, device or shape of their second argument.
-_TAKE_A_TEMPLATE = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
 _CUSTOM = "a custom autograd function"
 
 
@@ -50,13 +48,12 @@ class RuleRoute:
         return _Ruled.apply(layer, use.input, weight, use.bias, self._backward_weight)
 
     def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
-        name = getattr(func, "__name__", repr(func))
-        if name == "__get__":  # a property, such as .T
-            name = func.__self__.__name__  # type: ignore[attr-defined]
-        as_template = name in _TAKE_A_TEMPLATE and args[0] is not self.tensor
-        if as_template or name in ("detach", "data") or name.startswith("new") or name.endswith("_like"):
-            return
-        if any(t.is_floating_point() and t is not self.tensor for t in tensors_in(result)):
+        name = operation_name(func)
+        if (
+            name not in ("detach", "data")
+            and result is not self.tensor
+            and uses_values(self.tensor, name, args, result)
+        ):
             raise RuntimeError(self._complaint(name if torch.is_grad_enabled() else _CUSTOM))
 
     def _complaint(self, operation: str) -> str:

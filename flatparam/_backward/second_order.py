@@ -8,8 +8,8 @@ kinds of pass apart, and the second derivative is refused.
 import torch
 from torch import Tensor
 
-from .._core.refusal import refuse_backward
-from .._core.scope import InnerStep
+from .._call.scope import InnerStep
+from .._layers.refusal import refuse_backward
 
 _MESSAGE = (
     "a gradient made by a backward rule is being differentiated, which is defined only inside fp.unroll. Take "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.messages import describe
+from .._messages import describe
 
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:

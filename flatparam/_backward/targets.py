@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from .._core.flat_module import FlatModule
-from .._core.messages import describe
-from .._core.selectors import matching, parameter_names
+from .._messages import describe
+from .._model.flat_module import FlatModule, core_of
+from .._slices.names import Names
 from .._torch.modules import join, parameter_slots
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -25,8 +25,9 @@ class Targets:
                     name = names.setdefault(id(parameter), join(path, key))
                     self.weights[name] = parameter
                     self._paths.setdefault(name, []).append(join(path, key))
-        frozen = net.module.named_parameters(remove_duplicate=False)
-        self._aliases = net.layout._aliases | {alias: names[id(parameter)] for alias, parameter in frozen}
+        everywhere = net.module.named_parameters(remove_duplicate=False)
+        self._aliases = {alias: names[id(parameter)] for alias, parameter in everywhere}
+        self._names = Names(self._aliases, net.module)
 
     def selected(self, selectors: Sequence[object], *, direction: str) -> dict[str, list[str]]:
         """The slots of each parameter selected. Backward rules pass over those that no layer multiplies by."""
@@ -39,8 +40,7 @@ class Targets:
                     "a selector here must name whole parameters (a name, a submodule or a glob), got "
                     f"{describe(selector)}. To treat part of a weight differently, pass a function of the weight."
                 )
-            names = [self._aliases[alias] for alias in matching(selector, self._aliases)]
-            names = names or parameter_names(selector, self._net.layout, self._net.module)  # raises, with suggestions
+            names = self._names.matching(selector)
             if direction == "backward":
                 names = [
                     name for name in names if self.weights[name].dim() > 1 and self.weights[name].is_floating_point()
@@ -50,7 +50,7 @@ class Targets:
                     f"{selector!r} matches no real linear or convolution weight, which a backward rule needs."
                 )
             chosen.update({name: self._paths[name] for name in names})
-        for overlay in self._net._overlays:
+        for overlay in core_of(self._net).overlays:
             if getattr(overlay, "direction", None) == direction:
                 for name in chosen.keys() & overlay.paths.keys():  # type: ignore[attr-defined]
                     raise ValueError(f"{name!r} already has a {direction} rule. Call remove() on its handle first.")

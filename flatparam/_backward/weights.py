@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._core.binding import Overlay
-from .._core.flat_module import FlatModule
-from .._core.messages import describe
+from .._call.call import Overlay
+from .._messages import describe
+from .._model.flat_module import FlatModule
 from .handle import Handle, check_net
 from .overlays import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_like
 from .rule_route import BackwardRule

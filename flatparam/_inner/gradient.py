@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import scope
-from .._core.messages import describe
+from .._call import scope
+from .._messages import describe
 from .._torch.transforms import traced
 
 LossFunction = Callable[[Tensor, Any], Tensor]
@@ -32,8 +32,7 @@ def loss_and_gradient(
     outer = scope.current()
 
     def checked_loss(point: Tensor) -> Tensor:
-        with scope.entered(scope.Scope(differentiable or outer.higher_order, step, outer.calls)):
-            loss = loss_fn(point, batch)
+        loss = scope.within(scope.Scope(differentiable or outer.higher_order, step, outer.calls), loss_fn, point, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ValueError(f"loss_fn must return a scalar tensor, got {describe(loss)}. Reduce it with .mean().")
         if not loss.requires_grad:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.refusal import refuse_backward
+from .._layers.refusal import refuse_backward
 from .._torch.transforms import transformed
 from .gradient import LossFunction, check_problem, loss_and_gradient
 from .solvers import Product, conjugate_gradient, neumann

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .._core.scope import InnerStep
+from .._call.scope import InnerStep
 from .._torch.heap import Trimmer
 from .._torch.transforms import tree_map_only
 from .replay import Conditions, buffers_restored

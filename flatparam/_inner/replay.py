@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from .._core import scope
+from .._call import scope
+from .._changes import during
 from .._torch.modules import buffer_slots
 
 
@@ -44,7 +45,7 @@ class Conditions:
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(scope.entered(self._scope))
+            stack.enter_context(during(scope.enter, self._scope))
             yield
 
 

@@ -6,7 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from .._core.messages import describe
+from .._messages import describe
+from .._stored.names import stored
 
 Hyperparameter = float | Tensor
 State = dict[str, Tensor]
@@ -88,6 +89,7 @@ def rmsprop(
     return _RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize)
 
 
+@stored("sgd")
 @dataclass(frozen=True, eq=False)
 class _SGD:
     lr: Hyperparameter
@@ -111,6 +113,7 @@ class _SGD:
         return _descend(vector, self.lr, grad), state
 
 
+@stored("adam")
 @dataclass(frozen=True, eq=False)
 class _Adam:
     lr: Hyperparameter
@@ -140,6 +143,7 @@ class _Adam:
         return _descend(vector, self.lr, mean / first / (_root(square) / second.sqrt() + self.eps)), new
 
 
+@stored("rmsprop")
 @dataclass(frozen=True, eq=False)
 class _RMSprop:
     lr: Hyperparameter

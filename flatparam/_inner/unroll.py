@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.messages import describe, did_you_mean
-from .._core.scope import InnerStep
-from .._core.selectors import check_mask
+from .._call.scope import InnerStep
+from .._messages import describe, did_you_mean
+from .._slices.selectors import check_mask
+from .._stored.names import stored
 from .._torch.transforms import register_container, transformed, tree_map_only
 from .gradient import LossFunction, check_problem, loss_and_gradient
 from .recompute import Tape
@@ -20,6 +21,7 @@ from .rules import Rule
 _MODES = ("full", "recompute", "first_order")
 
 
+@stored("Unrolled")
 @dataclass(frozen=True, eq=False)
 class Unrolled:
     """The result of ``unroll``."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.pieces import Piece, piece_at
+from .._slices.pieces import Piece, piece_at
 from .._torch.optimizers import COUNTERS
 
 State = dict[str, Any]
@@ -32,11 +32,11 @@ class _Source(NamedTuple):
 
 
 def carry(piece: Piece, old: Sequence[Cohort], *, keep_whole: bool) -> list[Cohort]:
-    """Cut ``piece`` into cohorts, with the state that its entries have in ``old``.
+    """Cut ``piece`` into cohorts, with the state that its entries have in ``old``, the cohorts of its tensor.
 
     With ``keep_whole`` there is one cohort, in which the entries that join have zero state.
     """
-    old = [cohort for cohort in old if cohort.piece.name == piece.name and cohort.state]
+    old = [cohort for cohort in old if cohort.state]
     if not old or not piece.shape.numel():
         return [Cohort(piece, {})]
     positions = piece.positions()

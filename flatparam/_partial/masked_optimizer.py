@@ -1,5 +1,6 @@
 """Any optimizer, on selected entries of the vector."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
-from .._core.flat_module import FlatModule
-from .._core.messages import describe
-from .._core.pieces import Piece, check_disjoint
-from .._core.selectors import Selector, resolve
-from .._torch.optimizers import ScalerAwareOptimizer, allowing_new_tensors, load_exactly
+from .._messages import describe
+from .._model.flat_module import FlatModule, core_of
+from .._slices.pieces import Piece, check_disjoint
+from .._slices.selectors import Resolver, Selector
+from .._stored.names import stored
+from .._torch.optimizers import ScalerAwareOptimizer, allowing_new_tensors, load_exactly, with_groups
 from . import storage
 from .cohorts import Cohort, carry
 
@@ -21,6 +23,7 @@ Group = Selector | Sequence[Selector] | Mapping[str, Any]
 Options = dict[str, Any]
 
 
+@stored("MaskedOptimizer")
 class MaskedOptimizer(ScalerAwareOptimizer):
     """``optimizer_class`` on tensors that hold only the selected entries, shaped as ``net.split`` shapes them.
 
@@ -62,14 +65,18 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         self._start(net, partial(optimizer_class, **defaults))
         self.reselect(groups)
 
-    def _start(self, net: FlatModule, make_inner: Callable[..., Optimizer]) -> None:
+    def _start(self, net: FlatModule, make_inner: partial[Optimizer]) -> None:
         self._net = net
         self._make_inner = make_inner
         self._pieces: dict[Tensor, Piece] = {}
         self._declared: list[Options] = []
         self._constructed = False
-        super().__init__([net._vector], {})
+        super().__init__([self._vector], {})
         self._constructed = True
+
+    @property
+    def _vector(self) -> Tensor:
+        return core_of(self._net).storage.vector
 
     def reselect(self, groups: Sequence[Group] | Group) -> None:
         """Train ``groups`` from now on.
@@ -77,8 +84,8 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         Entries that stay keep their state, those that leave stop at once, and those that join start as in a
         fresh optimizer. A group keeps what a scheduler has made of an option, unless ``groups`` changes it.
         """
-        self._net._check_usable("MaskedOptimizer", split=False)
-        parsed = [self._parse(group) for group in (groups if isinstance(groups, list | tuple) else [groups])]
+        core_of(self._net).check_usable("MaskedOptimizer", split=False)
+        parsed = self._parse(groups if isinstance(groups, list | tuple) else [groups])
         if not parsed:
             raise ValueError("groups is empty. Give at least one selector; '*' selects everything.")
         check_disjoint(piece for pieces, _ in parsed for piece in pieces)
@@ -88,16 +95,19 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         """Train one more group, given as in ``groups``."""
         if not self._constructed:
             return super().add_param_group(param_group)
-        pieces, options = self._parse(param_group)
+        ((pieces, options),) = self._parse([param_group])
         check_disjoint([*self._pieces.values(), *pieces])
         current = [[self._pieces[tensor] for tensor in group["params"]] for group in self._inner.param_groups]
         return self._select([*zip(current, self._declared, strict=True), (pieces, options)])
 
-    def _parse(self, group: Any) -> tuple[list[Piece], Options]:
-        options = dict(group) if isinstance(group, Mapping) else {"params": group}
-        if "params" not in options:
-            raise ValueError(f"a group must have its selectors under 'params', got the keys {list(options)}.")
-        return resolve([options.pop("params")], self._net.layout, self._net._module), options
+    def _parse(self, groups: Sequence[Any]) -> list[tuple[list[Piece], Options]]:
+        resolver, parsed = Resolver(self._net.layout, self._net.module), []
+        for group in groups:
+            options = dict(group) if isinstance(group, Mapping) else {"params": group}
+            if "params" not in options:
+                raise ValueError(f"a group must have its selectors under 'params', got the keys {list(options)}.")
+            parsed.append((resolver.pieces([options.pop("params")]), options))
+        return parsed
 
     def _select(self, groups: Sequence[tuple[Sequence[Piece], Options]]) -> None:
         old = [Cohort(piece, self.state.get(tensor, {})) for tensor, piece in self._pieces.items()]
@@ -105,7 +115,12 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         if old and isinstance(self._inner, torch.optim.LBFGS):
             same = _same_entries(list(self._pieces.values()), [piece for pieces, _ in groups for piece in pieces])
             old = old if same else []  # its history spans all entries, and means nothing for another set
-        cohorts = [[c for piece in pieces for c in carry(piece, old, keep_whole=keep_whole)] for pieces, _ in groups]
+        by_name = defaultdict(list)
+        for cohort in old:
+            by_name[cohort.piece.name].append(cohort)
+        cohorts = [
+            [c for p in pieces for c in carry(p, by_name[p.name], keep_whole=keep_whole)] for pieces, _ in groups
+        ]
         inner, located = self._build([[c.piece for c in group] for group in cohorts], [o for _, o in groups])
         for tensor, cohort in zip(located, (c for group in cohorts for c in group), strict=True):
             if cohort.state:
@@ -120,10 +135,11 @@ class MaskedOptimizer(ScalerAwareOptimizer):
     def _build(
         self, groups: Sequence[Sequence[Piece]], options: Sequence[Options]
     ) -> tuple[Optimizer, dict[Tensor, Piece]]:
-        vector = self._net._vector.data
+        vector = self._vector.data
         pieces = [[piece.to(vector.device) for piece in group] for group in groups]
         located = [{nn.Parameter(piece.read(vector)): piece for piece in group} for group in pieces]
-        inner = self._make_inner([{**own, "params": list(group)} for group, own in zip(located, options, strict=True)])
+        param_groups = [{**own, "params": list(group)} for group, own in zip(located, options, strict=True)]
+        inner = with_groups(self._make_inner.func, param_groups, self._make_inner.keywords)
         return inner, {tensor: piece for group in located for tensor, piece in group.items()}
 
     def _adopt(self, inner: Optimizer, pieces: dict[Tensor, Piece], declared: list[Options]) -> None:
@@ -131,12 +147,12 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         self.state, self.defaults = inner.state, inner.defaults
         # Gradient scalers, clipping and zero_grad look here, and must find the real gradient exactly once.
         self.param_groups[:] = [_options(group) | {"params": []} for group in inner.param_groups]
-        self.param_groups[0]["params"] = [self._net._vector]
+        self.param_groups[0]["params"] = [self._vector]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the selected entries from ``net.flat_param.grad``."""
-        self._net._check_usable("MaskedOptimizer", split=False)
-        if self._scaler_found_overflow(self._net._vector):
+        core_of(self._net).check_usable("MaskedOptimizer", split=False)
+        if self._scaler_found_overflow(self._vector):
             return None
         self._share_with_inner()
         self._gather()
@@ -164,14 +180,14 @@ class MaskedOptimizer(ScalerAwareOptimizer):
 
     def _gather(self) -> None:
         """Read the entries afresh, so that weights loaded, edited or moved since the last step are respected."""
-        vector = self._net._vector
+        vector = self._vector
         for tensor, piece in self._pieces.items():
             piece = self._pieces[tensor] = piece.to(vector.device)
             tensor.data = piece.read(vector.data)
             tensor.grad = None if vector.grad is None else self._unscaled(piece.read(vector.grad.detach()))
 
     def _scatter(self) -> None:
-        vector = self._net._vector
+        vector = self._vector
         for tensor, piece in self._pieces.items():
             if isinstance(piece.where, Tensor) or tensor.data_ptr() != piece.read(vector.data).data_ptr():
                 piece.write(vector.data, tensor.data)

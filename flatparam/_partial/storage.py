@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._core.layout import Layout
-from .._core.pieces import Piece
+from .._slices.layout import Layout, start_of
+from .._slices.pieces import Piece
 
 FORMAT = 1
 
@@ -15,7 +15,7 @@ def store(pieces: Sequence[Piece], layout: Layout) -> dict[str, Any]:
     """Places are counted within each parameter, row-major, from ``start`` on or as listed in ``index``."""
     stored = []
     for piece in pieces:
-        where = piece.relative_to(layout._starts[piece.name]).where
+        where = piece.relative_to(start_of(layout, piece.name)).where
         place = {"start": where.start} if isinstance(where, slice) else {"index": where}
         stored.append({"name": piece.name, "of": list(layout.shapes[piece.name]), "shape": list(piece.shape), **place})
     return {"format": FORMAT, "pieces": stored}
@@ -41,5 +41,5 @@ def restore(state_dict: Mapping[str, Any], layout: Layout) -> list[Piece]:
                 "Build the model with the architecture that saved it."
             )
         where = stored["index"] if "index" in stored else slice(stored["start"], stored["start"] + shape.numel())
-        pieces.append(Piece(name, shape, where).relative_to(-layout._starts[name]))
+        pieces.append(Piece(name, shape, where).relative_to(-start_of(layout, name)))
     return pieces

@@ -1,8 +1,7 @@
-"""Layers that keep weights outside their parameter slots, where ``functional_call`` does not reach."""
+"""Layers that keep weights outside their parameter slots."""
 
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,53 +10,41 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from .._changes import Attributes, Entry, assign
 from .modules import join
 
 
-def computed_attributes(module: nn.Module) -> list[str]:
-    """Paths of the weights that legacy ``weight_norm``, ``spectral_norm`` and ``prune`` store on a layer.
+def pre_hooks(layer: nn.Module) -> list[Any]:
+    return list(layer._forward_pre_hooks.values())
 
-    Left there, they would keep the last vector and its graph alive, and make ``deepcopy`` fail.
+
+def computed_weights(layer: nn.Module) -> list[str]:
+    """The attributes in which legacy ``weight_norm``, ``spectral_norm`` and ``prune`` store a weight.
+
+    Left there, it would keep the last vector and its graph alive, and make ``deepcopy`` fail.
     """
     return [
-        join(path, hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name)
-        for path, owner in module.named_modules()
-        for hook in owner._forward_pre_hooks.values()
+        hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+        for hook in pre_hooks(layer)
         if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm)
     ]
 
 
-def recurrent_layers(module: nn.Module) -> list[str]:
-    return [path for path, owner in module.named_modules() if isinstance(owner, nn.RNNBase)]
+def recurrent_weights(layer: nn.RNNBase, path: str, tensors: Mapping[str, Tensor]) -> list[Entry]:
+    """Entries that give an RNN's weight list the ``tensors``. Left to itself, the layer would hold on to them."""
+    pairs = zip(layer._flat_weights_names, layer._flat_weights, strict=True)
+    return _weight_list(layer, [tensors.get(join(path, key), old) for key, old in pairs])
 
 
-@contextmanager
-def recurrent_weights(layer: nn.Module, path: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """Give an RNN's weight list the call's tensors, and take them back afterwards.
-
-    The layer would notice the change by itself, but it would then repack the views in place for cuDNN, and
-    hold on to them after the call.
-    """
-    assert isinstance(layer, nn.RNNBase)
-    before = layer._flat_weights
-    names = layer._flat_weights_names
-    try:
-        _set_weights(layer, [tensors.get(join(path, n), old) for n, old in zip(names, before, strict=True)])
-        yield
-    finally:
-        _set_weights(layer, before)
-
-
-def refresh_recurrent_weights(layer: nn.Module) -> None:
+def refresh_recurrent_weights(layer: nn.RNNBase) -> None:
     """Point an RNN's weight list at what its slots hold now."""
-    assert isinstance(layer, nn.RNNBase)
-    names, cached = layer._flat_weights_names, layer._flat_weights
+    pairs = zip(layer._flat_weights_names, layer._flat_weights, strict=True)
     # A parametrised weight has no slot. The layer computes it anew in every call.
-    weights = [layer._parameters.get(n, w if w is None else w.detach()) for n, w in zip(names, cached, strict=True)]
-    _set_weights(layer, weights)
+    assign(_weight_list(layer, [layer._parameters.get(key, w if w is None else w.detach()) for key, w in pairs]))
 
 
-def _set_weights(layer: nn.RNNBase, weights: list[Any]) -> None:
-    layer._flat_weights = weights
+def _weight_list(layer: nn.RNNBase, weights: list[Any]) -> list[Entry]:
+    entries: list[Entry] = [(Attributes(layer), "_flat_weights", weights)]
     if not is_dynamo_compiling():
-        layer._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
+        entries.append((vars(layer), "_flat_weight_refs", [None if w is None else weakref.ref(w) for w in weights]))
+    return entries

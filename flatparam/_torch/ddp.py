@@ -1,12 +1,15 @@
 """What the running DistributedDataParallel keeps in sync. It decides once, when it wraps the model."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from .overrides import hidden_in
 from .transforms import transformed
 
 
@@ -28,3 +31,15 @@ def unsynchronised(ddp: Any, parameters: Mapping[str, Tensor], buffers: Mapping[
     ignored = {id(p) for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore}
     known |= ignored
     return [name for name, tensor in {**parameters, **buffers}.items() if id(tensor) not in known]
+
+
+@cache
+def keep_hidden_parameters_from_ddp() -> None:
+    """DDP asks each layer for its parameters, and would wait for gradients that go to the vector."""
+
+    def ignore_hidden(parent: nn.Module, name: str, module: nn.Module) -> None:
+        if isinstance(parent, DistributedDataParallel) and name == "module":
+            hidden = (f"{path}.{key}" for path, layer in module.named_modules() for key in hidden_in(layer))
+            parent.parameters_to_ignore.update(hidden)
+
+    register_module_module_registration_hook(ignore_hidden)

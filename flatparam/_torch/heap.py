@@ -8,18 +8,16 @@ A loop that keeps its graph then grows in resident memory as if it had freed not
 import ctypes
 import platform
 
-# Trimmed pages must be faulted in again, so trimming more often costs time for little memory.
-_INTERVAL = 288 * 2**20
-
 
 class Trimmer:
-    """Trims once per so many bytes freed, so that small models never pay for it."""
+    """Trims once per ``interval`` bytes freed. Trimmed pages must be faulted in again, which costs time."""
 
-    def __init__(self) -> None:
+    def __init__(self, interval: int = 288 * 2**20) -> None:
+        self._interval = interval
         self._freed = 0
 
     def freed(self, nbytes: int) -> None:
         self._freed += nbytes
-        if self._freed >= _INTERVAL and platform.libc_ver()[0] == "glibc":
+        if self._freed >= self._interval and platform.libc_ver()[0] == "glibc":
             self._freed = 0
             ctypes.CDLL(None).malloc_trim(0)

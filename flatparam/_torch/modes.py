@@ -1,7 +1,8 @@
 """A torch function mode that also sees the operations inside multi-head attention."""
 
+import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -10,12 +11,17 @@ import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from .._changes import Changes
+
 # A mode is off while it handles a function, and this one function hides every projection and the attention
-# itself. The same code, told that no mode is active, runs with the mode back on.
+# itself. The same code, told that no mode is active, runs with the mode back on. It comes from the module's
+# file, because a profiler or another library may have put a wrapper under its name.
+_ATTENTION = "multi_head_attention_forward"
+_loader: Any = F.__loader__
 _open_attention = FunctionType(
-    F.multi_head_attention_forward.__code__,
+    next(code for code in _loader.get_code(F.__name__).co_consts if getattr(code, "co_name", "") == _ATTENTION),
     {**vars(F), "has_torch_function": lambda _: False},
-    argdefs=F.multi_head_attention_forward.__defaults__,
+    argdefs=getattr(inspect.unwrap(F.multi_head_attention_forward), "__defaults__", None),
 )
 
 
@@ -32,11 +38,24 @@ class Mode(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
 
-def ensure(mode: type[Mode]) -> AbstractContextManager[Any]:
-    """Enter ``mode`` unless it is active: each layer of modes costs every operation a Python call."""
-    if not is_dynamo_compiling() and any(type(active) is mode for active in _get_current_function_mode_stack()):
-        return nullcontext()
-    return mode()
+def enter(changes: Changes, mode: Mode) -> None:
+    """Switch ``mode`` on until ``changes`` are undone."""
+    changes.defer(partial(_leave, torch._C._len_torch_function_stack()))
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def _leave(depth: int) -> None:
+    while torch._C._len_torch_function_stack() > depth:
+        torch._C._pop_torch_function_stack()
+
+
+def is_active(mode: type[Mode]) -> bool:
+    return not is_dynamo_compiling() and any(type(active) is mode for active in _get_current_function_mode_stack())
+
+
+# In this context, tensor subclasses act as plain tensors.
+no_subclasses = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def in_autograd_function() -> bool:

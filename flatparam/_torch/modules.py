@@ -1,15 +1,21 @@
 """The registries inside ``nn.Module``, where the public iterators hide too much or cost too much."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.utils.stateless import _reparametrize_module
+
+from .._changes import Attributes, Entry
+from .memory import can_hold
 
 NormWithStatistics = _NormBase
+# The attributes that every module has.
+INTERNALS = frozenset(vars(nn.Module()))
+_structure, _buffers = itemgetter("_modules", "_parameters"), itemgetter("_buffers")
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
@@ -24,6 +30,33 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
 
 def child_slots(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def has_member(module: nn.Module, key: str) -> bool:
+    """Whether ``key`` names a child, a parameter or a buffer, also in a DataParallel replica."""
+    attributes = vars(module)
+    return any(
+        key in attributes.get(kind, ()) for kind in ("_modules", "_parameters", "_buffers", "_former_parameters")
+    )
+
+
+def census(attributes: list[dict[str, Any]]) -> list[int]:
+    """Numbers that change with the children, parameters and buffer names of the modules that have these ``vars``."""
+    registries = list(chain.from_iterable(map(_structure, attributes)))
+    members = chain.from_iterable(map(dict.values, registries))
+    return [*map(id, registries), *map(id, members), *map(len, map(_buffers, attributes))]
+
+
+def is_whole(module: nn.Module) -> bool:
+    """Whether unpickling has given ``module`` and all its descendants their attributes."""
+    waiting, seen = [module], set[int]()
+    while waiting:
+        if not (attributes := vars(waiting.pop())):
+            return False
+        children = [child for child in attributes["_modules"].values() if child is not None and id(child) not in seen]
+        seen.update(map(id, children))
+        waiting += children
+    return True
 
 
 def join(prefix: str, key: str) -> str:
@@ -41,19 +74,23 @@ def attribute_at(module: nn.Module, path: str) -> Any:
     return getattr(owner, key)
 
 
-def substituted(module: nn.Module, tensors: dict[str, Tensor]) -> AbstractContextManager[None]:
-    """``functional_call``'s substitution, as a context."""
-    return _reparametrize_module(module, tensors, tie_weights=False)
+def with_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Entry:
+    """An entry that adds ``hook``. DataParallel replicas share the dict that torch registers in."""
+    return Attributes(module), "_forward_hooks", OrderedDict({**module._forward_hooks, -id(hook): hook})
 
 
-@contextmanager
-def private_forward_hooks(hooks: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Run each hook after its module. DataParallel replicas share the dict that torch registers in."""
-    shared = {module: module._forward_hooks for module in hooks}
-    try:
-        for module, hook in hooks.items():
-            module._forward_hooks = OrderedDict({**shared[module], -id(hook): hook})
-        yield
-    finally:
-        for module, original in shared.items():
-            module._forward_hooks = original
+def drop_hooks(module: nn.Module, function: Callable[..., Any]) -> None:
+    for name, hooks in vars(module).items():
+        if name in INTERNALS and name.endswith("_hooks"):
+            for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is function]:
+                del hooks[key]
+
+
+def with_values(parameter: nn.Parameter, values: Tensor, grad: Tensor | None) -> nn.Parameter:
+    """``parameter`` with other ``values``: the same object wherever ``nn.Module.to`` would keep it."""
+    parameter.grad = None
+    if not can_hold(parameter, values):
+        holder = nn.ParameterList([parameter])
+        parameter = holder._apply(lambda _: values)[0]
+    parameter.data, parameter.grad = values, grad
+    return parameter

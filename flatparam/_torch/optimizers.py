@@ -1,6 +1,6 @@
 """The private protocols that torch expects of an optimizer, and the quirks of its own optimizers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -93,3 +93,21 @@ def load_exactly(optimizer: Optimizer, state: dict[int, Any], groups: list[dict[
     for index, own in scalars.items():
         loaded = optimizer.state[tensors[index]]
         loaded.update({key: value.to(loaded[key].device, copy=True) for key, value in own.items()})
+
+
+def with_groups(kind: Callable[..., Optimizer], groups: list[dict[str, Any]], options: dict[str, Any]) -> Optimizer:
+    """``kind(groups, **options)``, for groups known to be disjoint. torch compares each with all before it."""
+    if not isinstance(kind, type):
+        return kind(groups, **options)
+    optimizer: Any = object.__new__(kind)
+
+    def add_alone(group: dict[str, Any]) -> None:
+        earlier, optimizer.param_groups = optimizer.param_groups, []
+        type(optimizer).add_param_group(optimizer, group)
+        earlier += optimizer.param_groups
+        optimizer.param_groups = earlier
+
+    optimizer.add_param_group = add_alone
+    optimizer.__init__(groups, **options)
+    del optimizer.add_param_group
+    return optimizer

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import huge_pages
+from .engine import accumulating, has_gradient_hooks
 from .transforms import is_batched_gradient, traced
 
 
@@ -18,14 +18,23 @@ def unpack(vector: Tensor, templates: Sequence[Tensor]) -> Sequence[Tensor]:
 class _Unpack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, vector: Tensor, templates: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        ctx.large = vector.is_cpu and huge_pages.worthwhile(vector.nbytes)
         return tuple(torch._utils._unflatten_dense_tensors(vector, templates))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         if traced() or any(map(is_batched_gradient, grads)):
             return torch.cat([grad.reshape(-1) for grad in grads]), None
-        if ctx.large and len(grads) > 1 and not torch.is_grad_enabled():
-            whole = huge_pages.empty(sum(grad.nbytes for grad in grads), grads[0].dtype)
-            return torch.cat([grad.reshape(-1) for grad in grads], out=whole), None
+        leaf = getattr(ctx.next_functions[0][0], "variable", None)
+        if leaf is not None and _takes_parts(leaf):
+            # Joining them first would hold the gradient a third time. The zeros take no memory, and let the
+            # hooks that follow accumulation run, DDP's among them.
+            torch._foreach_add_(torch._utils._unflatten_dense_tensors(leaf.grad, grads), grads)
+            return leaf.new_zeros(()).expand_as(leaf), None
         return torch._utils._flatten_dense_tensors(grads), None
+
+
+def _takes_parts(leaf: Tensor) -> bool:
+    """Whether the running pass is about to add to ``leaf.grad``, with no one to see the sum before that."""
+    if leaf.grad is None or not (leaf.requires_grad and accumulating()) or has_gradient_hooks(leaf):
+        return False
+    return leaf.grad.layout == torch.strided and leaf.grad.is_contiguous()

@@ -6,7 +6,7 @@ from torch import func
 from torch.testing import assert_close
 
 import flatparam as fp
-from tests.core.test_transforms import MODELS
+from tests.call.test_transforms import MODELS
 from tests.helpers import (
     assert_derivative,
     assert_identical,

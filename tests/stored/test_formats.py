@@ -1,13 +1,16 @@
 """Files that released versions wrote. They are never regenerated: a new format adds a new file."""
 
+import io
+import pickle
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, through_torch_save
 
 STORED = Path(__file__).parent
 
@@ -41,3 +44,53 @@ def test_format_1():
     step(net, optimizer, stored["batch"])
     assert_close(net.flat_param, stored["vector_after_a_step"])
     assert_identical(net.flat_param != stored["vector"], stored["mask"])
+
+
+@pytest.fixture(params=["as released", "saved again"])
+def whole(request):
+    stored = torch.load(STORED / "whole_1.pt", weights_only=False)
+    return stored if request.param == "as released" else through_torch_save(stored)
+
+
+@pytest.mark.parametrize("name", ["plain", "tied", "split", "masked", "weight_norm", "recurrent", "compat", "parent"])
+def test_a_whole_model_in_format_1(whole, name):
+    net, expected = whole["nets"][name], whole["expected"][name]
+    assert_identical(dict(net.state_dict()), dict(expected["state"]))
+    output = net(whole["x"])
+    output = output[0] if name == "recurrent" else output
+    assert_close(output, expected["output"])
+    output.sin().sum().backward()
+    assert_close({key: p.grad for key, p in net.named_parameters()}, expected["grads"])
+
+
+@pytest.mark.parametrize(("name", "optimizer"), [("split", "adam"), ("masked", "masked_optimizer")])
+def test_an_optimizer_pickled_with_its_model(whole, name, optimizer):
+    step(whole["nets"][name], whole[optimizer], whole["x"])
+    assert_close(dict(whole["nets"][name].state_dict()), dict(whole["expected"][optimizer]))
+
+
+def test_the_other_objects_in_format_1(whole):
+    for name in ("mixed", "inner"):
+        assert_identical(dict(whole[name].state_dict()), dict(whole["expected"][name]))
+    assert len(list(whole["inner"].parameters())) == 5
+    with pytest.raises(RuntimeError, match="unflatten"):
+        whole["unflattened"](whole["x"])
+    assert whole["layout"] == whole["nets"]["tied"].layout
+    net = whole["nets"]["split"]
+    assert_identical(net.mask(whole["selection"]), net.mask(fp.select("0.weight")[1:3]))
+    assert whole["rules"][0].step(torch.ones(1), torch.ones(1), whole["rules"][0].init(torch.ones(1)))[0] == 0.9
+    whole["handle"].remove()
+    assert "5.weight_backward" not in net.state_dict()
+    assert b"flatparam" not in pickle.dumps(net.unflatten())
+
+
+def test_a_new_pickle_names_nothing_private(whole):
+    names = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add((module, name))
+            return super().find_class(module, name)
+
+    Recording(io.BytesIO(pickle.dumps(whole))).load()
+    assert {name for name in names if "flatparam" in name[0]} == {("flatparam", "_restore")}

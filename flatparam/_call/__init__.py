@@ -1,0 +1,1 @@
+"""Running a module with given weights, now and again in the backward pass."""

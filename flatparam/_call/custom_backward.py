@@ -1,0 +1,54 @@
+"""Guards around the ``backward`` of a custom Function in the model, which may drop terms without a word."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._changes import Changes, undoing
+from .._layers.refusal import refuse_backward
+from .._torch.engine import accumulating, is_once_differentiable, next_node_number
+from .._torch.transforms import is_batched_gradient, tensors_in, traced
+
+
+def checked_backward(backward: Callable[..., Any], name: str, calls: Sequence[Any], *upstream: Any) -> Any:
+    """``backward(*upstream)``, for the Function ``name`` that was applied within ``calls``."""
+    if accumulating() or traced():
+        return backward(*upstream)
+    sources = [source for call in calls for source in call.sources()]
+
+    def refuse_nested(_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{name}.backward calls .backward() on the weights, which reaches them only in a plain loss.backward(). "
+            "Pass the weights to apply() and return their gradients, or use torch.utils.checkpoint with "
+            "use_reentrant=False."
+        )
+
+    def run(changes: Changes) -> Any:
+        for source in sources:
+            if source.grad_fn is not None:
+                changes.defer(source.grad_fn.register_prehook(refuse_nested).remove)
+        return backward(*upstream)
+
+    keeps_graph, first_node = torch.is_grad_enabled(), next_node_number()
+    result = undoing(run)
+    attached = [t for t in tensors_in(upstream) if t.requires_grad]
+    if not (keeps_graph and (attached or next_node_number() > first_node) and _cut_off(tensors_in(result))):
+        return result
+    message = (
+        f"{name}.backward gives gradients that have no graph, so the second derivative would lack their terms. "
+        "Write it in differentiable operations, with create_graph=True in any autograd.grad and without "
+        "once_differentiable. For an ODE, use odeint and not odeint_adjoint."
+    )
+
+    def guard(value: Any) -> Any:
+        return refuse_backward(value, message, *attached, *sources) if isinstance(value, Tensor) else value
+
+    return tuple(map(guard, result)) if isinstance(result, tuple) else guard(result)
+
+
+def _cut_off(gradients: Sequence[Tensor]) -> bool:
+    if any(t.requires_grad and not is_once_differentiable(t) for t in gradients):
+        return False
+    return any(is_batched_gradient(t) or t.any() for t in gradients)  # zeros stop the gradient on purpose

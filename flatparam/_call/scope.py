@@ -1,0 +1,119 @@
+"""What flatparam has set up around the running code, and how to set it up again elsewhere.
+
+Checkpoints and custom backward functions run later, and DataParallel replicas run in other threads. All need the
+scope that their caller had.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._changes import Changes, during, undoing
+from .._layers.unfused import Unfused
+from .._torch import deferred, modes
+from .custom_backward import checked_backward
+
+
+@dataclass
+class InnerStep:
+    """One step of ``unroll``."""
+
+    # True until the inner gradient is taken. Later backward passes differentiate the step itself.
+    open: bool = True
+    # For a step that will be replayed: the ``buffers=`` that each of its calls started from.
+    journal: list[dict[str, Tensor]] | None = None
+    replaying: bool = False
+
+
+class Scope(NamedTuple):
+    higher_order: bool = False
+    step: InnerStep | None = None
+    calls: tuple[Any, ...] = ()  # each a Call, outermost first
+
+
+_EMPTY = Scope()
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.scope = _EMPTY
+
+
+_thread = _PerThread()
+# The calls that have their tensors in a module now, in any thread. The keys are in the order of entry.
+running: dict[Any, None] = {}
+
+
+def current() -> Scope:
+    return _EMPTY if is_dynamo_compiling() else _thread.scope
+
+
+def enter(changes: Changes, scope: Scope) -> None:
+    """Make ``scope`` the current one until ``changes`` are undone."""
+    if scope.higher_order and not modes.is_active(Unfused):  # each layer of modes costs every operation a call
+        modes.enter(changes, Unfused())
+    if not is_dynamo_compiling():
+        _carry_into_backward()
+        changes.set([(vars(_thread), "scope", scope)])
+
+
+def within(scope: Scope, function: Callable[..., Any], *args: Any) -> Any:
+    def run(changes: Changes) -> Any:
+        enter(changes, scope)
+        return function(*args)
+
+    return undoing(run)
+
+
+@contextmanager
+def higher_order() -> Iterator[None]:
+    """A context in which attention, RNNs, norm layers and weight norm have correct second derivatives.
+
+    Put it around the forward pass of a hand-written second-order loop. ``unroll`` and ``implicit`` apply it
+    themselves, and so does ``call`` under forward mode or a ``torch.func`` transform. It holds for this thread and
+    the DataParallel replicas that it starts, and changes no backend flag.
+
+    >>> net = fp.flatten(nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0))
+    >>> with fp.higher_order():
+    ...     loss = net(torch.randn(5, 1, 8)).sin().sum()
+    >>> (grad,) = torch.autograd.grad(loss, net.flat_param, create_graph=True)
+    >>> grad.square().sum().backward()
+    """
+    scope = current()
+    with during(enter, Scope(True, scope.step, scope.calls)):
+        yield
+
+
+def _capture(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, made to run with the weights and the scope that hold now."""
+    scope = current()
+    # A thread that a forward pass has started sees that call's weights, and none of its modes.
+    foreign = [] if scope.calls else list(running)
+    if scope == _EMPTY and not foreign:
+        return function
+
+    def resume(changes: Changes, args: Any, kwargs: Any) -> Any:
+        enter(changes, Scope(scope.higher_order, scope.step))
+        for call in foreign:
+            call.install(changes)
+        for call in scope.calls:
+            call.enter(changes)
+        return function(*args, **kwargs)
+
+    return lambda *args, **kwargs: undoing(resume, args, kwargs)
+
+
+def _capture_backward(backward: Callable[..., Any], name: str) -> Callable[..., Any]:
+    return partial(checked_backward, _capture(backward), name, current().calls)
+
+
+@cache
+def _carry_into_backward() -> None:
+    deferred.carry_into_checkpoints(lambda: bool(current().calls), _capture)
+    deferred.carry_into_functions(lambda: bool(current().calls), _capture_backward)

@@ -1,0 +1,1 @@
+"""Intercepting linear, convolution and embedding calls, and layers in twice-differentiable form."""

@@ -1,0 +1,145 @@
+"""Norm layers in plain operations.
+
+The fused kernels save their mean and variance as constants. Double backward makes up for that, but third
+derivatives and the rules for ``vmap`` and forward mode do not, and are silently wrong. A third derivative is
+nearer than it sounds: unrolling a loss with a gradient penalty takes one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._torch.transforms import beyond_reverse_mode, traced
+
+MaybeTensor = Tensor | None
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: MaybeTensor = None,
+    bias: MaybeTensor = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    if tuple(input.shape[-len(normalized_shape) :]) != tuple(normalized_shape):
+        return torch.layer_norm(input, normalized_shape)  # raises torch's own error
+    mean, var = _moments(input, list(range(-len(normalized_shape), 0)))
+    return _affine((input - mean) * (var + eps).rsqrt(), weight, bias).to(input.dtype)
+
+
+def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: MaybeTensor = None, eps: Any = None) -> Tensor:
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    square = wide.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    return _affine(wide * (square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt(), weight, None).to(
+        input.dtype
+    )
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: MaybeTensor = None,
+    bias: MaybeTensor = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    if not beyond_reverse_mode():  # alone among these kernels, it is right at every order of plain autograd
+        return F.group_norm(input, num_groups, weight, bias, eps)
+    grouped = torch.unflatten(input, 1, (num_groups, -1))
+    mean, var = _moments(grouped, list(range(2, grouped.dim())))
+    output = ((grouped - mean) * (var + eps).rsqrt()).flatten(1, 2)
+    return _affine(output, _per_channel(weight, input), _per_channel(bias, input)).to(input.dtype)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: MaybeTensor,
+    running_var: MaybeTensor,
+    weight: MaybeTensor = None,
+    bias: MaybeTensor = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    dims = [0, *range(2, input.dim())] if training else None
+    return _channel_norm(input, dims, running_mean, running_var, weight, bias, momentum, eps)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: MaybeTensor = None,
+    running_var: MaybeTensor = None,
+    weight: MaybeTensor = None,
+    bias: MaybeTensor = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    dims = list(range(2, input.dim())) if use_input_stats else None
+    return _channel_norm(input, dims, running_mean, running_var, weight, bias, momentum, eps)
+
+
+def _channel_norm(
+    input: Tensor,
+    dims: list[int] | None,
+    running_mean: Any,
+    running_var: Any,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    if dims is None:
+        mean, var = _per_channel(running_mean, input), _per_channel(running_var, input)
+    else:
+        mean, var = _moments(input, dims)
+        count = input.numel() // mean.numel() if dims else 1
+        if count < 2:
+            raise ValueError(f"expected more than 1 value per channel when training, got size {input.shape}")
+        if running_mean is not None:
+            for running, seen in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
+                # As in the fused kernel, the update must not invalidate graphs that have saved the buffer.
+                (running if traced() else running.data).copy_(
+                    (1 - momentum) * running + momentum * seen.detach().mean(0).flatten()
+                )
+    output = (input - mean) * (var + eps).rsqrt()
+    return _affine(output, _per_channel(weight, input), _per_channel(bias, input)).to(input.dtype)
+
+
+def _moments(input: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+    input = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean = input.mean(dims, keepdim=True)
+    return mean, (input - mean).square().mean(dims, keepdim=True)
+
+
+def _per_channel(values: MaybeTensor, input: Tensor) -> Any:
+    return None if values is None else values.view(-1, *[1] * (input.dim() - 2))
+
+
+def _affine(output: Tensor, weight: MaybeTensor, bias: MaybeTensor) -> Tensor:
+    output = output if weight is None else output * weight
+    return output if bias is None else output + bias
+
+
+def _in_aten_order(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, weight, bias, mean, var, training, momentum, eps, cudnn_enabled: norm(
+        x, mean, var, weight, bias, training, momentum, eps
+    )
+
+
+PLAIN: dict[Any, Callable[..., Tensor]] = {
+    F.layer_norm: layer_norm,
+    F.rms_norm: rms_norm,
+    F.group_norm: group_norm,
+    F.batch_norm: batch_norm,
+    F.instance_norm: instance_norm,
+    torch.layer_norm: layer_norm,
+    torch.rms_norm: rms_norm,
+    torch.group_norm: group_norm,
+    torch.batch_norm: _in_aten_order(batch_norm),
+    torch.instance_norm: _in_aten_order(instance_norm),
+}

@@ -1,0 +1,48 @@
+"""Swap fused kernels whose higher derivatives are missing or wrong for plain operations.
+
+This is done per thread, by a torch function mode, so no process-wide backend flag is touched. An active mode
+also turns off the fast paths of ``nn.MultiheadAttention`` and ``nn.TransformerEncoder``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._torch.kernels import fused_weight_norm, math_attention
+from .._torch.modes import Mode, autocast_dtype
+from . import norms, recurrent
+from .weight_norm import weight_norm
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """The math backend of ``scaled_dot_product_attention``. The fused ones have no double backward."""
+    query, key, value = (t.to(autocast_dtype(t)) for t in (query, key, value))
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+    with torch.autocast(query.device.type, enabled=False):
+        return math_attention(query, key, value, attn_mask, *args, **kwargs)[0]
+
+
+_PLAIN: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: attention,
+    fused_weight_norm: weight_norm,
+    **norms.PLAIN,
+    **recurrent.PLAIN,
+}
+
+
+class Unfused(Mode):
+    """Correct second derivatives for attention, RNNs, norm layers and weight norm."""
+
+    def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in _PLAIN:
+            func = _PLAIN[func]
+        elif is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
+            func = torch.unflatten  # the compiler cannot trace the method under a mode
+        return func(*args, **kwargs)

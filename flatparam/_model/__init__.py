@@ -1,0 +1,1 @@
+"""FlatModule, the owner of its memory, and what ``flatten`` refuses."""

@@ -1,0 +1,102 @@
+"""Run a flat model with any vector."""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._call import scope
+from .._call.buffers import check_buffers
+from .._changes import Changes, undoing
+from .._messages import describe, did_you_mean
+from .._torch.modules import buffer_slots, place_of
+from .body import body_of
+from .core import Core, Request
+from .flat_module import FlatModule, core_of
+
+
+def call(
+    model: nn.Module,
+    vector: Tensor,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    buffers: MutableMapping[str, Tensor] | None = None,
+    method: str | None = None,
+) -> Any:
+    """Run ``model`` with the weights in ``vector``, differentiably, and leave the model as it was.
+
+    Args:
+        model: A FlatModule, or DataParallel or DistributedDataParallel around one.
+        vector: Weights in the order of ``net.layout``, with the dtype and device of ``net.flat_param``.
+        args: The positional arguments, as a tuple. Anything else is taken as the only argument.
+        kwargs: The keyword arguments.
+        buffers: Some or all buffers, keyed as ``net.module.named_buffers()``, to use in place of the model's.
+            They are updated as the model's own would be. The model's own never are.
+        method: The name of a method to run in place of ``forward``, such as ``"generate"``.
+
+    >>> net = fp.flatten(nn.Linear(2, 1))
+    >>> fp.call(net, torch.tensor([1.0, 2.0, 3.0]), torch.tensor([10.0, 100.0]))
+    tensor([213.])
+    """
+    net = _flat_module_in(model)
+    core_of(net).check_vector(vector)
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(
+            f"kwargs must be a dict, got {describe(kwargs)}. Several inputs go in one tuple: "
+            "fp.call(net, vector, (x, y))."
+        )
+    args, kwargs = args if isinstance(args, tuple) else () if args is None else (args,), kwargs or {}
+    if scope.current().step is not None and isinstance(model, DistributedDataParallel):
+        model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
+    return undoing(_ask, model, net, Request(vector, True, buffers, method), args, kwargs)
+
+
+def _ask(changes: Changes, model: nn.Module, net: FlatModule, request: Request, args: Any, kwargs: Any) -> Any:
+    core = core_of(net)
+    core.turn.take(changes)
+    if request.buffers is not None:
+        check_buffers(core.module, request.buffers)
+    owner = core.module if body_of(net) is None else net
+    if request.method is not None:
+        _check_method(owner, request.method)
+    changes.set([(core.requests, "pending", request), (core.requests, "claimed", None)])
+    if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+        _register_for_replicas(changes, core, request)
+    elif request.method is not None and model is net:
+        return core.run(Request(), owner, args, kwargs)  # forward hooks are not for other methods
+    return model(*args, **kwargs)
+
+
+def _register_for_replicas(changes: Changes, core: Core, request: Request) -> None:
+    """DataParallel broadcasts what is registered, so the vector and buffers are registered for the while."""
+    step = scope.current().step
+    if step is not None and step.journal is not None:
+        raise RuntimeError(
+            "mode='recompute' cannot replay DataParallel's threads exactly. Use mode='full', or "
+            "DistributedDataParallel."
+        )
+    changes.set([(core.requests, "broadcast", request), (core.registry, "flat_param", request.vector)])
+    for name, buffer in (request.buffers or {}).items():
+        owner, key = place_of(core.module, name)
+        changes.set([(buffer_slots(owner), key, buffer)])
+
+
+def _flat_module_in(model: object) -> FlatModule:
+    wrapped = isinstance(model, nn.DataParallel | DistributedDataParallel)
+    net = model.module if wrapped else model  # type: ignore[attr-defined]
+    if not isinstance(net, FlatModule):
+        raise TypeError(
+            f"model must be a FlatModule, or DataParallel or DistributedDataParallel around one, got "
+            f"{describe(net)}. Make one with fp.flatten(model); to compile, compile a function that uses fp.call."
+        )
+    return net
+
+
+def _check_method(module: nn.Module, method: object) -> None:
+    if not isinstance(method, str):
+        raise TypeError(f"method must be the name of a method, got {describe(method)}.")
+    owner, name = place_of(module, method)
+    if not callable(getattr(owner, name, None)):
+        raise ValueError(f"method {method!r} is not a method of {describe(module)}.{did_you_mean(method, dir(module))}")

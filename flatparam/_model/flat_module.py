@@ -1,0 +1,201 @@
+"""A module whose weights are one vector."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from .._changes import Changes, undoing
+from .._slices.layout import Layout
+from .._slices.pieces import check_disjoint
+from .._slices.selectors import Selector, as_mask, resolve
+from .._stored import format_1
+from .._stored.names import stored
+from .._torch.modules import child_slots, is_whole, parameter_slots
+from .._torch.shell import Shell
+from .core import Core, Request
+from .flattenable import check_module, check_parameters
+from .grad_mask import GradMask
+from .split import Split
+
+
+@stored("FlatModule")
+class FlatModule(Shell):
+    """A module whose trainable parameters are one vector, ``flat_param``. Make one with ``flatten``.
+
+    It runs, moves, copies and pickles as any module does, and its ``state_dict`` is the original model's.
+    """
+
+    # None until there is a module: a subclass of compat.ReparamModule builds its layers first.
+    _core: Core | None = None
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._take_over(module)
+
+    def _take_over(self, module: nn.Module) -> None:
+        check_module(module)
+        parameters = {name: p for name, p in module.named_parameters() if self._takes(p)}
+        check_parameters(module, parameters)
+        child_slots(self)["module"], self.training = module, module.training
+        self._core = core = Core(child_slots(self), parameter_slots(self))
+        core.take_over(parameters)
+
+    @staticmethod
+    def _takes(parameter: Tensor) -> bool:
+        return parameter.requires_grad
+
+    @property
+    def flat_param(self) -> Tensor:
+        """The trainable parameters in ``named_parameters()`` order, row-major, tied weights once.
+
+        An ``nn.Parameter``. After ``split`` it is the same memory as a function of the leaves, so gradients
+        that reach it go on to them.
+        """
+        return core_of(self).vector()
+
+    @property
+    def layout(self) -> Layout:
+        """Where each parameter lies in the vector."""
+        return core_of(self).storage.layout
+
+    @property
+    def module(self) -> nn.Module:
+        """The wrapped module. It gives the current weights' results; a backward pass through it raises."""
+        core_of(self).sync()
+        return core_of(self).module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return undoing(self._claiming, args, kwargs)
+
+    def _claiming(self, changes: Changes, args: Any, kwargs: Any) -> Any:
+        core_of(self).claim(changes)
+        return nn.Module.__call__(self, *args, **kwargs)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Exactly the wrapped module's forward pass, buffer updates included."""
+        core = core_of(self)
+        return core.run(Request(), core.module, args, kwargs)
+
+    def mask(self, *selectors: Selector) -> Tensor:
+        """A bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``."""
+        core = core_of(self)
+        return as_mask(resolve(selectors, self.layout, core.module), self.layout.numel, core.storage.vector.device)
+
+    def mask_grad(self, *selectors: Selector) -> None:
+        """From now on, keep ``flat_param.grad`` exactly zero outside the selection. ``"*"`` lifts the mask.
+
+        Weight decay and momentum still move entries whose gradient is zero; ``MaskedOptimizer`` does not.
+        """
+        core_of(self).check_usable("mask_grad", split=False)
+        frozen, storage = ~self.mask(*selectors), core_of(self).storage
+        if storage.grad_mask is not None:
+            storage.grad_mask.detach()
+        storage.grad_mask = GradMask(frozen) if frozen.any() else None
+        if storage.grad_mask is not None:
+            storage.grad_mask.attach(storage.vector)
+
+    def split(self, *selectors: Selector) -> list[nn.Parameter]:
+        """Make the selected entries the only trainable parameters, in place of any earlier split.
+
+        Returns one contiguous leaf per selector and tensor matched, shaped as indexing would give. Where a
+        weight's leaves are whole rows, its linear, convolution and embedding layers skip the other rows' gradient.
+
+        >>> net = fp.flatten(nn.Linear(4, 6))
+        >>> [tuple(leaf.shape) for leaf in net.split(fp.select("weight")[:2], "bias")]
+        [(2, 4), (6,)]
+        """
+        core = core_of(self)
+        core.check_usable("split")
+        pieces = resolve(selectors, self.layout, core.module)
+        check_disjoint(pieces)
+        split = Split.of(core.storage.vector, self.layout, pieces)
+        core.in_turn(core.storage.set_split, split)
+        return [split.parameters[key] for key in split.leaf_keys]
+
+    def merge(self) -> None:
+        """End a split, if there is one: ``flat_param`` is the one trainable parameter again."""
+        core = core_of(self)
+        core.in_turn(core.storage.set_split, None)
+
+    def unflatten(self) -> nn.Module:
+        """Hand the module back as an ordinary one, with the current weights. This object cannot run again."""
+        core = core_of(self)
+        core.check_usable("unflatten")
+        core.in_turn(core.hand_back)
+        return core.module
+
+    def extra_repr(self) -> str:
+        if self._core is None:
+            return ""
+        storage = core_of(self).storage
+        split = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
+        return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{split}"
+
+    def _walking(self) -> None:
+        if self._core is not None:
+            core_of(self).sync()
+
+    def _settle(self, changes: Changes) -> None:
+        if self._core is not None:
+            core_of(self).settle(changes)
+
+    def _manages(self, key: str) -> bool:
+        if self._core is None or (storage := core_of(self).storage).released:
+            return False
+        return key == "flat_param" or (storage.split is not None and key in storage.split.pieces)
+
+    def _prepare_replica(self, replica: Self) -> None:
+        replica._core = undoing(core_of(self).replica, child_slots(replica), parameter_slots(replica))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._core is None or name.startswith("_"):
+            super().__setattr__(name, value)
+        elif isinstance(value, Tensor) and core_of(self).replica_scope:
+            parameter_slots(self)[name] = value  # DataParallel is filling in a replica's parameters
+        elif not self._manages(name):
+            super().__setattr__(name, value)
+        # The same object comes back after -=.
+        elif value is not (
+            core_of(self).storage.vector if name == "flat_param" else getattr(self, name)
+        ):  # as after -=
+            raise AttributeError(
+                f"{name} cannot be replaced or sharded, because the module's layers share its memory. Copy into "
+                "it under torch.no_grad(), or run another vector with fp.call(net, vector, ...). fully_shard "
+                "can take frozen submodules, or the result of net.unflatten()."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_core": self._core} | super().__getstate__()  # first, so that the weights are stored once
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_core" not in state:
+            self._core = Core.waiting_for(partial(format_1.upgrade, self))
+        if is_whole(self):  # it is not if pickling began at a layer that refers to this object
+            core_of(self)
+
+
+def core_of(net: FlatModule) -> Core:
+    if net._core is None:
+        raise RuntimeError(
+            f"{type(net).__name__} has no vector yet: it is made when __init__ returns. Until then, use the layers' "
+            "own parameters."
+        )
+    return net._core.opened()
+
+
+def flatten(module: nn.Module) -> FlatModule:
+    """Take ``module`` over, without copying it, so that its trainable parameters become one vector.
+
+    Frozen parameters and buffers stay in the module. With mixed dtypes the vector has the widest, and each
+    layer still sees its own. A module that is refused is left untouched.
+
+    >>> net = fp.flatten(nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)))
+    >>> net.flat_param.shape
+    torch.Size([13])
+    >>> list(net.state_dict())
+    ['0.weight', '0.bias', '2.weight', '2.bias']
+    """
+    return FlatModule(module)

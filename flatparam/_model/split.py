@@ -1,0 +1,104 @@
+"""A vector of which only some leaves train."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._layers.intercept import Route
+from .._slices.gradients import Attach, Part, attach
+from .._slices.layout import Layout, start_of
+from .._slices.leaves import Leaves, untouched
+from .._slices.pieces import Piece
+from .forms import Forms
+
+
+class Split:
+    """``parameters`` holds the leaves, then frozen views of the stretches between them.
+
+    Together they cover the vector, so that DDP, DataParallel and weight averaging need not know of it.
+    """
+
+    def __init__(self, layout: Layout, pieces: Mapping[str, Piece], was_trainable: bool) -> None:
+        self.pieces, self.was_trainable, self._layout = dict(pieces), was_trainable, layout
+        self.leaf_keys = [key for key in pieces if key.startswith("leaf")]
+        # By parameter name: the keys of its leaves.
+        self.keys: dict[str, list[str]] = {}
+        for key in self.leaf_keys:
+            self.keys.setdefault(pieces[key].name, []).append(key)
+        starts = {key: piece.where.start for key, piece in pieces.items() if isinstance(piece.where, slice)}
+        self._in_order = sorted(starts, key=starts.__getitem__)
+        self.parameters: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, vector: Tensor, layout: Layout, selected: Sequence[Piece]) -> "Split":
+        pieces = {f"leaf{i}_{piece.name.replace('.', '_')}": piece for i, piece in enumerate(selected)}
+        gaps = {f"frozen{i}": gap for i, gap in enumerate(_gaps(selected, layout.numel))}
+        split = cls(layout, pieces | gaps, vector.requires_grad)
+        split.parameters = {key: nn.Parameter(vector.data.new_empty(0), key in pieces) for key in split.pieces}
+        return split
+
+    def link(self, memory: Tensor, *, carved: bool) -> None:
+        """Give the parameters the values of ``memory``, and their places in it."""
+        # The gaps keep the vector's storage, so that a pickle does not hold them a second time.
+        uncarved = self.pieces.keys() - (self.leaf_keys if carved else ())
+        self.leaves = Leaves(memory, self.pieces, self.parameters, uncarved)
+        self._parts = {
+            key: Part.of(self.pieces[key].relative_to(start_of(self._layout, name)), self._layout.shapes[name], memory)
+            for name, keys in self.keys.items()
+            for key in keys
+        }
+
+    def training(self, keys: Collection[str]) -> list[str]:
+        return [key for key in keys if self.parameters[key].requires_grad]
+
+    def whole(self, vector: Tensor) -> Tensor:
+        """``vector``, as a function of the leaves."""
+        if not (torch.is_grad_enabled() and (keys := self.training(self.leaf_keys))):
+            return vector
+        return Attach.apply(vector, [self.leaves.pieces[key] for key in keys], *map(self.parameters.get, keys))
+
+    def weights(self, vector: Tensor, forms: Forms) -> tuple[dict[str, Tensor], dict[str, Route]]:
+        """Each weight as a function of its own leaves, and the routes of those that train by rows."""
+        weights, routes, copied = self._layout.unpack(vector.detach()), {}, forms.copied(vector)
+        training = {name: keys for name, all_keys in self.keys.items() if (keys := self.training(all_keys))}
+        for name, keys in training.items():
+            parts, leaves = [self._parts[key] for key in keys], [self.parameters[key] for key in keys]
+            give = forms.by_name[name].copy_of if name in copied else _as_it_is
+            weights[name], route = attach(weights[name], parts, leaves, give)
+            if route is not None:
+                routes[name] = route
+        weights.update({name: forms.by_name[name].copy_of(weights[name]) for name in copied if name not in training})
+        return weights, routes
+
+    def is_substituted(self, registered: Mapping[str, Any]) -> bool:
+        """Whether other tensors stand in for the parameters, as in a replica or in ``functional_call``."""
+        return any(registered[key] is not parameter for key, parameter in self.parameters.items())
+
+    def assemble(self, registered: Mapping[str, Any]) -> Tensor:
+        """A new vector from the ``registered`` parameters, for where the memory cannot stand for them."""
+        vector = torch.cat([registered[key].reshape(-1) for key in self._in_order])
+        for key, shared in self.leaves.shared.items():
+            piece, leaf = self.leaves.pieces[key].to(vector.device), registered[key]
+            if leaf is self.parameters[key]:  # the compiler cannot merge beforehand
+                current = piece.read(vector).detach()
+                leaf = torch.where(untouched(current, shared), leaf, current + (leaf - leaf.detach()))
+            vector = vector.index_put((piece.where,), leaf.reshape(-1))  # type: ignore[arg-type]
+        return vector
+
+    def retire(self) -> None:
+        """The leaves no longer move the model, even under an old optimizer."""
+        for key in self.leaf_keys:
+            leaf = self.parameters[key].requires_grad_(False)
+            leaf.data, leaf.grad = leaf.data.clone(), None
+
+
+def _as_it_is(weight: Tensor) -> Tensor:
+    return weight
+
+
+def _gaps(pieces: Sequence[Piece], numel: int) -> list[Piece]:
+    spans = sorted((p.where.start, p.where.stop) for p in pieces if isinstance(p.where, slice))
+    starts, stops = [0, *(stop for _, stop in spans)], [*(start for start, _ in spans), numel]
+    return [Piece("", torch.Size([b - a]), slice(a, b)) for a, b in zip(starts, stops, strict=True) if a < b]

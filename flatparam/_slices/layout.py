@@ -1,0 +1,141 @@
+"""Where each parameter lies in the vector."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._messages import describe
+from .._stored.names import stored
+from .._torch import unpacking
+from .._torch.transforms import beyond_reverse_mode, traced
+from .pieces import Piece
+
+
+@stored("Layout")
+class Layout:
+    """The names and shapes behind a flat vector, in order. Immutable; get one from ``net.layout``.
+
+    >>> layout = fp.flatten(nn.Linear(2, 3)).layout
+    >>> layout.numel, list(layout.shapes)
+    (9, ['weight', 'bias'])
+    >>> layout.unpack(torch.arange(9.0))["bias"]
+    tensor([6., 7., 8.])
+    """
+
+    def __init__(self, shapes: Mapping[str, Sequence[int]], *, _aliases: Mapping[str, str] | None = None) -> None:
+        self._shapes = {name: torch.Size(shape) for name, shape in shapes.items()}
+        self._sizes = [shape.numel() for shape in self._shapes.values()]
+        self._templates = [torch.empty(shape, device="meta") for shape in self._shapes.values()]
+        self._starts = dict(zip(shapes, accumulate(self._sizes, initial=0), strict=False))
+        self._numel = sum(self._sizes)
+        self._aliases = dict(_aliases or {name: name for name in shapes})
+
+    @property
+    def numel(self) -> int:
+        """The length of the vector."""
+        return self._numel
+
+    @property
+    def shapes(self) -> Mapping[str, torch.Size]:
+        """Each parameter's shape, by name. A tied parameter appears once, under its first name."""
+        return MappingProxyType(self._shapes)
+
+    def unpack(self, vector: Tensor) -> dict[str, Tensor]:
+        """Differentiable views of ``vector``, by name. Leading dimensions are kept as batch dimensions."""
+        if not isinstance(vector, Tensor):
+            raise TypeError(f"vector must be a tensor, got {describe(vector)}. layout.pack makes one.")
+        size = vector.shape
+        if not size or size[-1] != self._numel:
+            raise ValueError(f"vector must have {self._numel} entries in its last dimension, got {describe(vector)}.")
+        batch = size[:-1]
+        if not (batch or traced() or beyond_reverse_mode()):
+            return dict(zip(self._shapes, unpacking.unpack(vector, self._templates), strict=True))
+        # One split has one cat as its backward. Slices would each allocate a whole vector there.
+        chunks = vector.split_with_sizes(self._sizes, -1)
+        return {
+            name: chunk if len(shape) == 1 else chunk.view((*batch, *shape))
+            for (name, shape), chunk in zip(self._shapes.items(), chunks, strict=True)
+        }
+
+    def pack(self, tensors: Mapping[str, Tensor] | Iterable[Tensor]) -> Tensor:
+        """The inverse of ``unpack``: a new vector, differentiable, in the widest dtype among ``tensors``.
+
+        A mapping may hold other keys too, as a ``state_dict`` does. A sequence follows the order of ``shapes``.
+        """
+        ordered = self._by_name(tensors) if isinstance(tensors, Mapping) else list(tensors)
+        if len(ordered) != len(self._shapes):
+            raise ValueError(
+                f"tensors must hold {len(self._shapes)} tensors, in the order of layout.shapes, got {len(ordered)}."
+            )
+        batch, rows = None, []
+        for (name, shape), tensor in zip(self._shapes.items(), ordered, strict=True):
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"tensors must hold a tensor for {name!r}, got {describe(tensor)}.")
+            if batch is None:
+                batch = tensor.shape[: max(tensor.dim() - len(shape), 0)]
+            if tensor.shape != (*batch, *shape):
+                raise ValueError(f"tensors must give {name!r} the shape {(*batch, *shape)}, got {describe(tensor)}.")
+            rows.append(tensor.reshape((*batch, shape.numel())))
+        return torch.cat(rows, -1)
+
+    def _by_name(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        found: dict[str, Tensor] = {}
+        for alias, name in self._aliases.items():
+            if alias in tensors and _differ(found.setdefault(name, tensors[alias]), tensors[alias]):
+                raise ValueError(
+                    f"tensors has different values for {name!r} and {alias!r}, which are one weight in this layout. "
+                    "Untie them before flatten, or leave one key out."
+                )
+        if missing := [name for name in self._shapes if name not in found]:
+            raise ValueError(
+                f"tensors lacks {missing[0]!r} ({len(missing)} missing in all). Its keys start with "
+                f"{list(tensors)[:3]}; layout.shapes lists the names needed."
+            )
+        return [found[name] for name in self._shapes]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and list(self._shapes.items()) == list(other._shapes.items())
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._shapes.items()))
+
+    def __repr__(self) -> str:
+        return f"Layout({len(self._shapes)} tensors, {self._numel} entries)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_shapes": self._shapes, "_aliases": self._aliases}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Layout.__init__(self, state["_shapes"], _aliases=state["_aliases"])
+
+
+def layout_of(module: nn.Module, parameters: Mapping[str, Tensor]) -> Layout:
+    """The layout of these ``parameters`` of ``module``, which knows each by all its names."""
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    known = {alias: names[id(p)] for alias, p in module.named_parameters(remove_duplicate=False) if id(p) in names}
+    return Layout({name: parameter.shape for name, parameter in parameters.items()}, _aliases=known)
+
+
+def aliases(layout: Layout) -> Mapping[str, str]:
+    """Every name of a parameter, tied ones too, to the name that it has in ``layout``."""
+    return layout._aliases
+
+
+def start_of(layout: Layout, name: str) -> int:
+    return layout._starts[name]
+
+
+def whole(layout: Layout, name: str) -> Piece:
+    """All the entries of the parameter ``name``."""
+    start, shape = layout._starts[name], layout._shapes[name]
+    return Piece(name, shape, slice(start, start + shape.numel()))
+
+
+def _differ(a: object, b: object) -> bool:
+    if a is b or traced() or not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.is_meta or b.is_meta:
+        return False
+    return a.shape != b.shape or not (a.is_set_to(b) or torch.allclose(a, b.to(a), 0, 0, equal_nan=True))

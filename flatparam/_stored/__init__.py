@@ -1,0 +1,1 @@
+"""Pickles that outlive the private layout."""

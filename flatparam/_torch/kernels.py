@@ -1,0 +1,8 @@
+"""The private kernels and classes that the layers in plain operations stand in for, or build on."""
+
+import torch
+from torch.nn.utils.parametrizations import _WeightNorm
+
+WeightNormParametrization = _WeightNorm
+fused_weight_norm = torch._weight_norm
+math_attention = torch._scaled_dot_product_attention_math
