@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench docs
+.PHONY: demo test sweep bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/distill.py
@@ -13,6 +13,15 @@ test: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+
+# timm needs torchvision, which needs the torch that it was built with.
+sweep: $(VENV)-sweep/.sweep
+	$(VENV)-sweep/bin/pytest -q -n 2 tests/sweep.py
+
+$(VENV)-sweep/.sweep: pyproject.toml
+	test -x $(VENV)-sweep/bin/python || $(PYTHON) -m venv $(VENV)-sweep
+	$(VENV)-sweep/bin/pip install --quiet --editable ".[sweep]"
+	touch $@
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

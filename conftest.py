@@ -10,6 +10,7 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1500)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+collect_ignore = ["tests/sweep.py"]  # it has its own make target
 
 
 @pytest.fixture(autouse=True)

@@ -114,3 +114,13 @@ def assert_same_state(model, other):
 
 def assert_identical(found, expected):
     assert_close(found, expected, rtol=0, atol=0)
+
+
+def train(model, x, optimizer=None):
+    """The state after three steps."""
+    optimizer = optimizer or torch.optim.SGD(trainable(model), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        probe(model(x).sin()).backward()
+        optimizer.step()
+    return dict(model.state_dict())

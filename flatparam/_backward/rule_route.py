@@ -22,6 +22,8 @@ _CUSTOM = "a custom autograd function"
 class RuleRoute:
     """A weight whose errors travel back through ``backward_weight``, or as ``rule`` says."""
 
+    is_shortcut = False
+
     def __init__(
         self,
         name: str,

@@ -129,9 +129,9 @@ class Call:
         self.install(changes)
         outer = scope.current()
         higher_order = outer.higher_order or transformed() or beyond_reverse_mode()
-        scope.enter(changes, scope.Scope(higher_order, outer.step, (*outer.calls, self)))
-        if self.routes:
-            modes.enter(changes, Intercept(list(self.routes.values())))
+        scope.enter(changes, scope.Scope(higher_order, outer.step, (*outer.calls, self), outer.shortcuts))
+        if routes := [route for route in self.routes.values() if outer.shortcuts or not route.is_shortcut]:
+            modes.enter(changes, Intercept(routes))
 
     def install(self, changes: Changes) -> None:
         if not is_dynamo_compiling():

@@ -115,7 +115,9 @@ class Leftovers:
         )
         if not (restored or earlier.keys() & edits.keys() or any(_fills(*edit) for edit in edits.values())):
             return
-        edits = {path: edit for path, edit in edits.items() if restored or path in earlier or not _counts(*edit)}
+        edits = {
+            path: edit for path, edit in edits.items() if restored or path in earlier or not _counts(layer, path, *edit)
+        }
         for path, (before, after) in edits.items():
             if path in earlier and earlier[path][1] is before:
                 before = earlier[path][0]
@@ -202,7 +204,8 @@ def _fills(before: Any, after: Any) -> bool:
     return not (isinstance(before, int | float) or has_values(before)) and has_values(after)
 
 
-def _counts(before: Any, after: Any) -> bool:
+def _counts(layer: nn.Module, path: tuple[Any, ...], before: Any, after: Any) -> bool:
+    before = getattr(type(layer), path[0], None) if before is _MISSING else before
     return type(before) is type(after) is int and after == before + 1
 
 

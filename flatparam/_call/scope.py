@@ -35,6 +35,8 @@ class Scope(NamedTuple):
     higher_order: bool = False
     step: InnerStep | None = None
     calls: tuple[Any, ...] = ()  # each a Call, outermost first
+    # False in a custom backward, which may ask for the gradient of a whole weight.
+    shortcuts: bool = True
 
 
 _EMPTY = Scope()
@@ -86,11 +88,11 @@ def higher_order() -> Iterator[None]:
     >>> grad.square().sum().backward()
     """
     scope = current()
-    with during(enter, Scope(True, scope.step, scope.calls)):
+    with during(enter, Scope(True, scope.step, scope.calls, scope.shortcuts)):
         yield
 
 
-def _capture(function: Callable[..., Any]) -> Callable[..., Any]:
+def _capture(function: Callable[..., Any], shortcuts: bool = True) -> Callable[..., Any]:
     """``function``, made to run with the weights and the scope that hold now."""
     scope = current()
     # A thread that a forward pass has started sees that call's weights, and none of its modes.
@@ -99,7 +101,7 @@ def _capture(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
     def resume(changes: Changes, args: Any, kwargs: Any) -> Any:
-        enter(changes, Scope(scope.higher_order, scope.step))
+        enter(changes, Scope(scope.higher_order, scope.step, (), shortcuts and scope.shortcuts))
         for call in foreign:
             call.install(changes)
         for call in scope.calls:
@@ -110,7 +112,7 @@ def _capture(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _capture_backward(backward: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return partial(checked_backward, _capture(backward), name, current().calls)
+    return partial(checked_backward, _capture(backward, shortcuts=False), name, current().calls)
 
 
 @cache

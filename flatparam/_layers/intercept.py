@@ -19,6 +19,8 @@ class Route(Protocol):
 
     # The tensor in the module's slot. Its own history covers every use that is not intercepted.
     tensor: Tensor
+    # Whether it only saves work, so that the gradient is the same without it.
+    is_shortcut: bool
 
     def apply(self, use: Use) -> Tensor:
         """Compute ``use``, whose weight is ``tensor`` and whose input and bias autocast has already cast."""

@@ -15,6 +15,7 @@ from .._call.leftovers import empty_memos
 from .._call.slots import Slots
 from .._call.turn import Turn
 from .._changes import Changes, assign, completing, undoing
+from .._layers.intercept import Route
 from .._messages import describe
 from .._slices.layout import layout_of
 from .._slices.pieces import Piece
@@ -216,7 +217,8 @@ class Core:
             check_synchronised(self)
         else:
             scope.enter(changes, self.replica_scope)
-        vector, routes = request.vector, dict[str, Any]()
+        vector = request.vector
+        routes: dict[str, Route] = {}
         if vector is None:
             self.sync()
             split, registered = storage.split, self.registry["flat_param"]

@@ -39,13 +39,12 @@ class Split:
         split.parameters = {key: nn.Parameter(vector.data.new_empty(0), key in pieces) for key in split.pieces}
         return split
 
-    def link(self, memory: Tensor, *, carved: bool) -> None:
-        """Give the parameters the values of ``memory``, and their places in it."""
+    def link(self, vector: Tensor, anchor: Tensor | None) -> None:
+        """Give the parameters the values of ``vector``, and their places in it."""
         # The gaps keep the vector's storage, so that a pickle does not hold them a second time.
-        uncarved = self.pieces.keys() - (self.leaf_keys if carved else ())
-        self.leaves = Leaves(memory, self.pieces, self.parameters, uncarved)
+        self.leaves = Leaves(vector, self.pieces, self.parameters, anchor, self.leaf_keys)
         self._parts = {
-            key: Part.of(self.pieces[key].relative_to(start_of(self._layout, name)), self._layout.shapes[name], memory)
+            key: Part.of(self.pieces[key].relative_to(start_of(self._layout, name)), self._layout.shapes[name], vector)
             for name, keys in self.keys.items()
             for key in keys
         }

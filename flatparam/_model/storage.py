@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -54,15 +55,16 @@ class Storage:
     def link(self, vector: nn.Parameter, *, private: bool = True) -> None:
         """Make everything show ``vector``. Memory that is not ``private`` could be freed, so it is not carved."""
         self.vector, self._address = vector, -1
-        self._memory, self._private = anchor(vector) if private else vector.data, private
+        self._anchor = anchor(vector) if private else None
+        self._memory = vector.data
         pieces = {name: whole(self.layout, name) for name in self.weights}
         # Each shares the vector's version counter, so that a write to it invalidates the graphs that saved it.
         aliases = {name: vector.detach() for name in pieces}
-        self._aliases = Leaves(self._memory, pieces, aliases, () if private else pieces)
+        self._aliases = Leaves(vector, pieces, aliases, self._anchor, pieces)
         for name in pieces:
             self._show(name)
         if self.split is not None:
-            self.split.link(self._memory, carved=private)
+            self.split.link(vector, self._anchor)
         if self.grad_mask is not None:
             self.grad_mask.attach(vector)
         self._registry.update({"flat_param": vector} if self.split is None else self.split.parameters)
@@ -97,7 +99,7 @@ class Storage:
         vector = self.vector
         if vector.shape != (self.layout.numel,):
             found, vector.data = describe(vector), self._memory
-            self.link(vector, private=self._private)
+            self.link(vector, private=False)
             raise ValueError(
                 f"flat_param.data was given {found}, but must have shape ({self.layout.numel},). The earlier "
                 "weights are back. To change the architecture, call net.unflatten() first."
@@ -160,7 +162,7 @@ class Storage:
                 for key in old.parameters:
                     self._registry.pop(key, None)
             if split is not None:
-                split.link(self._memory, carved=self._private)
+                split.link(self.vector, self._anchor)
                 self.vector.grad = self._registry["flat_param"] = None
                 stepping.follow(self, split.parameters.values())
             self._registry.update({"flat_param": self.vector} if split is None else split.parameters)
@@ -247,7 +249,7 @@ class Storage:
     def saved(self, parameter: Any) -> Tensor:
         name, owner = owner_of(parameter)
         values = owner.current(name).detach()
-        return (values if self._private else carve(values)).to(owner.forms.by_name[name].dtype)
+        return (carve(values) if self._anchor is None else values).to(owner.forms.by_name[name].dtype)
 
     def check_assignable(self, layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
         for path, part in layer.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
@@ -284,9 +286,8 @@ class Storage:
             rounded = [name for name in names if forms.by_name[name].dtype != self.forms.by_name[name].dtype]
             convert = partial(Tensor.to, device=device, dtype=forms.dtype)
         parameters = {"": vector} | (split.parameters if split else {})
-        with torch.no_grad():
-            values = convert(vector.data)
-            grads = {key: None if p.grad is None else convert(p.grad) for key, p in parameters.items()}
+        values = convert(vector.data)
+        grads = {key: None if p.grad is None else convert(p.grad.data) for key, p in parameters.items()}
 
         def commit() -> None:
             self.forms = forms
@@ -305,7 +306,7 @@ class Storage:
 
 def _in_the_open(function: Callable[..., Any], *args: Any) -> None:
     """Run ``function`` so that what it makes may outlive the caller's transforms and inference mode."""
-    with untransformed(), torch.inference_mode(False), torch.no_grad():
+    with untransformed(), torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
         function(*args)
 
 

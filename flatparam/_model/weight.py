@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, NoReturn, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import unserializable_hook
 
 from .._call.call import bypasses_call
@@ -25,6 +24,7 @@ from .._torch.engine import remove_hooks
 from .._torch.memory import can_hold
 from .._torch.modes import no_subclasses, no_torch_function
 from .._torch.overrides import Hidden
+from .._torch.transforms import compiling
 from .forms import Forms
 
 _LINK = "_flatparam_link"
@@ -55,7 +55,7 @@ class _Link(NamedTuple):
 class Weight(Hidden):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operation = "" if is_dynamo_compiling() else operation_name(func)
+        operation = "" if compiling() else operation_name(func)
         if not operation or (
             getattr(func, "__name__", "") in _ABOUT_THE_OBJECT and operation not in _PROPERTIES_OF_THE_VALUES
         ):
@@ -72,11 +72,12 @@ class Weight(Hidden):
             name, owner = owner_of(weight)
             if bypasses_call(owner.key) and uses_values(stand_in, operation, args, result):
                 raise RuntimeError(
-                    f"the model read {name!r} through a saved reference, outside net.flat_param, and so missed this "
-                    "call's weights. Read it from its layer each time: self.weight, not a variable or a closure."
+                    f"{name!r} was read outside net.flat_param, and so missed this call's weights. In forward, take it "
+                    "from its layer each time, as self.weight, and not from a closure or a saved reference. For a "
+                    "backward hook, keep the one that forward had."
                 )
-            if operation == "set_" or stand_in.shape != weight.shape:
-                owner.assign(name, stand_in.detach())
+            if stand_in.shape != weight.shape:
+                owner.assign(name, stand_in)  # which refuses
             elif operation.endswith("_"):
                 owner.current(name)  # carries a write on to the leaves
         return next((weight for weight, stand_in in used if result is stand_in), result)
@@ -116,6 +117,10 @@ class Weight(Hidden):
 
     def requires_grad_(self, mode: bool = True) -> Self:
         self.requires_grad = mode
+        return self
+
+    def set_(self, *args: Any, **kwargs: Any) -> Self:  # torch shows this one to no override
+        self.data = self.data.set_(*args, **kwargs)
         return self
 
     def register_hook(self, hook: Any) -> NoReturn:

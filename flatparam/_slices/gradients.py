@@ -58,6 +58,8 @@ class Attach(torch.autograd.Function):
 class RowRoute:
     """A weight of which only some rows train. Its layers compute the gradient of those alone."""
 
+    is_shortcut = True
+
     def __init__(self, tensor: Tensor, rows: Sequence[Rows], leaves: Sequence[Tensor]) -> None:
         self.tensor = tensor
         self.rows = rows
@@ -68,7 +70,11 @@ class RowRoute:
         return _RowGradients.apply(self, use.operation, use.input, weight, use.bias, *self.leaves)
 
     def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
-        """``Attach`` covers it."""
+        if func is torch.autograd.grad:  # Attach covers every other use
+            raise RuntimeError(
+                "the model differentiates by a weight of which only some rows train, and the other rows' gradient is "
+                "skipped. Select that weight whole, or use net.mask_grad or MaskedOptimizer in place of split."
+            )
 
 
 class _RowGradients(torch.autograd.Function):

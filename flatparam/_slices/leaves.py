@@ -12,19 +12,25 @@ _address = Tensor.data_ptr
 
 
 class Leaves:
-    """``tensors`` that show ``pieces`` of the contiguous ``memory``, whichever of the two is written to.
+    """``tensors`` that show ``pieces`` of the contiguous ``base``, whichever of the two is written to.
 
-    One whose entries lie side by side is that memory itself, under a storage of its own unless it is among the
-    ``uncarved``. Any other has a copy, and the values that it last shared with the memory tell which of the two
-    has changed since. Writes go through ``.data``, so graphs in progress stay valid.
+    One whose entries lie side by side is the base's own memory. If it is among the ``carved``, it has a storage of
+    its own, cut from the base's ``anchor``. Any other has a copy, and the values that it last shared with the base
+    tell which of the two has changed since. Writes go through ``.data``, so graphs in progress stay valid.
     """
 
     def __init__(
-        self, memory: Tensor, pieces: Mapping[str, Piece], tensors: Mapping[str, Tensor], uncarved: Collection[str] = ()
+        self,
+        base: Tensor,
+        pieces: Mapping[str, Piece],
+        tensors: Mapping[str, Tensor],
+        anchor: Tensor | None,
+        carved: Collection[str],
     ) -> None:
-        self._memory, self._uncarved = memory.data.view(-1), uncarved
+        self._base = base.data.view(-1)
+        self._sources = {} if anchor is None else dict.fromkeys(carved, anchor.view(-1))
         self.tensors = dict(tensors)
-        self.pieces = {key: piece.to(memory.device) for key, piece in pieces.items()}
+        self.pieces = {key: piece.to(base.device) for key, piece in pieces.items()}
         self._views = {key: self.tensors[key] for key, piece in pieces.items() if isinstance(piece.where, slice)}
         self._addresses: dict[str, int] = {}
         self._unseen: dict[str, Callable[[], bool]] = {}
@@ -33,11 +39,11 @@ class Leaves:
             self._link(key)
 
     def _link(self, key: str) -> None:
-        values = self.pieces[key].read(self._memory)
+        values = self.pieces[key].read(self._sources.get(key, self._base))
         if key not in self._views:
             self.tensors[key].data, self.shared[key] = values, values.clone()
             return
-        values = values if key in self._uncarved else carve(values)
+        values = carve(values) if key in self._sources else values
         self._unseen[key] = watch(values)
         self.tensors[key].data, self._addresses[key] = values, _address(values)
 
@@ -54,17 +60,17 @@ class Leaves:
         return not self._unseen[key]()
 
     def fetch(self, key: str) -> None:
-        """Copy a moved tensor's values into the memory, and give it its place there again."""
-        self.pieces[key].write(self._memory, self.tensors[key].data)
+        """Copy a moved tensor's values into the base, and give it its place there again."""
+        self.pieces[key].write(self._base, self.tensors[key].data)
         self._link(key)
 
     def merge(self, keys: Iterable[str]) -> None:
-        """Carry changes between the memory and the copies among ``keys``. Where both have changed, the memory wins."""
+        """Carry changes between the base and the copies among ``keys``. Where both have changed, the base wins."""
         for key in keys:
             if (shared := self.shared.get(key)) is not None:
                 piece, leaf = self.pieces[key], self.tensors[key].data
-                merged = torch.where(untouched(current := piece.read(self._memory), shared), leaf, current)
-                piece.write(self._memory, merged)  # first, so that an interrupt loses nothing
+                merged = torch.where(untouched(current := piece.read(self._base), shared), leaf, current)
+                piece.write(self._base, merged)  # first, so that an interrupt loses nothing
                 leaf.copy_(merged)
                 shared.copy_(merged)
 

@@ -27,6 +27,11 @@ def traced() -> bool:
     return is_dynamo_compiling() or transformed()
 
 
+def compiling() -> bool:
+    """Whether the compiler is tracing, or is looking at real tensors to make its stand-ins."""
+    return is_dynamo_compiling() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def run_while_compiling(function: Callable[[], str]) -> Callable[[], str]:
     """``torch.compiler.assume_constant_result``, without the seconds that importing the compiler takes."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -228,3 +228,26 @@ def test_a_dropped_model_is_freed_without_the_collector():
 def test_bad_input(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fp.call(**{"model": fp.flatten(normed()), "vector": randn(42), "args": randn(4, 3)} | arguments)
+
+
+def test_a_hook_that_calls_the_model_gets_its_own_weights():
+    net, twin = pair(mlp())
+    x, vector, seen = randn(3), elsewhere(net), []
+
+    def hook(*_):
+        handle.remove()
+        seen.append(net(x))
+
+    handle = net.register_forward_pre_hook(hook)
+    seen.append(fp.call(net, vector, x))
+    assert_identical(seen, [twin(x), load(twin, vector)(x)])
+
+
+def test_a_subclass_with_a_forward_of_its_own():
+    class Doubled(fp.FlatModule):
+        def forward(self, x):
+            return super().forward(x) + super().forward(x)
+
+    net, x = Doubled(mlp()), randn(3)
+    vector = elsewhere(net)
+    assert_identical(fp.call(net, vector, x), 2 * load(mlp(), vector)(x))

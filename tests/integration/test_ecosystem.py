@@ -19,6 +19,10 @@ ROWS = fp.select("0.weight")[[3, 1]]
 BATCHES = torch.linspace(-2, 2, 72).view(24, 3).sin()
 
 
+def assigned(net):
+    net.flat_param.data = net.kept = net.flat_param.detach().clone()
+
+
 def masked(net):
     return fp.MaskedOptimizer(net, torch.optim.AdamW, [ROWS], lr=0.05)
 
@@ -89,31 +93,44 @@ def test_accelerate_with_resume(tmp_path):
                 optimizer.zero_grad()
                 accelerator.backward(probe(model(x)))
                 optimizer.step()
-        accelerator.save_state(tmp_path, safe_serialization=False)  # the default goes through load_model
+        accelerator.save_state(tmp_path)
         return net
 
     fit(range(2))
     assert_identical(fit(range(2, 3)).state_dict(), by_hand(3).state_dict())
 
 
-def test_safetensors(tmp_path):
-    path, net, plain = tmp_path / "model.safetensors", by_hand(1), normed(torch.float32)
-    safetensors.torch.save_file(net.state_dict(), path)
-    safetensors.torch.load_model(plain, path)
-    assert_same_state(plain, net)
-    # save_model and load_model refuse views of a larger tensor. A tied model goes through a plain copy.
-    net, other = fp.flatten(Tied()), fp.flatten(Tied())
-    safetensors.torch.save_model(copy.deepcopy(net).unflatten(), path)
-    other.load_state_dict(safetensors.torch.load_file(path), strict=False)
-    assert_same_state(other, net)
+@pytest.mark.parametrize("make", [normed, Tied])
+@pytest.mark.parametrize("change", [lambda net: None, lambda net: net.split(fp.select("*.weight")[[1, 0]]), assigned])
+def test_default_saves_and_loads(make, change, tmp_path):
+    import accelerate
+
+    (net, twin), path = pair(make()), tmp_path / "model.safetensors"
+    change(net)
+    assert next(iter(net.state_dict().values())).data_ptr() == net.flat_param.data_ptr()
+    for save in (safetensors.torch.save_model, lambda m, _: accelerate.Accelerator(cpu=True).save_model(m, tmp_path)):
+        save(twin, path)
+        expected = safetensors.torch.load_file(path)
+        save(net, path)
+        assert_identical(safetensors.torch.load_file(path), expected)
+    safetensors.torch.save_model(net, path)
+    safetensors.torch.load_model(other := fp.flatten(make()), path)
+    assert_same_state(other, twin)
 
 
 def test_save_pretrained(tmp_path):
     net = fp.flatten(hugging_face("gpt2", False)[0].inner)
     net.flat_param.data.add_(1)
-    model = net.unflatten()
-    model.save_pretrained(tmp_path)
-    assert_identical(net.layout.pack(type(model).from_pretrained(tmp_path).state_dict()), net.flat_param)
+    net.module.save_pretrained(tmp_path)
+    assert_identical(net.layout.pack(type(net.module).from_pretrained(tmp_path).state_dict()), net.flat_param)
+
+
+def test_resizing_embeddings_is_refused_and_changes_nothing():
+    net, twin = pair(hugging_face("gpt2", False)[0].inner.eval())
+    with pytest.raises(ValueError, match="Resize layers before flatten"):
+        net.module.resize_token_embeddings(50, mean_resizing=False)
+    assert_same_state(net, twin)
+    assert_identical(net(torch.tensor([[1, 2]])).logits, twin(torch.tensor([[1, 2]])).logits)
 
 
 @pytest.mark.parametrize("split", [False, True])

@@ -9,7 +9,8 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
@@ -24,6 +25,7 @@ from tests.helpers import (
     plain_gradient,
     probe,
     randn,
+    through_torch_save,
     trainable,
 )
 from tests.zoo import Checkpointed, First
@@ -31,6 +33,34 @@ from tests.zoo import Checkpointed, First
 SELECTORS = st.sampled_from(
     ["*", "3", "*.bias", fp.select("0.weight")[1:3], fp.select("*.weight")[[1, 0]], fp.select("3.weight")[:, ::2]]
 )
+LAYERS, KEYS = st.sampled_from([0, 1, 3]), st.sampled_from(["weight", "bias"])
+# What people do to one parameter. Each takes its layer and its key.
+EDITS = [
+    lambda layer, key: setattr(getattr(layer, key), "data", torch.randn_like(getattr(layer, key))),
+    lambda layer, key: setattr(getattr(layer, key), "data", getattr(layer, key).data.flip(0)),
+    lambda layer, key: getattr(layer, key).data.clamp_(-0.2, 0.2),
+    lambda layer, key: nn.init.uniform_(getattr(layer, key)[1:].detach()),
+    lambda layer, key: nn.init.normal_(getattr(layer, key)),
+    lambda layer, key: layer.reset_parameters(),
+    lambda layer, key: layer.load_state_dict({key: torch.randn_like(getattr(layer, key))}, False, True),
+    lambda layer, key: layer.half().to(layer.kind),
+]
+REFUSED = [
+    lambda layer, key: setattr(getattr(layer, key), "data", torch.ones(9)),
+    lambda layer, key: getattr(layer, key).requires_grad_(not getattr(layer, key).requires_grad),
+    lambda layer, key: getattr(layer, key).register_hook(print),
+    lambda layer, key: setattr(layer, key, nn.Parameter(getattr(layer, key) + 1)),
+    lambda layer, key: layer.load_state_dict({key: getattr(layer, key).bfloat16()}, False, True),
+    lambda layer, key: layer.to("meta"),
+]
+
+
+def double_output(layer, args, output):
+    return 2 * output
+
+
+def fail(*_):
+    raise KeyboardInterrupt
 
 
 class Together(RuleBasedStateMachine):
@@ -38,8 +68,14 @@ class Together(RuleBasedStateMachine):
         super().__init__()
         torch.manual_seed(0)
         self.net, self.twin = pair(normed())
+        self.layers = self.net.module  # kept, because asking for it again brings everything up to date
+        self.backup = None
         self.optimizer, self.handle = None, None
         self.split_mask = self.optimizer_mask = self.grad_mask = None
+
+    @initialize(watched=st.booleans())
+    def start(self, watched):
+        self.watched = watched  # looking brings everything up to date, which could hide a fault
 
     def batch(self):
         return randn(6, 3).to(self.twin[0].weight)
@@ -83,21 +119,92 @@ class Together(RuleBasedStateMachine):
     def toggle_substitute(self):
         self.handle = self.handle.remove() if self.handle else fp.substitute(self.net, "3", backward=torch.sign)
 
-    @rule(dtype=st.sampled_from([torch.float32, torch.float64]))
-    def to(self, dtype):
-        self.net.to(dtype), self.twin.to(dtype)
+    @rule(dtype=st.sampled_from([torch.float32, torch.float64]), inner=st.booleans())
+    def to(self, dtype, inner):
+        (self.layers if inner else self.net).to(dtype), self.twin.to(dtype)
+        self.backup = None
 
-    @rule(duplicate=st.sampled_from([copy.deepcopy, lambda objects: pickle.loads(pickle.dumps(objects))]))
+    @rule(
+        edits=st.lists(st.tuples(st.sampled_from(EDITS), LAYERS, KEYS), min_size=1, max_size=3), seed=st.integers(0, 9)
+    )
+    def edit(self, edits, seed):
+        for model in (self.layers, self.twin):
+            torch.manual_seed(seed)
+            for edit, index, key in edits:
+                model[index].kind = model[index].weight.dtype
+                edit(model[index], key)
+
+    @rule(change=st.sampled_from(REFUSED), index=LAYERS, key=KEYS)
+    def be_refused(self, change, index, key):
+        with pytest.raises((RuntimeError, ValueError), match="flat"):
+            change(self.layers[index], key), self.net.state_dict()
+
+    @rule(index=LAYERS)
+    def swap_weights_in_or_out(self, index):
+        if self.backup is None:
+            self.backup = index, [model[index].weight.data for model in (self.layers, self.twin)]
+            values = [torch.full_like(self.twin[index].weight, 0.3) for _ in range(2)]
+        else:
+            (index, values), self.backup = self.backup, None
+        self.layers[index].weight.data, self.twin[index].weight.data = values
+
+    @rule(assign=st.booleans())
+    def edit_the_vector(self, assign):
+        values = 0.9 * join(self.twin.parameters()).detach()
+        load(self.twin, values)
+        if assign:
+            self.net.flat_param.data = values
+        else:
+            self.net.flat_param.detach().copy_(values)
+
+    @rule()
+    def edit_what_trains(self):
+        for parameter in trainable(self.net):
+            parameter.data = parameter.data + 0.25
+        load(self.twin, join(self.twin.parameters()) + 0.25 * (1 if self.split_mask is None else self.split_mask))
+
+    @rule(mode=st.booleans())
+    def switch_mode(self, mode):
+        self.net.train(mode), self.twin.train(mode)
+
+    @precondition(lambda self: not self.twin[2]._forward_hooks)
+    @rule()
+    def hook(self):
+        self.layers[2].register_forward_hook(double_output), self.twin[2].register_forward_hook(double_output)
+
+    @rule()
+    def copy_the_layers(self):
+        other, twin = copy.deepcopy(self.layers), copy.deepcopy(self.twin)
+        x = self.batch()
+        assert_close(plain_gradient(other, probe(other(x))), plain_gradient(twin, probe(twin(x))))
+
+    @rule(index=LAYERS, supplied=st.booleans())
+    def fail_halfway(self, index, supplied):
+        x = self.batch()
+        with self.layers[index].register_forward_hook(fail), pytest.raises(KeyboardInterrupt):
+            fp.call(self.net, elsewhere(self.net), x) if supplied else self.net(x)
+        with self.twin[index].register_forward_hook(fail), pytest.raises(KeyboardInterrupt):
+            fail() if supplied else self.twin(x)
+
+    @rule(index=LAYERS)
+    def fail_halfway_through_loading(self, index):
+        state = normed().state_dict()
+        for model, layers in ((self.net, self.layers), (self.twin, self.twin)):
+            with layers[index].register_load_state_dict_post_hook(fail), pytest.raises(KeyboardInterrupt):
+                model.load_state_dict(state, strict=False)
+
+    @rule(duplicate=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_torch_save]))
     def copy(self, duplicate):
         original = self.net
         self.net, self.optimizer, self.handle = duplicate((self.net, self.optimizer, self.handle))
         original.flat_param.data.zero_()
+        self.layers = self.net.module
 
     @rule()
     def save_and_load(self):
         file = io.BytesIO()
         torch.save(self.net.state_dict(), file)
-        self.net.load_state_dict(normed().state_dict())
+        self.net.load_state_dict(normed().state_dict(), strict=False)
         self.net.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
     @rule()
@@ -130,13 +237,22 @@ class Together(RuleBasedStateMachine):
         self.twin.load_state_dict(self.net.state_dict())  # so that rounding does not build up
 
     @invariant()
+    def after_each_action(self):
+        if self.watched:
+            self.equals_the_twin()
+
+    def teardown(self):
+        self.equals_the_twin()
+
     def equals_the_twin(self):
         assert_same_state(self.net, self.twin)
         assert_close(self.net.flat_param, join(self.twin.parameters()))
+        assert_close(list(self.layers.parameters()), list(self.twin.parameters()))
+        assert not {id(p) for p in self.layers.parameters()} & {id(p) for p in self.net.parameters()}
 
 
 TestTogether = Together.TestCase
-TestTogether.settings = settings(stateful_step_count=25)
+TestTogether.settings = settings(stateful_step_count=40)
 
 
 def calling(net, x):

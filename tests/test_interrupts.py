@@ -1,0 +1,114 @@
+"""Ctrl-C before every line that an action runs, in turn."""
+
+import copy
+import itertools
+import linecache
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import flatparam as fp
+from tests.helpers import probe, randn
+
+PACKAGE = str(Path(fp.__file__).parent)
+X = torch.linspace(-1, 2, 8, dtype=torch.float64).view(4, 2)
+
+
+def interrupted(action, lines):
+    """Whether ``action`` was still running after that many lines of flatparam."""
+    count = itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        # A signal cannot come between a block and the __exit__ of one of torch's C++ guards, as a trace function can.
+        leaving = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+        if event == "line" and not leaving and next(count) == lines:
+            raise KeyboardInterrupt
+        return trace
+
+    try:
+        sys.settrace(trace)
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return next(count) > lines  # it may have been swallowed in a generator that was being closed
+
+
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False)).double()
+
+
+def check(net):
+    """It runs in any thread, with the weights that it saves, and gives their gradient."""
+    assert not torch.overrides.has_torch_function((X,))
+    assert torch.is_grad_enabled()
+    assert torch._C._is_torch_function_enabled()
+    (thread := threading.Thread(target=net.merge, daemon=True)).start()
+    thread.join(5)
+    assert not thread.is_alive()
+    assert list(dict(net.named_parameters())) == ["flat_param"]
+    twin = model().to(net.flat_param.dtype)
+    twin.load_state_dict(net.state_dict())
+    for m in (net, twin):
+        m.zero_grad()
+        probe(m(X.to(net.flat_param.dtype))).backward()
+    assert torch.allclose(net.flat_param.grad, net.layout.pack([p.grad for p in twin.parameters()]), atol=1e-5)
+
+
+def assign(net):
+    net.module[0].bias.data = randn(2)
+    net(X)
+
+
+def assign_with_a_backup(net):
+    backup, net.module[0].bias.data = net.module[0].bias.data, randn(2)
+    net.state_dict()
+    net.module[0].bias.data = backup
+
+
+ACTIONS = {
+    "forward": lambda net: net(X).sum().backward(),
+    "unroll": lambda net: fp.unroll(lambda w, x: fp.call(net, w, x).sin().sum(), net.flat_param * 2, [X], fp.sgd()),
+    "save and load": lambda net: net.load_state_dict(net.state_dict(), assign=True),
+    "convert": lambda net: net.float(),
+    "split": lambda net: (net.split(fp.select("0.weight")[:, 0]), net.merge()),
+    "assign": assign,
+    "assign with a backup": assign_with_a_backup,
+}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", ACTIONS)
+def test_the_model_survives(name):
+    for lines in itertools.count():
+        net = fp.flatten(model())
+        if not interrupted(lambda net=net: ACTIONS[name](net), lines):
+            break
+        if name == "convert":
+            net.float()  # the plain model too may be left with buffers of the old dtype
+        check(net)
+    assert lines > 100
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_flatten_and_unflatten_lose_no_weight():
+    twin = model()
+    for lines in itertools.count():
+        module, nets = copy.deepcopy(twin), []
+        if not interrupted(lambda: nets.append(fp.flatten(module)) or nets[0].unflatten(), lines):  # noqa: B023
+            break
+        assert_close(module.state_dict(), twin.state_dict())
+        if type(module[0].weight) is nn.Parameter:
+            check(fp.flatten(module))
+        elif nets:
+            check(nets[0])
+    assert lines > 100
