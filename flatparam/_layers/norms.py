@@ -3,6 +3,8 @@
 The fused kernels save their mean and variance as constants. Double backward makes up for that, but third
 derivatives and the rules for ``vmap`` and forward mode do not, and are silently wrong. A third derivative is
 nearer than it sounds: unrolling a loss with a gradient penalty takes one.
+
+Upstream: pytorch/pytorch#186256 and #176234.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,8 @@
 """RNNs in plain operations.
 
 cuDNN's have no double backward, and torch's own have no rules for ``vmap`` or forward mode.
+
+Upstream: pytorch/pytorch#5261 and #134606.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,7 @@
-"""Layers that keep weights outside their parameter slots."""
+"""Layers that keep weights outside their parameter slots.
+
+Upstream: pytorch/pytorch#91111 (RNNs under ``functional_call``) and #28594 (copying legacy weight norm).
+"""
 
 import weakref
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""What the running DistributedDataParallel keeps in sync. It decides once, when it wraps the model."""
+"""What the running DistributedDataParallel keeps in sync. It decides once, when it wraps the model.
+
+Upstream: pytorch/pytorch#12603 (parameters are fixed at construction) and #43690 (ignoring some).
+"""
 
 from collections.abc import Mapping
 from functools import cache

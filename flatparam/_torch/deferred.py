@@ -3,6 +3,8 @@
 By then the module has its own weights back, so such code silently differentiates at the wrong ones. torch has
 no hook around either, so their constructors are wrapped, once a model is flattened or ``higher_order`` is used.
 Outside flatparam's calls and contexts the wrappers do nothing.
+
+Upstream: pytorch/pytorch#84864 (a checkpoint loses its forward pass's surroundings) and #122729 (``torch.func``).
 """
 
 import weakref

@@ -1,4 +1,7 @@
-"""What the autograd engine is doing now."""
+"""What the autograd engine is doing now.
+
+torch has no public way to ask any of this. Upstream: pytorch/pytorch#76185 (double backward of custom Functions).
+"""
 
 import sys
 import threading

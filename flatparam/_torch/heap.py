@@ -3,6 +3,8 @@
 torch asks glibc for aligned blocks, and a freed one is slightly too small for the next request of the same size
 unless its neighbours are free too. Small objects that live on, such as graph nodes, end up as those neighbours.
 A loop that keeps its graph then grows in resident memory as if it had freed nothing.
+
+Upstream: pytorch/pytorch#41486.
 """
 
 import ctypes

@@ -2,6 +2,8 @@
 
 ``torch.save``, safetensors and Accelerate go by storage: they would write a whole vector for each view of it, or
 take its views for tied weights.
+
+Upstream: pytorch/pytorch#40157.
 """
 
 from collections.abc import Callable

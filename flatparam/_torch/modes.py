@@ -1,4 +1,7 @@
-"""A torch function mode that also sees the operations inside multi-head attention."""
+"""A torch function mode that also sees the operations inside multi-head attention.
+
+Upstream: pytorch/pytorch#131947.
+"""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""The registries inside ``nn.Module``, where the public iterators hide too much or cost too much."""
+"""The registries inside ``nn.Module``, where the public iterators hide too much or cost too much.
+
+Upstream: pytorch/pytorch#49723 (modules have no public way to take their parameters from one tensor).
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable

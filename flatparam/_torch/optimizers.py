@@ -1,4 +1,7 @@
-"""The private protocols that torch expects of an optimizer, and the quirks of its own optimizers."""
+"""The private protocols that torch expects of an optimizer, and the quirks of its own optimizers.
+
+Upstream: pytorch/pytorch#75224 (loading casts the state). No report of the others is known.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -3,6 +3,8 @@
 torch lists a tree's parameters by asking each layer's registry for its ``items``, whoever is asking. So the
 registry always hides them, and each layer gets its own versions of the few private methods that must see them.
 These are attributes of the layer, so its class stays what it was, and its copies are ordinary modules.
+
+Upstream: pytorch/pytorch#49723.
 """
 
 import weakref

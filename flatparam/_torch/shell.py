@@ -1,4 +1,7 @@
-"""A base class for a module that wraps another and stays out of its checkpoints."""
+"""A base class for a module that wraps another and stays out of its checkpoints.
+
+Upstream: pytorch/pytorch#49723.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -1,4 +1,7 @@
-"""Which ``torch.func`` transforms surround the running code."""
+"""Which ``torch.func`` transforms surround the running code.
+
+Upstream: pytorch/pytorch#65761 (pytrees are private). No request to detect transforms is known.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator

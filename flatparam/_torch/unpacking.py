@@ -1,4 +1,7 @@
-"""Cut a vector into shaped views with one graph node, where a split and its reshapes make one per tensor."""
+"""Cut a vector into shaped views with one graph node, where a split and its reshapes make one per tensor.
+
+Upstream: pytorch/pytorch#66923.
+"""
 
 from collections.abc import Sequence
 from typing import Any

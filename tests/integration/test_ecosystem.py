@@ -1,4 +1,3 @@
-import copy
 
 import pytest
 import safetensors.torch

@@ -148,7 +148,7 @@ def test_accumulation_adds_in_place_and_hooks_see_what_they_always_see():
 
 
 UNTOUCHED = """
-import torch, torch.utils.checkpoint as c, torch.nn.functional as F, functools, torch.optim.optimizer
+import torch, torch.utils.checkpoint as c, torch.nn.functional as F, torch.optim.optimizer
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules import module
 import sys
@@ -156,7 +156,8 @@ original = F.multi_head_attention_forward
 F.multi_head_attention_forward = lambda *args, **kwargs: original(*args, **kwargs)
 def state():
     owners = c, c.CheckpointFunction, c._CheckpointFrame, BackwardCFunction, torch.nn.Module, torch.Tensor, F
-    hooks = [len(v) for m in (module, sys.modules["torch.optim.optimizer"]) for k, v in vars(m).items() if "_global" in k and isinstance(v, dict)]
+    registries = vars(module) | vars(sys.modules["torch.optim.optimizer"])
+    hooks = [len(value) for key, value in registries.items() if "_global" in key and isinstance(value, dict)]
     return [dict(vars(owner)) for owner in owners], hooks
 before = state()
 import flatparam

@@ -1,4 +1,4 @@
-"""Each test shows, on plain torch, the fault that a file in ``flatparam/_torch`` works around.
+"""Each test shows, on plain torch, the fault that a file in ``_torch`` or ``_layers`` works around.
 
 A failure here is good news: torch has changed, and the workaround that the test names may go once the oldest
 supported torch has the change too.
@@ -26,7 +26,7 @@ def differ(a, b):
     return not torch.allclose(a, b, rtol=1e-3, atol=1e-6)
 
 
-def test_checkpoint_py_recomputation_misses_functional_calls_weights():
+def test_deferred_py_recomputation_misses_functional_calls_weights():
     model, x = Checkpointed(), randn(2, 3)
     weight = randn(3, 4).requires_grad_()
 
@@ -125,7 +125,7 @@ def test_optimizers_py_loading_changes_the_dtype_of_scalars():
     assert optimizer.state[parameter]["mu_product"].dtype != before
 
 
-def test_resting_py_a_pickled_view_holds_its_whole_storage():
+def test_memory_py_a_pickled_view_holds_its_whole_storage():
     vector = torch.zeros(10_000)
     assert len(pickle.dumps([vector[:1], vector[1:2]])) > 2 * vector.nbytes
 
