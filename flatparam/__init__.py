@@ -10,7 +10,9 @@ from ._inner.rules import Rule, adam, adamw, rmsprop, sgd
 from ._inner.unroll import Unrolled, unroll
 from ._model.call import call
 from ._model.flat_module import FlatModule, flatten
+from ._partial.delta import delta, load_delta
 from ._partial.masked_optimizer import MaskedOptimizer
+from ._partial.split import merge, split
 from ._slices.layout import Layout
 from ._slices.selectors import select
 from ._stored import format_1 as _format_1
@@ -29,14 +31,18 @@ __all__ = [
     "call",
     "compat",
     "custom_backward",
+    "delta",
     "direct_feedback",
     "feedback_alignment",
     "flatten",
     "higher_order",
     "implicit",
+    "load_delta",
+    "merge",
     "rmsprop",
     "select",
     "sgd",
+    "split",
     "straight_through",
     "substitute",
     "unroll",

@@ -14,12 +14,14 @@ from ._model.body import Body, Embodied, body_of
 from ._model.call import call
 from ._model.core import Request
 from ._model.flat_module import core_of
+from ._model.initialisers import initialiser
 from ._slices.layout import aliases
 from ._stored.names import stored
 from ._torch.modules import buffer_slots, child_slots, place_of
 
 __all__ = ["ReparamModule"]
 
+_STEPS_OF_A_CALL = "forward_with_param", "unflatten_weight"
 Buffers = Sequence[Tensor] | Mapping[str, Tensor]
 
 
@@ -90,9 +92,11 @@ class ReparamModule(Embodied):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if body_of(self) is None:
             return super().__call__(*args, **kwargs)
-        if self._core is None:  # as to find a layer's size
+        if self._flat_core is None:  # as to find a layer's size
             return nn.Module.__call__(self, *args, **kwargs)
-        return self._run(self, *args, **kwargs)
+        # In the original, every call goes through these two.
+        usual = all(getattr(type(self), name) is getattr(ReparamModule, name) for name in _STEPS_OF_A_CALL)
+        return self.__run(self, None if usual else "_through_overrides", *args, **kwargs)
 
     def forward(
         self, /, *args: Any, flat_param: Tensor | None = None, buffers: Buffers | None = None, **kwargs: Any
@@ -101,37 +105,66 @@ class ReparamModule(Embodied):
 
         Under DataParallel, ``flat_param`` has one row per device. One of another dtype runs in that dtype.
         """
-        return self._run(core_of(self).module, *args, flat_param=flat_param, buffers=buffers, **kwargs)
+        return self.__run(core_of(self).module, None, *args, flat_param=flat_param, buffers=buffers, **kwargs)
 
-    def _run(self, owner: nn.Module, /, *args: Any, flat_param: Any = None, buffers: Any = None, **kwargs: Any) -> Any:
+    def __run(
+        self,
+        owner: nn.Module,
+        method: str | None,
+        /,
+        *args: Any,
+        flat_param: Any = None,
+        buffers: Any = None,
+        **kwargs: Any,
+    ) -> Any:
         core = core_of(self)
         if flat_param is not None and core.replica_scope and not (args or kwargs):
             raise ValueError(
                 "the batch is shorter than the number of devices, so a row of flat_param came without an "
                 "input. Use fp.call(parallel_net, vector, x), which needs no rows."
             )
-        return core.run(Request(self._row(flat_param), buffers=self._named(buffers)), owner, args, kwargs)
+        return core.run(Request(self._row(flat_param), False, self._named(buffers), method), owner, args, kwargs)
+
+    def _through_overrides(self, inp: Any) -> Any:
+        running = core_of(self).running()
+        return self.forward_with_param(inp, running.vector if running and running.vector is not None else self.flat_w)
 
     def forward_with_param(self, inp: Any, new_w: Tensor) -> Any:
         """``self(inp, flat_param=new_w)``."""
-        return self(inp, flat_param=new_w)
+        if body_of(self) is None:
+            return self(inp, flat_param=new_w)
+        if type(self).unflatten_weight is ReparamModule.unflatten_weight:
+            return self.__run(self, None, inp, flat_param=new_w)
+        with self.unflatten_weight(new_w):
+            return nn.Module.__call__(self, inp)
+
+    def reset(self, state: Any, inplace: bool = True) -> Tensor:
+        """Draw new weights as dataset-distillation's ``state.init`` and ``state.init_param`` say.
+
+        Returns ``flat_w`` or, if not ``inplace``, a new vector that leaves the model as it is.
+        """
+        initialise = initialiser(state.init, state.init_param)
+        vector = self.flat_w if inplace else self.get_param(clone=True).requires_grad_()
+        with torch.no_grad(), ReparamModule.unflatten_weight(self, vector):
+            self.apply(initialise)
+        return vector
 
     def unflatten_weight(self, flat_w: Tensor) -> AbstractContextManager[None]:
         """A context in which the layers hold views of ``flat_w``."""
-        return during(self._bind, Request(self._row(flat_w)))
+        return during(self.__bind, Request(self._row(flat_w)))
 
     def unflattened_param(self, flat_param: Tensor) -> AbstractContextManager[None]:
         """The wrapper's name for ``unflatten_weight``."""
         return self.unflatten_weight(flat_param)
 
-    def _bind(self, changes: Changes, request: Request) -> None:
+    def __bind(self, changes: Changes, request: Request) -> None:
         core_of(self).bind(changes, request, ()).enter(changes)
 
     def replaced_buffers(self, buffers: Buffers) -> AbstractContextManager[None]:
         """A context in which the layers hold ``buffers``, given in the order of ``module.buffers()``."""
-        return during(self._replace_buffers, self._named(buffers))
+        return during(self.__replace_buffers, self._named(buffers))
 
-    def _replace_buffers(self, changes: Changes, buffers: Mapping[str, Tensor]) -> None:
+    def __replace_buffers(self, changes: Changes, buffers: Mapping[str, Tensor]) -> None:
         core = core_of(self)
         core.turn.take(changes)
         for name, buffer in buffers.items():
@@ -188,7 +221,7 @@ class ReparamModule(Embodied):
         return named
 
     def _migrate(self, state: dict[str, Any]) -> dict[str, Any]:
-        if self._core is None:
+        if self._flat_core is None:
             return state
         key = next((key for key in ("flat_param", "flat_w") if key in state and key not in self.layout.shapes), None)
         if key is None:

@@ -226,3 +226,67 @@ def test_a_subclass_that_cannot_work(subclassed):
         Early("module")
     with pytest.raises(RuntimeError, match="no module to hand back"):
         subclassed[0].unflatten()
+
+
+class Untidy(ReparamModule):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.unflatten = nn.Linear(3, 2, dtype=torch.float64), nn.Unflatten(1, (2, 1))
+        self.register_buffer("mask", torch.tensor([1.0, 2.0]))
+        self.doubled = self.hidden = None
+
+    def forward(self, x):
+        if self.doubled is None:
+            self.doubled = 2 * self.fc.bias
+        self.hidden = self.fc(x) * self.mask
+        return self.unflatten(self.hidden + self.doubled)
+
+
+def untidy(vector, x):
+    return ((x @ vector[:6].view(2, 3).T + vector[6:]) * torch.tensor([1, 2]) + 2 * vector[6:])[..., None]
+
+
+def test_a_subclasss_attributes_are_treated_as_a_layers(monkeypatch):
+    stand_in(monkeypatch)
+    net, x = Untidy(), randn(4, 3)
+    assert_close(net(x), untidy(net.flat_w, x))
+    assert_close(data_parallel(net, 2)(2 * x), untidy(net.flat_w, 2 * x))
+    assert_close(net.forward_with_param(x, vector := elsewhere(net)), untidy(vector, x))
+    assert net.get_buffer("mask") is net.mask
+    assert len(net.split("fc")) == 2
+
+
+def test_calls_go_through_a_subclasss_overrides():
+    class Signed(Untidy):
+        def unflatten_weight(self, flat_w):
+            return super().unflatten_weight(flat_w.sign())
+
+    class Negated(Untidy):
+        def forward_with_param(self, inp, new_w):
+            return super().forward_with_param(inp, -new_w)
+
+    for net, change in ((Signed(), torch.sign), (Negated(), torch.neg)):
+        x, vector = randn(4, 3), randn(8)
+        assert_close(net(x), untidy(change(net.flat_w), x))
+        assert_close([net.forward_with_param(x, vector), fp.call(net, vector, x)], [untidy(change(vector), x)] * 2)
+
+
+def test_data_parallel_within_a_context(monkeypatch):
+    stand_in(monkeypatch)
+    net, x = ReparamModule(Tied()), torch.tensor([1, 2])
+    with net.unflatten_weight(net.flat_w):
+        assert_close(data_parallel(net, 2)(x), net(x))
+
+
+def test_reset():
+    net, twin = ReparamModule(normed()), normed()
+    torch.manual_seed(1)
+    vector = net.reset(SimpleNamespace(init="xavier", init_param=2.0))
+    torch.manual_seed(1)
+    for layer in (twin[0], twin[3]):
+        nn.init.xavier_normal_(layer.weight, 2.0), nn.init.zeros_(layer.bias)
+    assert vector is net.flat_w
+    assert not torch.equal(net.reset(SimpleNamespace(init="default", init_param=0), inplace=False), vector)
+    assert_same_state(net, twin)
+    with pytest.raises(ValueError, match=r"state\.init must be"):
+        net.reset(SimpleNamespace(init="xaver", init_param=1))

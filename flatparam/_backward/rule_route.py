@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._call.scope import InnerStep
 from .._layers.intercept import like_input, operation_name, uses_values
-from .._layers.operations import Embedding, Gradients, Needs, Operation, Use
+from .._layers.operations import Embedding, Gradients, Needs, Operation
+from .._layers.parsers import Use
 from .._layers.refusal import refuse_backward
 from .._messages import describe
 from .._torch.transforms import with_cached_signature
@@ -41,10 +42,7 @@ class RuleRoute:
         if isinstance(use.operation, Embedding):  # no error travels on to token ids
             if self.rule is not None:
                 raise RuntimeError(self._complaint("embedding"))
-            operation = use.operation
-            return torch.nn.functional.embedding(
-                use.input, self._weight, operation.padding_idx, scale_grad_by_freq=operation.scale_grad_by_freq
-            )
+            return use.operation.forward(use.input, self._weight, None)
         weight = like_input(self._weight, use.input)
         layer = _Layer(self.name, use.operation, self.rule, self.step)
         return _Ruled.apply(layer, use.input, weight, use.bias, self._backward_weight)

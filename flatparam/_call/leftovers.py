@@ -4,10 +4,14 @@ A layer may keep a tensor that it computed from its weights, or a number that de
 Programs also read what a call has left, such as an auxiliary loss. So all of it stays until the module runs
 again. It is then taken back if it may be stale, which goes for all that a run changed on a layer if:
 
-- the run stored a tensor on that layer where there was none, as one fills a cache, or
+- the run stored a tensor on that layer where there was none, and it may come from the weights, or
 - the run changed one of that layer's buffers, and the buffer was put back.
+
+Where a run records gradients, a tensor without one is a constant or a statistic, unless it is called a cache. In any
+run that draws random numbers, it may be one of them, and must not be drawn again.
 """
 
+import ctypes
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
@@ -53,10 +57,11 @@ class Leftovers:
         ]
         self._memos = list(_memos(layers))
 
-    def track(self, changes: Changes, vector: Tensor | None, restored: Collection[nn.Module]) -> None:
+    def track(self, changes: Changes, vector: Tensor | None, restored: Collection[nn.Module], recording: bool) -> None:
         """Follow a run with ``vector``, or with the own weights, that ends when ``changes`` are undone.
 
-        By then ``restored`` is to hold the layers that have had a changed buffer put back.
+        By then ``restored`` is to hold the layers that have had a changed buffer put back. It is ``recording``
+        if all its weights get a gradient.
         """
         if self._supplied:
             # Under the same weights nothing is stale, and a layer may be carrying its state from call to call.
@@ -76,12 +81,16 @@ class Leftovers:
         ]
         dicts = [*self._attributes, *map(itemgetter(2), tables)]
         before = list(map(dict.copy, dicts))
+        generator = None if recording else _generator_state()
 
         def record() -> None:
             if not _same(before, dicts):
                 places = [*((layer, ()) for layer in self._layers), *((layer, (name,)) for layer, name, _ in tables)]
+                telling = generator is None or generator != _generator_state()
                 for layer, edits in _edits(places, before, dicts).items():
-                    self._record(layer, edits, vector is not None, hidden.get(layer, {}), layer in restored)
+                    stale = any(_fills(path, *edit, needs_gradient=telling) for path, edit in edits.items())
+                    if stale or layer in restored or self._recorded(layer, vector is not None).keys() & edits.keys():
+                        self._record(layer, edits, vector is not None, hidden.get(layer, {}), layer in restored)
 
         changes.defer(record)
 
@@ -94,6 +103,9 @@ class Leftovers:
 
     def _left_on(self, layer: nn.Module) -> Edits:
         return self._supplied[layer].edits if layer in self._supplied else {}
+
+    def _recorded(self, layer: nn.Module, supplied: bool) -> Edits:
+        return self._left_on(layer) if supplied else self._own.get(layer, {})
 
     def _to_hide(self) -> dict[nn.Module, Edits]:
         hidden = {
@@ -110,11 +122,7 @@ class Leftovers:
         return hidden
 
     def _record(self, layer: nn.Module, edits: Edits, supplied: bool, hidden: Edits, restored: bool) -> None:
-        earlier = (
-            (self._supplied[layer].edits if layer in self._supplied else {}) if supplied else self._own.get(layer, {})
-        )
-        if not (restored or earlier.keys() & edits.keys() or any(_fills(*edit) for edit in edits.values())):
-            return
+        earlier = self._recorded(layer, supplied)
         edits = {
             path: edit for path, edit in edits.items() if restored or path in earlier or not _counts(layer, path, *edit)
         }
@@ -197,11 +205,16 @@ def _edits(places: list[Any], before: list[dict[Any, Any]], after: list[dict[Any
     return found
 
 
-def _fills(before: Any, after: Any) -> bool:
-    def has_values(value: Any) -> bool:
-        return any(tensor.numel() for tensor in tensors_in(value))
+def _fills(path: tuple[Any, ...], before: Any, after: Any, *, needs_gradient: bool) -> bool:
+    if isinstance(before, int | float) or any(tensor.numel() for tensor in tensors_in(before)):
+        return False
+    needs_gradient = needs_gradient and "cache" not in path[0]
+    return any(tensor.requires_grad if needs_gradient else tensor.numel() for tensor in tensors_in(after))
 
-    return not (isinstance(before, int | float) or has_values(before)) and has_values(after)
+
+def _generator_state() -> bytes:
+    state = torch.get_rng_state()
+    return ctypes.string_at(state.data_ptr(), 32)  # the seed and the position, read with no operation to be traced
 
 
 def _counts(layer: nn.Module, path: tuple[Any, ...], before: Any, after: Any) -> bool:

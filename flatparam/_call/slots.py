@@ -40,7 +40,7 @@ class Slots:
         return place[key]
 
     def include(self, path: str) -> None:
-        """Make a slot of a plain attribute, which is how a DataParallel replica keeps a frozen parameter."""
+        """Make a slot of a plain attribute, which is how a DataParallel replica keeps what it was given."""
         if path not in self.places:
             owner, _, key = path.rpartition(".")
             self.places[path] = Attributes(self.layers[owner]), key

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from .._torch.modes import Mode, autocast_dtype, in_autograd_function
 from .._torch.transforms import tensors_in
-from .operations import PARSERS, Use
+from .parsers import PARSERS, Use
 
 # Methods that read only the dtype, device or shape of their second argument.
 _TAKE_A_TEMPLATE = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
+_ABOUT_THE_OBJECT = {"__get__", "__set__", "size", "dim", "numel", "stride", "is_floating_point", "is_complex"}
+_PROPERTIES_OF_THE_VALUES = {"T", "mT", "H", "mH", "real", "imag", "data", "_version"}
 
 
 class Route(Protocol):
@@ -43,8 +45,7 @@ class Intercept(Mode):
         if use is not None and id(use.weight) in self._routes:
             route = self._routes[id(use.weight)]
             involved.remove(route)
-            result = route.apply(use._replace(input=_cast(use.input), bias=_cast(use.bias)))
-            result = result.squeeze(0) if use.unbatched else result
+            result = routed(route, use)
         else:
             result = func(*args, **kwargs)
         for route in involved:
@@ -61,6 +62,11 @@ class Intercept(Mode):
         return found
 
 
+def routed(route: Route, use: Use) -> Tensor:
+    result = route.apply(use._replace(input=_cast(use.input), bias=_cast(use.bias)))
+    return result.squeeze(0) if use.unbatched else result
+
+
 def _cast(tensor: Any) -> Any:
     if tensor is None or (dtype := autocast_dtype(tensor)) == tensor.dtype:
         return tensor
@@ -75,6 +81,19 @@ def like_input(weight: Tensor, input: Tensor) -> Tensor:
 def operation_name(func: Any) -> str:
     name = getattr(func, "__name__", repr(func))
     return func.__self__.__name__ if name in ("__get__", "__set__") else name  # a property, such as .T
+
+
+def is_about_the_object(func: Any) -> bool:
+    """Whether ``func`` asks for a tensor's shape or the like, or sets an attribute, and does not read its values."""
+    name = getattr(func, "__name__", "")
+    return name in _ABOUT_THE_OBJECT and (name != "__get__" or operation_name(func) not in _PROPERTIES_OF_THE_VALUES)
+
+
+def replaced(value: Any, kind: type, replace: Callable[[Any], Tensor]) -> Any:
+    """An operation's argument, with ``replace(tensor)`` for each tensor of this ``kind``."""
+    if type(value) in (tuple, list):
+        return type(value)([replaced(item, kind, replace) for item in value])
+    return replace(value) if type(value) is kind else value
 
 
 def uses_values(tensor: Tensor, name: str, args: Sequence[Any], result: Any) -> bool:

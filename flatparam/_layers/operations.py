@@ -1,15 +1,16 @@
 """Linear, convolution and embedding calls, with their options bound and their gradients spelled out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Rows = slice | Tensor
+from .._torch.transforms import is_batched
+from .regions import ALL, Axis, Block, Region, Scattered, along, is_all, listed
+
 Needs = tuple[bool, bool, bool]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -20,23 +21,69 @@ class Operation(Protocol):
     def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> Gradients:
         """The gradients of the input, weight and bias, where ``needs`` asks for them."""
 
-    def row_gradient(self, grad: Tensor, input: Tensor, weight: Tensor, rows: Rows) -> Tensor:
-        """The gradient of ``weight[rows]``, without that of the other rows."""
+    def isolates(self, region: Region) -> bool:
+        """Whether ``gradient`` can do ``region``."""
+
+    def needed(self, input: Tensor, region: Region) -> Tensor:
+        """As much of ``input`` as the gradient of ``region`` depends on."""
+
+    def gradient(self, grad: Tensor, needed: Tensor, weight: Tensor, region: Any) -> Tensor:
+        """The gradient of ``region``, without that of the other entries."""
+
+    def corrects(self, region: Region) -> bool:
+        """Whether ``corrected`` can do ``region``."""
+
+    def corrected(self, output: Tensor, input: Tensor, weight: Tensor, region: Any, change: Tensor) -> Tensor:
+        """What ``output`` would be with ``change`` added to ``region``, in plain operations."""
 
 
+def _ends(region: Region, transposed: bool) -> tuple[Axis, Axis]:
+    """The outputs and the inputs that ``region`` connects."""
+    if isinstance(region, Scattered):
+        return ALL, ALL
+    return (region.columns, region.rows) if transposed else (region.rows, region.columns)
+
+
+def _add(output: Tensor, dim: int, axis: Axis, part: Tensor) -> Tensor:
+    return output + part if is_all(axis) else output.index_add(dim, listed(axis, output, dim), part)
+
+
+@dataclass
 class Linear:
+    transposed: bool = False  # the weight's rows are the inputs
+
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(input, weight, bias)
+        return F.linear(input, weight.T if self.transposed else weight, bias)
 
     def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> Gradients:
         return (
-            grad @ weight if needs[0] else None,
-            _matrix(grad).T @ _matrix(input) if needs[1] else None,
+            grad @ (weight.T if self.transposed else weight) if needs[0] else None,
+            self.gradient(grad, input, weight, Block(ALL, ALL, weight.shape)) if needs[1] else None,
             _matrix(grad).sum(0) if needs[2] else None,
         )
 
-    def row_gradient(self, grad: Tensor, input: Tensor, weight: Tensor, rows: Rows) -> Tensor:
-        return _matrix(grad[..., rows]).T @ _matrix(input)
+    def isolates(self, region: Region) -> bool:
+        return isinstance(region, Block) or region.compressed is not None
+
+    def needed(self, input: Tensor, region: Region) -> Tensor:
+        return along(input, -1, _ends(region, self.transposed)[1])
+
+    def gradient(self, grad: Tensor, needed: Tensor, weight: Tensor, region: Region) -> Tensor:
+        errors, inputs = _matrix(along(grad, -1, _ends(region, self.transposed)[0])), _matrix(needed)
+        left, right = (inputs, errors) if self.transposed else (errors, inputs)
+        if isinstance(region, Block):
+            return left.T @ right
+        # The sampled product has no derivative, and no rule for vmap.
+        return (
+            region.read(left.T @ right) if torch.is_grad_enabled() or is_batched(grad) else region.product(left, right)
+        )
+
+    def corrects(self, region: Region) -> bool:
+        return isinstance(region, Block)
+
+    def corrected(self, output: Tensor, input: Tensor, weight: Tensor, region: Block, change: Tensor) -> Tensor:
+        part = self.forward(self.needed(input, region), change, None)
+        return _add(output, output.dim() - 1, _ends(region, self.transposed)[0], part)
 
 
 def _matrix(tensor: Tensor) -> Tensor:
@@ -63,126 +110,79 @@ class Convolution:
         found = torch.ops.aten.convolution_backward(grad, input, weight, grad.shape[1:2], *self._options(), needs)
         return found[0] if needs[0] else None, found[1] if needs[1] else None, found[2] if needs[2] else None
 
-    def row_gradient(self, grad: Tensor, input: Tensor, weight: Tensor, rows: Rows) -> Tensor:
-        # A row is an output channel, or an input channel if transposed.
-        along, across = (input, grad) if self.transposed else (grad, input)
-        along, selected, groups = along[:, rows], weight[rows], 1
-        if self.groups > 1:  # each row becomes a group, with its own group's channels
-            group = torch.arange(len(weight), device=weight.device)[rows] // (len(weight) // self.groups)
-            across, groups = across.unflatten(1, (self.groups, -1))[:, group].flatten(1, 2), len(selected)
-        input, grad = (along, across) if self.transposed else (across, along)
-        gradient = replace(self, groups=groups).backward(grad, input, selected, (False, True, False))[1]
+    def isolates(self, region: Region) -> bool:
+        return isinstance(region, Block) and (self.groups == 1 or is_all(region.columns))
+
+    def needed(self, input: Tensor, region: Region) -> Tensor:
+        return along(input, 1, _ends(region, self.transposed)[1])
+
+    def gradient(self, grad: Tensor, needed: Tensor, weight: Tensor, region: Block) -> Tensor:
+        grad, groups = along(grad, 1, _ends(region, self.transposed)[0]), 1
+        if self.groups > 1:  # each row becomes a group, with its own group's channels on the other side
+            group, groups = listed(region.rows, weight, 0) // (len(weight) // self.groups), region.shape[0]
+            across = (grad if self.transposed else needed).unflatten(1, (self.groups, -1))[:, group].flatten(1, 2)
+            grad, needed = (across, needed) if self.transposed else (grad, across)
+        gradient = replace(self, groups=groups).backward(grad, needed, region.read(weight), (False, True, False))[1]
         assert gradient is not None
         return gradient
+
+    def corrects(self, region: Region) -> bool:
+        return isinstance(region, Block) and self.groups == 1
+
+    def corrected(self, output: Tensor, input: Tensor, weight: Tensor, region: Block, change: Tensor) -> Tensor:
+        part = self.forward(self.needed(input, region), change, None)
+        return _add(output, 1, _ends(region, self.transposed)[0], part)
 
 
 @dataclass
 class Embedding:
+    """It works on a small table, with the tokens renumbered by their place there. The last row is for all others."""
+
     padding_idx: int | None
     scale_grad_by_freq: bool
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.embedding(input, weight, self.padding_idx)
+        return F.embedding(input, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq)
 
     def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> Gradients:
-        return None, self.row_gradient(grad, input, weight, slice(None)) if needs[1] else None, None
+        return None, self.gradient(grad, input, weight, Block(ALL, ALL, weight.shape)) if needs[1] else None, None
 
-    def row_gradient(self, grad: Tensor, input: Tensor, weight: Tensor, rows: Rows) -> Tensor:
-        # Renumber the tokens by their place among the rows; all the others become padding.
-        selected = torch.arange(len(weight), device=weight.device)[rows]
-        count = len(selected)
-        place = selected.new_full(weight.shape[:1], count)
-        place[selected] = torch.arange(count, device=weight.device)
+    def isolates(self, region: Region) -> bool:
+        return True
+
+    def needed(self, input: Tensor, region: Region) -> Tensor:
+        return input
+
+    def _places(self, input: Tensor, weight: Tensor, region: Region) -> tuple[Tensor, int]:
+        """For each token, its row in the table; and the last row. The table has the block's rows, or the batch's."""
+        tokens = listed(region.rows, weight, 0) if isinstance(region, Block) else input.flatten().long()
+        last = tokens.shape[0]
+        places = torch.full(weight.shape[:1], last, device=weight.device)
+        return places.index_put((tokens,), torch.arange(last, device=weight.device)), last
+
+    def gradient(self, grad: Tensor, needed: Tensor, weight: Tensor, region: Region) -> Tensor:
+        places, last = self._places(needed, weight, region)
         if self.padding_idx is not None:
-            place[self.padding_idx] = count
-        backward = torch.ops.aten.embedding_dense_backward
-        return backward(grad, place[input], count + 1, count, self.scale_grad_by_freq)[:count]
+            places[self.padding_idx] = last
+        grad = along(grad, -1, region.columns) if isinstance(region, Block) else grad
+        table = torch.ops.aten.embedding_dense_backward(grad, places[needed], last + 1, last, self.scale_grad_by_freq)
+        if isinstance(region, Block):
+            return table[:last]
+        rows, columns = region.coordinates.unbind()
+        return torch.where(places[rows] < last, table[places[rows], columns], 0)
 
+    def corrects(self, region: Region) -> bool:
+        return True
 
-class Use(NamedTuple):
-    """One call of an operation."""
-
-    operation: Operation
-    input: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    unbatched: bool = False  # the input was given a batch dimension, which the output must lose
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Use | None:
-    ordinary = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
-    return Use(Linear(), input, weight, bias) if ordinary else None
-
-
-def _convolution(
-    dims: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Use | None:
-    stride, dilation = _per_dim(stride, dims), _per_dim(dilation, dims)
-    if padding == "same" and set(stride) == {1}:
-        totals = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
-        padding = [total // 2 for total in totals]
-        if any(total % 2 for total in totals):  # the odd one goes at the end
-            input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
-    elif padding == "valid":
-        padding = 0
-    elif isinstance(padding, str):
-        return None  # torch reports it
-    operation = Convolution(stride, _per_dim(padding, dims), dilation, False, [0] * dims, groups)
-    return _batched(operation, dims, input, weight, bias)
-
-
-def _transposed(
-    dims: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Use:
-    stride, padding, dilation, extra = (_per_dim(x, dims) for x in (stride, padding, dilation, output_padding))
-    return _batched(Convolution(stride, padding, dilation, True, extra, groups), dims, input, weight, bias)
-
-
-def _per_dim(option: int | Sequence[int], dims: int) -> list[int]:
-    values = list(option) if isinstance(option, Sequence) else [option]
-    return values * dims if len(values) == 1 else values
-
-
-def _batched(operation: Operation, dims: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> Use:
-    unbatched = input.dim() == dims + 1
-    return Use(operation, input.unsqueeze(0) if unbatched else input, weight, bias, unbatched)
-
-
-def _embedding(
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Use | None:
-    return Use(Embedding(padding_idx, scale_grad_by_freq), input, weight, None) if max_norm is None else None
-
-
-# By torch function: read its arguments, or give None for a form that is not handled.
-PARSERS: dict[Any, Callable[..., Use | None]] = {
-    F.linear: _linear,
-    F.conv1d: partial(_convolution, 1),
-    F.conv2d: partial(_convolution, 2),
-    F.conv3d: partial(_convolution, 3),
-    F.conv_transpose1d: partial(_transposed, 1),
-    F.conv_transpose2d: partial(_transposed, 2),
-    F.conv_transpose3d: partial(_transposed, 3),
-    F.embedding: _embedding,
-}
+    def corrected(self, output: Tensor, input: Tensor, weight: Tensor, region: Region, change: Tensor) -> Tensor:
+        places, last = self._places(input, weight, region)
+        rows = listed(region.rows, weight, 0)[:, None] if isinstance(region, Block) else region.coordinates[0]
+        if self.padding_idx is not None:
+            change = torch.where(rows == self.padding_idx % weight.shape[0], change.detach(), change)
+        if isinstance(region, Block):
+            table, columns = F.pad(change, (0, 0, 0, 1)), region.columns
+        else:
+            empty = torch.zeros(last + 1, weight.shape[1], dtype=change.dtype, device=change.device)
+            table, columns = empty.index_put((places[rows], region.coordinates[1]), change, accumulate=True), ALL
+        part = F.embedding(places[input], table, scale_grad_by_freq=self.scale_grad_by_freq)
+        return _add(output, output.dim() - 1, columns, part)

@@ -22,7 +22,8 @@ from .._slices.pieces import Piece
 from .._stored.names import stored
 from .._torch.ddp import keep_hidden_parameters_from_ddp
 from .._torch.modules import attribute_at, place_of
-from .._torch.transforms import beyond_reverse_mode, traced, version
+from .._torch.transforms import beyond_reverse_mode, never_compiled, set_compiler, traced, transformed, version
+from .duplicates import watch_optimizers
 from .forms import Form, Forms
 from .gather import gather
 from .grad_mask import GradMask
@@ -75,6 +76,7 @@ class Core:
     def _move_in(self) -> None:
         keep_hidden_parameters_from_ddp()
         watch_ddp(self)
+        watch_optimizers()
         self.host = Host(self.storage, self.module)
 
     def hand_back(self) -> None:
@@ -139,7 +141,7 @@ class Core:
         self.sync()
         if split is None:
             return storage.vector if self.requests["broadcast"] else self.registry["flat_param"]
-        return split.assemble(self.registry) if self._assembles(split) else storage.whole()
+        return split.assemble(self.registry) if traced() or self._assembles(split) else storage.whole()
 
     def sync(self) -> None:
         if not is_dynamo_compiling():
@@ -149,7 +151,7 @@ class Core:
             torch.compiler.disable(self.storage.sync)()
 
     def _assembles(self, split: Split) -> bool:
-        return traced() or beyond_reverse_mode() or split.is_substituted(self.registry)
+        return transformed() or beyond_reverse_mode() or split.is_substituted(self.registry)
 
     def in_turn(self, function: Callable[..., Any], *args: Any) -> None:
         def run(changes: Changes) -> None:
@@ -167,11 +169,20 @@ class Core:
 
     def run(self, default: Request, owner: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run ``owner`` with the weights that a caller has asked for, or else as ``default`` says."""
-        if is_dynamo_compiling() and self.overlays:
-            return torch.compiler.disable(self.run)(default, owner, args, kwargs)  # the compiler would drop the rules
-        return undoing(self._run, default, owner, args, kwargs)
+        if is_dynamo_compiling():
+            if self.overlays:  # the compiler would drop the rules
+                return torch.compiler.disable(self.run)(default, owner, args, kwargs)
+            return undoing(self._run, default, owner, args, kwargs, None)
+        # After a graph break the compiler would take on each function below by itself, and so skip half the set-up.
+        compiler = set_compiler(None)
+        try:
+            return undoing(self._run, default, owner, args, kwargs, compiler)
+        finally:
+            set_compiler(compiler)
 
-    def _run(self, changes: Changes, default: Request, owner: nn.Module, args: Any, kwargs: Any) -> Any:
+    run = never_compiled(run, nor_callees=False)
+
+    def _run(self, changes: Changes, default: Request, owner: nn.Module, args: Any, kwargs: Any, compiler: Any) -> Any:
         self.turn.take(changes)
         request = self.requests["claimed"] or self.requests["pending"]
         if request is None:
@@ -183,10 +194,19 @@ class Core:
                 request = request._replace(vector=self.registry["flat_param"], buffers=buffers)
         call = self.bind(changes, request, (args, kwargs))
 
+        if (method := request.method or default.method) is not None:
+            function = attribute_at(owner, method)
+        else:
+            function = owner if owner is self.module else partial(nn.Module.__call__, owner)
+
         def forward() -> Any:
-            if request.method is not None:
-                return attribute_at(owner, request.method)(*args, **kwargs)
-            return owner(*args, **kwargs) if owner is self.module else nn.Module.__call__(owner, *args, **kwargs)
+            if compiler is None or self.overlays or call.routes:
+                return function(*args, **kwargs)
+            try:
+                set_compiler(compiler)
+                return function(*args, **kwargs)
+            finally:
+                set_compiler(None)
 
         if is_dynamo_compiling():
             return call.run(forward)
@@ -233,10 +253,13 @@ class Core:
             weights = storage.forms.weights(vector)
         lend_attributes(storage, weights)
         slots = Slots(self.module) if is_dynamo_compiling() or self.replica_scope else host.slots
+        for path in host.paths if self.replica_scope else ():
+            slots.include(path)
         call = Call(storage.key, slots, self.turn, host.paths, weights, vector)
         call.routes = routes
         if tracked:
-            host.leftovers.track(changes, vector, call.restored)
+            recording = torch.is_grad_enabled() and (storage.vector if vector is None else vector).requires_grad
+            host.leftovers.track(changes, vector, call.restored, recording)
         elif vector is not None:
             changes.set(empty_memos(slots.layers.values()))
         call.use_buffers(request.buffers, pure=request.pure, constants=constants, inputs=inputs)
@@ -255,6 +278,11 @@ class Core:
 
     def replica(self, changes: Changes, children: dict[str, Any], registry: dict[str, Any]) -> "Core":
         self.check_usable("run")
+        if self.storage.slices:
+            raise RuntimeError(
+                "DataParallel cannot run a model that was flattened after fp.split. Use DistributedDataParallel, or "
+                "flatten first and call net.split(...)."
+            )
         self.turn.take(changes)  # a request that is still there is this thread's
         if not (self.replica_scope or self.running()):
             self.host.check(self.module)

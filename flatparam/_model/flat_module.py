@@ -28,7 +28,7 @@ class FlatModule(Shell):
     """
 
     # None until there is a module: a subclass of compat.ReparamModule builds its layers first.
-    _core: Core | None = None
+    _flat_core: Core | None = None
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class FlatModule(Shell):
         parameters = {name: p for name, p in module.named_parameters() if self._takes(p)}
         check_parameters(module, parameters)
         child_slots(self)["module"], self.training = module, module.training
-        self._core = core = Core(child_slots(self), parameter_slots(self))
+        self._flat_core = core = Core(child_slots(self), parameter_slots(self))
         core.take_over(parameters)
 
     @staticmethod
@@ -67,9 +67,9 @@ class FlatModule(Shell):
         return core_of(self).module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return undoing(self._claiming, args, kwargs)
+        return undoing(self.__claiming, args, kwargs)
 
-    def _claiming(self, changes: Changes, args: Any, kwargs: Any) -> Any:
+    def __claiming(self, changes: Changes, args: Any, kwargs: Any) -> Any:
         core_of(self).claim(changes)
         return nn.Module.__call__(self, *args, **kwargs)
 
@@ -127,35 +127,41 @@ class FlatModule(Shell):
         return core.module
 
     def extra_repr(self) -> str:
-        if self._core is None:
+        if self._flat_core is None:
             return ""
         storage = core_of(self).storage
         split = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
         return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{split}"
 
     def _walking(self) -> None:
-        if self._core is not None:
+        if self._flat_core is not None:
             core_of(self).sync()
 
     def _settle(self, changes: Changes) -> None:
-        if self._core is not None:
+        if self._flat_core is not None:
             core_of(self).settle(changes)
 
     def _manages(self, key: str) -> bool:
-        if self._core is None or (storage := core_of(self).storage).released:
+        if self._flat_core is None or (storage := core_of(self).storage).released:
             return False
         return key == "flat_param" or (storage.split is not None and key in storage.split.pieces)
 
     def _prepare_replica(self, replica: Self) -> None:
-        replica._core = undoing(core_of(self).replica, child_slots(replica), parameter_slots(replica))
+        replica._flat_core = undoing(core_of(self).replica, child_slots(replica), parameter_slots(replica))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "accepts_loss_kwargs" and type(self).forward.__module__.startswith("flatparam."):
+            raise TypeError(  # only Trainer asks for it
+                "transformers.Trainer chooses the loss's scale and labels by the model's class and signature, which a "
+                "FlatModule hides. Give it the ordinary model, and choose what trains with fp.split(model, ...)."
+            )
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._core is None or name.startswith("_"):
+        if not self._manages(name):
             super().__setattr__(name, value)
-        elif isinstance(value, Tensor) and core_of(self).replica_scope:
+        elif core_of(self).replica_scope:
             parameter_slots(self)[name] = value  # DataParallel is filling in a replica's parameters
-        elif not self._manages(name):
-            super().__setattr__(name, value)
         # The same object comes back after -=.
         elif value is not (
             core_of(self).storage.vector if name == "flat_param" else getattr(self, name)
@@ -167,23 +173,23 @@ class FlatModule(Shell):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_core": self._core} | super().__getstate__()  # first, so that the weights are stored once
+        return {"_flat_core": self._flat_core} | super().__getstate__()  # first, so that the weights are stored once
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         super().__setstate__(state)
-        if "_core" not in state:
-            self._core = Core.waiting_for(partial(format_1.upgrade, self))
+        if "_flat_core" not in state:
+            self._flat_core = Core.waiting_for(partial(format_1.upgrade, self))
         if is_whole(self):  # it is not if pickling began at a layer that refers to this object
             core_of(self)
 
 
 def core_of(net: FlatModule) -> Core:
-    if net._core is None:
+    if net._flat_core is None:
         raise RuntimeError(
             f"{type(net).__name__} has no vector yet: it is made when __init__ returns. Until then, use the layers' "
             "own parameters."
         )
-    return net._core.opened()
+    return net._flat_core.opened()
 
 
 def flatten(module: nn.Module) -> FlatModule:

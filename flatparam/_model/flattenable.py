@@ -13,6 +13,7 @@ from .._torch.engine import has_hooks
 from .._torch.modules import INTERNALS, join, parameter_slots
 from .._torch.overrides import is_hiding
 from .._torch.shell import Shell
+from .._torch.transforms import tensors_in
 from .weight import Weight
 
 _FREEZE = "or freeze it with requires_grad_(False) so that it stays out of the vector"
@@ -75,10 +76,12 @@ def check_parameters(module: nn.Module, parameters: Mapping[str, Tensor]) -> Non
 def _check_memory(module: nn.Module, names: Mapping[int, str]) -> None:
     """Distinct tensors over the same memory move together, and would stop doing so."""
     plain = [
-        (join(path, key), value)
+        (join(path, key), tensor)
         for path, owner in module.named_modules()
         for key, value in vars(owner).items()
-        if type(value) is Tensor and key not in computed_weights(owner)
+        if key not in INTERNALS and key not in computed_weights(owner)
+        for tensor in tensors_in(value)
+        if type(tensor) is Tensor
     ]
     spans = sorted(
         (t.data_ptr(), t.data_ptr() + _extent(t), name, id(t) in names)

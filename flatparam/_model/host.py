@@ -13,6 +13,7 @@ from .._call.leftovers import Leftovers
 from .._call.slots import Slots
 from .._changes import assign
 from .._layers import weight_norm
+from .._slices.sliced import Sliced, slices_of
 from .._torch import overrides
 from .._torch.caches import refresh_recurrent_weights
 from .._torch.modules import census, join, parameter_slots
@@ -66,6 +67,7 @@ class Host:
         storage.places = {name: [] for name in storage.weights}
         for path, name in paths.items():
             storage.places[name].append(self.slots.places[path])
+        storage.slices = [slices_of(p) for p in slots.module.parameters() if type(p) is Sliced]
         self._registries, self._keys = zip(*(self.slots.places[path] for path in paths), strict=True)
         self.leftovers.watch(list(slots.layers.values()))
         self._attributes = [vars(layer) for layer in slots.layers.values()]
@@ -74,7 +76,7 @@ class Host:
     def keeping_edits(self, call: Call, forward: Callable[[], Any]) -> Any:
         """Run ``forward`` in a ``call`` with the model's own weights, and keep what it does to them."""
         lent: list[Any] = list(map(dict.get, self._registries, self._keys))
-        addresses, counts = list(map(Tensor.data_ptr, lent)), list(map(len, map(vars, lent)))
+        addresses = list(map(Tensor.data_ptr, lent))
         output = forward()
         if not all(map(is_, map(dict.get, self._registries, self._keys), lent)):
             slots = zip(self.paths, self._registries, self._keys, lent, strict=True)
@@ -85,16 +87,17 @@ class Host:
             )
         storage = self._storage
         copied = storage.forms.copied(storage.vector)
-        if copied or any(counts) or any(map(vars, lent)) or list(map(Tensor.data_ptr, lent)) != addresses:
+        if copied or any(map(vars, lent)) or list(map(Tensor.data_ptr, lent)) != addresses:
             for name, tensor, address in zip(self.paths.values(), lent, addresses, strict=True):
                 if tensor is call.weights[name]:
                     _keep(storage, name, tensor, tensor.data_ptr() != address, name in copied)
-            storage.sync()
+            storage.sync(invalidate=False)
         return output
 
 
 def _keep(storage: Storage, name: str, tensor: Tensor, assigned: bool, copied: bool) -> None:
-    storage.attributes[name].update(vars(tensor))
+    for key, value in attributes(tensor).items():
+        setattr(storage.weights[name], key, value)
     if assigned:
         storage.assign(name, tensor.data)
     elif copied:  # a write through .data leaves no trace, and only the entries that it changed may lose precision
@@ -104,12 +107,11 @@ def _keep(storage: Storage, name: str, tensor: Tensor, assigned: bool, copied: b
 
 def lend_attributes(storage: Storage, weights: dict[str, Tensor]) -> None:
     """Give the tensors of a call what the user has set on the weights that they stand for."""
-    for name, everything in storage.attributes.items():
-        if len(everything) > 1 and (own := attributes(everything)):
-            if is_dynamo_compiling():  # it follows attributes only on the result of an operation of its own
-                weights[name] = weights[name].view_as(weights[name])
-            for key, value in own.items():
-                setattr(weights[name], key, value)
+    for name, own in storage.attributes.items():
+        if is_dynamo_compiling():  # it follows attributes only on the result of an operation of its own
+            weights[name] = weights[name].view_as(weights[name])
+        for key, value in own.items():
+            setattr(weights[name], key, value)
 
 
 def hand_back(storage: Storage, module: nn.Module) -> None:

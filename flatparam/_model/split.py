@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._layers.intercept import Route
-from .._slices.gradients import Attach, Part, attach
+from .._layers.regions import region_of
+from .._slices.gradients import Attach, SliceRoute
 from .._slices.layout import Layout, start_of
-from .._slices.leaves import Leaves, untouched
+from .._slices.leaves import Leaves, newest
 from .._slices.pieces import Piece
 from .forms import Forms
 
@@ -30,6 +32,11 @@ class Split:
         starts = {key: piece.where.start for key, piece in pieces.items() if isinstance(piece.where, slice)}
         self._in_order = sorted(starts, key=starts.__getitem__)
         self.parameters: dict[str, Any] = {}
+        self.regions = {
+            key: region_of(pieces[key].relative_to(start_of(layout, name)).where, layout.shapes[name])
+            for name, keys in self.keys.items()
+            for key in keys
+        }
 
     @classmethod
     def of(cls, vector: Tensor, layout: Layout, selected: Sequence[Piece]) -> "Split":
@@ -43,11 +50,12 @@ class Split:
         """Give the parameters the values of ``vector``, and their places in it."""
         # The gaps keep the vector's storage, so that a pickle does not hold them a second time.
         self.leaves = Leaves(vector, self.pieces, self.parameters, anchor, self.leaf_keys)
-        self._parts = {
-            key: Part.of(self.pieces[key].relative_to(start_of(self._layout, name)), self._layout.shapes[name], vector)
-            for name, keys in self.keys.items()
-            for key in keys
-        }
+        self._regions = {key: region.to(vector.device) for key, region in self.regions.items()}
+
+    def is_whole(self, name: str) -> bool:
+        """Whether the weight's one leaf is all of it, in its own shape and order."""
+        piece = self.pieces[self.keys[name][0]]
+        return piece.shape == self._layout.shapes[name] and isinstance(piece.where, slice)
 
     def training(self, keys: Collection[str]) -> list[str]:
         return [key for key in keys if self.parameters[key].requires_grad]
@@ -59,17 +67,27 @@ class Split:
         return Attach.apply(vector, [self.leaves.pieces[key] for key in keys], *map(self.parameters.get, keys))
 
     def weights(self, vector: Tensor, forms: Forms) -> tuple[dict[str, Tensor], dict[str, Route]]:
-        """Each weight as a function of its own leaves, and the routes of those that train by rows."""
-        weights, routes, copied = self._layout.unpack(vector.detach()), {}, forms.copied(vector)
-        training = {name: keys for name, all_keys in self.keys.items() if (keys := self.training(all_keys))}
-        for name, keys in training.items():
-            parts, leaves = [self._parts[key] for key in keys], [self.parameters[key] for key in keys]
-            give = forms.by_name[name].copy_of if name in copied else _as_it_is
-            weights[name], route = attach(weights[name], parts, leaves, give)
-            if route is not None:
+        """Each weight as a function of its own leaves, and the routes of those that train in part."""
+        weights, copied, holds = forms.weights(vector.detach()), forms.copied(vector), not is_dynamo_compiling()
+        routes: dict[str, Route] = {}
+        for name, all_keys in self.keys.items():
+            if not (keys := self.training(all_keys) if holds else all_keys):
+                continue
+            leaves = [self.parameters[key] if holds else self._unmerged(key, vector) for key in keys]
+            if self.is_whole(name):
+                # Its gradient is then ready as early as the plain model's.
+                weights[name] = forms.by_name[name].copy_of(leaves[0]) if name in copied else leaves[0]
+                continue
+            route = SliceRoute(weights[name], [self._regions[key] for key in keys], leaves, holds=holds)
+            weights[name] = route.tensor = route.whole()
+            if route.tensor.dim() > 1:
                 routes[name] = route
-        weights.update({name: forms.by_name[name].copy_of(weights[name]) for name in copied if name not in training})
         return weights, routes
+
+    def _unmerged(self, key: str, vector: Tensor) -> Tensor:
+        """A leaf as merging would leave it, for the compiler, which cannot merge."""
+        leaf, shared = self.parameters[key], self.leaves.shared.get(key)
+        return leaf if shared is None else newest(self.leaves.pieces[key].read(vector.detach()), leaf, shared)
 
     def is_substituted(self, registered: Mapping[str, Any]) -> bool:
         """Whether other tensors stand in for the parameters, as in a replica or in ``functional_call``."""
@@ -78,11 +96,10 @@ class Split:
     def assemble(self, registered: Mapping[str, Any]) -> Tensor:
         """A new vector from the ``registered`` parameters, for where the memory cannot stand for them."""
         vector = torch.cat([registered[key].reshape(-1) for key in self._in_order])
-        for key, shared in self.leaves.shared.items():
+        for key in self.leaves.shared:
             piece, leaf = self.leaves.pieces[key].to(vector.device), registered[key]
-            if leaf is self.parameters[key]:  # the compiler cannot merge beforehand
-                current = piece.read(vector).detach()
-                leaf = torch.where(untouched(current, shared), leaf, current + (leaf - leaf.detach()))
+            if is_dynamo_compiling() and leaf is self.parameters[key]:
+                leaf = self._unmerged(key, vector)
             vector = vector.index_put((piece.where,), leaf.reshape(-1))  # type: ignore[arg-type]
         return vector
 
@@ -91,10 +108,6 @@ class Split:
         for key in self.leaf_keys:
             leaf = self.parameters[key].requires_grad_(False)
             leaf.data, leaf.grad = leaf.data.clone(), None
-
-
-def _as_it_is(weight: Tensor) -> Tensor:
-    return weight
 
 
 def _gaps(pieces: Sequence[Piece], numel: int) -> list[Piece]:

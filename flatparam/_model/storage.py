@@ -14,17 +14,17 @@ from torch.compiler import is_dynamo_compiling
 from .._call.leftovers import take_back
 from .._changes import Changes, completing
 from .._messages import describe
+from .._slices import stepping
 from .._slices.layout import Layout, start_of, whole
 from .._slices.leaves import Leaves
 from .._torch.memory import anchor, carve, has_views
 from .._torch.modules import with_values
 from .._torch.overrides import hidden_in
 from .._torch.transforms import untransformed, version
-from . import stepping
 from .forms import Forms
 from .grad_mask import GradMask
 from .split import Split
-from .weight import adopt, owner_of, release
+from .weight import adopt, attributes, owner_of, release
 
 
 class Storage:
@@ -44,8 +44,10 @@ class Storage:
         # The FlatModule's parameters and, by name, the slots that hold each weight.
         self._registry = registry
         self.places: dict[str, list[tuple[dict[str, Any], str]]] = {}
-        # By name: each weight's ``vars``, which the compiler can read without taking the weight for an input.
-        self.attributes: dict[str, dict[str, Any]] = {}
+        # What the user has set on weights, where the compiler can read it without taking them for inputs.
+        self.attributes = {name: own for name, weight in weights.items() if (own := attributes(weight))}
+        # If the module was split before it was flattened: the slices, whose leaves are among the weights.
+        self.slices: list[stepping.Owner] = []
         # Whether a weight has been assigned since the last sync. Compiled code can test nothing else.
         self.behind = False
         self._handed_out: Tensor | None = None
@@ -68,8 +70,13 @@ class Storage:
         if self.grad_mask is not None:
             self.grad_mask.attach(vector)
         self._registry.update({"flat_param": vector} if self.split is None else self.split.parameters)
-        stepping.follow(self, [vector, *(self.split.parameters.values() if self.split else ())])
+        self._follow_optimizers()
         self._handed_out, self._version, self._address = None, version(vector), vector.data_ptr()
+
+    def _follow_optimizers(self) -> None:
+        stepping.follow(
+            self, [self.vector, *self.weights.values(), *(self.split.parameters.values() if self.split else ())]
+        )
 
     def _show(self, name: str) -> None:
         old = self.weights[name]
@@ -77,17 +84,21 @@ class Storage:
         for registry, key in () if new is old else self.places.get(name, ()):
             if registry.get(key) is old:
                 registry[key] = new
-        self.weights[name], self.attributes[name] = new, vars(new)
+        self.weights[name] = new
 
-    def sync(self) -> None:
+    def sync(self, *, invalidate: bool = True) -> None:
+        """Graphs that have saved values which an assignment overwrites raise afterwards, if ``invalidate``."""
         if not (is_dynamo_compiling() or self.released or self.vector.is_meta):
             self._follow_vector()
             owners = [self._aliases] if self.split is None else [self._aliases, self.split.leaves]
             if moved := [(leaves, key) for leaves in owners for key in leaves.moved()]:
                 _in_the_open(self._fetch, moved)
+                increment_version([self.vector] * invalidate)
             self.behind = False
             if self.split is not None:
                 self._merge(self.split.leaves.shared)
+            for slices in self.slices:
+                _in_the_open(slices.sync)
 
     def _follow_vector(self) -> None:
         if self._handed_out is not None and self._handed_out.data_ptr() != self._address:
@@ -117,11 +128,11 @@ class Storage:
                     f"a leaf of {piece.name!r} was given {describe(found)}, but must have shape {tuple(piece.shape)}. "
                     "Its earlier values are back. Select other entries with net.split(...)."
                 )
-        if not any(leaves.is_seen(key) for leaves, key in moved):
+        if all(leaves.vacate(key) for leaves, key in moved):
             for leaves, key in moved:
                 completing(partial(self._fetch_in_place, leaves, key))
             return
-        # Someone has kept the old values, as in a backup of ``p.data``. So the vector moves, and they stay.
+        # Old values may have been kept, as in a backup of ``p.data``, and cannot leave. So the vector does.
         if self.split is not None:
             self._merge(self.split.leaves.shared)
         values = self._memory.clone()
@@ -164,9 +175,9 @@ class Storage:
             if split is not None:
                 split.link(self.vector, self._anchor)
                 self.vector.grad = self._registry["flat_param"] = None
-                stepping.follow(self, split.parameters.values())
             self._registry.update({"flat_param": self.vector} if split is None else split.parameters)
             self._handed_out = None
+            self._follow_optimizers()
 
         if old is not None and split is not None:
             split.was_trainable = old.was_trainable
@@ -213,17 +224,30 @@ class Storage:
         return [self.split.parameters[key] for key in self.split.training(self.split.keys.get(name, ()))]
 
     def gradient(self, name: str) -> Tensor | None:
+        if self.split is not None:
+            return None if (leaf := self._only_leaf(name)) is None else leaf.grad
         return None if self.vector.grad is None else self._aliases.pieces[name].read(self.vector.grad)
+
+    def _only_leaf(self, name: str, *, needed: bool = False) -> Tensor | None:
+        assert self.split is not None
+        keys = self.split.keys.get(name, [])
+        if keys and self.split.is_whole(name):
+            return self.split.parameters[keys[0]]
+        if needed or any(self.split.parameters[key].grad is not None for key in keys):
+            raise RuntimeError(
+                f"{name!r} has no grad of its own, because the model is split and its leaves get the gradients. Give "
+                "net.parameters() to the optimizer, to zero_grad and to clipping."
+            )
+        return None
 
     def set_gradient(self, name: str, gradient: Tensor | None) -> None:
         vector, piece = self.vector, self._aliases.pieces[name]
-        if gradient is None and vector.grad is None:
+        if gradient is not None and gradient.shape != piece.shape:
+            raise ValueError(f"the grad of {name!r} must have shape {tuple(piece.shape)}, got {describe(gradient)}.")
+        if self.split is not None and (leaf := self._only_leaf(name, needed=gradient is not None)) is not None:
+            leaf.grad = gradient
+        if self.split is not None or (gradient is None and vector.grad is None):
             return
-        if gradient is not None and (self.split is not None or gradient.shape != piece.shape):
-            raise ValueError(
-                f"the grad of {name!r} must have shape {tuple(piece.shape)}, got {describe(gradient)}; and while the "
-                "model is split, only its leaves have one."
-            )
         if vector.grad is None:
             vector.grad = torch.zeros_like(vector)
         elif gradient is not None and gradient.is_set_to(piece.read(vector.grad)):  # as after -=

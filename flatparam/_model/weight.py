@@ -5,6 +5,7 @@ reading it, writing it and its ``grad`` all go to the vector. What cannot go the
 """
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,20 +17,18 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from .._call.call import bypasses_call
-from .._layers.intercept import operation_name, uses_values
-from .._layers.operations import PARSERS
+from .._layers.intercept import is_about_the_object, operation_name, replaced, uses_values
+from .._layers.parsers import PARSERS
 from .._layers.refusal import refuse_backward
 from .._stored.names import reduced, stored
 from .._torch.engine import remove_hooks
 from .._torch.memory import can_hold
 from .._torch.modes import no_subclasses, no_torch_function
 from .._torch.overrides import Hidden
-from .._torch.transforms import compiling
+from .._torch.transforms import compiling, for_real
 from .forms import Forms
 
 _LINK = "_flatparam_link"
-_ABOUT_THE_OBJECT = {"__get__", "__set__", "size", "dim", "numel", "stride", "is_floating_point"}
-_PROPERTIES_OF_THE_VALUES = {"T", "mT", "H", "mH", "real", "imag", "_version"}
 
 
 class Owner(Protocol):
@@ -37,8 +36,8 @@ class Owner(Protocol):
 
     key: object
     forms: Forms
+    attributes: dict[str, dict[str, Any]]
 
-    def sync(self) -> None: ...
     def current(self, name: str) -> Tensor: ...
     def assign(self, name: str, values: Tensor) -> None: ...
     def sources(self, name: str) -> list[Tensor]: ...
@@ -55,15 +54,13 @@ class _Link(NamedTuple):
 class Weight(Hidden):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operation = "" if compiling() else operation_name(func)
-        if not operation or (
-            getattr(func, "__name__", "") in _ABOUT_THE_OBJECT and operation not in _PROPERTIES_OF_THE_VALUES
-        ):
+        if compiling() or is_about_the_object(func):
             with no_subclasses():
                 return func(*args, **(kwargs or {}))
         used: list[tuple[Weight, Tensor]] = []
-        args = _replaced(args, used)
-        kwargs = {key: _replaced(value, used) for key, value in (kwargs or {}).items()}
+        operation, replace = operation_name(func), partial(_stand_in, used)
+        args = replaced(args, Weight, replace)
+        kwargs = {key: replaced(value, Weight, replace) for key, value in (kwargs or {}).items()}
         for weight, _ in used:
             _check_operation(weight, func)
         with nullcontext() if used else no_subclasses():  # a weight in a container of another kind stays as it is
@@ -94,8 +91,9 @@ class Weight(Hidden):
     @property
     def grad(self) -> Tensor | None:
         name, owner = owner_of(self)
-        gradient = owner.gradient(name)
-        return None if gradient is None else gradient.as_subclass(_Gradient)
+        with for_real():
+            gradient = owner.gradient(name)
+            return None if gradient is None else gradient.as_subclass(_Gradient)
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
@@ -114,6 +112,16 @@ class Weight(Hidden):
                 f"{owner_of(self)[0]!r} is part of net.flat_param and cannot be frozen or unfrozen on its own. "
                 "Freeze it before flatten, or choose what trains with net.split(...)."
             )
+
+    _grad = grad
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        super().__setattr__(key, value)
+        _note_attributes(self)
+
+    def __delattr__(self, key: str) -> None:
+        super().__delattr__(key)
+        _note_attributes(self)
 
     def requires_grad_(self, mode: bool = True) -> Self:
         self.requires_grad = mode
@@ -137,7 +145,7 @@ class Weight(Hidden):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         name, owner = owner_of(self)
-        return reduced("weight", *owner.for_pickle(name), self.shape, attributes(vars(self)))
+        return reduced("weight", *owner.for_pickle(name), self.shape, attributes(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         rebuild, args = self.__reduce_ex__(None)
@@ -171,7 +179,7 @@ def adopt(parameter: Tensor, name: str, owner: Owner, values: Tensor) -> Weight:
     with no_subclasses():
         if not can_hold(parameter, values):
             old, parameter = parameter, nn.Parameter(values)
-            vars(parameter).update(attributes(vars(old)))
+            vars(parameter).update(attributes(old))
             release(old)
         Tensor.data.__set__(parameter, values)  # type: ignore[attr-defined]
     if not isinstance(parameter, Weight):
@@ -190,8 +198,15 @@ def release(parameter: Tensor) -> None:
     remove_hooks(parameter)
 
 
-def _orphan(weight: Callable[[], Tensor | None], _: Any) -> None:
-    if (survivor := weight()) is not None:
+def _note_attributes(weight: Tensor) -> None:
+    if type(weight) is Weight:
+        name, owner = owner_of(weight)
+        if (own := attributes(weight)) or name in owner.attributes:
+            owner.attributes[name] = own
+
+
+def _orphan(weight: Callable[[], Tensor | None], _: Any, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    if (survivor := weight()) is not None and not exiting():
         release(survivor)
 
 
@@ -200,22 +215,18 @@ def owner_of(weight: Tensor) -> tuple[str, Owner]:
     return name, owner()
 
 
-def attributes(everything: dict[str, Any]) -> dict[str, Any]:
-    """What the user has set on a weight, among its ``vars``."""
-    return {key: value for key, value in everything.items() if not key.startswith((_LINK, "_dynamo"))}
+def attributes(weight: Tensor) -> dict[str, Any]:
+    """What the user has set on ``weight``."""
+    return {key: value for key, value in vars(weight).items() if not key.startswith((_LINK, "_dynamo"))}
 
 
-def _replaced(value: Any, used: list[tuple[Weight, Tensor]]) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)([_replaced(item, used) for item in value])
-    if not isinstance(value, Weight):
-        return value
-    name, owner = owner_of(value)
+def _stand_in(used: list[tuple[Weight, Tensor]], weight: Weight) -> Tensor:
+    name, owner = owner_of(weight)
     stand_in = owner.current(name).detach()
     if torch.is_grad_enabled() and (sources := owner.sources(name)):
         # On the way to the vector, so that autograd.grad meets it too.
         stand_in = refuse_backward(stand_in, _lost(name), *sources)
-    used.append((value, stand_in))
+    used.append((weight, stand_in))
     return stand_in
 
 

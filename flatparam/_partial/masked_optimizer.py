@@ -15,7 +15,7 @@ from .._model.flat_module import FlatModule, core_of
 from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
-from .._torch.optimizers import ScalerAwareOptimizer, allowing_new_tensors, load_exactly, with_groups
+from .._torch.optimizers import ScalerAwareOptimizer, allowing_new_tensors, inner_step, load_exactly, with_groups
 from . import storage
 from .cohorts import Cohort, carry
 
@@ -165,7 +165,7 @@ class MaskedOptimizer(ScalerAwareOptimizer):
             return loss
 
         with allowing_new_tensors(self._inner):
-            loss = self._inner.step() if closure is None else self._inner.step(evaluate)
+            loss = inner_step(self._inner) if closure is None else inner_step(self._inner, evaluate)
         self._scatter()
         for group, own in zip(self._inner.param_groups, self.param_groups, strict=True):
             own.update(_options(group))  # some optimizers keep state among their options
@@ -174,6 +174,8 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         return loss
 
     def _share_with_inner(self) -> None:
+        if not self.state.get(self._vector, True):  # reading opt.state[flat_param] makes an empty entry
+            del self.state[self._vector]
         self._inner.state = self.state
         for group, own in zip(self._inner.param_groups, self.param_groups, strict=True):
             group.update(_options(own))

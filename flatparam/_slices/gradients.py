@@ -1,47 +1,75 @@
 """How gradients get from a weight to the leaves that hold parts of it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._layers.intercept import Route, like_input
-from .._layers.operations import Rows, Use
-from .pieces import Piece
+from .._layers.intercept import like_input
+from .._layers.parsers import Use
+from .._layers.regions import Region
+from .._torch.transforms import beyond_reverse_mode, transformed
 
 
-class Part(NamedTuple):
-    """Where a leaf lies within its weight."""
+class SliceRoute:
+    """A weight of which only some ``regions`` train. Its layers compute the gradient of those alone.
 
-    piece: Piece
-    rows: Rows | None  # if it is made of whole rows
+    If the weight ``holds`` the leaves' values already, it is used as it is. Otherwise, and under transforms and the
+    compiler, the difference is added to each layer's output.
+    """
 
-    @classmethod
-    def of(cls, piece: Piece, shape: torch.Size, like: Tensor) -> "Part":
-        """For a weight of this ``shape``, with the dtype and device of ``like``."""
-        by_rows = len(shape) > 1 and not like.is_complex() and not like.is_meta
-        piece = piece.to(like.device)
-        return cls(piece, piece.rows(shape[1:].numel()) if by_rows else None)
+    is_shortcut = True
+    tensor: Tensor  # set by whoever puts ``whole()`` into a slot
 
+    def __init__(self, weight: Tensor, regions: Sequence[Region], leaves: Sequence[Tensor], *, holds: bool) -> None:
+        self._weight, self._regions, self._leaves, self._holds = weight, regions, leaves, holds
 
-def attach(
-    weight: Tensor, parts: Sequence[Part], leaves: Sequence[Tensor], give: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, Route | None]:
-    """``give(weight)`` as a function of its ``leaves``, and the route that skips the rest of its gradient, if any."""
-    if leaves[0].shape == weight.shape and isinstance(parts[0].piece.where, slice):
-        return give(leaves[0]), None  # its gradient is then ready as early as the plain model's
-    weight = give(Attach.apply(weight, [part.piece for part in parts], *leaves))
-    rows = [part.rows for part in parts if part.rows is not None]
-    return weight, RowRoute(weight, rows, leaves) if len(rows) == len(parts) else None
+    def whole(self) -> Tensor:
+        """The weight as a function of the leaves. Exact for any use, at the cost of its whole gradient."""
+        if self._holds:
+            return Attach.apply(self._weight, self._regions, *self._leaves)
+        weight = self._weight
+        for region, leaf in zip(self._regions, self._leaves, strict=True):
+            weight = region.put(weight, leaf.reshape(region.shape).to(weight.dtype))
+        return weight
+
+    def apply(self, use: Use) -> Tensor:
+        operation, input, regions = use.operation, use.input, self._regions
+        real = not self._weight.is_complex()
+        if real and not self._holds and all(operation.corrects(region) for region in regions):
+            return self._corrected(use)
+        plain = not self._holds and (transformed() or beyond_reverse_mode())
+        if plain or not (real and all(operation.isolates(region) for region in regions)):
+            return operation.forward(input, like_input(self.whole(), input), use.bias)
+        weight = like_input(self._weight if self._holds else self.whole().detach(), input)
+        parts = [operation.needed(input, region) for region in regions]
+        # A view would keep all of the input alive.
+        needed = [None if part is input else part.contiguous() for part in parts]
+        return _SliceGradients.apply(operation, regions, input, weight, use.bias, *needed, *self._leaves)
+
+    def _corrected(self, use: Use) -> Tensor:
+        weight = like_input(self._weight, use.input)
+        output = use.operation.forward(use.input, weight, use.bias)
+        for region, leaf in zip(self._regions, self._leaves, strict=True):
+            change = leaf.reshape(region.shape).to(self._weight.dtype).to(weight.dtype) - region.read(weight)
+            output = use.operation.corrected(output, use.input, weight, region, change)
+        return output
+
+    def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+        if func is torch.autograd.grad:  # whole() covers every other use
+            raise RuntimeError(
+                "the model differentiates by a weight of which only a slice trains, and the rest of its gradient is "
+                "skipped. Select that weight whole, or use net.mask_grad or MaskedOptimizer in place of split."
+            )
 
 
 class Attach(torch.autograd.Function):
-    """``whole``, uncopied, as a function of ``leaves``, whose values it already holds. Exact for any use."""
+    """``whole``, uncopied, as a function of ``leaves``, whose values it already holds at ``places``."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, pieces: Sequence[Piece], *leaves: Tensor) -> Tensor:
-        ctx.pieces = pieces
+    def forward(ctx: Any, whole: Tensor, places: Sequence[Any], *leaves: Tensor) -> Tensor:
+        ctx.places = places
         ctx.save_for_backward(*leaves)
         ctx.set_materialize_grads(False)
         return whole.detach()
@@ -51,53 +79,37 @@ class Attach(torch.autograd.Function):
         leaves = ctx.saved_tensors  # raises if a step has changed them since the forward pass
         if grad is None:
             return None, None, *[None] * len(leaves)
+        grad = grad.to_dense() if grad.is_sparse else grad
         # A view would keep the whole gradient alive.
-        return None, None, *(piece.read(grad.reshape(-1)).clone() for piece in ctx.pieces)
+        return (
+            None,
+            None,
+            *(p.read(grad).reshape(leaf.shape).clone() for p, leaf in zip(ctx.places, leaves, strict=True)),
+        )
 
 
-class RowRoute:
-    """A weight of which only some rows train. Its layers compute the gradient of those alone."""
-
-    is_shortcut = True
-
-    def __init__(self, tensor: Tensor, rows: Sequence[Rows], leaves: Sequence[Tensor]) -> None:
-        self.tensor = tensor
-        self.rows = rows
-        self.leaves = leaves
-
-    def apply(self, use: Use) -> Tensor:
-        weight = like_input(self.tensor.detach(), use.input)
-        return _RowGradients.apply(self, use.operation, use.input, weight, use.bias, *self.leaves)
-
-    def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
-        if func is torch.autograd.grad:  # Attach covers every other use
-            raise RuntimeError(
-                "the model differentiates by a weight of which only some rows train, and the other rows' gradient is "
-                "skipped. Select that weight whole, or use net.mask_grad or MaskedOptimizer in place of split."
-            )
-
-
-class _RowGradients(torch.autograd.Function):
+class _SliceGradients(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, route: RowRoute, operation: Any, input: Tensor, weight: Tensor, bias: Any, *leaves: Tensor
-    ) -> Tensor:
-        ctx.route, ctx.operation = route, operation
-        ctx.save_for_backward(input, weight, *leaves)
+    def forward(ctx: Any, operation: Any, regions: Any, input: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
+        """``rest`` has, for each region, the part of the input that it needs (None for all); and then the leaves."""
+        ctx.operation, ctx.regions, ctx.input_shape = operation, regions, input.shape
+        ctx.save_for_backward(input if any(part is None for part in rest) else None, weight, *rest)
         # Detached, because autograd forbids in-place operations on a view made in here.
         return operation.forward(input, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        input, weight, *leaves = ctx.saved_tensors
-        _, _, for_input, _, for_bias, *_ = ctx.needs_input_grad
+        input, weight, *rest = ctx.saved_tensors
+        needed, leaves = rest[: len(ctx.regions)], rest[len(ctx.regions) :]
         grad_leaves = [
-            ctx.operation.row_gradient(grad, input, weight, rows).reshape(leaf.shape)
-            for rows, leaf in zip(ctx.route.rows, leaves, strict=True)
+            ctx.operation.gradient(grad, input if part is None else part, weight, region).reshape(leaf.shape)
+            for region, part, leaf in zip(ctx.regions, needed, leaves, strict=True)
         ]
         grad_input = grad_bias = None
+        for_input, for_bias = ctx.needs_input_grad[2], ctx.needs_input_grad[4]
         if for_input or for_bias:
             if torch.is_grad_enabled():  # at second order, the input's gradient depends on the leaves
-                weight = ctx.route.tensor.to(weight.dtype)
+                weight = Attach.apply(weight, ctx.regions, *leaves)
+            input = grad.new_empty(()).expand(ctx.input_shape) if input is None else input  # only its shape counts
             grad_input, _, grad_bias = ctx.operation.backward(grad, input, weight, (for_input, False, for_bias))
-        return None, None, grad_input, None, grad_bias, *grad_leaves
+        return None, None, grad_input, None, grad_bias, *[None] * len(needed), *grad_leaves

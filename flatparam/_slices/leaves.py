@@ -1,11 +1,13 @@
 """Tensors that stand for pieces of another, and how the two are kept in step."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._torch.memory import carve, watch
+from .._torch.memory import can_carve, carve, move_away
 from .pieces import Piece
 
 _address = Tensor.data_ptr
@@ -28,12 +30,16 @@ class Leaves:
         carved: Collection[str],
     ) -> None:
         self._base = base.data.view(-1)
-        self._sources = {} if anchor is None else dict.fromkeys(carved, anchor.view(-1))
+        self._sources = (
+            {}
+            if anchor is None or not can_carve(anchor)
+            else {key: anchor.view(-1) for key in carved if pieces[key].shape.numel()}
+        )
         self.tensors = dict(tensors)
         self.pieces = {key: piece.to(base.device) for key, piece in pieces.items()}
         self._views = {key: self.tensors[key] for key, piece in pieces.items() if isinstance(piece.where, slice)}
         self._addresses: dict[str, int] = {}
-        self._unseen: dict[str, Callable[[], bool]] = {}
+        self._storages: dict[str, StorageWeakRef] = {}
         self.shared: dict[str, Tensor] = {}
         for key in self.pieces:
             self._link(key)
@@ -44,7 +50,7 @@ class Leaves:
             self.tensors[key].data, self.shared[key] = values, values.clone()
             return
         values = carve(values) if key in self._sources else values
-        self._unseen[key] = watch(values)
+        self._storages[key] = StorageWeakRef(values.untyped_storage())
         self.tensors[key].data, self._addresses[key] = values, _address(values)
 
     def moved(self, keys: Iterable[str] | None = None) -> list[str]:
@@ -55,9 +61,9 @@ class Leaves:
         among = views if keys is None else keys
         return [key for key in among if key in views and _address(views[key]) != self._addresses[key]]
 
-    def is_seen(self, key: str) -> bool:
-        """Whether the memory that a moved tensor has left is still in use, as after ``old = tensor.data``."""
-        return not self._unseen[key]()
+    def vacate(self, key: str) -> bool:
+        """Give whatever still shows a moved tensor's place, as after ``old = tensor.data``, a copy; if possible."""
+        return key in self._sources and move_away(self._storages[key])
 
     def fetch(self, key: str) -> None:
         """Copy a moved tensor's values into the base, and give it its place there again."""
@@ -67,13 +73,22 @@ class Leaves:
     def merge(self, keys: Iterable[str]) -> None:
         """Carry changes between the base and the copies among ``keys``. Where both have changed, the base wins."""
         for key in keys:
-            if (shared := self.shared.get(key)) is not None:
-                piece, leaf = self.pieces[key], self.tensors[key].data
-                merged = torch.where(untouched(current := piece.read(self._base), shared), leaf, current)
-                piece.write(self._base, merged)  # first, so that an interrupt loses nothing
-                leaf.copy_(merged)
-                shared.copy_(merged)
+            if key in self.shared:
+                merge(self._base, self.pieces[key], self.tensors[key].data, self.shared[key])
 
 
-def untouched(current: Tensor, shared: Tensor) -> Tensor:
-    return (current == shared) | (current.isnan() & shared.isnan())
+def merge(base: Tensor, place: Any, leaf: Tensor, shared: Tensor) -> None:
+    """Make ``leaf``, which may be of a wider dtype, and its ``place`` in ``base`` agree."""
+    current = place.read(base)
+    if not (base.is_cpu and torch.equal(current, shared)):  # a GPU would have to stop to answer
+        leaf.copy_(newest(current, leaf, shared))
+    rounded = leaf.to(base.dtype)
+    place.write(base, rounded)
+    shared.copy_(rounded)
+
+
+def newest(current: Tensor, leaf: Tensor, shared: Tensor) -> Tensor:
+    """The values of ``leaf``, except where the base's ``current`` ones have changed since the two last agreed."""
+    untouched = (current == shared) | (current.isnan() & shared.isnan()) | (current == leaf.to(current.dtype))
+    edited = current.to(leaf.dtype)
+    return torch.where(untouched, leaf, edited + (leaf - leaf.detach()) if leaf.requires_grad else edited)

@@ -13,8 +13,8 @@ from .._messages import did_you_mean
 class Names:
     """An index over ``aliases``, which maps every name of a parameter of ``module`` to its first."""
 
-    def __init__(self, aliases: Mapping[str, str], module: nn.Module) -> None:
-        self._aliases, self._module = aliases, module
+    def __init__(self, aliases: Mapping[str, str], module: nn.Module, listing: str = "net.layout.shapes") -> None:
+        self._aliases, self._module, self._listing = aliases, module, listing
         self._sorted = sorted(aliases)
         self._rank = {name: rank for rank, name in enumerate(dict.fromkeys(aliases.values()))}
 
@@ -28,13 +28,13 @@ class Names:
         everything = self._module.named_parameters(remove_duplicate=False)
         if frozen := [name for name, _ in everything if _matches(name, pattern, True)]:
             raise ValueError(
-                f"{pattern!r} matches only frozen parameters, such as {frozen[0]!r}, which are not in the vector. "
-                "Unfreeze them before flatten."
+                f"{pattern!r} matches only frozen parameters, such as {frozen[0]!r}, which cannot train here. "
+                "Unfreeze them before flatten. Integer parameters and the leaves of a split cannot be selected."
             )
         known = [*self._aliases, *(path for path, _ in self._module.named_modules() if path and path != pattern)]
         raise ValueError(
             f"no parameter matches {pattern!r}.{did_you_mean(pattern, known)} "
-            f"net.layout.shapes lists all {len(self._rank)} names."
+            f"{self._listing} lists all {len(self._rank)} names."
         )
 
 

@@ -35,18 +35,6 @@ class Piece(NamedTuple):
         moved = slice(where.start - start, where.stop - start) if isinstance(where, slice) else where - start
         return self._replace(where=moved)
 
-    def rows(self, width: int) -> slice | Tensor | None:
-        """Which rows of length ``width`` the entries make up, if they make up whole rows."""
-        where = self.where
-        if not width or self.shape.numel() % width:
-            return None
-        if isinstance(where, slice):
-            return None if where.start % width else slice(where.start // width, where.stop // width)
-        grid = where.view(-1, width)
-        rows = grid[:, 0] // width
-        whole = torch.equal(grid, rows[:, None] * width + torch.arange(width, device=where.device))
-        return rows if whole else None
-
 
 def piece_at(name: str, positions: Tensor) -> Piece:
     """The piece that holds ``vector[positions]``."""

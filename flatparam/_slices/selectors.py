@@ -61,9 +61,9 @@ def resolve(selectors: Sequence[Any], layout: Layout, module: nn.Module) -> list
 class Resolver:
     """Resolves any number of selectors, each at the cost of what it matches."""
 
-    def __init__(self, layout: Layout, module: nn.Module) -> None:
+    def __init__(self, layout: Layout, module: nn.Module, listing: str = "net.layout.shapes") -> None:
         self._layout = layout
-        self._names = Names(aliases(layout), module)
+        self._names = Names(aliases(layout), module, listing)
 
     def pieces(self, selectors: Sequence[Any]) -> list[Piece]:
         if not selectors:

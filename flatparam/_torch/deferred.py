@@ -16,7 +16,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint as torch_checkpoint
 
-from .transforms import transformed
+from .transforms import never_compiled, transformed
 
 Capture = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -63,4 +63,4 @@ def carry_into_functions(in_call: Callable[[], bool], capture: Callable[[Any, st
             # The engine looks ``apply`` up on the node, so an attribute takes the method's place.
             node.apply = capture(lambda *grads: function._backward_cls.apply(reference(), *grads), function.__name__)
 
-    BackwardCFunction.__init__ = start_node  # type: ignore[method-assign,assignment]
+    BackwardCFunction.__init__ = never_compiled(start_node, nor_callees=True)  # type: ignore[method-assign]

@@ -6,16 +6,20 @@ take its views for tied weights.
 Upstream: pytorch/pytorch#40157.
 """
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 
+def can_carve(view: Tensor) -> bool:
+    return (view.is_cpu or view.is_cuda) and view.numel() > 0  # elsewhere an address is not a number to add to
+
+
 def carve(view: Tensor) -> Tensor:
     """The memory of the contiguous ``view``, under a storage that covers just that."""
-    if not (view.is_cpu or view.is_cuda) or not view.numel():  # elsewhere an address is not a number to add to
+    if not can_carve(view):
         return view
     start = view.storage_offset() * view.element_size()
     return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
@@ -29,9 +33,12 @@ def anchor(tensor: Tensor) -> Tensor:
     return memory
 
 
-def watch(tensor: Tensor) -> Callable[[], bool]:
-    """A test of whether every tensor on the present storage of ``tensor`` has gone."""
-    return StorageWeakRef(tensor.untyped_storage()).expired
+def move_away(reference: StorageWeakRef) -> bool:
+    """Put the tensors on a carved storage, if any are left, on a copy of it. Older releases cannot."""
+    storage: Any = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+    if storage is not None and hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(storage.clone())
+    return storage is None or hasattr(storage, "_swap_data_ptr_")
 
 
 def has_views(tensor: Tensor) -> bool:

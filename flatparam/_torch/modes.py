@@ -19,13 +19,17 @@ from .._changes import Changes
 # A mode is off while it handles a function, and this one function hides every projection and the attention
 # itself. The same code, told that no mode is active, runs with the mode back on. It comes from the module's
 # file, because a profiler or another library may have put a wrapper under its name.
-_ATTENTION = "multi_head_attention_forward"
+_NAME = "multi_head_attention_forward"
 _loader: Any = F.__loader__
-_open_attention = FunctionType(
-    next(code for code in _loader.get_code(F.__name__).co_consts if getattr(code, "co_name", "") == _ATTENTION),
+open_attention = FunctionType(
+    next(code for code in _loader.get_code(F.__name__).co_consts if getattr(code, "co_name", "") == _NAME),
     {**vars(F), "has_torch_function": lambda _: False},
     argdefs=getattr(inspect.unwrap(F.multi_head_attention_forward), "__defaults__", None),
 )
+
+
+def is_attention(func: Any) -> bool:
+    return func is F.multi_head_attention_forward
 
 
 class Mode(TorchFunctionMode):
@@ -35,9 +39,9 @@ class Mode(TorchFunctionMode):
         raise NotImplementedError
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.multi_head_attention_forward:
+        if is_attention(func):
             with self:
-                return _open_attention(*args, **(kwargs or {}))
+                return open_attention(*args, **(kwargs or {}))
         return self.handle(func, args, kwargs or {})
 
 

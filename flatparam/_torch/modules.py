@@ -82,11 +82,18 @@ def with_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Entry:
     return Attributes(module), "_forward_hooks", OrderedDict({**module._forward_hooks, -id(hook): hook})
 
 
+def _hook_registries(module: nn.Module) -> list[dict[int, Any]]:
+    return [hooks for name, hooks in vars(module).items() if name in INTERNALS and name.endswith("_hooks")]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    return [getattr(hook, "hook", hook) for hooks in _hook_registries(module) for hook in hooks.values()]
+
+
 def drop_hooks(module: nn.Module, function: Callable[..., Any]) -> None:
-    for name, hooks in vars(module).items():
-        if name in INTERNALS and name.endswith("_hooks"):
-            for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is function]:
-                del hooks[key]
+    for hooks in _hook_registries(module):
+        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is function]:
+            del hooks[key]
 
 
 def with_values(parameter: nn.Parameter, values: Tensor, grad: Tensor | None) -> nn.Parameter:

@@ -3,11 +3,13 @@
 Upstream: pytorch/pytorch#75224 (loading casts the state). No report of the others is known.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.amp import grad_scaler
 from torch.optim import SGD, Optimizer
 
 # The scalars that torch.optim keeps for each tensor.
@@ -21,7 +23,10 @@ class ScalerAwareOptimizer(Optimizer):
     already been called for this optimizer.
     """
 
-    _step_supports_amp_scaling = True
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Lightning takes it to mean that unscale_ cannot be used, and so refuses to clip.
+        return sys._getframe(1).f_globals is vars(grad_scaler)
 
     def _scaler_found_overflow(self, parameter: Tensor) -> bool:
         found_inf = getattr(self, "found_inf", None)
@@ -67,6 +72,15 @@ class ScalerAwareOptimizer(Optimizer):
     def _after_loading(self) -> None:
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
+
+
+def inner_step(optimizer: Optimizer, *closure: Any) -> Any:
+    """``optimizer.step``, without the global hooks, which the step around it runs."""
+    step: Any = optimizer.step
+    own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if getattr(step, "hooked", False) and not own_hooks and "step" not in vars(optimizer):
+        return step.__wrapped__(optimizer, *closure)
+    return step(*closure)
 
 
 @contextmanager

@@ -63,46 +63,56 @@ class Shell(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The original model's keys, shapes and dtypes, as ``nn.Module.state_dict`` gives them."""
-        return undoing(self._settled, nn.Module.state_dict, args, kwargs)
+        return undoing(self.__settled, nn.Module.state_dict, args, kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load a checkpoint of the original model, as ``nn.Module.load_state_dict`` does."""
-        return undoing(self._settled, nn.Module.load_state_dict, (state_dict, strict, assign), {})
+        return undoing(self.__settled, nn.Module.load_state_dict, (state_dict, strict, assign), {})
 
-    def _settled(self, changes: Changes, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def __settled(self, changes: Changes, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._settle(changes)
         changes.set([(vars(self), "_modules", self._modules)])  # in case an interrupt leaves a detour open
         return method(self, *args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        inner, others = self._children()
+        inner, others = self.__children()
         saved = inner.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
         if saved is not destination:  # a hook has made a new one
             entries = dict(saved)
             destination.clear()
             destination.update(entries)
+        for key, tensor in self.__own_tensors().items():
+            destination.setdefault(prefix + key, tensor if keep_vars else tensor.detach())
         _Detour(self, others, lambda: None)
+
+    def __own_tensors(self) -> dict[str, Any]:
+        """What the user has registered here, beside the wrapped module."""
+        skipped = {*self._non_persistent_buffers_set, *filter(self._manages, self._parameters)}
+        return {key: t for key, t in (self._parameters | self._buffers).items() if t is not None and key not in skipped}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *report: Any) -> None:
         undoing(self._settle)
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, *report)
-        inner, others = self._children()
+        inner, others = self.__children()
         keys = [key for key in state_dict if key.startswith(prefix)]
         own = {
             key[len(prefix) :]: state_dict.pop(key) for key in keys if key[len(prefix) :].split(".")[0] not in others
         }
+        for key, tensor in self.__own_tensors().items():
+            if key in own and not hasattr(inner, key):  # older checkpoints lack them
+                tensor.detach().copy_(own.pop(key).detach())
         inner_state = {prefix + key: value for key, value in self._migrate(own).items()}
         inner._load_from_state_dict(inner_state, prefix, *report)
         state_dict.update(inner_state)
         _Detour(self, {**inner._modules, **others}, partial(self._finish_loading, _IncompatibleKeys(*report[2:4])))
 
-    def _children(self) -> tuple[Any, dict[str, Any]]:
+    def __children(self) -> tuple[Any, dict[str, Any]]:
         others = dict(dict.items(self._modules))
         return others.pop("module"), others
 
     def _finish_loading(self, incompatible_keys: Any) -> None:
-        inner, _ = self._children()
+        inner, _ = self.__children()
         for hook in inner._load_state_dict_post_hooks.values():
             hook(inner, incompatible_keys)
         undoing(self._settle)

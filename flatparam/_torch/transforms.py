@@ -5,7 +5,7 @@ Upstream: pytorch/pytorch#65761 (pytrees are private). No request to detect tran
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -35,9 +35,26 @@ def compiling() -> bool:
     return is_dynamo_compiling() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def for_real() -> AbstractContextManager[Any]:
+    """A context in which operations run on real tensors while the compiler is looking."""
+    return torch._C._DisableTorchDispatch() if compiling() and not is_dynamo_compiling() else nullcontext()
+
+
+# Sets the compiler that this thread hands new frames to, or None, and gives the one before.
+set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+
+
 def run_while_compiling(function: Callable[[], str]) -> Callable[[], str]:
     """``torch.compiler.assume_constant_result``, without the seconds that importing the compiler takes."""
     vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def never_compiled(function: Callable[..., Any], *, nor_callees: bool) -> Any:
+    """``torch.compiler.disable``, likewise, for a function that torch calls after a graph break."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if nor_callees else usual))
     return function
 
 
@@ -72,6 +89,11 @@ def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
 def is_batched_gradient(tensor: Tensor) -> bool:
     """Whether ``tensor`` comes from ``autograd.grad(is_grads_batched=True)``, which has a ``vmap`` of its own."""
     return _functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether a backward pass that was recorded outside any transform is running under one."""
+    return not is_dynamo_compiling() and (transformed() or is_batched_gradient(gradient))
 
 
 def outside_grad(tensor: Tensor) -> Tensor:

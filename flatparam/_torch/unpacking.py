@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .engine import accumulating, has_gradient_hooks
+from .memory import has_views
 from .transforms import is_batched_gradient, traced
 
 
@@ -40,4 +41,7 @@ def _takes_parts(leaf: Tensor) -> bool:
     """Whether the running pass is about to add to ``leaf.grad``, with no one to see the sum before that."""
     if leaf.grad is None or not (leaf.requires_grad and accumulating()) or has_gradient_hooks(leaf):
         return False
-    return leaf.grad.layout == torch.strided and leaf.grad.is_contiguous()
+    grad = leaf.grad
+    if grad.layout != torch.strided or not grad.is_contiguous():
+        return False
+    return grad._use_count() <= 2 and not (grad.requires_grad or has_views(grad))  # a node may have saved it

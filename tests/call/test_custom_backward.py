@@ -92,7 +92,7 @@ def test_a_forward_pass_that_differentiates_by_a_split_weight():
 
     net = fp.flatten(Model(nn.Linear(3, 3), saliency))
     net.split(fp.select("block.weight")[:1])
-    with pytest.raises(RuntimeError, match="only some rows"):
+    with pytest.raises(RuntimeError, match="only a slice"):
         net(randn(3))
 
 
@@ -124,3 +124,14 @@ def test_a_backward_hook_that_reads_the_layers_weight_is_loud():
     net.module[2].register_full_backward_hook(lambda layer, _, grads: (grads[0] @ layer.weight.sign(),))
     with pytest.raises(RuntimeError, match=r"'2\.weight'"):
         fp.call(net, elsewhere(net), randn(4, 3)).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore")  # the compiler's own, at each graph break
+@pytest.mark.parametrize("name", ["with weights", "adjoint"])
+def test_under_the_compiler(name):
+    torch.compiler.reset()
+    (net, twin), x = pair(MODELS[name]()), randn(4, 3)
+    output = torch.compile(net, backend="eager")(x)
+    assert_close(gradient(probe(output), net.flat_param), plain_gradient(twin, probe(twin(x))))
+    output = torch.compile(lambda w: fp.call(net, w, x), backend="eager")(vector := elsewhere(net))
+    assert_close(gradient(probe(output), vector), plain_gradient(twin, probe(load(twin, vector)(x))))

@@ -136,3 +136,29 @@ def test_dynamic_rope():
     tokens = torch.randint(9, (1, 12))
     fp.call(net, elsewhere(net), tokens)
     assert_close(net(tokens).last_hidden_state, twin(tokens).last_hidden_state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.enable_grad])
+def test_a_random_constant_is_drawn_once(context):
+    class Projecting(nn.Linear):
+        projection = None
+
+        def forward(self, x):
+            if self.projection is None:
+                self.projection = randn(3, 3)
+            return super().forward(x @ self.projection)
+
+    net, x = fp.flatten(Projecting(3, 2).double()), randn(3)
+    with context():
+        first = net(x)
+    assert_close([fp.call(net, net.flat_param.clone(), x) for _ in range(2)], [first] * 2)
+
+
+def test_statistics_go_on_through_an_unroll():
+    def count(layer, args, output):
+        layer.total = getattr(layer, "total", 0) + args[0].detach()
+
+    net, x = fp.flatten(nn.Linear(3, 2).double()), randn(3)
+    net.module.register_forward_hook(count)
+    fp.unroll(lambda w, x: fp.call(net, w, x).sum(), net.flat_param, [x] * 3, fp.sgd(0.1))
+    assert_close(net.module.total, 3 * x)

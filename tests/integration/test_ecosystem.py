@@ -1,4 +1,3 @@
-
 import pytest
 import safetensors.torch
 import scipy.optimize
@@ -75,6 +74,33 @@ def test_lightning_with_resume(tmp_path):
 
     fit(2)
     assert_identical(fit(3, ckpt_path=tmp_path / "last.ckpt").state_dict(), by_hand(3).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_clips_under_a_gradient_scaler():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, make_optimizer):
+            super().__init__()
+            self.net, self.make_optimizer = seeded_net(), make_optimizer
+
+        def training_step(self, x):
+            return probe(self.net(x).float())
+
+        def configure_optimizers(self):
+            return self.make_optimizer(self.net)
+
+    def fit(make_optimizer):
+        precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64))
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, gradient_clip_val=0.5, plugins=precision, **quiet)
+        trainer.fit(module := Module(make_optimizer), DataLoader(BATCHES, 6))
+        return module.net.flat_param
+
+    found = fit(lambda net: fp.MaskedOptimizer(net, torch.optim.SGD, ["*"], lr=0.1))
+    assert_close(found, fit(lambda net: torch.optim.SGD(net.parameters(), lr=0.1)))
+    assert (found - seeded_net().flat_param).norm() > 0.05
 
 
 def test_accelerate_with_resume(tmp_path):

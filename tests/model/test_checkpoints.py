@@ -72,3 +72,12 @@ def test_the_state_dict_is_live_as_torchs_is():
     bias = randn(2)
     net.state_dict()["2.bias"].copy_(bias)
     assert_identical(net.flat_param[-2:], bias)
+
+
+def test_tensors_on_the_flat_module_itself_are_saved():
+    net, other = fp.flatten(mlp()), fp.flatten(mlp())
+    for value, model in enumerate((net, other)):
+        model.rate, model.count = nn.Parameter(torch.tensor(value + 0.5)), nn.Buffer(torch.tensor(value))
+    other.load_state_dict(net.state_dict())
+    assert (other.rate, other.count) == (0.5, 0)
+    other.load_state_dict(mlp().state_dict())

@@ -167,3 +167,10 @@ assert state() == before
 
 def test_importing_changes_nothing_in_torch():
     subprocess.run([sys.executable, "-c", UNTOUCHED], check=True)
+
+
+def test_accumulation_spares_a_gradient_that_the_graph_uses():
+    net, twin, x = *pair(mlp()), randn(4, 3)
+    probe(net(x)).backward()
+    ((net.flat_param * net.flat_param.grad).sum() + probe(net(x))).backward()
+    assert_close(net.flat_param.grad, 3 * plain_gradient(twin, probe(twin(x))))

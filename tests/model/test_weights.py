@@ -200,14 +200,18 @@ def test_who_sees_which_parameters():
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
 @pytest.mark.parametrize("set_to_none", [False, True])
-def test_an_optimizer_on_the_layers_parameters(options, set_to_none):
+@pytest.mark.parametrize("split", [False, True])
+def test_an_optimizer_on_the_layers_parameters(options, set_to_none, split):
     def groups(model):
         return [{"params": model[0].parameters(), "lr": 0.1}, {"params": [model[3].weight], "weight_decay": 0.5}]
 
     model = normed()
     twin = copy.deepcopy(model)
     optimizers = [torch.optim.AdamW(groups(m), **options) for m in (model, twin)]
-    for run, layers, optimizer in zip((fp.flatten(model), twin), (model, twin), optimizers, strict=True):
+    net = fp.flatten(model)
+    if split:
+        net.split("*")
+    for run, layers, optimizer in zip((net, twin), (model, twin), optimizers, strict=True):
         for _ in range(3):
             optimizer.zero_grad(set_to_none)
             probe(run(X).sin()).backward()
@@ -223,7 +227,7 @@ def test_an_optimizer_steps_no_weight_twice_and_none_in_vain():
     optimizer = torch.optim.SGD([*net.parameters(), *net.module.parameters()], 0.1)
     with pytest.warns(UserWarning, match="twice"):
         assert_close(train(net, X, optimizer), train(twin, X))
-    net.split("0")
+    net.split(fp.select("0.weight")[0])
     with pytest.raises(RuntimeError, match="the model is split"):
         train(net, X, torch.optim.SGD(net.module.parameters()))
 
@@ -381,7 +385,12 @@ def test_a_saved_reference_may_tell_its_dtype_and_shape():
 
 @pytest.mark.parametrize("selector", [None, "2", fp.select("2.weight")[:, ::2]])
 @pytest.mark.parametrize(
-    "change", [lambda net: net.load_state_dict(mlp().state_dict()), lambda net: nn.init.zeros_(net.module[2].weight)]
+    "change",
+    [
+        lambda net: net.load_state_dict(mlp().state_dict()),
+        lambda net: nn.init.zeros_(net.module[2].weight),
+        lambda net: (setattr(net.module[2].weight, "data", randn(2, 5)), net(X)),
+    ],
 )
 def test_a_change_between_forward_and_backward_is_loud(change, selector):
     net = fp.flatten(mlp())
@@ -398,3 +407,28 @@ def test_the_wrapped_module_compiles_for_inference():
     net, twin = pair(mlp())
     with torch.no_grad():
         assert_close(torch.compile(net.module, backend="aot_eager")(X), twin(X))
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="the vector has to move there")
+def test_an_assignment_leaves_the_aliases_of_other_weights_alone():
+    net, twin = pair(mlp())
+    states = [net.state_dict(), twin.state_dict()]
+    net.module[2].bias.data, twin[2].bias.data = X[0, :2].clone(), X[0, :2].clone()
+    train(net, X), train(twin, X)
+    assert_close(*states)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_whole_step_compiles():
+    torch.compiler.reset()
+    net, twin = pair(mlp())
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+    @torch.compile(backend="aot_eager")
+    def step():
+        optimizer.zero_grad()
+        probe(net(X).sin()).backward()
+        optimizer.step()
+
+    step(), step(), step()
+    assert_close(dict(net.state_dict()), train(twin, X))

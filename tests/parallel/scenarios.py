@@ -53,6 +53,14 @@ def ordinary(world, prepare):
     return net.state_dict()
 
 
+def in_place(world, flat):
+    model = mlp()
+    fp.split(model, ROWS, COLUMNS, "2.bias")
+    model = fp.flatten(model) if flat else model
+    world.fit(world.wrap(model), torch.optim.AdamW(model.parameters(), 0.05))
+    return model.state_dict()
+
+
 def reselect_and_resume(world):
     def start():
         net = fp.flatten(mlp())
@@ -130,6 +138,8 @@ def distillation(world, mode):
 
 
 SCENARIOS = {
+    "fp.split": partial(in_place, flat=False),
+    "fp.split, flattened": partial(in_place, flat=True),
     "plain": partial(ordinary, prepare=lambda net: None),
     "split": partial(ordinary, prepare=lambda net: net.split(ROWS, COLUMNS)),
     "split all": partial(ordinary, prepare=lambda net: net.split("*")),
@@ -163,13 +173,14 @@ LATE_CHANGES = {
     "merge": (lambda net: net.split(ROWS), lambda net: net.merge()),
     "unfreeze": (lambda net: net.split("*")[0].requires_grad_(False), unfreeze),
     "feedback": (lambda net: None, fp.feedback_alignment),
+    "fp.split": (lambda model: None, lambda model: fp.split(model, COLUMNS)),
 }
 
 
 def late_change(name, compiled):
     """The error after a change that DDP has not seen. Wrapping again must clear it."""
     before, after = LATE_CHANGES[name]
-    net = fp.flatten(mlp())
+    net = mlp() if name == "fp.split" else fp.flatten(mlp())
     before(net)
     torch.compiler.reset()
     model = DistributedDataParallel(net)

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import flatparam as fp
@@ -253,3 +254,14 @@ def test_bad_input_changes_nothing():
     net.split("*")
     with pytest.raises(RuntimeError, match="merge"):
         optimizer.step()
+
+
+def test_global_hooks_run_once_and_the_state_can_be_looked_at():
+    net, steps = fp.flatten(mlp()), []
+    optimizer = fp.MaskedOptimizer(net, torch.optim.Adam, ["0"])
+    net(randn(3)).sum().backward()
+    with register_optimizer_step_post_hook(lambda stepped, *_: steps.append(stepped)):
+        optimizer.step()
+    assert steps == [optimizer]
+    assert optimizer.state[net.flat_param] == {}
+    assert len(optimizer.state_dict()["state"]) == 2

@@ -1,0 +1,125 @@
+"""Slices of an ordinary model: a Llama beside peft, compiled embedding rows, and a last-layer Hessian."""
+
+import copy
+from functools import partial
+
+import peft
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import func, nn
+from torch.testing import assert_close
+
+import flatparam as fp
+
+from .measure import Race, Row, peak_tensor_bytes, training_step
+
+adamw = partial(torch.optim.AdamW, lr=1e-4, fused=True)
+
+
+def llama():
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 6}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8000, use_cache=False, **sizes))
+
+
+def projections(model):
+    return {name: weight for name, weight in model.named_parameters() if name.endswith("_proj.weight")}
+
+
+def columns(model):
+    fp.split(model, fp.select("*_proj.weight")[:, :16])
+    return model
+
+
+def scattered(model):
+    def some(weight):
+        return torch.unravel_index(torch.randperm(weight.numel())[: weight.numel() // 200].sort()[0], weight.shape)
+
+    fp.split(model, *(fp.select(name)[some(weight)] for name, weight in projections(model).items()))
+    return model
+
+
+def with_peft(kind, rank, model):
+    return peft.get_peft_model(model, kind(r=rank, target_modules=r".*_proj"))
+
+
+METHODS = {
+    "16 columns": columns,
+    "0.5% of the entries": scattered,
+    "LoRA": partial(with_peft, peft.LoraConfig, 8),
+    "SHiRA": partial(with_peft, peft.ShiraConfig, 1),
+}
+TARGETS = {"16 columns": (1.1, 0.9), "0.5% of the entries": (1.0, 1.1)}
+
+
+def beside_peft():
+    base, tokens = llama(), torch.randint(8000, (4, 64))
+
+    def start(method, model):
+        model = METHODS[method](model)
+        optimizer = adamw([p for p in model.parameters() if p.requires_grad])
+        step = training_step(model, optimizer, lambda m: m(input_ids=tokens, labels=tokens).loss)
+        assert_close(step(), base_loss)
+        step()
+        return step
+
+    with torch.no_grad():
+        base_loss = base(input_ids=tokens, labels=tokens).loss
+    peaks = {method: peak_tensor_bytes(partial(start, method, copy.deepcopy(base))) / 1e6 for method in METHODS}
+    race = Race("Llama, 13M weights", {method: start(method, copy.deepcopy(base)) for method in METHODS})
+    for method, peer in [(method, "LoRA") for method in TARGETS] + [("0.5% of the entries", "SHiRA")]:
+        speed, memory = TARGETS[method] if peer == "LoRA" else (None, None)
+        yield race.faster(method, peer, at_least=speed)
+        detail = f"{peaks[method]:.1f} vs {peaks[peer]:.1f} MB"
+        yield Row(f"{race.case}: {method}", peer, [peaks[method] / peaks[peer]], "the memory", detail, at_most=memory)
+
+
+def compiled_rows():
+    tokens = torch.randint(50257, (512,))
+    tokens[:8] = torch.arange(8)
+    for name, prepare in (("fp.split", lambda model: model), ("net.split", fp.flatten)):
+        model = prepare(nn.Embedding(50257, 768))
+        optimizer = adamw(fp.split(model, fp.select("weight")[:8]))
+        steps = {
+            kind: training_step(run, optimizer, lambda m: m(tokens).square().mean())
+            for kind, run in (("compiled", torch.compile(model, fullgraph=True)), ("eager", model))
+        }
+        yield Race(f"8 rows of Embedding(50257, 768), {name}", steps).cost("compiled", "eager")
+
+
+def last_layer_hessian(case, model, head, loss):
+    plain = copy.deepcopy(model).requires_grad_(False)
+    fp.split(model, head)
+    net = fp.flatten(model)
+    vector = net.flat_param.detach()
+    direction = torch.randn_like(vector)
+    weights, directions = net.layout.unpack(vector), net.layout.unpack(direction)
+
+    def ours():
+        return func.jvp(func.grad(lambda w: loss(lambda x: fp.call(net, w, x))), (vector,), (direction,))[1]
+
+    def by_hand():
+        gradient = func.grad(lambda w: loss(lambda x: func.functional_call(plain, w, x)))
+        return func.jvp(gradient, (weights,), (directions,))[1]
+
+    assert_close(ours(), net.layout.pack(by_hand()), rtol=1e-3, atol=1e-4)
+    race = Race(f"Last-layer Hessian product, {case}", {"flatten after split": ours, "torch.func": by_hand})
+    return race.cost("flatten after split", "torch.func", at_most=1.2)
+
+
+def hessians():
+    x, labels = torch.randn(128, 512), torch.randint(10, (128,))
+    mlp = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(512, 512), nn.Tanh())), nn.Linear(512, 10))
+    yield last_layer_hessian("MLP", mlp, "16", lambda run: F.cross_entropy(run(x), labels))
+    images = torch.randn(32, 3, 32, 32)
+    config = transformers.ResNetConfig(layer_type="basic", hidden_sizes=[32, 64, 128], depths=[2] * 3, num_labels=10)
+    resnet = transformers.ResNetForImageClassification(config).eval()
+    yield last_layer_hessian(
+        "ResNet", resnet, "classifier", lambda run: F.cross_entropy(run(images).logits, labels[:32])
+    )
+
+
+def rows():
+    yield from beside_peft()
+    yield from compiled_rows()
+    yield from hessians()

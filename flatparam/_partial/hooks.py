@@ -1,0 +1,91 @@
+"""Put a weight's leaves on its layer, and keep them out of its checkpoints."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._slices.sliced import Sliced, Slices, disown
+from .._stored.names import stored
+from .._torch.modules import drop_hooks, hooks_of, parameter_slots
+
+
+def install(slices: Slices) -> None:
+    layer = slices.layer()
+    slices.adopt(parameter_slots(layer)[slices.key])
+    parameter_slots(layer).update(zip(slices.places, slices.leaves, strict=True))
+    _drop_hooks(slices)
+    layer.register_forward_pre_hook(_Hook(slices, "check"), prepend=True)
+    layer.register_state_dict_post_hook(_Hook(slices, "saved"))
+    layer.register_load_state_dict_pre_hook(_Hook(slices, "loading"))
+    layer.register_load_state_dict_post_hook(_Hook(slices, "loaded"))
+
+
+def remove(slices: Slices) -> None:
+    if (layer := slices.layer()) is None:
+        return
+    if type(weight := parameter_slots(layer).get(slices.key)) is Sliced:
+        slices.merge(weight)
+        disown(weight)
+    for key, leaf in zip(slices.places, slices.leaves, strict=True):
+        parameter_slots(layer).pop(key, None)
+        leaf.requires_grad_(False).grad = None
+    _drop_hooks(slices)
+
+
+def _drop_hooks(slices: Slices) -> None:
+    for hook in hooks_of(slices.layer()):
+        if isinstance(hook, _Hook) and hook.slices is slices:
+            drop_hooks(slices.layer(), hook)
+
+
+def check_in_place(slices: Slices, layer: nn.Module | None, *_: Any) -> None:
+    # A DataParallel replica has no parameters.
+    if layer is None or ((slots := parameter_slots(layer)) and type(slots.get(slices.key)) is not Sliced):
+        raise RuntimeError(
+            f"{slices.name!r} or its layer was replaced after fp.split, so its leaves would no longer count. Call "
+            "fp.split again. To functional_call, pass only the parameters that require grad."
+        )
+
+
+def _saved(slices: Slices, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for key in slices.places:
+        state.pop(prefix + key, None)
+
+
+def _loading(slices: Slices, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Each leaf is given itself to load. It follows the weight afterwards."""
+    slots = parameter_slots(layer)
+    if type(weight := slots[slices.key]) is Sliced:
+        slices.merge(weight)
+        slices.before_loading = weight
+    state.update({prefix + key: slots[key] for key in slices.places})
+
+
+def _loaded(slices: Slices, layer: nn.Module, *_: Any) -> None:
+    old, new, slices.before_loading = slices.before_loading, parameter_slots(layer)[slices.key], None
+    if old is None:
+        return
+    disown(old)  # assign=True has put another in its place
+    slices.adopt(new)
+    for leaf in slices.leaves:
+        if leaf.device != new.device:
+            leaf.data = leaf.data.to(new.device)
+    slices.merge(new)
+
+
+_HOOKS: dict[str, Callable[..., None]] = {
+    "check": check_in_place,
+    "saved": _saved,
+    "loading": _loading,
+    "loaded": _loaded,
+}
+
+
+@stored("split hook")
+class _Hook:
+    def __init__(self, slices: Slices, kind: str) -> None:
+        self.slices, self.kind = slices, kind
+
+    def __call__(self, *args: Any) -> None:
+        _HOOKS[self.kind](self.slices, *args)

@@ -1,0 +1,38 @@
+"""Keep leaves and their bases in step with whichever optimizer trains them."""
+
+import weakref
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+
+class Owner(Protocol):
+    def sync(self) -> None: ...
+
+
+_ids: weakref.WeakKeyDictionary[Owner, set[int]] = weakref.WeakKeyDictionary()
+
+
+def follow(owner: Owner, parameters: Iterable[Tensor]) -> None:
+    """Have every optimizer that holds one of ``parameters`` sync ``owner`` around its steps."""
+    _hook_all_optimizers()
+    _ids[owner] = set(map(id, parameters))
+
+
+@cache
+def _hook_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(_sync)
+    register_optimizer_step_post_hook(_sync)
+
+
+def _sync(optimizer: Optimizer, *_: Any) -> None:
+    if not is_dynamo_compiling():
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for owner, ids in list(_ids.items()):
+            if not held.isdisjoint(ids):
+                owner.sync()
