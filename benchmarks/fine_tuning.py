@@ -117,6 +117,9 @@ def hessians():
     yield last_layer_hessian(
         "ResNet", resnet, "classifier", lambda run: F.cross_entropy(run(images).logits, labels[:32])
     )
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4}
+    vit = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, patch_size=4, **sizes)).eval()
+    yield last_layer_hessian("ViT", vit, "classifier", lambda run: F.cross_entropy(run(images).logits, labels[:32] % 2))
 
 
 def rows():

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._messages import describe, did_you_mean
 from .._torch.modules import NormWithStatistics
-from .._torch.transforms import batch_levels, beyond_reverse_mode, outside_grad, tensors_in, transformed
+from .._torch.transforms import batch_levels, beyond_reverse_mode, constant_copy, outside_grad, tensors_in, transformed
 from .scope import InnerStep
 from .slots import Slots
 
@@ -60,6 +60,8 @@ def _copy(buffer: Tensor, owner: nn.Module, inputs: Any) -> Tensor:
     if updated and beyond_reverse_mode():
         # Under vmap each task has its own statistics, so the copy must be batched as the inputs are.
         return buffer + sum(t.new_zeros((), dtype=buffer.dtype).to(buffer.device) for t in tensors_in(inputs))
+    if isinstance(owner, NormWithStatistics) and not owner.training and buffer.is_floating_point():
+        return constant_copy(buffer)
     return buffer.clone()
 
 

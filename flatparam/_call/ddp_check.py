@@ -12,7 +12,8 @@ from .._torch.transforms import run_while_compiling
 
 
 class Model(Protocol):
-    registry: dict[str, Any]
+    @property
+    def registry(self) -> dict[str, Any]: ...
 
     @property
     def module(self) -> nn.Module: ...

@@ -11,7 +11,8 @@ from torch import Tensor
 Axis = slice | Tensor
 ALL = slice(None)
 # Above this share of a matrix, the dense product is faster than the sampled one.
-_SAMPLED_SHARE = 0.08
+_SAMPLED_SHARE = 0.1
+_ROWS_IN_CACHE = 256
 
 
 @dataclass
@@ -39,6 +40,12 @@ class Block:
             return values if is_all(self.rows) else weight.index_put((listed(self.rows, weight, 0),), values)
         return weight.index_put((listed(self.rows, weight, 0)[:, None], listed(self.columns, weight, 1)), values)
 
+    def positions(self, shape: torch.Size) -> Tensor:
+        """The entries' row-major places in a weight of this ``shape``. For a block that is on the CPU."""
+        sizes = (*shape, 1, 1)[0], (*shape, 1, 1)[1], shape[2:].numel()
+        rows, columns, inner = (torch.arange(size, device="cpu") for size in sizes)
+        return ((rows[self.rows, None] * sizes[1] + columns[self.columns])[..., None] * sizes[2] + inner).flatten()
+
     def to(self, device: torch.device) -> "Block":
         rows, columns = (axis.to(device) if isinstance(axis, Tensor) else axis for axis in (self.rows, self.columns))
         return Block(rows, columns, self.shape)
@@ -61,6 +68,9 @@ class Scattered:
 
     def put(self, weight: Tensor, values: Tensor) -> Tensor:
         return weight.index_put(self.coordinates.unbind(), values)
+
+    def positions(self, shape: torch.Size) -> Tensor:
+        return torch.stack([row * shape[dim + 1 :].numel() for dim, row in enumerate(self.coordinates)]).sum(0)
 
     def to(self, device: torch.device) -> "Scattered":
         compressed: Any = self.compressed and tuple(t if t is None else t.to(device) for t in self.compressed)
@@ -94,6 +104,8 @@ def along(tensor: Tensor, dim: int, axis: Axis) -> Tensor:
 def region_of(where: slice | Tensor, shape: torch.Size) -> Region:
     """The entries at the row-major places ``where`` in a weight of this ``shape``, in that order."""
     width, inner = shape[1:].numel(), shape[2:].numel()
+    if not shape:
+        return Block(ALL, ALL, shape)
     if isinstance(where, slice):
         if where.stop - where.start == shape.numel():
             return Block(ALL, ALL, shape)
@@ -147,4 +159,8 @@ def _sampled_product(left: Tensor, right: Tensor, starts: Tensor, columns: Tenso
     wide = torch.promote_types(left.dtype, torch.float32)  # it has no half-precision kernel
     size, zeros = (left.shape[1], right.shape[1]), left.new_zeros(columns.shape, dtype=wide)
     pattern = torch.sparse_csr_tensor(starts, columns, zeros, size, check_invariants=False)
-    return torch.sparse.sampled_addmm(pattern, left.to(wide).T, right.to(wide), beta=0).values().to(left.dtype)
+    # The kernel wants both transposed. On a CPU that is quickest in pieces, and three times as quick as its own way.
+    step = _ROWS_IN_CACHE if left.is_cpu else max(len(left), 1)
+    for a, b in zip(left.split(step), right.split(step), strict=True):
+        pattern = torch.sparse.sampled_addmm(pattern, a.to(wide).T.contiguous(), b.to(wide).T.contiguous().T)
+    return pattern.values().to(left.dtype)

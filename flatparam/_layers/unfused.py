@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch.kernels import fused_weight_norm, math_attention
 from .._torch.modes import Mode, autocast_dtype
+from .._torch.transforms import are_constant, tensors_in
 from . import norms, recurrent
 from .weight_norm import weight_norm
 
@@ -42,7 +43,8 @@ class Unfused(Mode):
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _PLAIN:
-            func = _PLAIN[func]
+            # A frozen body below the trained layers keeps its fast kernels.
+            func = func if are_constant(tensors_in((args, kwargs))) else _PLAIN[func]
         elif is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # the compiler cannot trace the method under a mode
         return func(*args, **kwargs)

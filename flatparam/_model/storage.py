@@ -17,6 +17,7 @@ from .._messages import describe
 from .._slices import stepping
 from .._slices.layout import Layout, start_of, whole
 from .._slices.leaves import Leaves
+from .._slices.sliced import Slices
 from .._torch.memory import anchor, carve, has_views
 from .._torch.modules import with_values
 from .._torch.overrides import hidden_in
@@ -47,7 +48,7 @@ class Storage:
         # What the user has set on weights, where the compiler can read it without taking them for inputs.
         self.attributes = {name: own for name, weight in weights.items() if (own := attributes(weight))}
         # If the module was split before it was flattened: the slices, whose leaves are among the weights.
-        self.slices: list[stepping.Owner] = []
+        self.slices: list[Slices] = []
         # Whether a weight has been assigned since the last sync. Compiled code can test nothing else.
         self.behind = False
         self._handed_out: Tensor | None = None
@@ -99,6 +100,8 @@ class Storage:
                 self._merge(self.split.leaves.shared)
             for slices in self.slices:
                 _in_the_open(slices.sync)
+
+    before_step = after_step = sync
 
     def _follow_vector(self) -> None:
         if self._handed_out is not None and self._handed_out.data_ptr() != self._address:

@@ -29,7 +29,8 @@ def delta(model: nn.Module) -> dict[str, Tensor]:
     torch.Size([2, 4])
     """
     _check_model(model)
-    entries, counts = {}, dict[str, int]()
+    entries: dict[str, Tensor] = {}
+    counts: dict[str, int] = {}
     for name, shape, region, leaf in _selection(model):
         number = counts[name] = counts.get(name, -1) + 1
         values = leaf.detach().reshape(region.shape).to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -62,8 +63,7 @@ def _indices(region: Region, shape: torch.Size) -> dict[str, Tensor]:
         template = torch.empty((), device="cpu").expand(shape)
         axes = {"rows": region.rows, "columns": region.columns}.items()
         return {key: _packed(listed(axis, template, dim)) for dim, (key, axis) in enumerate(axes) if not is_all(axis)}
-    steps = torch.tensor([shape[dim + 1 :].numel() for dim in range(len(shape))], device="cpu")
-    return {"positions": _packed((region.coordinates * steps[:, None]).sum(0))}
+    return {"positions": _packed(region.positions(shape))}
 
 
 def _packed(indices: Tensor) -> Tensor:

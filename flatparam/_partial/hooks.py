@@ -13,7 +13,7 @@ from .._torch.modules import drop_hooks, hooks_of, parameter_slots
 def install(slices: Slices) -> None:
     layer = slices.layer()
     slices.adopt(parameter_slots(layer)[slices.key])
-    parameter_slots(layer).update(zip(slices.places, slices.leaves, strict=True))
+    parameter_slots(layer).update(zip(slices.keys, slices.leaves, strict=True))
     _drop_hooks(slices)
     layer.register_forward_pre_hook(_Hook(slices, "check"), prepend=True)
     layer.register_state_dict_post_hook(_Hook(slices, "saved"))
@@ -27,7 +27,7 @@ def remove(slices: Slices) -> None:
     if type(weight := parameter_slots(layer).get(slices.key)) is Sliced:
         slices.merge(weight)
         disown(weight)
-    for key, leaf in zip(slices.places, slices.leaves, strict=True):
+    for key, leaf in zip(slices.keys, slices.leaves, strict=True):
         parameter_slots(layer).pop(key, None)
         leaf.requires_grad_(False).grad = None
     _drop_hooks(slices)
@@ -49,7 +49,7 @@ def check_in_place(slices: Slices, layer: nn.Module | None, *_: Any) -> None:
 
 
 def _saved(slices: Slices, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for key in slices.places:
+    for key in slices.keys:
         state.pop(prefix + key, None)
 
 
@@ -59,7 +59,7 @@ def _loading(slices: Slices, layer: nn.Module, state: dict[str, Any], prefix: st
     if type(weight := slots[slices.key]) is Sliced:
         slices.merge(weight)
         slices.before_loading = weight
-    state.update({prefix + key: slots[key] for key in slices.places})
+    state.update({prefix + key: slots[key] for key in slices.keys})
 
 
 def _loaded(slices: Slices, layer: nn.Module, *_: Any) -> None:

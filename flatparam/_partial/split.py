@@ -146,7 +146,7 @@ def _check_sliceable(name: str, weight: Tensor, layer: nn.Module, keys: Mapping[
         raise TypeError(f"{name!r} is in a TorchScript module, which cannot be sliced. Split the Python module.")
     if has_hooks(weight):
         raise ValueError(f"{name!r} has a gradient hook, which would no longer run. Register it on the leaf instead.")
-    earlier = slices_of(weight).places if type(weight) is Sliced else {}
+    earlier = slices_of(weight).keys if type(weight) is Sliced else []
     if taken := [key for key in keys if hasattr(layer, key) and key not in earlier]:
         raise ValueError(f"the layer of {name!r} has an attribute {taken[0]!r}, which a leaf needs. Rename it.")
 

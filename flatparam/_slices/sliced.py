@@ -35,6 +35,7 @@ class Slices:
     """The leaves of the parameter ``key`` of ``layer``, by their own keys there. Each has a copy of its entries."""
 
     before_loading: Tensor | None = None  # the weight, while a checkpoint may be replacing it
+    just_merged = False  # for a layer's own operation since the last step, with no alias handed out after that
 
     def __init__(
         self, layer: nn.Module, key: str, name: str, places: Mapping[str, slice | Tensor], dtype: torch.dtype | None
@@ -48,7 +49,7 @@ class Slices:
 
     def _start(self, layer: nn.Module, key: str, name: str, shape: torch.Size, places: Mapping[str, Any]) -> None:
         self.layer: Any = weakref.ref(layer)  # or a dropped model would wait for the collector
-        self.key, self.name, self.shape, self.places = key, name, shape, dict(places)
+        self.key, self.name, self.shape, self.keys = key, name, shape, list(places)
         self.regions = [region_of(where, shape) for where in places.values()]
         self._moved = {torch.device("cpu"): self.regions}
 
@@ -66,6 +67,7 @@ class Slices:
     def merge(self, weight: Tensor) -> None:
         """Carry changes between ``weight`` and the leaves. Where both have changed, the weight wins."""
         base = _plain(weight).data
+        self.just_merged = False
         if base.is_meta:
             return
         for i, (region, leaf) in enumerate(zip(self._regions_on(base.device), self.leaves, strict=True)):
@@ -84,6 +86,13 @@ class Slices:
         pairs = zip(self.regions, self._shared, strict=True)
         if not (base.is_cpu and all(old.is_cpu and torch.equal(region.read(base), old) for region, old in pairs)):
             self.merge(weight)
+
+    def before_step(self) -> None:
+        if not self.just_merged:
+            self.sync()
+
+    def after_step(self) -> None:
+        self.just_merged = False
 
     def write(self, weight: Tensor, region: Region, values: Tensor) -> None:
         """Set entries of ``weight``, and give the leaves that hold them all the precision that ``values`` has."""
@@ -106,7 +115,7 @@ class Slices:
         base, layer = _plain(weight), self.layer()
         slots = {} if layer is None else parameter_slots(layer)
         # Others stand in for the leaves in functional_call, and in a flat model's call.
-        leaves = [slots.get(key, own) for key, own in zip(self.places, self.leaves, strict=True)]
+        leaves = [slots.get(key, own) for key, own in zip(self.keys, self.leaves, strict=True)]
         own = [a is b for a, b in zip(leaves, self.leaves, strict=True)]
         regions = self._regions_on(base.device)
         if not all(own) or traced() or beyond_reverse_mode():
@@ -118,6 +127,7 @@ class Slices:
         training = [i for i, leaf in enumerate(leaves) if leaf.requires_grad and torch.is_grad_enabled()]
         if training or not self._is_written(base):
             self.merge(weight)
+            self.just_merged = True
         if not training:
             return None
         return SliceRoute(base, [regions[i] for i in training], [leaves[i] for i in training], holds=True)
@@ -126,7 +136,8 @@ class Slices:
         layer = self.layer()
         weight = parameter_slots(layer)[self.key]
         self.merge(weight)
-        return {"place": (layer, self.key, self.name, self.shape, self.places), "weight": weight, "leaves": self.leaves}
+        places = {key: region.positions(self.shape) for key, region in zip(self.keys, self.regions, strict=True)}
+        return {"place": (layer, self.key, self.name, self.shape, places), "weight": weight, "leaves": self.leaves}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._start(*state["place"])
@@ -206,6 +217,8 @@ def _plain(weight: Tensor) -> Tensor:
 
 def _stand_in(weight: Tensor) -> Tensor:
     route = slices_of(weight).route(weight)
+    if not is_dynamo_compiling():
+        slices_of(weight).just_merged = False
     return _plain(weight) if route is None else route.whole()
 
 
@@ -219,7 +232,8 @@ def _writes(func: Any) -> bool:
 
 
 def _on_the_object(func: Any, args: Any, kwargs: Any) -> Any:
-    name, value = operation_name(func), (*args, *kwargs.values(), True)[1]
+    name = operation_name(func)
+    value: Any = (*args, *kwargs.values(), True)[1]
     if func is Tensor.requires_grad_ or getattr(func, "__name__", "") == "__set__":
         slices = slices_of(args[0])
         if name in ("requires_grad", "requires_grad_") and value:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -12,27 +12,28 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 
 class Owner(Protocol):
-    def sync(self) -> None: ...
+    def before_step(self) -> None: ...
+    def after_step(self) -> None: ...
 
 
 _ids: weakref.WeakKeyDictionary[Owner, set[int]] = weakref.WeakKeyDictionary()
 
 
 def follow(owner: Owner, parameters: Iterable[Tensor]) -> None:
-    """Have every optimizer that holds one of ``parameters`` sync ``owner`` around its steps."""
+    """Have every optimizer that holds one of ``parameters`` tell ``owner`` of its steps."""
     _hook_all_optimizers()
     _ids[owner] = set(map(id, parameters))
 
 
 @cache
 def _hook_all_optimizers() -> None:
-    register_optimizer_step_pre_hook(_sync)
-    register_optimizer_step_post_hook(_sync)
+    register_optimizer_step_pre_hook(partial(_tell, "before_step"))
+    register_optimizer_step_post_hook(partial(_tell, "after_step"))
 
 
-def _sync(optimizer: Optimizer, *_: Any) -> None:
+def _tell(method: str, optimizer: Optimizer, *_: Any) -> None:
     if not is_dynamo_compiling():
         held = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for owner, ids in list(_ids.items()):
             if not held.isdisjoint(ids):
-                owner.sync()
+                getattr(owner, method)()

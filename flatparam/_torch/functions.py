@@ -16,7 +16,7 @@ from .transforms import never_compiled, run_while_compiling
 
 
 @cache
-def substitute_inputs(kind: type, substitute: Callable[[Tensor], Tensor]) -> None:
+def substitute_inputs(kind: type, substitute: Callable[[Any], Tensor]) -> None:
     """Have every custom Function take ``substitute(tensor)`` for an input of this ``kind``."""
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -25,7 +25,7 @@ def substitute_inputs(kind: type, substitute: Callable[[Tensor], Tensor]) -> Non
         return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
 
     # Below Function.apply, so that it is reached through references that were taken earlier too.
-    _SingleLevelFunction.apply = classmethod(never_compiled(apply, nor_callees=False))  # type: ignore[assignment]
+    _SingleLevelFunction.apply = classmethod(never_compiled(apply, nor_callees=False))  # type: ignore[attr-defined]
 
 
 @run_while_compiling

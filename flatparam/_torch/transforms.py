@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
 FunctionT = TypeVar("FunctionT", bound=torch.autograd.Function)
 
+_Kind = _functorch.TransformType
 tree_map_only = _pytree.tree_map_only
 
 
@@ -68,7 +70,7 @@ def beyond_reverse_mode() -> bool:
     """Whether operations are batched by ``vmap`` or carry forward-mode tangents."""
     if is_dynamo_compiling():
         return transformed()  # the compiler does not tell the transforms apart
-    return forward_ad._current_level >= 0 or any(kind != _functorch.TransformType.Grad for kind in _kinds())
+    return forward_ad._current_level >= 0 or any(kind != _Kind.Grad for kind in _kinds())
 
 
 def _kinds() -> list[Any]:
@@ -84,6 +86,28 @@ def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         yield tensor
         tensor = _functorch.get_unwrapped(tensor)
+
+
+def are_constant(tensors: list[Tensor]) -> bool:
+    """Whether nothing differentiates through ``tensors`` or maps over them, under any of the active transforms."""
+    if is_dynamo_compiling() or any(tensor.requires_grad for tensor in tensors):
+        return False
+    if not transformed():
+        return not any(map(_has_tangent, tensors))
+    innermost = retrieve_current_functorch_interpreter()
+    kind, level = innermost.key(), innermost.level()
+    own = [tensor for tensor in tensors if _functorch.maybe_get_level(tensor) == level]
+    if own and kind != _Kind.Grad and (kind != _Kind.Jvp or any(map(_has_tangent, own))):
+        return False
+    below = [_functorch.get_unwrapped(t) if _functorch.maybe_get_level(t) == level else t for t in tensors]
+    if kind == _Kind.Jvp and not any(map(_functorch.is_functorch_wrapped_tensor, below)):
+        return not any(tensor.requires_grad for tensor in below)  # torch allows no other forward mode around it
+    with innermost.lower():
+        return are_constant(below)
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and torch._unpack_dual(tensor, forward_ad._current_level)[1] is not None
 
 
 def is_batched_gradient(tensor: Tensor) -> bool:
@@ -106,6 +130,14 @@ def outside_grad(tensor: Tensor) -> Tensor:
 def untransformed() -> AbstractContextManager[Any]:
     """A context that makes ordinary tensors, which may outlive the active transforms."""
     return torch._C._DisableFuncTorch()
+
+
+def constant_copy(tensor: Tensor) -> Tensor:
+    """A copy that the active transforms need not follow, unless they follow ``tensor``."""
+    if is_dynamo_compiling() or not transformed() or _functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor.clone()
+    with untransformed():
+        return tensor.clone()
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

@@ -41,7 +41,7 @@ def _takes_parts(leaf: Tensor) -> bool:
     """Whether the running pass is about to add to ``leaf.grad``, with no one to see the sum before that."""
     if leaf.grad is None or not (leaf.requires_grad and accumulating()) or has_gradient_hooks(leaf):
         return False
-    grad = leaf.grad
+    grad: Any = leaf.grad
     if grad.layout != torch.strided or not grad.is_contiguous():
         return False
     return grad._use_count() <= 2 and not (grad.requires_grad or has_views(grad))  # a node may have saved it

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import func, nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
+from flatparam._torch.transforms import are_constant
 from tests.helpers import assert_same_state, elsewhere, gradient, load, mlp, pair, plain_gradient, probe, randn
 from tests.zoo import Checkpointed
 
@@ -98,3 +100,36 @@ def test_reentrant_checkpoints_are_refused_only_where_they_matter():
         net(x)
     twin(x).sum().backward()
     assert twin.block[0].weight.grad.any()
+
+
+def by_hand(function):
+    def with_a_tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).primal
+
+    return with_a_tangent
+
+
+TRANSFORMS = [
+    lambda f: func.grad(lambda x: f(x).sum()),
+    lambda f: lambda x: func.jvp(f, (x,), (x,))[0],
+    lambda f: lambda x: torch.vmap(f)(x[None])[0],
+]
+
+
+@pytest.mark.parametrize("outer", [*TRANSFORMS, by_hand])
+@pytest.mark.parametrize("inner", [*TRANSFORMS, lambda f: f])
+def test_only_what_no_transform_follows_keeps_the_fused_kernels(outer, inner):
+    if outer is by_hand and inner is TRANSFORMS[1]:
+        pytest.skip("torch cannot nest these")
+    fixed, other, found = randn(2), randn(2), []
+
+    def outside(a):
+        def inside(b):
+            found.extend(are_constant([fixed, 2 * tensor]) for tensor in (fixed, a, b))
+            return a * b
+
+        return inner(inside)(other)
+
+    outer(outside)(randn(2))
+    assert found == [True, False, inner not in TRANSFORMS]

@@ -103,15 +103,31 @@ def test_sinusoids_on_two_ranks_equal_one(run, tmp_path):
     assert together == pytest.approx(alone, abs=0.01)
 
 
-def test_new_tokens_change_no_other_row(run, tmp_path_factory):
+@pytest.fixture(scope="module")
+def tiny_gpt2(tmp_path_factory):
     import transformers
 
     folder = tmp_path_factory.mktemp("tiny")
     letters = ["<|endoftext|>", "Ġ", *map(chr, range(33, 127))]
     transformers.GPT2Tokenizer(vocab={letter: i for i, letter in enumerate(letters)}, merges=[]).save_pretrained(folder)
-    config = transformers.GPT2Config(vocab_size=96, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(vocab_size=96, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    changes = run("new_tokens", f"--model {folder} --iterations 3").splitlines()[1:]
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore")  # Trainer's and peft's own
+def test_fine_tuning_lowers_the_loss_of_a_fresh_base(run, tiny_gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr("fine_tune.in_new_process", lambda function, *args: function(*args))
+    (text := tmp_path / "text.txt").write_text("the cat sat on the mat. " * 30, "utf-8-sig")
+    table = run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 16 --iterations 10 --lr 0.05")
+    base, *tuned = (float(line.split()[2]) for line in table.splitlines()[-4:])
+    assert max(tuned) < base
+    with pytest.raises(SystemExit, match="tokens, and 4096 are needed"):
+        run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 512")
+
+
+def test_new_tokens_change_no_other_row(run, tiny_gpt2):
+    changes = run("new_tokens", f"--model {tiny_gpt2} --iterations 3").splitlines()[1:]
     assert changes == [f"{name}.weight: rows [96, 97, 98, 99] changed" for name in ("transformer.wte", "lm_head")]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -94,3 +95,17 @@ def test_a_new_pickle_names_nothing_private(whole):
 
     Recording(io.BytesIO(pickle.dumps(whole))).load()
     assert {name for name in names if "flatparam" in name[0]} == {("flatparam", "_restore")}
+
+
+@pytest.mark.parametrize("name", ["fp.split", "net.split"])
+def test_a_whole_model_in_format_2(name):
+    stored = torch.load(STORED / "whole_2.pt", weights_only=False)
+    step(*stored["runs"][name], stored["x"])
+    assert_close(dict(stored["runs"][name][0].state_dict()), stored["after_a_step"][name])
+
+
+def test_a_delta_in_format_1():
+    stored, base = torch.load(STORED / "whole_2.pt", weights_only=False), model()
+    base.load_state_dict(stored["base"], strict=False)
+    fp.load_delta(base, load_file(STORED / "delta_1.safetensors"))
+    assert_identical(dict(base.named_parameters()), stored["tuned"])
