@@ -294,3 +294,12 @@ def test_two_rules_on_one_weight_and_computed_weights_are_refused():
         fp.feedback_alignment(net)
     with pytest.raises(ValueError, match="computed from other parameters"):
         fp.feedback_alignment(fp.flatten(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))))
+
+
+def test_a_transposed_layer_as_in_gpt2():
+    from transformers.pytorch_utils import Conv1D
+
+    net, x, feedback, error = fp.flatten(Conv1D(2, 3).double()), randn(4, 3).requires_grad_(), randn(3, 2), randn(4, 2)
+    fp.substitute(net, "weight", backward=feedback)
+    net(x).backward(error)
+    assert_close([x.grad, net.flat_param.grad], [error @ feedback.T, join([x.T @ error, error.sum(0)])])
