@@ -5,7 +5,9 @@ from ._backward.direct import direct_feedback
 from ._backward.straight_through import straight_through
 from ._backward.weights import custom_backward, feedback_alignment, substitute
 from ._call.scope import higher_order
+from ._inner.composed import clip, grouped
 from ._inner.implicit import implicit
+from ._inner.muon import muon
 from ._inner.rules import Rule, adam, adamw, rmsprop, sgd
 from ._inner.unroll import Unrolled, unroll
 from ._model.call import call
@@ -29,16 +31,19 @@ __all__ = [
     "adam",
     "adamw",
     "call",
+    "clip",
     "compat",
     "custom_backward",
     "delta",
     "direct_feedback",
     "feedback_alignment",
     "flatten",
+    "grouped",
     "higher_order",
     "implicit",
     "load_delta",
     "merge",
+    "muon",
     "rmsprop",
     "select",
     "sgd",

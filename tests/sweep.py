@@ -94,6 +94,7 @@ ARCHITECTURES = {
     "convnext": pictures("convnext", hidden_sizes=[8, 8, 8, 8], depths=[1, 1, 1, 1]),
     "timm resnet": from_timm("resnet10t", 64, channels=(8, 8, 16, 16)),
     "timm mobilenetv2": from_timm("mobilenetv2_035", 64),
+    "timm mobilenetv3": from_timm("mobilenetv3_small_050", 64),
     "timm efficientnet": from_timm("test_efficientnet", 64),
     "timm convnext": from_timm("convnextv2_atto", **STAGES),
     "timm nfnet": from_timm("test_nfnet"),

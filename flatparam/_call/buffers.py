@@ -1,17 +1,21 @@
 """Keep a call away from the model's buffers, and bring the caller's own up to date."""
 
+import warnings
 from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._messages import describe, did_you_mean
 from .._torch.modules import NormWithStatistics
 from .._torch.transforms import batch_levels, beyond_reverse_mode, constant_copy, outside_grad, tensors_in, transformed
 from .scope import InnerStep
 from .slots import Slots
+
+_adapted = WeakTensorKeyDictionary()
 
 
 def check_buffers(module: nn.Module, buffers: object) -> None:
@@ -29,12 +33,31 @@ def check_buffers(module: nn.Module, buffers: object) -> None:
 
 def starting_values(buffers: Mapping[str, Tensor], step: InnerStep | None) -> Mapping[str, Tensor]:
     """The caller's ``buffers`` or, when a step is replayed, what they held the first time."""
-    if not buffers or step is None or step.journal is None or not step.open:
+    if not buffers or step is None:
         return buffers
-    if step.replaying:
-        return step.journal.pop(0) if step.journal else buffers
-    step.journal.append({name: buffer.clone() for name, buffer in buffers.items()})
-    return buffers
+    return step.recall("buffers", lambda: {name: buffer.clone() for name, buffer in buffers.items()}) or buffers
+
+
+def note_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
+    """Learn that a step which is being differentiated has updated ``buffers``."""
+    _adapted.update({buffers[path]: None for path, layer in _statistics(slots, buffers) if layer.training})
+
+
+def warn_of_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
+    for path, layer in _statistics(slots, buffers):
+        if not layer.training and buffers[path] in _adapted:
+            warnings.warn(
+                f"{path!r} holds running statistics that an unroll has updated, and torch keeps no gradient through "
+                "those updates. So the meta-gradient lacks their terms. Evaluate in training mode, or pass clones of "
+                "the buffers to treat them as constants on purpose.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return
+
+
+def _statistics(slots: Slots, buffers: Mapping[str, Tensor]) -> list[tuple[str, nn.Module]]:
+    return [(path, layer) for path, layer in slots.buffers if path in buffers and isinstance(layer, NormWithStatistics)]
 
 
 def working_copies(

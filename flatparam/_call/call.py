@@ -5,17 +5,19 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._changes import Changes, Entry, undoing
 from .._layers.intercept import Intercept, Route
+from .._layers.norms import refuse_synchronised
 from .._torch import modes
 from .._torch.caches import recurrent_weights
 from .._torch.engine import next_node_number, running_node_number
 from .._torch.transforms import beyond_reverse_mode, transformed, version
 from . import scope
-from .buffers import starting_values, working_copies, write_back
+from .buffers import note_adapted, starting_values, warn_of_adapted, working_copies, write_back
 from .slots import Slots
 from .turn import Turn
 
@@ -59,6 +61,7 @@ class Call:
         self.routes: dict[str, Route] = {}
         # By slot path: everything else to put into the module, buffers above all.
         self.others: dict[str, Any] = {path: slots.read(path) for path in slots.computed}
+        self.recalled: dict[str, Tensor] = {}  # in a replay: the constants of overlays, which may have gone since
         self.entries: list[Callable[[], Entry]] = []
         self.finishers: list[Callable[[Any], Any]] = []
         self.pure = False
@@ -71,6 +74,8 @@ class Call:
     ) -> None:
         """Run with the caller's ``buffers`` and update them. A ``pure`` call leaves all the model's own alone."""
         self.pure, self._buffers = pure, {} if buffers is None else buffers
+        if buffers and not is_dynamo_compiling() and torch.is_grad_enabled() and self.sources():
+            warn_of_adapted(self.slots, buffers)
         if pure:
             given = starting_values(self._buffers, self.step)
             self.others.update(working_copies(self.slots, given, set(constants), (self.vector, inputs)))
@@ -79,7 +84,9 @@ class Call:
 
     def lookup(self, path: str) -> Any:
         """The tensor at ``path``, as this call sees it."""
-        return self.others[path] if path in self.others else self.slots.read(path)
+        if path in self.others:
+            return self.others[path]
+        return self.recalled[path] if path in self.recalled else self.slots.read(path)
 
     def weight(self, name: str, paths: Sequence[str]) -> Tensor:
         """The weight ``name``, ready to be replaced. If it is frozen, and so not in the vector, at ``paths``."""
@@ -101,6 +108,8 @@ class Call:
         output = undoing(self._run, function)
         if self._buffers and not (self.step and self.step.replaying):
             write_back(self._buffers, self.others)
+            if self.step and self.step.differentiable:
+                note_adapted(self.slots, self._buffers)
         for finish in self.finishers:
             output = finish(output)
         return output
@@ -129,6 +138,8 @@ class Call:
         self.install(changes)
         outer = scope.current()
         higher_order = outer.higher_order or transformed() or beyond_reverse_mode()
+        if higher_order and self.slots.synchronised:
+            refuse_synchronised(self.slots.synchronised)
         scope.enter(changes, scope.Scope(higher_order, outer.step, (*outer.calls, self), outer.shortcuts))
         if routes := [route for route in self.routes.values() if outer.shortcuts or not route.is_shortcut]:
             modes.enter(changes, Intercept(routes))

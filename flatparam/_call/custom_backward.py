@@ -8,15 +8,26 @@ from torch import Tensor
 
 from .._changes import Changes, undoing
 from .._layers.refusal import refuse_backward
+from .._torch.deferred import is_declared_once_differentiable
 from .._torch.engine import accumulating, is_once_differentiable, next_node_number
 from .._torch.transforms import is_batched_gradient, tensors_in, traced
 
+_NO_GRAPH = (
+    "{}.backward gives gradients that have no graph, so the second derivative would lack their terms. Write it in "
+    "differentiable operations, with create_graph=True in any autograd.grad and without once_differentiable. For an "
+    "ODE, use odeint and not odeint_adjoint."
+)
 
-def checked_backward(backward: Callable[..., Any], name: str, calls: Sequence[Any], *upstream: Any) -> Any:
-    """``backward(*upstream)``, for the Function ``name`` that was applied within ``calls``."""
+
+def refuse_once_differentiable(name: str, *upstream: Any) -> NoReturn:
+    raise RuntimeError(_NO_GRAPH.format(name))
+
+
+def checked_backward(backward: Callable[..., Any], function: Any, scope: Any, *upstream: Any) -> Any:
+    """``backward(*upstream)``, for a custom ``function`` that was applied in ``scope``."""
     if accumulating() or traced():
         return backward(*upstream)
-    sources = [source for call in calls for source in call.sources()]
+    name, sources = function.__name__, [source for call in scope.calls for source in call.sources()]
 
     def refuse_nested(_: Any) -> NoReturn:
         raise RuntimeError(
@@ -34,16 +45,15 @@ def checked_backward(backward: Callable[..., Any], name: str, calls: Sequence[An
     keeps_graph, first_node = torch.is_grad_enabled(), next_node_number()
     result = undoing(run)
     attached = [t for t in tensors_in(upstream) if t.requires_grad]
-    if not (keeps_graph and (attached or next_node_number() > first_node) and _cut_off(tensors_in(result))):
+    might_depend = attached or next_node_number() > first_node or is_declared_once_differentiable(function)
+    if not (keeps_graph and might_depend and _cut_off(tensors_in(result))):
         return result
-    message = (
-        f"{name}.backward gives gradients that have no graph, so the second derivative would lack their terms. "
-        "Write it in differentiable operations, with create_graph=True in any autograd.grad and without "
-        "once_differentiable. For an ODE, use odeint and not odeint_adjoint."
-    )
+    message = _NO_GRAPH.format(name)
+
+    start = [] if scope.step is None or scope.step.point is None else [scope.step.point]
 
     def guard(value: Any) -> Any:
-        return refuse_backward(value, message, *attached, *sources) if isinstance(value, Tensor) else value
+        return refuse_backward(value, message, *attached, *sources, *start) if isinstance(value, Tensor) else value
 
     return tuple(map(guard, result)) if isinstance(result, tuple) else guard(result)
 

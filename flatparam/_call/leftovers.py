@@ -55,7 +55,7 @@ class Leftovers:
             for name, value in vars(layer).items()
             if name not in _NOT_STATE and (value is None or isinstance(value, dict))
         ]
-        self._memos = list(_memos(layers))
+        self.memos = list(memos_of(layers))
 
     def track(self, changes: Changes, vector: Tensor | None, restored: Collection[nn.Module], recording: bool) -> None:
         """Follow a run with ``vector``, or with the own weights, that ends when ``changes`` are undone.
@@ -114,7 +114,7 @@ class Leftovers:
             if (live := {path: edit for path, edit in edits.items() if _read(layer, path) is edit[1]})
         }
         self._own = {layer: dict(edits) for layer, edits in hidden.items()}
-        for layer, name in self._memos:
+        for layer, name in self.memos:
             left = self._left_on(layer)
             for key, value in (vars(layer).get(name) or {}).items():
                 if (name, key) not in left and isinstance(value, Tensor):
@@ -177,12 +177,12 @@ def take_back(layer: nn.Module) -> None:
             hook.take_back(layer)
 
 
-def empty_memos(layers: Iterable[nn.Module]) -> list[Entry]:
-    """Entries that empty the caches of ``layers``, for the compiler and for replicas, where no record is kept."""
-    return [(Attributes(layer), name, {}) for layer, name in _memos(layers)]
+def emptied(memos: Iterable[tuple[nn.Module, str]]) -> list[Entry]:
+    """Entries that empty ``memos``, for the compiler and for replicas, where no record is kept."""
+    return [(Attributes(layer), name, {}) for layer, name in memos]
 
 
-def _memos(layers: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+def memos_of(layers: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
     """Dicts that are called a cache. They may have been filled unseen: before ``flatten``, or by a direct run."""
     for layer in layers:
         for name, value in vars(layer).items():

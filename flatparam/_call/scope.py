@@ -11,24 +11,36 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._changes import Changes, during, undoing
 from .._layers.unfused import Unfused
 from .._torch import deferred, modes
-from .custom_backward import checked_backward
+from .custom_backward import checked_backward, refuse_once_differentiable
 
 
 @dataclass
 class InnerStep:
     """One step of ``unroll``."""
 
+    differentiable: bool
     # True until the inner gradient is taken. Later backward passes differentiate the step itself.
     open: bool = True
-    # For a step that will be replayed: the ``buffers=`` that each of its calls started from.
-    journal: list[dict[str, Tensor]] | None = None
+    point: Any = None  # the vector that it starts from, while it is open
+    half_precision: bool = False
+    # For a step that will be replayed: by kind, what each of its calls started from.
+    journal: dict[str, list[Any]] | None = None
     replaying: bool = False
+
+    def recall(self, kind: str, present: Callable[[], Any]) -> Any:
+        """In a replay, what ``present()`` gave at this point the first time. Otherwise None."""
+        if self.journal is None or not self.open:
+            return None
+        entries = self.journal.setdefault(kind, [])
+        if self.replaying:
+            return entries.pop(0) if entries else None
+        entries.append(present())
+        return None
 
 
 class Scope(NamedTuple):
@@ -111,11 +123,23 @@ def _capture(function: Callable[..., Any], shortcuts: bool = True) -> Callable[.
     return lambda *args, **kwargs: undoing(resume, args, kwargs)
 
 
-def _capture_backward(backward: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return partial(checked_backward, _capture(backward, shortcuts=False), name, current().calls)
+def _capture_backward(backward: Callable[..., Any], function: Any) -> Callable[..., Any] | None:
+    """What is to run in place of the ``backward`` of a custom ``function``, if anything."""
+    scope = current()
+    if scope.calls and deferred.is_reentrant_checkpoint(function):
+        raise RuntimeError(
+            "the model uses reentrant checkpointing, which cannot send gradients to a supplied vector. "
+            "Pass use_reentrant=False to torch.utils.checkpoint; for a Hugging Face model, call "
+            "gradient_checkpointing_enable(gradient_checkpointing_kwargs={'use_reentrant': False})."
+        )
+    if scope.step and scope.step.differentiable and (name := deferred.transformed_once_differentiable(function)):
+        return partial(refuse_once_differentiable, name)
+    if function.__module__.startswith(("torch.", "flatparam.")):
+        return None
+    return partial(checked_backward, _capture(backward, shortcuts=False), function, scope)
 
 
 @cache
 def _carry_into_backward() -> None:
     deferred.carry_into_checkpoints(lambda: bool(current().calls), _capture)
-    deferred.carry_into_functions(lambda: bool(current().calls), _capture_backward)
+    deferred.carry_into_functions(lambda: current() != _EMPTY, _capture_backward)

@@ -23,6 +23,7 @@ class Slots:
         # The paths of weights that are computed from parameters and kept as plain attributes.
         self.computed: list[str] = []
         self.recurrent: list[tuple[str, nn.RNNBase]] = []
+        self.synchronised = {path: layer for path, layer in self.layers.items() if isinstance(layer, nn.SyncBatchNorm)}
         for path, layer in self.layers.items():
             for key in parameter_slots(layer):
                 self.places[join(path, key)] = parameter_slots(layer), key

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._layers.refusal import refuse_backward
-from .._torch.transforms import transformed
+from .._torch.transforms import in_forward_mode, transformed
 from .gradient import LossFunction, check_problem, loss_and_gradient
 from .solvers import Product, conjugate_gradient, neumann
 
@@ -59,14 +59,14 @@ def implicit(
             f"damping and tolerance must be at least 0 and max_steps at least 1, got {damping}, {tolerance} "
             f"and {max_steps}."
         )
-    if transformed():
+    if transformed() or in_forward_mode():
         raise RuntimeError(
-            "implicit needs plain autograd, and cannot run under vmap or torch.func. Loop over the tasks."
+            "implicit needs plain autograd, and cannot run under vmap, torch.func or forward mode. Loop over the tasks."
         )
     if not torch.is_grad_enabled():
         return vector.detach().clone()
     point = vector.detach().clone().requires_grad_()
-    _, grad = loss_and_gradient(loss_fn, point, batch, differentiable=True, step=None)
+    _, grad, _ = loss_and_gradient(loss_fn, point, batch, differentiable=True, step=None)
     method = conjugate_gradient if lr is None else partial(neumann, lr=lr)
     return _Minimiser.apply(grad, point, partial(_solve, method, damping, tolerance, max_steps))
 

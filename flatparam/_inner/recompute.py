@@ -8,6 +8,7 @@ much the same, but would also replay each step for its inner gradient, and updat
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,31 +16,67 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._call.scope import InnerStep
+from .._torch.engine import next_node_number, running_node_number
 from .._torch.heap import Trimmer
 from .._torch.transforms import tree_map_only
 from .replay import Conditions, buffers_restored
+from .stage import Carry, Outcome
 
-Step = Callable[[Tensor, Any, InnerStep], tuple[Tensor, Any, Tensor]]
+Stage = Callable[[Carry, InnerStep], Outcome]
 
 # Each of the first steps keeps its starting point. Later ones keep fewer and fewer, and reach the rest by
 # running forward again, so that long loops trade some time for memory that grows slower than their length.
 _STEPS_PER_STRIDE = 128
+_BUCKETS = 61  # a prime, so that no weight's rows line up with them
 
 
 class Tape:
-    """Records the steps of one loop."""
+    """Records the stages of one loop, and holds all that they know of the user's objects.
+
+    Those may hold the result in turn, and Python's collector cannot look inside a graph for that cycle. It can look at
+    a tensor's own node. So the results' nodes hold the tape, and the rest of the graph only refers to it weakly.
+    """
 
     def __init__(self) -> None:
-        self._replayer = _Replayer()
-        self._count = 0
+        self.stages: _Stages = _Stages()
+        self._replayer = _Replayer(self.stages)
         self._last: _Record | None = None
         self._since_kept = 0
 
-    def record(self, step: Step, vector: Tensor, state: Any) -> tuple[Tensor, Any, Tensor]:
-        self._since_kept = (self._since_kept + 1) % (1 + self._count // _STEPS_PER_STRIDE)
-        self._last = _Record(self._replayer, step, self._count, self._last if self._since_kept else None)
-        self._count += 1
-        return self._last.run(vector, state)
+    def record(self, stage: Stage, carry: Carry, marker: InnerStep, index: int) -> Outcome:
+        if carry.total is None:
+            self._since_kept = (self._since_kept + 1) % (1 + index // _STEPS_PER_STRIDE)
+        source = self._last if self._since_kept or carry.total is not None else None
+        conditions = Conditions(carry.vector.device, self.stages[-1][1] if self.stages else None)
+        marker.journal = {}
+        self.stages.append((stage, conditions, marker.journal))
+        self._last = _Record(self._replayer, len(self.stages) - 1, index, source)
+        with conditions.watching_modules():
+            return self._last.run(stage, carry, marker)
+
+    def kept_by(self, results: Any) -> Any:
+        self._last = None
+        return tree_map_only(Tensor, lambda t: _Keep.apply(t, self) if t.grad_fn is not None else t, results)
+
+    def __del__(self) -> None:
+        # The results have gone, but a tensor that loss_fn put aside may still lead into the graph. If they have gone
+        # with a cycle, the collector has cleared the weak reference by now.
+        self._replayer.hold_stages()
+
+
+class _Stages(list[tuple[Stage, Conditions, dict[str, list[Any]]]]):
+    """A list that can be referred to weakly."""
+
+
+class _Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, tape: Tape) -> Tensor:
+        ctx.tape = tape
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
 
 
 class _Saved:
@@ -59,10 +96,15 @@ class _Saved:
 class _Replayer:
     """Lets one step at a time hold its activations."""
 
-    def __init__(self) -> None:
+    def __init__(self, stages: _Stages) -> None:
+        self.stages: Callable[[], Any] = weakref.ref(stages)
         self.trimmer = Trimmer()
         self._lock = threading.RLock()
         self._filled: Callable[[], _Record | None] = lambda: None
+
+    def hold_stages(self) -> None:
+        stages = self.stages()
+        self.stages = lambda: stages
 
     def refill(self, saved: _Saved) -> Tensor:
         with self._lock:
@@ -76,32 +118,31 @@ class _Replayer:
 
 
 class _Record:
-    """One step, and what it takes to run it again."""
+    """One stage's saved tensors, and where it started."""
 
-    def __init__(self, replayer: _Replayer, step: Step, index: int, source: "_Record | None") -> None:
+    def __init__(self, replayer: _Replayer, number: int, step: int, source: "_Record | None") -> None:
         self.replayer = replayer
-        self._step = step
-        self._index = index
-        self._source = source  # the step before, if this one does not keep its own start
+        self._number, self._step = number, step
+        self._source = source  # the stage before, if this one does not keep its own start
         self._start: Any = None
         self._cpu_bytes = 0
-        self._journal: list[dict[str, Tensor]] = []
         self._saved: list[weakref.ref[_Saved]] = []
 
-    def run(self, vector: Tensor, state: Any) -> tuple[Tensor, Any, Tensor]:
+    def run(self, stage: Stage, carry: Carry, marker: InnerStep) -> Outcome:
         if self._source is None:
             # The caller may go on to change the first one in place.
-            self._start = _cut((vector, state), copy=self._index == 0)
-        self._conditions = Conditions(vector.device)
-        with saved_tensors_hooks(self._pack, _Saved.unpack):
-            moved, state, loss = self._step(vector, state, InnerStep(journal=self._journal))
-        self._outcome = _outcome(vector, moved, loss)
+            self._start = _cut(carry, copy=self._number == 0)
+        with _in_this_thread(), saved_tensors_hooks(partial(self._pack, _own_work()), _Saved.unpack):
+            outcome = stage(carry, marker)
+        self._evidence = _evidence(carry, outcome)
         self.drop()
         self.replayer.trimmer.freed(self._cpu_bytes)
-        return moved, state, loss
+        return outcome
 
-    def _pack(self, tensor: Tensor) -> _Saved:
+    def _pack(self, is_own: Callable[[], bool], tensor: Tensor) -> _Saved:
         saved = _Saved(self, tensor.detach())
+        if not is_own():
+            return saved
         self._saved.append(weakref.ref(saved))
         self._cpu_bytes += tensor.numel() * tensor.element_size() if tensor.is_cpu else 0
         return saved
@@ -121,32 +162,44 @@ class _Record:
             self._start = None
 
     def _replay(self) -> tuple[Any, list[Tensor]]:
-        """The next step's start, and the tensors that this one saves."""
+        """The next stage's start, and the tensors that this one saves."""
         if self._start is None:
             assert self._source is not None
             self._start = self._source._replay()[0]
-        vector, state = _cut(self._start)
+        carry = _cut(self._start)
+        stage, conditions, journal = self.replayer.stages()[self._number]
         tensors: list[Tensor] = []
 
-        def pack(tensor: Tensor) -> int:
-            tensors.append(tensor.detach())
-            return len(tensors) - 1
+        is_own = _own_work()
 
-        marker = InnerStep(journal=list(self._journal), replaying=True)
-        with self._conditions.restored(), buffers_restored(), saved_tensors_hooks(pack, tensors.__getitem__):
-            moved, state, loss = self._step(vector, state, marker)
-        self._check(_outcome(vector, moved, loss), len(tensors), vector.dtype)
-        return _cut((moved, state)), tensors
+        def pack(tensor: Tensor) -> Tensor:
+            tensor = tensor.detach()
+            if is_own():
+                tensors.append(tensor)
+            return tensor
 
-    def _check(self, outcome: Tensor, count: int, dtype: torch.dtype) -> None:
+        marker = InnerStep(True, journal={kind: list(entries) for kind, entries in journal.items()}, replaying=True)
+        with (
+            conditions.restored(),
+            buffers_restored(),
+            _in_this_thread(),
+            saved_tensors_hooks(pack, lambda tensor: tensor),
+        ):
+            outcome = stage(carry, marker)
+        self._check(_evidence(carry, outcome), len(tensors), carry.vector.dtype)
+        return _cut(outcome.carry), tensors
+
+    def _check(self, evidence: Tensor, count: int, dtype: torch.dtype) -> None:
         # Not bit for bit: some kernels add in a different order each time, on GPUs above all.
-        tolerance = min(max(100 * torch.finfo(dtype).eps, 0 if outcome.is_cpu else 1e-3), 0.05)
-        if count != len(self._saved) or not torch.allclose(outcome, self._outcome, tolerance, 0, equal_nan=True):
+        tolerance = min(max(100 * torch.finfo(dtype).eps, 0 if evidence.is_cpu else 1e-3), 0.05)
+        allowed = tolerance * self._evidence[:, :1].abs()
+        agree = ((evidence - self._evidence).abs() <= allowed) | ~(evidence.isfinite() | self._evidence.isfinite())
+        if count != len(self._saved) or not agree.all():
             raise RuntimeError(
-                f"mode='recompute' ran step {self._index} again and got another result, so the gradient would be "
+                f"mode='recompute' ran step {self._step} again and got another result, so the gradient would be "
                 "wrong. loss_fn must give the same value until backward() is done: it must not draw from an "
                 "iterator or a generator of its own, and nothing that it uses (a loop variable, a tensor, a "
-                "buffer, train or eval mode) may change. Pass such things in batches, or use mode='full'."
+                "buffer) may change. Pass such things in batches, or use mode='full'."
             )
 
 
@@ -159,7 +212,28 @@ def _cut(tree: Any, copy: bool = False) -> Any:
     return tree_map_only(Tensor, cut, tree)
 
 
-def _outcome(vector: Tensor, moved: Tensor, loss: Tensor) -> Tensor:
-    """The loss and the length of the step: what a replay has to reproduce."""
-    length = (moved.detach() - vector.detach()).norm()
-    return torch.stack([loss.to(length), length])
+def _own_work() -> Callable[[], bool]:
+    """A test for a stage that starts now. A gradient in the loss may run earlier nodes, which a replay lacks."""
+    around, first = running_node_number(), next_node_number()
+    return lambda: (node := running_node_number()) == around or first <= node < next_node_number()  # type: ignore[operator]
+
+
+def _in_this_thread() -> Any:
+    """Saved tensors are paired by their order. That follows the nodes' numbers, which each thread counts alone."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
+def _evidence(start: Carry, outcome: Outcome) -> Tensor:
+    """What a replay has to reproduce: a row each for the loss, the gradient and the step."""
+    step = outcome.carry.vector.detach() - start.vector.detach()
+    rows = [_sketch(step), _sketch(outcome.grad.detach())]
+    return torch.stack([*rows, outcome.loss.to(rows[0]).expand_as(rows[0])])
+
+
+def _sketch(vector: Tensor) -> Tensor:
+    """The length of ``vector`` and then, for its direction, the sums of its entries in some buckets."""
+    vector, wide = vector.reshape(-1), torch.promote_types(vector.dtype, torch.float32)
+    whole = len(vector) - len(vector) % _BUCKETS
+    sums = vector[:whole].view(-1, _BUCKETS).sum(0, dtype=wide)
+    sums[: len(vector) - whole] += vector[whole:]
+    return torch.cat([torch.linalg.vector_norm(vector, dtype=wide)[None], sums])

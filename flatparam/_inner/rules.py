@@ -5,12 +5,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._messages import describe
 from .._stored.names import stored
-
-Hyperparameter = float | Tensor
-State = dict[str, Tensor]
+from .._torch.transforms import batch_levels
+from .schedules import Hyperparameter, Scheduled, State, check, used
 
 
 @runtime_checkable
@@ -33,13 +33,14 @@ def sgd(
     *,
     maximize: bool = False,
 ) -> Rule:
-    """``torch.optim.SGD``. Here as in every rule, a number may be a tensor that broadcasts against the vector.
+    """``torch.optim.SGD``. Here as in every rule, a number may be a tensor that broadcasts against the vector,
+    or a function of the number of steps taken.
 
     With ``g = grad + weight_decay * w``: ``b = momentum * b + (1 - dampening) * g``, starting from ``b = g``,
     and ``w = w - lr * b``, or ``w - lr * (g + momentum * b)`` with ``nesterov``.
     """
-    _check(lr=lr, momentum=momentum, weight_decay=weight_decay)
-    if nesterov and (not _used(momentum) or _used(dampening)):
+    check(lr=lr, momentum=momentum, weight_decay=weight_decay)
+    if nesterov and (not used(momentum) or used(dampening)):
         raise ValueError(f"nesterov needs a momentum and no dampening, got {momentum=} and {dampening=}.")
     return _SGD(lr, momentum, dampening, weight_decay, nesterov, maximize)
 
@@ -53,12 +54,17 @@ def adam(
     *,
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
+    eps_root: Hyperparameter = 0,
 ) -> Rule:
-    """``torch.optim.Adam``: ``w = w - lr * m / (sqrt(v) + eps)``, with the bias-corrected means of g and g**2."""
+    """``torch.optim.Adam``: ``w = w - lr * m / (sqrt(v + eps_root) + eps)``.
+
+    ``m`` and ``v`` are the bias-corrected means of ``g`` and ``g**2``. An ``eps_root`` such as 1e-8 keeps the step
+    smooth where ``g`` is near zero, and so keeps the meta-gradient useful.
+    """
     beta1, beta2 = betas
-    _check(lr=lr, eps=eps, weight_decay=weight_decay)
-    _check(below=1, **{"betas[0]": beta1, "betas[1]": beta2})
-    return _Adam(lr, beta1, beta2, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay)
+    check(lr=lr, eps=eps, weight_decay=weight_decay, eps_root=eps_root)
+    check(below=1, **{"betas[0]": beta1, "betas[1]": beta2})
+    return _Adam(lr, beta1, beta2, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay, eps_root)
 
 
 def adamw(
@@ -69,9 +75,12 @@ def adamw(
     amsgrad: bool = False,
     *,
     maximize: bool = False,
+    eps_root: Hyperparameter = 0,
 ) -> Rule:
     """``torch.optim.AdamW``: ``w = (1 - lr * weight_decay) * w``, then Adam's step."""
-    return adam(lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
+    return adam(
+        lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True, eps_root=eps_root
+    )
 
 
 def rmsprop(
@@ -83,55 +92,57 @@ def rmsprop(
     centered: bool = False,
     *,
     maximize: bool = False,
+    eps_root: Hyperparameter = 0,
 ) -> Rule:
-    """``torch.optim.RMSprop``: ``v = alpha * v + (1 - alpha) * g**2`` and ``w = w - lr * g / (sqrt(v) + eps)``."""
-    _check(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
-    return _RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize)
+    """``torch.optim.RMSprop``: ``w = w - lr * g / (sqrt(v + eps_root) + eps)``, where ``v`` is a mean of ``g**2``."""
+    check(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, eps_root=eps_root)
+    return _RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize, eps_root)
 
 
 @stored("sgd")
 @dataclass(frozen=True, eq=False)
-class _SGD:
-    lr: Hyperparameter
-    momentum: Hyperparameter
-    dampening: Hyperparameter
-    weight_decay: Hyperparameter
+class _SGD(Scheduled):
+    lr: Any
+    momentum: Any
+    dampening: Any
+    weight_decay: Any
     nesterov: bool
     maximize: bool
 
-    def init(self, vector: Tensor) -> State:
+    def start(self, vector: Tensor) -> State:
         return {}
 
-    def step(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         grad = _descent_gradient(vector, grad, self.weight_decay, self.maximize)
-        if _used(self.momentum):
+        if used(self.momentum):
             buffer = grad
             if "momentum_buffer" in state:
                 buffer = self.momentum * state["momentum_buffer"] + (1 - self.dampening) * grad
             state = {"momentum_buffer": buffer}
             grad = grad + self.momentum * buffer if self.nesterov else buffer
-        return _descend(vector, self.lr, grad), state
+        return descend(vector, self.lr, grad), state
 
 
 @stored("adam")
 @dataclass(frozen=True, eq=False)
-class _Adam:
-    lr: Hyperparameter
-    beta1: Hyperparameter
-    beta2: Hyperparameter
-    eps: Hyperparameter
-    weight_decay: Hyperparameter
+class _Adam(Scheduled):
+    lr: Any
+    beta1: Any
+    beta2: Any
+    eps: Any
+    weight_decay: Any
     amsgrad: bool
     maximize: bool
     decoupled: bool
+    eps_root: Any = 0
 
-    def init(self, vector: Tensor) -> State:
+    def start(self, vector: Tensor) -> State:
         # In double precision, as torch.optim computes the bias corrections.
         return {"step": torch.zeros((), dtype=torch.float64, device="cpu")} | _zeros(vector, "exp_avg", "exp_avg_sq")
 
-    def step(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         grad = _descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
-        if self.decoupled and _used(self.weight_decay):
+        if self.decoupled and used(self.weight_decay):
             vector = vector * (1 - self.lr * self.weight_decay)
         step = state["step"] + 1
         mean = self.beta1 * state["exp_avg"] + (1 - self.beta1) * grad
@@ -139,53 +150,43 @@ class _Adam:
         new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
         if self.amsgrad:
             square = new["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", square), square)
-        first, second = ((1 - beta**step).to(vector) for beta in (self.beta1, self.beta2))
-        return _descend(vector, self.lr, mean / first / (_root(square) / second.sqrt() + self.eps)), new
+        first, second = (_as_factor(1 - beta**step, vector) for beta in (self.beta1, self.beta2))
+        spread = root(square / second + self.eps_root) if used(self.eps_root) else root(square) / second.sqrt()
+        return descend(vector, self.lr, mean / first / (spread + self.eps)), new
 
 
 @stored("rmsprop")
 @dataclass(frozen=True, eq=False)
-class _RMSprop:
-    lr: Hyperparameter
-    alpha: Hyperparameter
-    eps: Hyperparameter
-    weight_decay: Hyperparameter
-    momentum: Hyperparameter
+class _RMSprop(Scheduled):
+    lr: Any
+    alpha: Any
+    eps: Any
+    weight_decay: Any
+    momentum: Any
     centered: bool
     maximize: bool
+    eps_root: Any = 0
 
-    def init(self, vector: Tensor) -> State:
+    def start(self, vector: Tensor) -> State:
         return _zeros(vector, "square_avg")
 
-    def step(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         grad = _descent_gradient(vector, grad, self.weight_decay, self.maximize)
         spread = self.alpha * state["square_avg"] + (1 - self.alpha) * grad * grad
         new = {"square_avg": spread}
         if self.centered:
             mean = new["grad_avg"] = self.alpha * state.get("grad_avg", 0.0) + (1 - self.alpha) * grad
             spread = spread - mean * mean
-        direction = grad / (_root(spread) + self.eps)
-        if _used(self.momentum):
+        direction = grad / (root(spread + self.eps_root if used(self.eps_root) else spread) + self.eps)
+        if used(self.momentum):
             direction = new["momentum_buffer"] = self.momentum * state.get("momentum_buffer", 0.0) + direction
-        return _descend(vector, self.lr, direction), new
+        return descend(vector, self.lr, direction), new
 
 
-def _check(*, below: float = torch.inf, **hyperparameters: object) -> None:
-    for name, value in hyperparameters.items():
-        if isinstance(value, Tensor):
-            continue  # a learned value may go anywhere
-        if not isinstance(value, int | float):
-            raise TypeError(
-                f"{name} must be a number or a tensor, got {describe(value)}. For one value per step, give "
-                "unroll one rule per step."
-            )
-        if not 0 <= value < below:
-            raise ValueError(f"{name} must be in [0, {below}), got {value}.")
-
-
-def _used(hyperparameter: Hyperparameter) -> bool:
-    """A tensor counts even at zero, where its gradient need not be."""
-    return isinstance(hyperparameter, Tensor) or hyperparameter != 0
+def _as_factor(value: Tensor, vector: Tensor) -> Tensor:
+    """A scalar stays on the CPU, from where it reaches a GPU with the kernel and not by a blocking copy."""
+    is_scalar = value.dim() == 0 and not is_dynamo_compiling() and not batch_levels(value)
+    return value.to(vector.dtype) if is_scalar else value.to(vector)
 
 
 def _zeros(vector: Tensor, *names: str) -> State:
@@ -194,16 +195,32 @@ def _zeros(vector: Tensor, *names: str) -> State:
     return {name: torch.zeros_like(vector) for name in names}
 
 
-def _descent_gradient(vector: Tensor, grad: Tensor, weight_decay: Hyperparameter, maximize: bool) -> Tensor:
+def _descent_gradient(vector: Tensor, grad: Tensor, weight_decay: float | Tensor, maximize: bool) -> Tensor:
     grad = -grad if maximize else grad
-    return grad + weight_decay * vector if _used(weight_decay) else grad
+    return grad + weight_decay * vector if used(weight_decay) else grad
 
 
-def _descend(vector: Tensor, lr: Hyperparameter, direction: Tensor) -> Tensor:
+def descend(vector: Tensor, lr: float | Tensor, direction: Tensor) -> Tensor:
     return vector - lr * direction if isinstance(lr, Tensor) else vector.add(direction, alpha=-lr)
 
 
-def _root(value: Tensor) -> Tensor:
+def root(value: Tensor) -> Tensor:
     """The square root, with slope 0 at 0. Its infinite slope there would make the whole meta-gradient NaN."""
     zero = value == 0
     return value.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def length(tensor: Tensor) -> Tensor:
+    """The norm, with finite derivatives at 0, and with no overflow in half precision."""
+    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    squares = (wide * wide.conj()).real if wide.is_complex() else wide * wide
+    return root(squares.sum()).to(tensor.real.dtype if tensor.is_complex() else tensor.dtype)
+
+
+def is_rule(rule: object) -> bool:
+    return hasattr(rule, "init") and hasattr(rule, "step")
+
+
+def check_rule(rule: object, argument: str) -> None:
+    if not is_rule(rule):
+        raise TypeError(f"{argument} must be a rule such as fp.sgd(0.1), got {describe(rule)}.")

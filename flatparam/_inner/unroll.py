@@ -1,9 +1,10 @@
 """Take gradient steps that can themselves be differentiated."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +14,22 @@ from .._call.scope import InnerStep
 from .._messages import describe, did_you_mean
 from .._slices.selectors import check_mask
 from .._stored.names import stored
-from .._torch.transforms import register_container, transformed, tree_map_only
-from .gradient import LossFunction, check_problem, loss_and_gradient
+from .._torch.transforms import (
+    batch_levels,
+    in_forward_mode,
+    register_container,
+    tensors_in,
+    transformed,
+    tree_flatten,
+    tree_map,
+    tree_map_only,
+)
+from .composed import basic_rules, kind_of
+from .gradient import LossFunction, check_problem
 from .recompute import Tape
-from .rules import Rule
+from .rules import Rule, is_rule
+from .schedules import Scheduled, used
+from .stage import Carry, Problem, stage
 
 _MODES = ("full", "recompute", "first_order")
 
@@ -32,9 +45,19 @@ class Unrolled:
     """The rule's state. Pass it back as ``state=`` to go on."""
     losses: Tensor
     """The loss before each step, detached."""
+    aux: Any = None
+    """With ``has_aux``: what ``loss_fn`` returned beside the loss, each tensor stacked over the batches."""
 
 
-register_container(Unrolled, ("vector", "state", "losses"))
+register_container(Unrolled, ("vector", "state", "losses", "aux"))
+
+
+class Progress(NamedTuple):
+    """What ``on_step`` is told."""
+
+    index: int  # type: ignore[assignment]
+    loss: Tensor
+    vector: Tensor
 
 
 def unroll(
@@ -46,6 +69,9 @@ def unroll(
     mask: Tensor | None = None,
     state: Any = None,
     mode: Literal["full", "recompute", "first_order"] = "full",
+    has_aux: bool = False,
+    accumulate: int = 1,
+    on_step: Callable[[Progress], Any] | None = None,
 ) -> Unrolled:
     """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
 
@@ -55,13 +81,17 @@ def unroll(
     Args:
         loss_fn: Returns a scalar. It runs under ``higher_order()`` when its gradient is to be differentiated.
         vector: Where to start.
-        batches: Anything, one item per step.
+        batches: Anything, one item per step. It is read lazily, so it may be endless if ``on_step`` ends the loop.
         rule: One rule, or one per step. A rule of another kind than the one before starts a new state.
         mask: A bool vector. Entries where it is False do not move, and still get their meta-gradient.
         state: An earlier result's ``state``.
         mode: ``"full"`` keeps every step's activations. ``"recompute"`` gives the same gradients while holding
             one step's, by running ``loss_fn`` again in the backward pass. ``"first_order"`` treats the inner
             gradients as constants.
+        has_aux: ``loss_fn`` returns ``(loss, aux)``. The result's ``aux`` is differentiable.
+        accumulate: The number of batches in a step, which uses the mean of their losses. The last takes what is left.
+        on_step: Runs once after each step, and never in a replay. Its argument has the step's ``index`` and
+            ``loss`` and the new ``vector``, detached. Returning True ends the loop.
 
     >>> def loss(w, target):
     ...     return (w - target).square().sum()
@@ -70,63 +100,125 @@ def unroll(
     >>> torch.autograd.grad(loss(adapted, 1.0), w)
     (tensor([-0.6400]),)
     """
+    options = {"mode": mode, "has_aux": has_aux, "accumulate": accumulate, "on_step": on_step}
     if mode == "recompute" and is_dynamo_compiling() and torch.is_grad_enabled():  # the compiler has no hooks
-        return torch.compiler.disable(unroll)(loss_fn, vector, batches, rule, mask=mask, state=state, mode=mode)
+        return torch.compiler.disable(unroll)(loss_fn, vector, batches, rule, mask=mask, state=state, **options)
     check_problem(loss_fn, vector)
-    _check_options(vector, batches, rule, mask, mode)
+    _check_options(vector, batches, rule, mask, mode, accumulate, on_step)
     if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():  # autograd cannot save tensors made in that mode
-            vector, batches, mask, state = tree_map_only(Tensor, Tensor.clone, (vector, list(batches), mask, state))
-            return unroll(loss_fn, vector, batches, rule, mask=mask, state=state, mode=mode)
+            ordinary = partial(tree_map_only, Tensor, Tensor.clone)
+            vector, mask, state = ordinary((vector, mask, state))
+            return unroll(loss_fn, vector, map(ordinary, batches), rule, mask=mask, state=state, **options)  # type: ignore[arg-type]
 
-    differentiable = mode != "first_order" and torch.is_grad_enabled()
-    tape = Tape() if mode == "recompute" and differentiable else None
+    differentiable = mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
+    problem = Problem(loss_fn, mask, differentiable, has_aux)
+    tape = Tape() if mode == "recompute" and differentiable and not in_forward_mode() else None
     losses: list[Tensor] = []
-    previous = None
-    for batch in batches:
+    auxes, previous = [], None
+    for group in _groups(batches, accumulate):
         current = _rule_at(rule, len(losses))
-        if state is None if previous is None else type(current) is not type(previous):
+        if state is None if previous is None else _drops_state(previous, current, state, len(losses)):
             state = current.init(vector)
-        step = partial(_step, loss_fn, batch, current, mask, differentiable)
-        vector, state, loss = step(vector, state, InnerStep()) if tape is None else tape.record(step, vector, state)
-        losses.append(loss)
+        carry, parts = Carry(vector, state, None), []
+        for i, batch in enumerate(group):
+            run = partial(stage, problem, batch, len(group), current if i == len(group) - 1 else None)
+            marker = InnerStep(differentiable)
+            outcome = run(carry, marker) if tape is None else tape.record(run, carry, marker, len(losses))
+            carry = outcome.carry
+            parts.append(outcome.loss)
+            auxes.append(outcome.aux)
+        vector, state, _ = carry
+        if previous is None and differentiable and not is_dynamo_compiling():
+            _check_precision(rule, vector, marker)
+        losses.append(parts[0] if len(parts) == 1 else torch.stack(parts).mean())
         previous = current
-    return Unrolled(vector, state, torch.stack(losses) if losses else vector.new_zeros(0))
+        if on_step is not None and _stops(on_step(Progress(len(losses) - 1, losses[-1], vector.detach()))):
+            break
+    aux = _stacked(auxes) if has_aux and auxes else None
+    if tape is not None and losses:
+        vector, state, aux = tape.kept_by((vector, state, aux))
+    return Unrolled(vector, state, torch.stack(losses) if losses else vector.new_zeros(0), aux)
 
 
-def _step(
-    loss_fn: LossFunction,
-    batch: Any,
-    rule: Rule,
-    mask: Tensor | None,
-    differentiable: bool,
-    vector: Tensor,
-    state: Any,
-    marker: InnerStep,
-) -> tuple[Tensor, Any, Tensor]:
-    loss, grad = loss_and_gradient(loss_fn, vector, batch, differentiable=differentiable, step=marker)
-    moved, state = rule.step(vector, grad if mask is None else torch.where(mask, grad, 0), state)
-    if moved.shape != vector.shape or moved.dtype != vector.dtype:
-        raise ValueError(
-            f"rule turned the vector, {describe(vector)}, into {describe(moved)}. Give each tensor "
-            "hyperparameter the vector's dtype, and a shape that broadcasts to the vector's."
+def _groups(batches: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    group = []
+    for batch in batches:
+        group.append(batch)
+        if len(group) == size:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _stops(answer: object) -> bool:
+    """Only a bool ends the loop, and not whatever a logging function happens to return."""
+    if isinstance(answer, Tensor) and answer.dtype == torch.bool:
+        if is_dynamo_compiling() or batch_levels(answer):
+            raise RuntimeError(
+                "on_step returned a tensor, but under vmap and torch.compile the number of steps cannot depend on "
+                "values. Decide by step.index, or run this loop eagerly, one task at a time."
+            )
+        return bool(answer)
+    return type(answer).__name__ in ("bool", "bool_") and bool(answer)
+
+
+def _stacked(auxes: list[Any]) -> Any:
+    forms = [([leaf.shape for leaf in leaves], nest) for leaves, nest in map(tree_flatten, auxes)]
+    for i, form in enumerate(forms):
+        if form != forms[0]:
+            shapes = [[tuple(shape) for shape in each[0]] for each in (forms[0], form)]
+            raise ValueError(
+                f"aux must have the same nesting and shapes for every batch, but has {shapes[0]} for the first and "
+                f"{shapes[1]} for number {i}. Reduce or pad what depends on the batch's size."
+            )
+    return tree_map(lambda *tensors: torch.stack(tensors), *auxes)
+
+
+def _drops_state(previous: Rule, current: Rule, state: Any, index: int) -> bool:
+    if current is previous or kind_of(current) == kind_of(previous):
+        return False
+    built_in = [isinstance(basic, Scheduled) for rule in (previous, current) for basic in basic_rules(rule)]
+    same_steppers = {type(basic) for basic in basic_rules(previous)} == {type(basic) for basic in basic_rules(current)}
+    if not is_dynamo_compiling() and tensors_in(state) and (same_steppers or not all(built_in)):
+        warnings.warn(
+            f"the rule for step {index} is of another kind than the one before, so it starts with a new state. To "
+            "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself.",
+            stacklevel=3,
         )
-    return moved if mask is None else torch.where(mask, moved, vector), state, loss
+    return True
+
+
+def _check_precision(rules: Any, vector: Tensor, step: InnerStep) -> None:
+    if not (step.half_precision or vector.element_size() <= 2):
+        return
+    every = [basic for rule in ([rules] if is_rule(rules) else rules) for basic in basic_rules(rule)]
+    if any(isinstance(basic, Scheduled) and not used(getattr(basic, "eps_root", 1)) for basic in every):
+        warnings.warn(
+            "an adaptive rule with no eps_root is being differentiated in half precision, where its meta-gradient is "
+            "mostly rounding noise. Give the rule an eps_root such as 1e-6, or use torch.no_grad() if no "
+            "meta-gradient is needed.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _rule_at(rule: Rule | Sequence[Rule], index: int) -> Rule:
-    if not isinstance(rule, list | tuple) or _is_rule(rule):
+    if not isinstance(rule, list | tuple) or is_rule(rule):
         return rule  # type: ignore[return-value]
     if index >= len(rule):
-        raise ValueError(f"there are more batches than the {len(rule)} rules. Give one rule, or one per batch.")
+        raise ValueError(f"there are more batches than the {len(rule)} rules. Give one rule, or one per step.")
     return rule[index]
 
 
-def _is_rule(rule: object) -> bool:
-    return hasattr(rule, "init") and hasattr(rule, "step")
-
-
-def _check_options(vector: Tensor, batches: Any, rule: Any, mask: Tensor | None, mode: str) -> None:
+def _check_options(
+    vector: Tensor, batches: Any, rule: Any, mask: Tensor | None, mode: str, accumulate: Any, on_step: Any
+) -> None:
+    if type(accumulate) is not int or accumulate < 1:
+        raise ValueError(f"accumulate must be a whole number of batches, at least 1, got {describe(accumulate)}.")
+    if on_step is not None and not callable(on_step):
+        raise TypeError(f"on_step must be a function of one argument, got {describe(on_step)}.")
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, got {mode!r}.{did_you_mean(str(mode), _MODES)}")
     if mode == "recompute" and transformed() and torch.is_grad_enabled():
@@ -136,11 +228,11 @@ def _check_options(vector: Tensor, batches: Any, rule: Any, mask: Tensor | None,
         )
     if batches is None or isinstance(batches, int | dict):
         raise TypeError(f"batches must hold one batch per step, got {describe(batches)}. Write [batch] * steps.")
-    if not _is_rule(rule):
+    if not is_rule(rule):
         for each in rule if isinstance(rule, list | tuple) else [rule]:
-            if not _is_rule(each):
+            if not is_rule(each):
                 raise TypeError(f"rule must be a rule such as fp.sgd(0.1), or a list of them, got {describe(each)}.")
-        if isinstance(batches, list | tuple) and batches:
-            _rule_at(rule, len(batches) - 1)
+        if isinstance(batches, list | tuple) and batches and on_step is None:
+            _rule_at(rule, (len(batches) - 1) // accumulate)
     if mask is not None:
         check_mask(mask, vector.numel(), "mask")

@@ -7,10 +7,11 @@ nearer than it sounds: unrolling a loss with a gradient penalty takes one.
 Upstream: pytorch/pytorch#186256 and #176234.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -28,9 +29,9 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     if tuple(input.shape[-len(normalized_shape) :]) != tuple(normalized_shape):
-        return torch.layer_norm(input, normalized_shape)  # raises torch's own error
+        return torch.layer_norm(input, normalized_shape)  # raises torch's own error, under the compiler too
     mean, var = _moments(input, list(range(-len(normalized_shape), 0)))
-    return _affine((input - mean) * (var + eps).rsqrt(), weight, bias).to(input.dtype)
+    return _affine((input - mean) * (var + eps).rsqrt(), weight, bias).to(input.dtype).contiguous()
 
 
 def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: MaybeTensor = None, eps: Any = None) -> Tensor:
@@ -127,10 +128,28 @@ def _affine(output: Tensor, weight: MaybeTensor, bias: MaybeTensor) -> Tensor:
     return output if bias is None else output + bias
 
 
+def refuse_synchronised(layers: Mapping[str, Any]) -> None:
+    for path, layer in layers.items():
+        if (
+            layer.training
+            and dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size(layer.process_group) > 1
+        ):
+            raise RuntimeError(
+                f"{path!r} is a SyncBatchNorm in training mode, which has no second derivative across ranks. Use "
+                "BatchNorm, which takes each rank's own statistics, or put the layer in eval mode."
+            )
+
+
 def _in_aten_order(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, weight, bias, mean, var, training, momentum, eps, cudnn_enabled: norm(
-        x, mean, var, weight, bias, training, momentum, eps
-    )
+    def reordered(
+        input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        kwargs.pop("cudnn_enabled", None)
+        return norm(input, running_mean, running_var, weight, bias, *args[:3], **kwargs)
+
+    return reordered
 
 
 PLAIN: dict[Any, Callable[..., Tensor]] = {

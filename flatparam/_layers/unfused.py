@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.kernels import fused_weight_norm, math_attention
+from .._torch.kernels import fused_weight_norm, math_attention, plain_mask
 from .._torch.modes import Mode, autocast_dtype
 from .._torch.transforms import are_constant, tensors_in
 from . import norms, recurrent
+from .likeness import like_original
 from .weight_norm import weight_norm
 
 
@@ -30,21 +31,36 @@ def attention(
         return math_attention(query, key, value, attn_mask, *args, **kwargs)[0]
 
 
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    output = F.relu6(input + 3) / 6
+    return input.copy_(output) if inplace else output
+
+
+_ATTENTION = F.scaled_dot_product_attention
 _PLAIN: dict[Any, Callable[..., Any]] = {
-    F.scaled_dot_product_attention: attention,
+    _ATTENTION: attention,
+    F.hardsigmoid: hardsigmoid,
     fused_weight_norm: weight_norm,
     **norms.PLAIN,
     **recurrent.PLAIN,
 }
 
 
+def _with_plain_mask(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    device = (args[0] if args else kwargs["query"]).device
+    return [plain_mask(value, device) for value in args], {key: plain_mask(v, device) for key, v in kwargs.items()}
+
+
 class Unfused(Mode):
-    """Correct second derivatives for attention, RNNs, norm layers and weight norm."""
+    """Correct second derivatives for attention, RNNs, norm layers, weight norm and hardsigmoid."""
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _PLAIN:
+            tensors = tensors_in((args, kwargs))
             # A frozen body below the trained layers keeps its fast kernels.
-            func = func if are_constant(tensors_in((args, kwargs))) else _PLAIN[func]
+            if not (are_constant(tensors) or any(t.is_nested or not t.numel() for t in tensors)):
+                args, kwargs = _with_plain_mask(args, kwargs) if func is _ATTENTION else (args, kwargs)
+                return like_original(func, _PLAIN[func], args, kwargs)
         elif is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # the compiler cannot trace the method under a mode
         return func(*args, **kwargs)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._stored.names import stored
 from .._torch.modules import INTERNALS, child_slots, has_member
@@ -20,7 +21,7 @@ class Body(nn.Module):
 
 
 def body_of(net: nn.Module) -> Body | None:
-    body = child_slots(net).get("module") if vars(net) else None
+    body = child_slots(net).get("module") if is_dynamo_compiling() or vars(net) else None  # none before __init__
     return body if isinstance(body, Body) else None
 
 

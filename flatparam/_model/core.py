@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from .._call import scope
 from .._call.call import Call, Overlay, latest
 from .._call.ddp_check import check_synchronised, watch_ddp
-from .._call.leftovers import empty_memos
+from .._call.leftovers import emptied, memos_of
 from .._call.slots import Slots
 from .._call.turn import Turn
 from .._changes import Changes, assign, completing, undoing
@@ -21,6 +21,7 @@ from .._slices.layout import layout_of
 from .._slices.pieces import Piece
 from .._stored.names import stored
 from .._torch.ddp import keep_hidden_parameters_from_ddp
+from .._torch.modes import autocast_is_half
 from .._torch.modules import attribute_at, place_of
 from .._torch.transforms import beyond_reverse_mode, never_compiled, set_compiler, traced, transformed, version
 from .duplicates import watch_optimizers
@@ -261,9 +262,16 @@ class Core:
             recording = torch.is_grad_enabled() and (storage.vector if vector is None else vector).requires_grad
             host.leftovers.track(changes, vector, call.restored, recording)
         elif vector is not None:
-            changes.set(empty_memos(slots.layers.values()))
+            changes.set(emptied(memos_of(slots.layers.values()) if self.replica_scope else host.leftovers.memos))
         call.use_buffers(request.buffers, pure=request.pure, constants=constants, inputs=inputs)
-        for overlay in self.overlays:
+        overlays = self.overlays
+        if call.step is not None:
+            call.step.half_precision |= autocast_is_half(storage.vector) or storage.forms.has_halves
+            if recalled := call.step.recall(
+                "overlays", lambda: (list(overlays), {n: slots.read(n) for n in constants})
+            ):
+                overlays, call.recalled = recalled
+        for overlay in overlays:
             overlay.bind(call)
         return call
 

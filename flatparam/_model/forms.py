@@ -41,6 +41,7 @@ class Forms:
     def __init__(self, layout: Layout, by_name: Mapping[str, Form]) -> None:
         self._layout, self.by_name = layout, dict(by_name)
         self.dtype = reduce(torch.promote_types, {form.dtype for form in by_name.values()})
+        self.has_halves = any(form.dtype.itemsize <= 2 for form in by_name.values())
         self._unusual = {name: None for name, form in by_name.items() if form != (self.dtype, False)}
         odd = [name for name in by_name if self.dtype.itemsize == 2 and start_of(layout, name) % _HALVES_PER_BLOCK]
         self._unusual_or_odd = self._unusual | dict.fromkeys(odd)

@@ -11,7 +11,7 @@ from .._messages import describe, did_you_mean
 from .._model.flat_module import FlatModule, core_of
 from .._slices.sliced import Sliced, slices_of
 from .._torch.modules import join, parameter_slots
-from .split import records_in
+from .split import records_in, weights_of
 
 FORMAT = 1
 _HEADER = "flatparam_delta"
@@ -49,9 +49,10 @@ def _selection(model: nn.Module) -> Iterator[tuple[str, torch.Size, Region, Tens
                 yield from ((name, net.layout.shapes[name], split.regions[key], split.parameters[key]) for key in keys)
             return
     for path, record in records_in(model):
-        for name in record.whole:
-            weight = record.module.get_parameter(name)
-            yield join(path, name), weight.shape, Block(ALL, ALL, weight.shape), weight
+        whole = set(record.whole)
+        for name, weight in weights_of(record.module).items():
+            if name in whole or weight.requires_grad:  # such as a head that was added after the split
+                yield join(path, name), weight.shape, Block(ALL, ALL, weight.shape), weight
         for slices in record.slices:
             slices.merge(parameter_slots(slices.layer())[slices.key])
             for region, leaf in zip(slices.regions, slices.leaves, strict=True):

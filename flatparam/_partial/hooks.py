@@ -1,10 +1,13 @@
 """Put a weight's leaves on its layer, and keep them out of its checkpoints."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from .._slices import stepping
 from .._slices.sliced import Sliced, Slices, disown
 from .._stored.names import stored
 from .._torch.modules import drop_hooks, hooks_of, parameter_slots
@@ -30,7 +33,26 @@ def remove(slices: Slices) -> None:
     for key, leaf in zip(slices.keys, slices.leaves, strict=True):
         parameter_slots(layer).pop(key, None)
         leaf.requires_grad_(False).grad = None
+        stepping.follow(_retired.setdefault(leaf, _Retired(slices.name)), [leaf])
     _drop_hooks(slices)
+
+
+class _Retired:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def before_step(self) -> None:
+        warnings.warn(
+            f"the optimizer holds a leaf of {self._name!r} from a split that has ended, which no longer trains the "
+            "model. Make a new optimizer, or a new Trainer, after each fp.split or fp.merge.",
+            stacklevel=4,
+        )
+
+    def after_step(self) -> None:
+        pass
+
+
+_retired = WeakTensorKeyDictionary()
 
 
 def _drop_hooks(slices: Slices) -> None:

@@ -144,6 +144,8 @@ def _check_sliceable(name: str, weight: Tensor, layer: nn.Module, keys: Mapping[
         )
     if isinstance(layer, torch.jit.ScriptModule):
         raise TypeError(f"{name!r} is in a TorchScript module, which cannot be sliced. Split the Python module.")
+    if weight.is_meta and hasattr(layer, "_hf_hook"):
+        raise ValueError(f"{name!r} is offloaded by Accelerate, so it cannot train. Keep its layer in memory.")
     if has_hooks(weight):
         raise ValueError(f"{name!r} has a gradient hook, which would no longer run. Register it on the leaf instead.")
     earlier = slices_of(weight).keys if type(weight) is Sliced else []

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._torch.memory import can_carve, carve, move_away
+from .._torch.transforms import version
 from .pieces import Piece
 
 _address = Tensor.data_ptr
@@ -70,21 +71,30 @@ class Leaves:
         self.pieces[key].write(self._base, self.tensors[key].data)
         self._link(key)
 
-    def merge(self, keys: Iterable[str]) -> None:
+    def merge(self, keys: Iterable[str]) -> bool:
         """Carry changes between the base and the copies among ``keys``. Where both have changed, the base wins."""
-        for key in keys:
-            if key in self.shared:
-                merge(self._base, self.pieces[key], self.tensors[key].data, self.shared[key])
+        copies = [key for key in keys if key in self.shared]
+        return sum(merge(self._base, self.pieces[key], self.tensors[key], self.shared[key]) for key in copies) > 0
 
 
-def merge(base: Tensor, place: Any, leaf: Tensor, shared: Tensor) -> None:
-    """Make ``leaf``, which may be of a wider dtype, and its ``place`` in ``base`` agree."""
-    current = place.read(base)
+def merge(base: Tensor, place: Any, leaf: Tensor, shared: Tensor) -> bool:
+    """Make ``leaf``, which may be of a wider dtype, and its ``place`` in ``base`` agree. Tells if the leaf was ahead.
+
+    A graph that has added the difference to its outputs is wrong from then on, so the caller must invalidate it.
+    """
+    values, current = leaf.data.view(shared.shape), place.read(base)
     if not (base.is_cpu and torch.equal(current, shared)):  # a GPU would have to stop to answer
-        leaf.copy_(newest(current, leaf, shared))
-    rounded = leaf.to(base.dtype)
-    place.write(base, rounded)
-    shared.copy_(rounded)
+        values.copy_(newest(current, values, shared))
+    rounded, seen = values.to(base.dtype), vars(shared).get("leaf_version", version(leaf))
+    ahead = not _identical(rounded, current) if base.is_cpu else seen != version(leaf)
+    if ahead or not base.is_cpu:
+        place.write(base, rounded)
+    vars(shared.copy_(rounded))["leaf_version"] = version(leaf)
+    return ahead
+
+
+def _identical(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(a.isnan().any() and torch.allclose(a, b, 0, 0, equal_nan=True))
 
 
 def newest(current: Tensor, leaf: Tensor, shared: Tensor) -> Tensor:

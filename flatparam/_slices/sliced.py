@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from .._layers.intercept import is_about_the_object, operation_name, replaced, routed
@@ -19,6 +20,7 @@ from .._layers.parsers import PARSERS
 from .._layers.regions import Region, region_of
 from .._messages import describe
 from .._stored.names import stored
+from .._torch.engine import running_node_number
 from .._torch.functions import substitute_inputs, tracing_function
 from .._torch.modes import is_attention, no_subclasses, open_attention
 from .._torch.modules import parameter_slots
@@ -74,17 +76,14 @@ class Slices:
             if (self._shared[i].dtype, self._shared[i].device) != (base.dtype, base.device):
                 with torch.inference_mode(False):
                     self._shared[i] = self._shared[i].to(base)
-            if leaf.device == base.device:  # it is not, halfway through .to()
-                merge(base, region, _plain(leaf).data.view(region.shape), self._shared[i])
+            # The devices differ halfway through .to().
+            if leaf.device == base.device and merge(base, region, _plain(leaf), self._shared[i]):
+                increment_version(_plain(weight))
 
     def sync(self) -> None:
-        """Carry edits of the weight to the leaves. Compiled code and flat models' calls never merge."""
+        """Merge, for compiled code and flat models' calls, which never do."""
         layer = self.layer()
-        if layer is None or type(weight := parameter_slots(layer).get(self.key)) is not Sliced:
-            return
-        base = _plain(weight)
-        pairs = zip(self.regions, self._shared, strict=True)
-        if not (base.is_cpu and all(old.is_cpu and torch.equal(region.read(base), old) for region, old in pairs)):
+        if layer is not None and type(weight := parameter_slots(layer).get(self.key)) is Sliced:
             self.merge(weight)
 
     def before_step(self) -> None:
@@ -92,6 +91,7 @@ class Slices:
             self.sync()
 
     def after_step(self) -> None:
+        self.before_step()
         self.just_merged = False
 
     def write(self, weight: Tensor, region: Region, values: Tensor) -> None:
@@ -125,7 +125,8 @@ class Slices:
             ]
             return SliceRoute(base, regions, leaves, holds=False)
         training = [i for i, leaf in enumerate(leaves) if leaf.requires_grad and torch.is_grad_enabled()]
-        if training or not self._is_written(base):
+        # A compiled backward pass comes here too, and needs the weight as its forward pass saw it.
+        if training or not (running_node_number() is not None or self._is_written(base)):
             self.merge(weight)
             self.just_merged = True
         if not training:
@@ -168,6 +169,7 @@ class Sliced(nn.Parameter):
 
         def stand_in(weight: Tensor) -> Tensor:
             if writes and weight is first:
+                # The leaves follow at the next use. A loop over all parameters is about to edit them in the same way.
                 slices_of(weight).merge(weight)
                 used.append((weight, _plain(weight)))
             else:
@@ -178,8 +180,6 @@ class Sliced(nn.Parameter):
         plain_kwargs = {key: replaced(value, Sliced, stand_in) for key, value in kwargs.items()}
         with nullcontext() if used else no_subclasses():  # a weight in a container of another kind stays as it is
             result = func(*plain_args, **plain_kwargs)
-        if writes:
-            slices_of(first).merge(first)
         return next((weight for weight, plain in used if result is plain), result)
 
     def _as_parameter(self) -> nn.Parameter:

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, once_differentiable
 from torch.utils import checkpoint as torch_checkpoint
 
 from .transforms import never_compiled, transformed
@@ -46,21 +46,27 @@ def carry_into_checkpoints(in_call: Callable[[], bool], capture: Capture) -> Non
         )
 
 
-def carry_into_functions(in_call: Callable[[], bool], capture: Callable[[Any, str], Callable[..., Any]]) -> None:
-    """Have each of the model's own Functions that is applied ``in_call()`` run ``capture(backward, its name)``."""
+def is_reentrant_checkpoint(function: Any) -> bool:
+    return issubclass(function, torch_checkpoint.CheckpointFunction) and torch.is_grad_enabled()
+
+
+def is_declared_once_differentiable(function: Any) -> bool:
+    return getattr(getattr(function, "backward", None), "__code__", None) is once_differentiable(print).__code__
+
+
+def transformed_once_differentiable(function: Any) -> str:
+    """If ``torch.func`` has made ``function`` from one that is ``once_differentiable``, that one's name."""
+    cells = function.backward.__closure__ if function.__module__.startswith("torch._functorch") else None
+    return next((c.cell_contents.__name__ for c in cells or () if is_declared_once_differentiable(c.cell_contents)), "")
+
+
+def carry_into_functions(in_scope: Callable[[], bool], capture: Callable[[Any, Any], Any]) -> None:
+    """Have each Function applied ``in_scope()`` run ``capture(backward, the Function)``, unless that is None."""
 
     def start_node(node: Any) -> None:
-        if not in_call():
-            return
-        function, reference = node._forward_cls, weakref.ref(node)
-        if issubclass(function, torch_checkpoint.CheckpointFunction) and torch.is_grad_enabled():
-            raise RuntimeError(
-                "the model uses reentrant checkpointing, which cannot send gradients to a supplied vector. "
-                "Pass use_reentrant=False to torch.utils.checkpoint; for a Hugging Face model, call "
-                "gradient_checkpointing_enable(gradient_checkpointing_kwargs={'use_reentrant': False})."
-            )
-        if not function.__module__.startswith(("torch.", "flatparam.")):
-            # The engine looks ``apply`` up on the node, so an attribute takes the method's place.
-            node.apply = capture(lambda *grads: function._backward_cls.apply(reference(), *grads), function.__name__)
+        if in_scope():
+            function, reference = node._forward_cls, weakref.ref(node)
+            if backward := capture(lambda *grads: function._backward_cls.apply(reference(), *grads), function):
+                node.apply = backward  # the engine looks it up on the node, so this takes the method's place
 
     BackwardCFunction.__init__ = never_compiled(start_node, nor_callees=True)  # type: ignore[method-assign]

@@ -76,6 +76,11 @@ def autocast_dtype(tensor: torch.Tensor) -> torch.dtype:
         return tensor.dtype
     device = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    available = device != "meta" if is_dynamo_compiling() else torch.amp.is_autocast_available(device)
+    if eligible and available and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype
+
+
+def autocast_is_half(tensor: torch.Tensor) -> bool:
+    return autocast_dtype(tensor).itemsize <= 2

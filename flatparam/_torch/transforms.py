@@ -19,7 +19,7 @@ from torch.utils import _pytree
 FunctionT = TypeVar("FunctionT", bound=torch.autograd.Function)
 
 _Kind = _functorch.TransformType
-tree_map_only = _pytree.tree_map_only
+tree_map, tree_map_only, tree_flatten = _pytree.tree_map, _pytree.tree_map_only, _pytree.tree_flatten
 
 
 def transformed() -> bool:
@@ -71,6 +71,11 @@ def beyond_reverse_mode() -> bool:
     if is_dynamo_compiling():
         return transformed()  # the compiler does not tell the transforms apart
     return forward_ad._current_level >= 0 or any(kind != _Kind.Grad for kind in _kinds())
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, which ``no_grad`` does not stop."""
+    return forward_ad._current_level >= 0
 
 
 def _kinds() -> list[Any]:
@@ -146,10 +151,16 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def register_container(cls: Any, fields: tuple[str, ...]) -> None:
-    """Let transforms take and return instances of the dataclass ``cls``."""
-    _pytree.register_pytree_node(
-        cls, lambda instance: ([getattr(instance, field) for field in fields], None), lambda values, _: cls(*values)
-    )
+    """Let transforms take and return instances of the dataclass ``cls``. They take no None, so that is left out."""
+
+    def flatten(instance: Any) -> tuple[list[Any], tuple[str, ...]]:
+        present = tuple(field for field in fields if getattr(instance, field) is not None)
+        return [getattr(instance, field) for field in present], present
+
+    def unflatten(values: Any, present: tuple[str, ...]) -> Any:
+        return cls(**dict.fromkeys(fields) | dict(zip(present, values, strict=True)))
+
+    _pytree.register_pytree_node(cls, flatten, unflatten)
 
 
 def version(tensor: Tensor) -> int:

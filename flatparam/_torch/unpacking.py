@@ -22,10 +22,15 @@ def unpack(vector: Tensor, templates: Sequence[Tensor]) -> Sequence[Tensor]:
 class _Unpack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, vector: Tensor, templates: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.templates = templates
         return tuple(torch._utils._unflatten_dense_tensors(vector, templates))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if (some := next((grad for grad in grads if grad is not None), None)) is None:
+            return None, None  # zeros would make work for all the nodes before this one
+        grads = tuple(some.new_zeros(t.shape) if g is None else g for g, t in zip(grads, ctx.templates, strict=True))
         if traced() or any(map(is_batched_gradient, grads)):
             return torch.cat([grad.reshape(-1) for grad in grads]), None
         leaf = getattr(ctx.next_functions[0][0], "variable", None)

@@ -1,6 +1,9 @@
 import copy
+import gc
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -124,3 +127,81 @@ def test_runs_eagerly_inside_compiled_code():
         return probe(fp.unroll(lambda v, _: v.sin().prod(), w, range(3), fp.sgd(0.3), mode=mode).vector)
 
     assert_close(gradient(torch.compile(outer, backend="aot_eager")(w, "recompute"), w), gradient(outer(w, "full"), w))
+
+
+def test_replay_puts_back_pythons_and_numpys_generators():
+    def run(mode):
+        random.seed(1), np.random.seed(1)
+        w = randn(3).requires_grad_()
+        adapted = fp.unroll(
+            lambda v, _: (v * random.random() + np.random.randn()).sin().prod(), w, range(3), fp.sgd(0.3), mode=mode
+        )
+        return random.random(), gradient(probe(adapted.vector), w), random.random(), np.random.randn()
+
+    assert_identical(*both_modes(run))
+
+
+def test_replay_puts_back_modes_and_backward_rules():
+    def run(mode):
+        net, teacher = fp.flatten(nn.Sequential(mlp(), nn.Dropout())), nn.Dropout()
+
+        def loss(w, x):
+            return probe(fp.call(net, w, teacher(x)).sin())
+
+        with fp.feedback_alignment(net), fp.direct_feedback(net, "0.1"):
+            adapted = fp.unroll(loss, net.flat_param, randn(3, 4, 3), fp.sgd(0.1), mode=mode).vector
+        net.eval(), teacher.eval(), fp.substitute(net, "0.0", forward=torch.sign)
+        found = gradient(probe(adapted), net.flat_param)
+        assert not any(layer.training for layer in (teacher, *net.modules()))
+        return found
+
+    assert_close(*both_modes(run))
+
+
+def test_a_replay_that_differs_only_in_direction_raises():
+    w, order = torch.zeros(200, requires_grad=True), torch.arange(200)
+    slopes = randn(200).float()
+    adapted = fp.unroll(lambda v, _: (v * slopes[order]).sin().sum(), w, [0], fp.adam(0.1), mode="recompute").vector
+    order = order.flip(0)
+    with pytest.raises(RuntimeError, match="got another result"):
+        adapted.sum().backward()
+
+
+def test_accumulation_holds_one_batchs_activations():
+    activations, most = [], 0
+
+    def loss(w, batch):
+        nonlocal most
+        most = max(most, sum(storage() is not None for storage in activations))
+        hidden = (w * batch).tanh()
+        activations.append(weakref.ref(hidden.untyped_storage()))
+        return hidden.square().sum()
+
+    w = randn(3).requires_grad_()
+    fp.unroll(loss, w, randn(8, 3), fp.sgd(0.1), mode="recompute", accumulate=4).vector.sum().backward()
+    assert (most, len(activations) > 8) == (0, True)
+
+
+def test_an_object_that_holds_its_own_result_is_collected():
+    class Task:
+        def loss(self, w, x):
+            return (w * x).sin().sum(), w
+
+    task = Task()
+    task.result = fp.unroll(
+        task.loss, randn(3).requires_grad_(), randn(2, 3), fp.adam(), mode="recompute", has_aux=True
+    )
+    reference = weakref.ref(task)
+    del task
+    gc.collect()
+    assert reference() is None
+
+
+def test_losses_that_were_put_aside_outlive_the_result():
+    def run(mode):
+        w, losses = randn(3).requires_grad_(), []
+        fp.unroll(lambda v, x: losses.append((v * x).sin().sum()) or losses[-1], w, randn(3, 3), fp.sgd(0.1), mode=mode)
+        gc.collect()
+        return gradient(sum(losses), w)
+
+    assert_close(*both_modes(run))

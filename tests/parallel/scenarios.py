@@ -194,6 +194,15 @@ def late_change(name, compiled):
     return str(caught.value)
 
 
+def synchronised_norm():
+    net = fp.flatten(nn.Sequential(mlp(), nn.SyncBatchNorm(2).double()))
+    run = partial(fp.unroll, lambda w, x: fp.call(net, w, x).sum(), net.flat_param, [randn(4, 3)], fp.sgd())
+    with pytest.raises(RuntimeError) as caught:
+        run()
+    net.eval(), run()
+    return str(caught.value)
+
+
 def sharding():
     """What ``fully_shard`` can do: the gradients through a sharded frozen backbone, and its refusals."""
     mesh, x = init_device_mesh("cpu", (2,)), torch.ones(4, 3).double()

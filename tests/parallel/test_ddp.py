@@ -27,6 +27,7 @@ def main(rank, folder):
     dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=60), 2, rank)
     results = {run: scenarios.run(*run, folder) for run in RUNS}
     results |= {change: scenarios.late_change(*change) for change in CHANGES}
+    results["norm"] = scenarios.synchronised_norm()
     results["sharding"] = scenarios.sharding()
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
@@ -56,6 +57,10 @@ def test_ranks_equal_each_other_and_one_process(ranks, name, option, tmp_path):
 @pytest.mark.parametrize(("name", "compiled"), CHANGES)
 def test_a_change_after_wrapping_raises(ranks, name, compiled):
     assert all("would drift apart" in rank[name, compiled] for rank in ranks)
+
+
+def test_sync_batch_norm_is_refused_at_second_order(ranks):
+    assert "'1' is a SyncBatchNorm" in ranks[0]["norm"]
 
 
 def test_fully_shard_takes_frozen_submodules_and_is_refused_the_vector(ranks):

@@ -119,3 +119,10 @@ def test_a_file_that_was_cut_off_does_not_open():
 def test_a_model_that_is_not_split(kind):
     with pytest.raises(ValueError, match="not split"):
         fp.delta(kind(mlp()))
+
+
+def test_what_was_unfrozen_after_the_split_is_saved_too():
+    source, target = tuned(model(), "1.bias"), model()
+    source[0].bias.requires_grad_().data += 1
+    fp.load_delta(target, fp.delta(source))
+    assert_same_state(target, source)

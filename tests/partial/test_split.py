@@ -437,3 +437,41 @@ def test_an_unseen_edit_of_the_weight_does_not_stop_training(run):
     model[2].weight.data.mul_(2), twin[2].weight.data.mul_(2)
     train(forward, X), train_masked(twin)
     assert_same_state(model, twin)
+
+
+@pytest.mark.filterwarnings("ignore")  # the compiler's own
+@pytest.mark.parametrize("with_an_optimizer", [True, False])
+def test_inductor_over_several_steps(with_an_optimizer):
+    torch.compiler.reset()
+    model, twin, leaves = twins(mlp(), ROWS, COLUMNS)
+    compiled = torch.compile(model)
+    if with_an_optimizer:
+        train(compiled, X)
+    for _ in range(0 if with_an_optimizer else 3):
+        for leaf, grad in zip(leaves, torch.autograd.grad(probe(compiled(X).sin()), leaves), strict=True):
+            leaf.data -= 0.1 * grad
+    assert_close(dict(model.state_dict()), train_masked(twin))
+
+
+def test_merging_under_a_graph_that_added_the_difference_is_loud():
+    net = fp.flatten(twins(mlp(), ROWS, COLUMNS)[0])
+    loss = fp.call(net, elsewhere(net), X).sum()
+    net.flat_param.data += 1
+    net.state_dict()
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_loop_over_all_parameters_edits_each_entry_once():
+    model, twin, _ = twins(mlp(), ROWS, COLUMNS)
+    with torch.no_grad():
+        for parameter in (*model.parameters(), *twin.parameters()):
+            parameter.mul_(0.5)
+    assert_same_state(model, twin)
+
+
+def test_an_optimizer_from_an_earlier_split_warns():
+    model, _, leaves = twins(mlp(), ROWS)
+    fp.split(model, COLUMNS)
+    with pytest.warns(UserWarning, match="a split that has ended"):
+        torch.optim.SGD(leaves).step()

@@ -1,0 +1,80 @@
+"""Hyperparameters that may be numbers, tensors, or functions of the number of steps taken."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._messages import describe
+
+Hyperparameter = float | Tensor | Callable[[int], float | Tensor]
+State = dict[str, Any]
+
+# An empty tensor with one row per step. Unlike a value, a shape stays a Python int under vmap and the compiler.
+_COUNT = "steps_taken"
+
+
+def steps_taken(state: Mapping[str, Any]) -> int:
+    if _COUNT in state:
+        return state[_COUNT].shape[-2]
+    return int(state["step"]) if "step" in state else 0  # Adam's, from steps that had no schedule
+
+
+def is_counting(state: Mapping[str, Any]) -> bool:
+    return _COUNT in state
+
+
+def with_count(state: Mapping[str, Any], count: int) -> State:
+    return {**state, _COUNT: torch.empty(count, 0, device="cpu")}
+
+
+def value_at(name: str, hyperparameter: Any, count: int) -> Any:
+    if not callable(hyperparameter):
+        return hyperparameter
+    value = hyperparameter(count)
+    if not isinstance(value, Tensor | int | float) or (not isinstance(value, Tensor) and not value >= 0):
+        raise ValueError(f"{name} must give a tensor or a number of at least 0, got {describe(value)} at step {count}.")
+    return value
+
+
+def check(*, below: float = torch.inf, **hyperparameters: object) -> None:
+    for name, value in hyperparameters.items():
+        if isinstance(value, Tensor) or callable(value):
+            continue  # a learned value may go anywhere
+        if not isinstance(value, int | float):
+            raise TypeError(
+                f"{name} must be a number, a tensor or a function of the step, got {describe(value)}. For a list of "
+                "values, write lambda step: values[step], or give unroll one rule per step."
+            )
+        if not 0 <= value < below:
+            raise ValueError(f"{name} must be in [0, {below}), got {value}.")
+
+
+def used(hyperparameter: Hyperparameter) -> bool:
+    """A tensor counts even at zero, where its gradient need not be."""
+    return not isinstance(hyperparameter, int | float) or hyperparameter != 0
+
+
+class Scheduled:
+    """A dataclass rule whose ``update`` sees each field that is a schedule at its present value."""
+
+    def start(self, vector: Tensor) -> State:
+        raise NotImplementedError
+
+    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+        raise NotImplementedError
+
+    def _has_schedule(self) -> bool:
+        return any(callable(value) for value in vars(self).values())
+
+    def init(self, vector: Tensor) -> State:
+        return with_count(self.start(vector), 0) if self._has_schedule() else self.start(vector)
+
+    def step(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+        if not (self._has_schedule() or is_counting(state)):
+            return self.update(vector, grad, state)
+        count = steps_taken(state)
+        present = type(self)(**{name: value_at(name, value, count) for name, value in vars(self).items()})
+        moved, state = present.update(vector, grad, state)
+        return moved, with_count(state, count + 1)
