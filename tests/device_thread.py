@@ -1,6 +1,6 @@
 """Run backward passes on a thread of their own, as the autograd engine does for a GPU's tensors.
 
-That thread inherits autocast, torch function modes and saved-tensor hooks, but no ``threading.local``.
+That thread inherits autocast, function and dispatch modes and saved-tensor hooks, but no ``threading.local``.
 ``pytest --device-thread`` runs every test that way.
 """
 
@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from torch import overrides
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 ENGINE = torch.autograd._engine_run_backward
 PATIENCE = 60  # seconds, after which a pass counts as hung
@@ -23,6 +24,7 @@ def inherited():
         overrides._get_current_function_mode_stack(),
         torch._C._autograd._top_saved_tensors_default_hooks(False),
     )
+    modes += _get_current_dispatch_mode_stack()
     autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
 
     def enter(stack):

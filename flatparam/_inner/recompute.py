@@ -8,7 +8,6 @@ much the same, but would also replay each step for its inner gradient, and updat
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._call.scope import InnerStep
-from .._torch.engine import next_node_number, running_node_number
 from .._torch.heap import Trimmer
 from .._torch.transforms import tree_map_only
 from .replay import Conditions, buffers_restored
@@ -132,17 +130,15 @@ class _Record:
         if self._source is None:
             # The caller may go on to change the first one in place.
             self._start = _cut(carry, copy=self._number == 0)
-        with _in_this_thread(), saved_tensors_hooks(partial(self._pack, _own_work()), _Saved.unpack):
+        with _in_this_thread(), saved_tensors_hooks(self._pack, _Saved.unpack):
             outcome = stage(carry, marker)
         self._evidence = _evidence(carry, outcome)
         self.drop()
         self.replayer.trimmer.freed(self._cpu_bytes)
         return outcome
 
-    def _pack(self, is_own: Callable[[], bool], tensor: Tensor) -> _Saved:
+    def _pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(self, tensor.detach())
-        if not is_own():
-            return saved
         self._saved.append(weakref.ref(saved))
         self._cpu_bytes += tensor.numel() * tensor.element_size() if tensor.is_cpu else 0
         return saved
@@ -170,20 +166,16 @@ class _Record:
         stage, conditions, journal = self.replayer.stages()[self._number]
         tensors: list[Tensor] = []
 
-        is_own = _own_work()
-
-        def pack(tensor: Tensor) -> Tensor:
-            tensor = tensor.detach()
-            if is_own():
-                tensors.append(tensor)
-            return tensor
+        def pack(tensor: Tensor) -> int:
+            tensors.append(tensor.detach())
+            return len(tensors) - 1
 
         marker = InnerStep(True, journal={kind: list(entries) for kind, entries in journal.items()}, replaying=True)
         with (
             conditions.restored(),
             buffers_restored(),
             _in_this_thread(),
-            saved_tensors_hooks(pack, lambda tensor: tensor),
+            saved_tensors_hooks(pack, tensors.__getitem__),
         ):
             outcome = stage(carry, marker)
         self._check(_evidence(carry, outcome), len(tensors), carry.vector.dtype)
@@ -199,7 +191,8 @@ class _Record:
                 f"mode='recompute' ran step {self._step} again and got another result, so the gradient would be "
                 "wrong. loss_fn must give the same value until backward() is done: it must not draw from an "
                 "iterator or a generator of its own, and nothing that it uses (a loop variable, a tensor, a "
-                "buffer) may change. Pass such things in batches, or use mode='full'."
+                "buffer) may change. Pass such things in batches, and also any tensor that loss_fn "
+                "differentiates by. Or use mode='full'."
             )
 
 
@@ -210,12 +203,6 @@ def _cut(tree: Any, copy: bool = False) -> Any:
         return (tensor.detach().clone() if copy else tensor.detach()).requires_grad_(tensor.requires_grad)
 
     return tree_map_only(Tensor, cut, tree)
-
-
-def _own_work() -> Callable[[], bool]:
-    """A test for a stage that starts now. A gradient in the loss may run earlier nodes, which a replay lacks."""
-    around, first = running_node_number(), next_node_number()
-    return lambda: (node := running_node_number()) == around or first <= node < next_node_number()  # type: ignore[operator]
 
 
 def _in_this_thread() -> Any:
