@@ -18,7 +18,6 @@ from .._changes import Changes, assign, completing, undoing
 from .._layers.intercept import Route
 from .._messages import describe
 from .._slices.layout import layout_of
-from .._slices.pieces import Piece
 from .._stored.names import stored
 from .._torch.ddp import keep_hidden_parameters_from_ddp
 from .._torch.modes import autocast_is_half
@@ -27,8 +26,8 @@ from .._torch.transforms import beyond_reverse_mode, never_compiled, set_compile
 from .duplicates import watch_optimizers
 from .forms import Form, Forms
 from .gather import gather
-from .grad_mask import GradMask
 from .host import Host, hand_back, lend_attributes
+from .pickling import FORMAT, as_plain_data, from_plain_data
 from .split import Split
 from .storage import Storage
 
@@ -122,12 +121,8 @@ class Core:
         if self.storage.released or traced() or self.replica_scope or self.running():
             return
         self.host.check(self.module)
-        registered = self.registry["flat_param"]
-        if (
-            type(registered) is nn.Parameter
-            and registered is not self.storage.vector
-            and not self.requests["broadcast"]
-        ):
+        registered = None if self.requests["broadcast"] else self.registry["flat_param"]
+        if type(registered) is nn.Parameter and registered is not self.storage.vector:
             self.check_vector(registered, "flat_param")  # some loaders write to the registry themselves
             self.storage.link(registered, private=False)
         self.storage.sync()
@@ -240,8 +235,9 @@ class Core:
             scope.enter(changes, self.replica_scope)
         vector = request.vector
         routes: dict[str, Route] = {}
-        if vector is None:
+        if vector is None or storage.behind:  # a supplied one may be the model's own
             self.sync()
+        if vector is None:
             split, registered = storage.split, self.registry["flat_param"]
             if split is not None and not self._assembles(split):
                 weights, routes = split.weights(storage.vector, storage.forms)
@@ -301,18 +297,8 @@ class Core:
 
     def __getstate__(self) -> dict[str, Any]:
         undoing(self.opened().settle)
-        storage, split = self.storage, self.storage.split
-        weights = {
-            "vector": storage.vector,
-            "layout": storage.layout,
-            "forms": {name: tuple(form) for name, form in storage.forms.by_name.items()},
-            "frozen": sorted(storage.frozen),
-            "grad_mask": storage.grad_mask and storage.grad_mask.frozen,
-            "split": split and ({key: tuple(piece) for key, piece in split.pieces.items()}, split.was_trainable),
-            "token": storage.start_pickling(),
-        }
         parts = {"children": self.children, "registry": self.registry, "overlays": self.overlays}
-        return {"format": FORMAT, "weights": weights, "released": storage.released, **parts}
+        return {"format": FORMAT, "weights": as_plain_data(self.storage), "released": self.storage.released, **parts}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         if state["format"] > FORMAT:
@@ -329,27 +315,12 @@ class Core:
         if self._unopened is not None:
             state, self._unopened = self._unopened(), None
             Core.__init__(self, state["children"], state["registry"], state["overlays"])
-            self._open(state["weights"], state["released"])
+            self.storage = from_plain_data(state["weights"], None if state["released"] else self.module, self.registry)
+            if not state["released"]:
+                self._move_in()
         return self
 
-    def _open(self, stored: Mapping[str, Any], released: bool) -> None:
-        layout = stored["layout"]
-        forms = Forms(layout, {name: Form(*form) for name, form in stored["forms"].items()})
-        weights = {} if released else {name: self.module.get_parameter(name) for name in layout.shapes}
-        storage = self.storage = Storage(self.registry, layout, forms, weights)
-        storage.frozen, storage.released = set(stored["frozen"]), released
-        if stored["grad_mask"] is not None:
-            storage.grad_mask = GradMask(stored["grad_mask"])
-        if stored["split"] is not None:
-            pieces, was_trainable = stored["split"]
-            storage.split = Split(layout, {key: Piece(*piece) for key, piece in pieces.items()}, was_trainable)
-            storage.split.parameters = {key: self.registry[key] for key in pieces}
-        storage.link(stored["vector"])
-        if not released:
-            self._move_in()
 
-
-FORMAT = 2
 _WROTE = (
     "the model's forward pass wrote into its weights, and so into the vector. Make that operation out of place, or "
     "do it after the optimizer's step; for an embedding, drop max_norm."

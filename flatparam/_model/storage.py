@@ -151,8 +151,8 @@ class Storage:
 
     def _merge(self, keys: Collection[str]) -> None:
         assert self.split is not None
-        if keys and not self.vector.is_meta and _in_the_open(self.split.leaves.merge, keys):
-            increment_version(self.vector)
+        if keys and not self.vector.is_meta:
+            _in_the_open(self.split.leaves.merge, keys)
         if version(self.vector) != self._version:  # the leaves have counters of their own
             increment_version(self.split.parameters.values())
             self._version = version(self.vector)
@@ -331,10 +331,10 @@ class Storage:
         completing(commit)
 
 
-def _in_the_open(function: Callable[..., Any], *args: Any) -> Any:
+def _in_the_open(function: Callable[..., Any], *args: Any) -> None:
     """Run ``function`` so that what it makes may outlive the caller's transforms and inference mode."""
     with untransformed(), torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-        return function(*args)
+        function(*args)
 
 
 def _nothing() -> None:

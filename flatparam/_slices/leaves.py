@@ -71,16 +71,17 @@ class Leaves:
         self.pieces[key].write(self._base, self.tensors[key].data)
         self._link(key)
 
-    def merge(self, keys: Iterable[str]) -> bool:
+    def merge(self, keys: Iterable[str]) -> None:
         """Carry changes between the base and the copies among ``keys``. Where both have changed, the base wins."""
-        copies = [key for key in keys if key in self.shared]
-        return sum(merge(self._base, self.pieces[key], self.tensors[key], self.shared[key]) for key in copies) > 0
+        for key in keys:
+            if key in self.shared:
+                merge(self._base, self.pieces[key], self.tensors[key], self.shared[key])
 
 
 def merge(base: Tensor, place: Any, leaf: Tensor, shared: Tensor) -> bool:
     """Make ``leaf``, which may be of a wider dtype, and its ``place`` in ``base`` agree. Tells if the leaf was ahead.
 
-    A graph that has added the difference to its outputs is wrong from then on, so the caller must invalidate it.
+    A graph that has added the difference to its outputs is wrong from then on, so the caller may invalidate it.
     """
     values, current = leaf.data.view(shared.shape), place.read(base)
     if not (base.is_cpu and torch.equal(current, shared)):  # a GPU would have to stop to answer

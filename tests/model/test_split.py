@@ -233,3 +233,11 @@ def test_functional_call_with_other_leaves():
     name, x = next(name for name, p in net.named_parameters() if p.requires_grad), randn(3)
     twin[2].weight.data[:, ::2] = values = randn(2, 3)
     assert_identical(func.functional_call(net, {name: values}, x), twin(x))
+
+
+def test_a_step_on_one_leaf_spares_a_graph_that_does_not_use_it():
+    net, twin = pair(mlp())
+    (columns, rows), x = net.split(fp.select("0.weight")[:, ::2], fp.select("2.weight")[:1]), randn(2, 3)
+    loss, columns.grad = probe(net(x)), torch.ones_like(columns)
+    torch.optim.SGD([columns], 0.1).step()
+    assert_close(gradient(loss, rows), gradient(probe(twin(x)), twin[2].weight)[:1])

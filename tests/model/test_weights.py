@@ -432,3 +432,10 @@ def test_a_whole_step_compiles():
 
     step(), step(), step()
     assert_close(dict(net.state_dict()), train(twin, X))
+
+
+def test_an_assignment_reaches_a_call_with_the_vector_that_was_taken_earlier():
+    net, twin = pair(mlp())
+    vector, layer = net.flat_param, net.module[2]
+    layer.bias.data, twin[2].bias.data = X[0, :2].clone(), X[0, :2].clone()
+    assert_identical(fp.call(net, vector, X), twin(X))
