@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .._messages import describe
 from .._model.flat_module import FlatModule, core_of
-from .._slices.pieces import check_disjoint
+from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .muon import Muon
 from .rules import Rule, check_rule, length
-from .schedules import Hyperparameter, State, check, is_counting, steps_taken, value_at, with_count
+from .schedules import Hyperparameter, Scheduled, State, check, is_counting, steps_taken, value_at, with_count
 
 
 def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
@@ -84,9 +84,28 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
                     f"muon works on matrices, but {selector!r} gives it {piece.name!r}, in the shape "
                     f"{tuple(piece.shape)}. Give that to another rule, such as fp.adamw."
                 )
+            _check_broadcast(rule, piece)
             parts.append((piece, rule))
     check_disjoint(piece for piece, _ in parts)
-    return _Grouped(net.layout.numel, [(*piece.to(device), rule) for piece, rule in parts])
+    return _Grouped(
+        net.layout.numel, [(_label(piece), piece.shape, piece.to(device).where, rule) for piece, rule in parts]
+    )
+
+
+def _label(piece: Piece) -> str:
+    """The key of its state, so that the order of the groups does not matter."""
+    return f"{piece.name}@{piece.where.start if isinstance(piece.where, slice) else int(piece.where[0])}"
+
+
+def _check_broadcast(rule: Rule, piece: Piece) -> None:
+    for basic in basic_rules(rule):
+        for name, value in basic.fields().items() if isinstance(basic, Scheduled) else ():
+            sizes = zip(reversed(value.shape), reversed(piece.shape), strict=False) if isinstance(value, Tensor) else ()
+            if any(own not in (1, size) for own, size in sizes):
+                raise ValueError(
+                    f"{name} must broadcast against {piece.name!r}, of shape {tuple(piece.shape)}, got "
+                    f"{describe(value)}. Within grouped, give each tensor its own rule and its own values."
+                )
 
 
 def _is_pair(group: object) -> bool:
@@ -99,7 +118,7 @@ class _Grouped:
     """The vector is cut once and joined once. A slice for each part would make a whole vector in the backward pass."""
 
     numel: int
-    parts: list[tuple[str, torch.Size, Any, Rule]]  # each a piece's name, shape and place, and its rule
+    parts: list[tuple[str, torch.Size, Any, Rule]]  # each a piece's label, shape and place, and its rule
 
     def _edges(self) -> list[int]:
         spans = [where for _, _, where, _ in self.parts if isinstance(where, slice)]
@@ -124,23 +143,21 @@ class _Grouped:
 
     def init(self, vector: Tensor) -> State:
         pairs = zip(self.parts, self._cut(vector)[1], strict=True)
-        return {"parts": [rule.init(values) for (_, _, _, rule), values in pairs]}
+        return {"parts": {label: rule.init(values) for (label, _, _, rule), values in pairs}}
 
     def step(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         (stretches, before), (_, grads) = self._cut(vector), self._cut(grad)
-        if len(state.get("parts", ())) != len(self.parts):
+        if "parts" not in state or sorted(state["parts"]) != sorted([part[0] for part in self.parts]):
             raise ValueError(f"state must come from a grouped rule with the same {len(self.parts)} tensors or slices.")
-        scattered, states = [], []
-        for (name, shape, where, rule), values, part, own in zip(
-            self.parts, before, grads, state["parts"], strict=True
-        ):
-            moved, own = rule.step(values, part, own)
+        scattered, states = [], {}
+        for (name, shape, where, rule), values, part in zip(self.parts, before, grads, strict=True):
+            moved, own = rule.step(values, part, state["parts"][name])
             if moved.shape != shape:
                 raise ValueError(
                     f"the rule for {name!r} turned the shape {tuple(shape)} into {tuple(moved.shape)}. Give each "
                     "tensor hyperparameter a shape that broadcasts to that of every tensor in its group."
                 )
-            states.append(own)
+            states[name] = own
             if isinstance(where, Tensor):
                 scattered.append(moved.reshape(-1))
             elif shape.numel():
@@ -168,8 +185,5 @@ def kind_of(rule: Any) -> Any:
     if isinstance(rule, _Clipped):
         return kind_of(rule.rule)
     if isinstance(rule, _Grouped):
-        return [
-            (name, shape, isinstance(where, slice) and where.start, kind_of(own))
-            for name, shape, where, own in rule.parts
-        ]
+        return {label: (shape, kind_of(own)) for label, shape, _, own in rule.parts}
     return type(rule)

@@ -46,7 +46,7 @@ def loss_and_gradient(
         return loss.reshape(()) if loss.dim() else loss, aux
 
     grad: Tensor | None
-    if traced() or in_forward_mode():
+    if traced() or (in_forward_mode() and (differentiable or has_aux)):
         grad, (loss, aux) = torch.func.grad_and_value(checked_loss, has_aux=True)(vector)
     else:  # torch.func refuses saved-tensor hooks, and so checkpoints
         keeps_graph = differentiable or (has_aux and recording)

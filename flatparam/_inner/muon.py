@@ -28,7 +28,7 @@ def muon(
     """``torch.optim.Muon``, for the matrices that ``grouped`` gives it.
 
     Its Newton-Schulz iteration runs in the vector's precision. torch's runs in bfloat16, which would drown the
-    meta-gradient in rounding, so the two differ by about 1% of a step.
+    meta-gradient in rounding, so the two differ by a percent or two of a step.
 
     >>> net = fp.flatten(nn.Linear(2, 3))
     >>> rule = fp.grouped(net, [("weight", fp.muon(0.02)), ("bias", fp.adamw(0.01))])
@@ -54,6 +54,7 @@ class Muon(Scheduled):
     eps: Any
     ns_steps: int
     adjust_lr_fn: str | None
+    needs = ("momentum_buffer",)
 
     def start(self, vector: Tensor) -> State:
         if vector.dim() != 2 or vector.is_complex():

@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from .._call.scope import InnerStep
 from .._torch.heap import Trimmer
-from .._torch.transforms import tree_map_only
+from .._torch.transforms import tensors_in, tree_map_only
 from .replay import Conditions, buffers_restored
 from .stage import Carry, Outcome
 
@@ -184,15 +184,13 @@ class _Record:
     def _check(self, evidence: Tensor, count: int, dtype: torch.dtype) -> None:
         # Not bit for bit: some kernels add in a different order each time, on GPUs above all.
         tolerance = min(max(100 * torch.finfo(dtype).eps, 0 if evidence.is_cpu else 1e-3), 0.05)
-        allowed = tolerance * self._evidence[:, :1].abs()
-        agree = ((evidence - self._evidence).abs() <= allowed) | ~(evidence.isfinite() | self._evidence.isfinite())
-        if count != len(self._saved) or not agree.all():
+        if count != len(self._saved) or not _agree(evidence, self._evidence, tolerance):
             raise RuntimeError(
                 f"mode='recompute' ran step {self._step} again and got another result, so the gradient would be "
-                "wrong. loss_fn must give the same value until backward() is done: it must not draw from an "
-                "iterator or a generator of its own, and nothing that it uses (a loop variable, a tensor, a "
-                "buffer) may change. Pass such things in batches, and also any tensor that loss_fn "
-                "differentiates by. Or use mode='full'."
+                "wrong. loss_fn and the rule must give the same values until backward() is done: they must not draw "
+                "from an iterator or a generator of their own, and nothing that they use (a loop variable, a tensor, "
+                "a buffer) may change. Pass such things in batches, and also any tensor that loss_fn differentiates "
+                "by. Or use mode='full'."
             )
 
 
@@ -211,10 +209,22 @@ def _in_this_thread() -> Any:
 
 
 def _evidence(start: Carry, outcome: Outcome) -> Tensor:
-    """What a replay has to reproduce: a row each for the loss, the gradient and the step."""
+    """What a replay has to reproduce: a row each for the step, the gradient, the loss and each tensor of aux."""
     step = outcome.carry.vector.detach() - start.vector.detach()
     rows = [_sketch(step), _sketch(outcome.grad.detach())]
-    return torch.stack([*rows, outcome.loss.to(rows[0]).expand_as(rows[0])])
+    rows += [
+        _sketch(t.detach()).to(rows[0])
+        for t in (outcome.loss, *tensors_in(outcome.aux))
+        if t is outcome.loss or t.requires_grad
+    ]
+    return torch.stack(rows)
+
+
+def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    if found.shape != expected.shape:
+        return False
+    close = (found - expected).abs() <= tolerance * expected[:, :1].abs()
+    return bool((close | ~(found.isfinite() | expected.isfinite())).all())
 
 
 def _sketch(vector: Tensor) -> Tensor:

@@ -61,6 +61,10 @@ def adam(
     ``m`` and ``v`` are the bias-corrected means of ``g`` and ``g**2``. An ``eps_root`` such as 1e-8 keeps the step
     smooth where ``g`` is near zero, and so keeps the meta-gradient useful.
     """
+    if callable(betas):
+        raise TypeError(
+            "betas must be a pair, got a function. Schedule each on its own: betas=(lambda step: ..., 0.999)."
+        )
     beta1, beta2 = betas
     check(lr=lr, eps=eps, weight_decay=weight_decay, eps_root=eps_root)
     check(below=1, **{"betas[0]": beta1, "betas[1]": beta2})
@@ -135,6 +139,7 @@ class _Adam(Scheduled):
     maximize: bool
     decoupled: bool
     eps_root: Any = 0
+    needs = "step", "exp_avg", "exp_avg_sq"
 
     def start(self, vector: Tensor) -> State:
         # In double precision, as torch.optim computes the bias corrections.
@@ -166,6 +171,7 @@ class _RMSprop(Scheduled):
     centered: bool
     maximize: bool
     eps_root: Any = 0
+    needs = ("square_avg",)
 
     def start(self, vector: Tensor) -> State:
         return _zeros(vector, "square_avg")

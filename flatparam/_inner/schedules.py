@@ -1,10 +1,12 @@
 """Hyperparameters that may be numbers, tensors, or functions of the number of steps taken."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._messages import describe
 
@@ -18,11 +20,19 @@ _COUNT = "steps_taken"
 def steps_taken(state: Mapping[str, Any]) -> int:
     if _COUNT in state:
         return state[_COUNT].shape[-2]
-    return int(state["step"]) if "step" in state else 0  # Adam's, from steps that had no schedule
+    if "step" in state:  # Adam's own count
+        return int(state["step"])
+    if not is_dynamo_compiling():
+        warnings.warn(
+            "state comes from a rule with no schedule, which counts no steps, so the schedule starts at 0. To count "
+            "from the beginning, give the earlier rule a function too, such as lambda step: 0.1.",
+            stacklevel=1,
+        )
+    return 0
 
 
 def is_counting(state: Mapping[str, Any]) -> bool:
-    return _COUNT in state
+    return isinstance(state, Mapping) and _COUNT in state
 
 
 def with_count(state: Mapping[str, Any], count: int) -> State:
@@ -59,22 +69,32 @@ def used(hyperparameter: Hyperparameter) -> bool:
 class Scheduled:
     """A dataclass rule whose ``update`` sees each field that is a schedule at its present value."""
 
+    needs: ClassVar[tuple[str, ...]] = ()  # in its state
+
     def start(self, vector: Tensor) -> State:
         raise NotImplementedError
 
     def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         raise NotImplementedError
 
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__}  # type: ignore[attr-defined]
+
     def _has_schedule(self) -> bool:
-        return any(callable(value) for value in vars(self).values())
+        return any(callable(value) for value in self.fields().values())
 
     def init(self, vector: Tensor) -> State:
         return with_count(self.start(vector), 0) if self._has_schedule() else self.start(vector)
 
     def step(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+        if self.needs and (not isinstance(state, Mapping) or any(key not in state for key in self.needs)):
+            found = f"the keys {list(state)}" if isinstance(state, Mapping) else describe(state)
+            raise ValueError(
+                f"state must be a dict with {list(self.needs)}, got {found}. It is another kind of rule's."
+            )
         if not (self._has_schedule() or is_counting(state)):
             return self.update(vector, grad, state)
         count = steps_taken(state)
-        present = type(self)(**{name: value_at(name, value, count) for name, value in vars(self).items()})
+        present = type(self)(**{name: value_at(name, value, count) for name, value in self.fields().items()})
         moved, state = present.update(vector, grad, state)
         return moved, with_count(state, count + 1)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._torch.modes import Mode, autocast_dtype, in_autograd_function
 from .._torch.transforms import tensors_in
@@ -34,7 +35,8 @@ class Route(Protocol):
 class Intercept(Mode):
     def __init__(self, routes: Iterable[Route]) -> None:
         super().__init__()
-        self._routes = {id(route.tensor): route for route in routes}
+        self._all = list(routes)
+        self._by_id = {} if is_dynamo_compiling() else {id(route.tensor): route for route in self._all}
         self._recording = torch.is_grad_enabled()
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,9 +44,8 @@ class Intercept(Mode):
         if not involved or not (torch.is_grad_enabled() or (self._recording and in_autograd_function())):
             return func(*args, **kwargs)
         use = PARSERS[func](*args, **kwargs) if func in PARSERS and torch.is_grad_enabled() else None
-        if use is not None and id(use.weight) in self._routes:
-            route = self._routes[id(use.weight)]
-            involved.remove(route)
+        if use is not None and (route := self._route_of(use.weight)) is not None:
+            del involved[next(i for i, other in enumerate(involved) if other is route)]
             result = routed(route, use)
         else:
             result = func(*args, **kwargs)
@@ -57,9 +58,16 @@ class Intercept(Mode):
         for value in values:
             if isinstance(value, list | tuple):
                 found += self._involved(value)
-            elif id(value) in self._routes:
-                found.append(self._routes[id(value)])
+            elif (route := self._route_of(value)) is not None:
+                found.append(route)
         return found
+
+    def _route_of(self, value: Any) -> Route | None:
+        if not is_dynamo_compiling():
+            return self._by_id.get(id(value))
+        # torch 2.11 traces no id().
+        found = [route for route in self._all if route.tensor is value] if isinstance(value, Tensor) else []
+        return found[0] if found else None
 
 
 def routed(route: Route, use: Use) -> Tensor:

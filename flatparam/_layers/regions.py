@@ -150,8 +150,10 @@ def define_sampled_product() -> Any:
     library.define("sampled_product(Tensor left, Tensor right, Tensor starts, Tensor columns) -> Tensor")
     library.impl("sampled_product", _sampled_product, "CompositeExplicitAutograd")
     library.impl("sampled_product", lambda left, right, starts, columns: left.new_empty(columns.shape), "Meta")
-    with warnings.catch_warnings(action="ignore"):  # torch announces once that sparse tensors are in beta
-        torch.ones(1, 1, device="cpu").to_sparse_csr()
+    with warnings.catch_warnings(action="ignore"):  # torch remarks once on sparse tensors, which the user never sees
+        _sampled_product(
+            *torch.ones(2, 1, 1, device="cpu"), torch.arange(2, device="cpu"), torch.arange(1, device="cpu")
+        )
     return library
 
 

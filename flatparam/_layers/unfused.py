@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch.kernels import fused_weight_norm, math_attention, plain_mask
 from .._torch.modes import Mode, autocast_dtype
-from .._torch.transforms import are_constant, tensors_in
+from .._torch.transforms import are_constant, in_forward_mode, tensors_in
 from . import norms, recurrent
 from .likeness import like_original
 from .weight_norm import weight_norm
@@ -36,6 +36,14 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(output) if inplace else output
 
 
+def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean", **others: Any) -> Tensor:
+    """Forward mode fails on the backward pass of torch's, if the target has no tangent."""
+    if not in_forward_mode() or input.shape != target.shape or any(value is not None for value in others.values()):
+        return F.mse_loss(input, target, reduction=reduction, **others)
+    squares = (input - target).square()
+    return squares.mean() if reduction == "mean" else squares.sum() if reduction == "sum" else squares
+
+
 _ATTENTION = F.scaled_dot_product_attention
 _PLAIN: dict[Any, Callable[..., Any]] = {
     _ATTENTION: attention,
@@ -55,7 +63,9 @@ class Unfused(Mode):
     """Correct second derivatives for attention, RNNs, norm layers, weight norm and hardsigmoid."""
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func in _PLAIN:
+        if func is F.mse_loss:
+            func = mse_loss
+        elif func in _PLAIN:
             tensors = tensors_in((args, kwargs))
             # A frozen body below the trained layers keeps its fast kernels.
             if not (are_constant(tensors) or any(t.is_nested or not t.numel() for t in tensors)):

@@ -89,7 +89,7 @@ def test_muon_follows_torchs(options, monkeypatch):
         optimizer.step()
     result = fp.unroll(loss_of(net), net.flat_param, batches, fp.grouped(net, [("*.weight", fp.muon(0.1, **options))]))
     assert_close(result.vector, join(twin.parameters()))
-    assert sum(part["momentum_buffer"].numel() for part in result.state["parts"]) == 25
+    assert sum(part["momentum_buffer"].numel() for part in result.state["parts"].values()) == 25
 
 
 @pytest.mark.parametrize(
@@ -303,6 +303,46 @@ def test_adam_copies_nothing_to_the_device():
     assert copies
 
 
+def test_state_follows_its_tensor_in_any_order_of_the_groups():
+    net, batches = fp.flatten(mlp()), randn(2, 4, 3)
+    groups = [("0.bias", fp.adam(0.1)), (fp.select("2.weight")[0], fp.adam(0.1))]
+    first = fp.unroll(loss_of(net), net.flat_param, batches, fp.grouped(net, groups))
+    resume = partial(fp.unroll, loss_of(net), first.vector, batches, state=first.state)
+    assert_identical(resume(fp.grouped(net, groups[::-1])).vector, resume(fp.grouped(net, groups)).vector)
+
+
+def test_a_schedule_after_a_rule_that_did_not_count():
+    run = partial(fp.unroll, parabola, randn(2), range(4))
+    with pytest.warns(UserWarning, match="starts at 0"):
+        run([fp.sgd(0.1)] * 2 + [fp.sgd(cosine)] * 2)
+    expected = run(fp.adam(lambda step: 0.1 if step < 2 else cosine(step))).vector
+    assert_close(run([fp.adam(0.1)] * 2 + [fp.adam(cosine)] * 2).vector, expected)
+
+
+def test_a_replay_checks_aux_too():
+    w, query = randn(3).requires_grad_(), randn(3)
+    result = fp.unroll(
+        lambda v, b: (parabola(v, b), (v * query).sin()), w, [0], fp.sgd(), mode="recompute", has_aux=True
+    )
+    query = -query
+    with pytest.raises(RuntimeError, match="got another result"):
+        result.aux.sum().backward()
+
+
+@pytest.mark.parametrize("mode", ["full", "first_order"])
+def test_forward_mode_through_mse_loss(mode):
+    start, target, lr = randn(3), randn(3), torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
+
+    def outer(lr):
+        return probe(
+            fp.unroll(lambda w, y: nn.MSELoss()(w.sin(), y), start, [target] * 2, fp.sgd(lr), mode=mode).vector
+        )
+
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(outer(forward_ad.make_dual(lr.detach(), torch.ones_like(lr)))).tangent
+    assert_close(found, gradient(outer(lr), lr))
+
+
 NET = fp.flatten(nn.Linear(1, 2))
 
 
@@ -324,7 +364,13 @@ def unrolling(**options):
         (unrolling(rule=fp.muon()), r"fp\.grouped"),
         (unrolling(rule=fp.clip(Normalised(), cosine)), "a dict as its state"),
         (unrolling(rule=fp.grouped(NET, [("*", fp.sgd())]), vector=torch.zeros(5)), "4 entries"),
-        (unrolling(rule=fp.grouped(NET, [("*", fp.sgd(torch.ones(4)))])), "the rule for 'weight' turned"),
+        (
+            unrolling(rule=fp.grouped(NET, [("*", fp.sgd(lambda step: torch.ones(4)))])),
+            "the rule for 'weight@0' turned",
+        ),
+        (lambda: fp.grouped(NET, [("*", fp.sgd(torch.ones(4)))]), "lr must broadcast against 'weight'"),
+        (lambda: fp.adam(betas=cosine), "betas must be a pair"),
+        (unrolling(rule=fp.adam(), state={"square_avg": 0}), "another kind of rule"),
         (lambda: fp.grouped(NET, [("*", fp.muon())]), "gives it 'bias'"),
         (lambda: fp.grouped(NET, [("*", fp.sgd()), ("bias", fp.sgd())]), "overlap"),
         (lambda: fp.grouped(NET, {"*": fp.sgd()}), "pairs"),
