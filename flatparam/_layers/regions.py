@@ -151,9 +151,8 @@ def define_sampled_product() -> Any:
     library.impl("sampled_product", _sampled_product, "CompositeExplicitAutograd")
     library.impl("sampled_product", lambda left, right, starts, columns: left.new_empty(columns.shape), "Meta")
     with warnings.catch_warnings(action="ignore"):  # torch remarks once on sparse tensors, which the user never sees
-        _sampled_product(
-            *torch.ones(2, 1, 1, device="cpu"), torch.arange(2, device="cpu"), torch.arange(1, device="cpu")
-        )
+        one, starts = torch.ones(1, 1, device="cpu"), torch.arange(2, device="cpu")
+        _sampled_product(one, one, starts, starts[:1])
     return library
 
 

@@ -142,9 +142,10 @@ class FlatModule(Shell):
             core_of(self).settle(changes)
 
     def _manages(self, key: str) -> bool:
-        if self._flat_core is None or (storage := core_of(self).storage).released:
+        if self._flat_core is None:
             return False
-        return key == "flat_param" or (storage.split is not None and key in storage.split.pieces)
+        split = core_of(self).storage.split
+        return key == "flat_param" or (split is not None and key in split.pieces)
 
     def _prepare_replica(self, replica: Self) -> None:
         replica._flat_core = undoing(core_of(self).replica, child_slots(replica), parameter_slots(replica))

@@ -21,7 +21,7 @@ from .._layers.regions import Region, region_of
 from .._messages import describe
 from .._stored.names import stored
 from .._torch.engine import running_node_number
-from .._torch.functions import substitute_inputs, tracing_function
+from .._torch.functions import function_that_took, substitute_inputs, tracing_function
 from .._torch.modes import is_attention, no_subclasses, open_attention
 from .._torch.modules import parameter_slots
 from .._torch.transforms import beyond_reverse_mode, compiling, traced
@@ -112,6 +112,11 @@ class Slices:
 
     def route(self, weight: Tensor) -> SliceRoute | None:
         """How to compute with ``weight`` now, or None if it is right as it is."""
+        if not is_dynamo_compiling() and (function := function_that_took(weight)):
+            raise RuntimeError(
+                f"{self.name!r} is split, and went into {function} by a reference to its apply that was taken before "
+                f"fp.split, so the gradient would be lost. Write {function}.apply(...), or select the weight whole."
+            )
         base, layer = _plain(weight), self.layer()
         slots = {} if layer is None else parameter_slots(layer)
         # Others stand in for the leaves in functional_call, and in a flat model's call.

@@ -13,10 +13,11 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction, once_differentiable
+from torch.autograd.function import once_differentiable
 from torch.utils import checkpoint as torch_checkpoint
 
-from .transforms import never_compiled, transformed
+from .functions import on_each_node
+from .transforms import transformed
 
 Capture = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -69,4 +70,4 @@ def carry_into_functions(in_scope: Callable[[], bool], capture: Callable[[Any, A
             if backward := capture(lambda *grads: function._backward_cls.apply(reference(), *grads), function):
                 node.apply = backward  # the engine looks it up on the node, so this takes the method's place
 
-    BackwardCFunction.__init__ = never_compiled(start_node, nor_callees=True)  # type: ignore[method-assign]
+    on_each_node(start_node)

@@ -197,6 +197,7 @@ def test_unflatten_gives_an_ordinary_module():
         plain_gradient(model, probe(model(tokens))), plain_gradient(twin, probe(load(twin, vector)(tokens)))
     )
     assert b"flatparam" not in pickle.dumps(model)
+    assert_same_state(net, model)
     with pytest.raises(RuntimeError, match="unflatten"):
         net(tokens)
     assert_identical(fp.flatten(model).flat_param, vector)

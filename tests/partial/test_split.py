@@ -475,3 +475,13 @@ def test_an_optimizer_from_an_earlier_split_warns():
     fp.split(model, COLUMNS)
     with pytest.warns(UserWarning, match="a split that has ended"):
         torch.optim.SGD(leaves).step()
+
+
+def test_a_function_that_is_applied_past_the_substitution_is_loud():
+    """As through a reference to apply that was taken before any split, from torch 2.14 on."""
+    apply = vars(torch._C._FunctionBase)["apply"].__get__(None, Opaque)
+    model, twin, _ = twins(Using(lambda layer, x: apply(x, layer.weight)), fp.select("layer.weight")[0], "first")
+    with pytest.raises(RuntimeError, match=r"Write Opaque\.apply"):
+        model(X)
+    with torch.no_grad():
+        assert_close(model(X), twin(X))
