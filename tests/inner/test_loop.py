@@ -78,15 +78,21 @@ def test_a_loop_with_everything_follows_torch_optim(mode):
     assert not any(step.vector.requires_grad or step.loss.requires_grad for step in seen)
 
 
+class NoBfloat16(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return args[0].clone() if getattr(result, "dtype", None) == torch.bfloat16 else result
+
+
 @pytest.mark.parametrize("options", [{}, {"nesterov": False, "momentum": 0.5}, {"adjust_lr_fn": "match_rms_adamw"}])
-def test_muon_follows_torchs(options, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # so that torch's iteration rounds no more
+def test_muon_follows_torchs(options):
     (net, twin), batches = pair(mlp()), randn(4, 4, 3)
     optimizer = torch.optim.Muon([twin[0].weight, twin[2].weight], 0.1, **options)
     for x in batches:
         twin.zero_grad()
         probe(twin(x).sin()).backward()
-        optimizer.step()
+        with NoBfloat16():  # so that torch's iteration rounds no more than ours
+            optimizer.step()
     result = fp.unroll(loss_of(net), net.flat_param, batches, fp.grouped(net, [("*.weight", fp.muon(0.1, **options))]))
     assert_close(result.vector, join(twin.parameters()))
     assert sum(part["momentum_buffer"].numel() for part in result.state["parts"].values()) == 25
