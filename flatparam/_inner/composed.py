@@ -14,8 +14,9 @@ from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .muon import Muon
-from .rules import Rule, check_rule, length
+from .rules import Rule, check_rule
 from .schedules import Hyperparameter, Scheduled, State, check, is_counting, steps_taken, value_at, with_count
+from .smooth import length
 
 
 def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
@@ -178,6 +179,10 @@ def basic_rules(rule: Any) -> Iterator[Any]:
             yield from basic_rules(inner)
     else:
         yield rule
+
+
+def is_built_in(rule: Any) -> bool:
+    return all(isinstance(basic, Scheduled) for basic in basic_rules(rule))
 
 
 def kind_of(rule: Any) -> Any:

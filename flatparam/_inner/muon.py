@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._messages import describe
 from .._stored.names import stored
-from .rules import Rule, descend, length
+from .rules import Rule, descend
 from .schedules import Hyperparameter, Scheduled, State, check
+from .smooth import length
 
 _ADJUSTMENTS = None, "original", "match_rms_adamw"
 

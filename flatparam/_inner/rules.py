@@ -10,7 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from .._messages import describe
 from .._stored.names import stored
 from .._torch.transforms import batch_levels
+from .chunked import AdamStep, Coefficients, suits
 from .schedules import Hyperparameter, Scheduled, State, check, used
+from .smooth import root
 
 
 @runtime_checkable
@@ -147,9 +149,10 @@ class _Adam(Scheduled):
 
     def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         grad = _descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
-        if self.decoupled and used(self.weight_decay):
-            vector = vector * (1 - self.lr * self.weight_decay)
-        step = state["step"] + 1
+        step, moments = state["step"] + 1, (state["exp_avg"], state["exp_avg_sq"])
+        constant = not any(isinstance(value, Tensor) for value in (self.beta1, self.beta2, self.eps, self.eps_root))
+        if constant and not self.amsgrad and suits(vector, grad, *moments):
+            return self._in_chunks(vector, grad, step, moments)
         mean = self.beta1 * state["exp_avg"] + (1 - self.beta1) * grad
         square = self.beta2 * state["exp_avg_sq"] + (1 - self.beta2) * grad * grad
         new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
@@ -157,7 +160,23 @@ class _Adam(Scheduled):
             square = new["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", square), square)
         first, second = (_as_factor(1 - beta**step, vector) for beta in (self.beta1, self.beta2))
         spread = root(square / second + self.eps_root) if used(self.eps_root) else root(square) / second.sqrt()
-        return descend(vector, self.lr, mean / first / (spread + self.eps)), new
+        return descend(self._decayed(vector), self.lr, mean / first / (spread + self.eps)), new
+
+    def _decayed(self, vector: Tensor) -> Tensor:
+        return vector * (1 - self.lr * self.weight_decay) if self.decoupled and used(self.weight_decay) else vector
+
+    def _in_chunks(self, vector: Tensor, grad: Tensor, step: Tensor, moments: Any) -> tuple[Tensor, State]:
+        first, second = (1 - beta ** float(step) for beta in (self.beta1, self.beta2))
+        decay = self.weight_decay if self.decoupled else 0
+        shared = self.beta1, self.beta2, self.eps_root * second, self.eps * second**0.5
+        scale = second**0.5 / first
+        if isinstance(self.lr, Tensor) or isinstance(decay, Tensor):
+            direction, mean, square = AdamStep.apply(None, grad, *moments, Coefficients(*shared, scale, 0))
+            moved = descend(self._decayed(vector), self.lr, direction)
+        else:
+            coefficients = Coefficients(*shared, -self.lr * scale, 1 - self.lr * decay)
+            moved, mean, square = AdamStep.apply(vector, grad, *moments, coefficients)
+        return moved, {"step": step, "exp_avg": mean, "exp_avg_sq": square}
 
 
 @stored("rmsprop")
@@ -208,19 +227,6 @@ def _descent_gradient(vector: Tensor, grad: Tensor, weight_decay: float | Tensor
 
 def descend(vector: Tensor, lr: float | Tensor, direction: Tensor) -> Tensor:
     return vector - lr * direction if isinstance(lr, Tensor) else vector.add(direction, alpha=-lr)
-
-
-def root(value: Tensor) -> Tensor:
-    """The square root, with slope 0 at 0. Its infinite slope there would make the whole meta-gradient NaN."""
-    zero = value == 0
-    return value.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-
-
-def length(tensor: Tensor) -> Tensor:
-    """The norm, with finite derivatives at 0, and with no overflow in half precision."""
-    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    squares = (wide * wide.conj()).real if wide.is_complex() else wide * wide
-    return root(squares.sum()).to(tensor.real.dtype if tensor.is_complex() else tensor.dtype)
 
 
 def is_rule(rule: object) -> bool:

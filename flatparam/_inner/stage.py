@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .._call.scope import InnerStep
 from .._messages import describe
+from .._torch.transforms import tensors_in
+from .chunked import donating
 from .gradient import LossFunction, loss_and_gradient
 from .rules import Rule
 
@@ -18,6 +20,16 @@ class Problem(NamedTuple):
     has_aux: bool
 
 
+class Stage(NamedTuple):
+    """The last of a step's ``count`` batches brings the ``rule``, which may ``restart`` its state."""
+
+    problem: Problem
+    batch: Any
+    count: int  # type: ignore[assignment]
+    rule: Rule | None
+    restart: bool
+
+
 class Carry(NamedTuple):
     vector: Tensor
     state: Any
@@ -25,26 +37,42 @@ class Carry(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    carry: Carry
-    loss: Tensor
+    vector: Tensor | None  # if a step was taken
+    state: Any
     grad: Tensor
+    loss: Tensor
     aux: Any
 
 
-def stage(problem: Problem, batch: Any, count: int, rule: Rule | None, carry: Carry, marker: InnerStep) -> Outcome:
-    """Add the gradient of ``batch``, one of ``count``. The last of them brings the ``rule``, and takes the step."""
-    (vector, state, total), mask = carry, problem.mask
+def stages_of(problem: Problem, batches: list[Any], rule: Rule, restart: bool) -> list[Stage]:
+    last = len(batches) - 1
+    return [Stage(problem, batch, last + 1, rule if i == last else None, restart) for i, batch in enumerate(batches)]
+
+
+def run_stage(stage: Stage, carry: Carry, marker: InnerStep, spare: bool = False) -> Outcome:
+    """With ``spare``, nothing else needs the state, and the rule may write over it."""
+    (vector, state, total), (loss_fn, mask, differentiable, has_aux), rule = carry, stage.problem, stage.rule
+    if rule is not None and stage.restart:
+        state = rule.init(vector)
     loss, grad, aux = loss_and_gradient(
-        problem.loss_fn, vector, batch, differentiable=problem.differentiable, step=marker, has_aux=problem.has_aux
+        loss_fn, vector, stage.batch, differentiable=differentiable, step=marker, has_aux=has_aux
     )
-    total = grad if total is None else total + grad
     if rule is None:
-        return Outcome(Carry(vector, state, total), loss, grad, aux)
-    mean = total if count == 1 else total / count
-    moved, state = rule.step(vector, mean if mask is None else torch.where(mask, mean, 0), state)
+        return Outcome(None, None, grad, loss, aux)
+    mean = grad if total is None else (total + grad) / stage.count
+    mean = mean if mask is None else torch.where(mask, mean, 0)
+    if spare:
+        with donating(tensors_in(state)):
+            moved, state = rule.step(vector, mean, state)
+    else:
+        moved, state = rule.step(vector, mean, state)
     if moved.shape != vector.shape or moved.dtype != vector.dtype:
         raise ValueError(
             f"rule turned the vector, {describe(vector)}, into {describe(moved)}. Give each tensor "
             "hyperparameter the vector's dtype, and a shape that broadcasts to the vector's."
         )
-    return Outcome(Carry(moved if mask is None else torch.where(mask, moved, vector), state, None), loss, grad, aux)
+    return Outcome(moved if mask is None else torch.where(mask, moved, vector), state, grad, loss, aux)
+
+
+def added(total: Tensor | None, grad: Tensor) -> Tensor:
+    return grad if total is None else total + grad

@@ -1,5 +1,6 @@
 """Take gradient steps that can themselves be differentiated."""
 
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,12 +25,14 @@ from .._torch.transforms import (
     tree_map,
     tree_map_only,
 )
-from .composed import basic_rules, kind_of
+from .composed import basic_rules, is_built_in, kind_of
 from .gradient import LossFunction, check_problem
+from .offload import Offload
 from .recompute import Tape
 from .rules import Rule, is_rule
 from .schedules import Scheduled, used
-from .stage import Carry, Problem, stage
+from .snapshots import Snapshots
+from .stage import Carry, Problem, added, run_stage, stages_of
 
 _MODES = ("full", "recompute", "first_order")
 
@@ -72,6 +75,9 @@ def unroll(
     has_aux: bool = False,
     accumulate: int = 1,
     on_step: Callable[[Progress], Any] | None = None,
+    snapshots: int | None = None,
+    offload: Offload = None,
+    on_backward: Callable[[int], Any] | None = None,
 ) -> Unrolled:
     """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
 
@@ -92,6 +98,10 @@ def unroll(
         accumulate: The number of batches in a step, which uses the mean of their losses. The last takes what is left.
         on_step: Runs once after each step, and never in a replay. Its argument has the step's ``index`` and
             ``loss`` and the new ``vector``, detached. Returning True ends the loop.
+        snapshots: With ``"recompute"``: how many steps' vectors and states to store at most. The other steps are
+            reached by running forward again. The default is as many as fit in 256 MiB, but from 8 to 128.
+        offload: With ``"recompute"``: ``"cpu"``, or a folder, to hold the snapshots.
+        on_backward: With ``"recompute"``: runs with a step's index when a backward pass has finished that step.
 
     >>> def loss(w, target):
     ...     return (w - target).square().sum()
@@ -100,11 +110,13 @@ def unroll(
     >>> torch.autograd.grad(loss(adapted, 1.0), w)
     (tensor([-0.6400]),)
     """
-    options = {"mode": mode, "has_aux": has_aux, "accumulate": accumulate, "on_step": on_step}
+    long_run = {"snapshots": snapshots, "offload": offload, "on_backward": on_backward}
+    options = {"mode": mode, "has_aux": has_aux, "accumulate": accumulate, "on_step": on_step} | long_run
     if mode == "recompute" and is_dynamo_compiling() and torch.is_grad_enabled():  # the compiler has no hooks
         return torch.compiler.disable(unroll)(loss_fn, vector, batches, rule, mask=mask, state=state, **options)
     check_problem(loss_fn, vector)
     _check_options(vector, batches, rule, mask, mode, accumulate, on_step)
+    _check_long_run(mode, long_run)
     if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():  # autograd cannot save tensors made in that mode
             ordinary = partial(tree_map_only, Tensor, Tensor.clone)
@@ -113,29 +125,44 @@ def unroll(
 
     differentiable = mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
     problem = Problem(loss_fn, mask, differentiable, has_aux)
-    tape = Tape() if mode == "recompute" and differentiable and not in_forward_mode() else None
+    if not (mode == "recompute" and differentiable and not in_forward_mode()):
+        return _loop(problem, vector, state, _groups(batches, accumulate), rule, on_step, None)
+    expected_steps = -(-operator.length_hint(batches) // accumulate)
+    tape = Tape(Snapshots(snapshots, expected_steps, offload), on_backward)
+    with tape.recording():
+        return _loop(problem, vector, state, _groups(batches, accumulate), rule, on_step, tape)
+
+
+def _loop(
+    problem: Problem, vector: Any, state: Any, groups: Iterator[list[Any]], rule: Any, on_step: Any, tape: Tape | None
+) -> Unrolled:
     losses: list[Tensor] = []
     auxes, previous = [], None
-    for group in _groups(batches, accumulate):
+    run = run_stage if tape is None else tape.record
+    for group in groups:
         current = _rule_at(rule, len(losses))
-        if state is None if previous is None else _drops_state(previous, current, state, len(losses)):
-            state = current.init(vector)
-        carry, parts = Carry(vector, state, None), []
-        for i, batch in enumerate(group):
-            run = partial(stage, problem, batch, len(group), current if i == len(group) - 1 else None)
-            marker = InnerStep(differentiable)
-            outcome = run(carry, marker) if tape is None else tape.record(run, carry, marker, len(losses))
-            carry = outcome.carry
-            parts.append(outcome.loss)
-            auxes.append(outcome.aux)
-        vector, state, _ = carry
-        if previous is None and differentiable and not is_dynamo_compiling():
+        restart = state is None if previous is None else _drops_state(previous, current, state, len(losses))
+        state = None if restart else state
+        if tape is not None:
+            tape.begin_step(vector, state)
+        total, parts = None, []
+        for stage in stages_of(problem, group, current, restart):
+            marker = InnerStep(problem.differentiable)
+            if stage.rule is None:
+                _, _, grad, loss, aux = run(stage, Carry(vector, None, None), marker)
+                total = added(total, grad)
+            else:
+                vector, state, grad, loss, aux = run(stage, Carry(vector, state, total), marker)
+            del grad
+            parts.append(loss)
+            auxes.append(aux)
+        if previous is None and problem.differentiable and not is_dynamo_compiling():
             _check_precision(rule, vector, marker)
         losses.append(parts[0] if len(parts) == 1 else torch.stack(parts).mean())
         previous = current
         if on_step is not None and _stops(on_step(Progress(len(losses) - 1, losses[-1], vector.detach()))):
             break
-    aux = _stacked(auxes) if has_aux and auxes else None
+    aux = _stacked(auxes) if problem.has_aux and auxes else None
     if tape is not None and losses:
         vector, state, aux = tape.kept_by((vector, state, aux))
     return Unrolled(vector, state, torch.stack(losses) if losses else vector.new_zeros(0), aux)
@@ -179,9 +206,9 @@ def _stacked(auxes: list[Any]) -> Any:
 def _drops_state(previous: Rule, current: Rule, state: Any, index: int) -> bool:
     if current is previous or kind_of(current) == kind_of(previous):
         return False
-    built_in = [isinstance(basic, Scheduled) for rule in (previous, current) for basic in basic_rules(rule)]
+    built_in = is_built_in(previous) and is_built_in(current)
     same_steppers = {type(basic) for basic in basic_rules(previous)} == {type(basic) for basic in basic_rules(current)}
-    if not is_dynamo_compiling() and tensors_in(state) and (same_steppers or not all(built_in)):
+    if not is_dynamo_compiling() and tensors_in(state) and (same_steppers or not built_in):
         warnings.warn(
             f"the rule for step {index} is of another kind than the one before, so it starts with a new state. To "
             "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself.",
@@ -236,3 +263,11 @@ def _check_options(
             _rule_at(rule, (len(batches) - 1) // accumulate)
     if mask is not None:
         check_mask(mask, vector.numel(), "mask")
+
+
+def _check_long_run(mode: str, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None and mode != "recompute":
+            raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
+    if options["on_backward"] is not None and not callable(options["on_backward"]):
+        raise TypeError(f"on_backward must be a function of a step's index, got {describe(options['on_backward'])}.")

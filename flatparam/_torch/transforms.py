@@ -20,6 +20,7 @@ FunctionT = TypeVar("FunctionT", bound=torch.autograd.Function)
 
 _Kind = _functorch.TransformType
 tree_map, tree_map_only, tree_flatten = _pytree.tree_map, _pytree.tree_map_only, _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
 
 
 def transformed() -> bool:

@@ -1,0 +1,226 @@
+"""Run recorded stages again, in the order in which a backward pass asks for them."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._call.scope import InnerStep
+from .._torch.graph import after_this_pass, pass_keeps_graph, pass_number
+from .._torch.heap import Trimmer
+from .._torch.transforms import tensors_in, tree_flatten, tree_map_only, tree_unflatten
+from .chunked import donating
+from .collapse import Gradients, Request, Run
+from .composed import is_built_in
+from .evidence import agree, evidence
+from .replay import Conditions, buffers_restored
+from .saved import Shelf
+from .snapshots import Snapshots, Start
+from .stage import Carry, Outcome, Stage, added, run_stage
+
+
+def outputs_of(outcome: Outcome) -> tuple[Any, Any]:
+    """What the rest of the loop gets from a stage, and may send gradients to."""
+    return outcome.grad if outcome.vector is None else (outcome.vector, outcome.state), outcome.aux
+
+
+def differentiable(leaves: list[Any]) -> list[int]:
+    return [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+
+
+class Take:
+    """A stage, and what was noted when it first ran."""
+
+    evidence: Tensor
+    shelf: Callable[[], Shelf | None]  # it outlives the run if some of the graph does
+    cpu_bytes: int
+
+    def __init__(self, stage: Stage, step: int, conditions: Conditions, journal: Any, carry: Carry) -> None:
+        self.stage, self.step, self.conditions, self.journal = stage, step, conditions, journal
+        self.built_in = stage.rule is not None and is_built_in(stage.rule)
+        self._places = [differentiable(tree_flatten(tree)[0]) for tree in (carry, stage.batch)]
+
+    def inputs(self, carry: Carry) -> list[Tensor]:
+        """The tensors that required grad the first time."""
+        inputs: list[Any] = []
+        for tree, places in zip((carry, self.stage.batch), self._places, strict=True):
+            leaves = tree_flatten(tree)[0] if places else []
+            inputs += [leaves[place] if place < len(leaves) else None for place in places]
+        return inputs if all(isinstance(tensor, Tensor) for tensor in inputs) else self.differs()
+
+    def run(
+        self, carry: Carry, marker: InnerStep, sources: Sequence[Tensor] | None, spare: bool
+    ) -> tuple[Run, Outcome]:
+        torch.clear_autocast_cache()  # or one stage would use another's casts
+        run = Run()
+        entered = iter(run.start(self.inputs(carry), sources))
+        carry, batch = map(partial(_with, entered), (carry, self.stage.batch), self._places)
+        with _in_this_thread():
+            spare = self.built_in and (spare or self.stage.restart)
+            outcome = run_stage(self.stage._replace(batch=batch), carry, marker, spare)
+        run.finish([tensor for tensor in tensors_in(outputs_of(outcome)) if tensor.requires_grad])
+        return run, outcome
+
+    def differs(self) -> NoReturn:
+        raise RuntimeError(
+            f"mode='recompute' ran step {self.step} again and got another result, so the gradient would be "
+            "wrong. loss_fn and the rule must give the same values until backward() is done: they must not draw "
+            "from an iterator or a generator of their own, and nothing that they use (a loop variable, a tensor, "
+            "a buffer) may change. Pass such things in batches, and also any tensor that loss_fn differentiates "
+            "by. Or use mode='full'."
+        )
+
+
+def _with(entered: Iterator[Tensor], tree: Any, places: list[int]) -> Any:
+    if not places:
+        return tree
+    leaves, nest = tree_flatten(tree)
+    for place in places:
+        leaves[place] = next(entered)
+    return tree_unflatten(leaves, nest)
+
+
+def _in_this_thread() -> Any:
+    """Graphs are compared by their nodes' order and numbers, which each thread counts alone."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
+class Replayer:
+    """Lets one stage at a time hold its activations."""
+
+    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None) -> None:
+        self.steps: list[list[Take]] = []
+        self.snapshots, self.trimmer = snapshots, Trimmer()
+        self._on_backward = on_backward
+        self._lock, self._depth = threading.RLock(), 0
+        self._filled: Callable[[], Shelf | None] = lambda: None
+        self._vector: tuple[int, Tensor] | None = None  # for the earlier batches of a step
+        self._pass, self._unreported = -1, 0
+
+    @contextmanager
+    def working(self, lock: bool = True) -> Iterator[None]:
+        """Passes that start in here are the loop's own. An exception leaves no files."""
+        with self._lock if lock else nullcontext():
+            self._depth += 1
+            try:
+                yield
+            except BaseException:
+                self.snapshots.withdraw()
+                raise
+            finally:
+                self._depth -= 1
+
+    def reached(self, step: int) -> None:
+        """A backward pass has come to ``step``, so it is done with the one after."""
+        with self._lock:
+            if self._depth:
+                return
+            if pass_number() != self._pass:
+                self._pass, self._unreported = pass_number(), step
+                after_this_pass(partial(self._end_pass, _is_last_pass()))
+            elif step < self._unreported:
+                self._report()
+                self._unreported = step
+
+    def _report(self) -> None:
+        if self._on_backward is not None:
+            with self.working():
+                self._on_backward(self._unreported)
+
+    def _end_pass(self, last: bool) -> None:
+        self._empty_shelf()
+        self._vector = None
+        if last:
+            self.snapshots.withdraw()
+        self._report()
+
+    def refill(self, step: int, part: int) -> list[Tensor]:
+        """What a stage whose graph is still there has saved."""
+        with self.working(), ExitStack() as cleanup:
+            return self._replay(step, part, None, cleanup)[1]
+
+    def answer(self, step: int, part: int, request: Request) -> Gradients:
+        """The gradients of a stage that has become one node."""
+        take, attached = self.steps[step][part], torch.is_grad_enabled()
+        # The state's gradients come from the next step, which is done with them. The last step's are the user's.
+        spare = request.gradients[1:] if take.built_in and not attached and step + 1 < len(self.steps) else ()
+        with self.working(), ExitStack() as cleanup:
+            run = self._replay(step, part, request.sources if attached else None, cleanup)[0]
+            with _in_this_thread(), donating(spare):
+                gradients = run.pull_back(request)
+            return take.differs() if gradients is None else gradients
+
+    def _replay(self, step: int, part: int, sources: Any, cleanup: ExitStack) -> tuple[Run, list[Tensor]]:
+        take = self.steps[step][part]
+        self._empty_shelf()
+        self.trimmer.freed(take.cpu_bytes)  # about what the stage before this has let go of
+        carry = self._carry(step, part)
+        run, outcome, saved = self._run_again(take, carry, sources, cleanup)
+        if not agree(evidence(carry.vector, outcome), take.evidence, carry.vector.dtype):
+            take.differs()
+        if (shelf := take.shelf()) is not None:
+            shelf.fill(saved if len(saved) == len(shelf) else take.differs())
+            self._filled = weakref.ref(shelf)
+        return run, saved
+
+    def _run_again(self, take: Take, carry: Carry, sources: Any, cleanup: ExitStack) -> tuple[Run, Outcome, Any]:
+        journal = {kind: list(entries) for kind, entries in take.journal.items()}
+        saved: list[Tensor] = []
+        with ExitStack() as stack:
+            stack.enter_context(take.conditions.restored())
+            stack.enter_context(buffers_restored())
+            if take.shelf() is not None:  # perhaps as loss_fn puts tensors aside, which it will do again
+                shelf = Shelf(_put_aside_in_a_replay)
+                shelf.log = saved
+                stack.callback(setattr, shelf, "log", None)
+                stack.enter_context(shelf.storing())
+                if sources is None:
+                    cleanup.callback(shelf.empty)
+            spare = not self.snapshots.shares_memory(take.step)
+            return *take.run(carry, InnerStep(True, journal=journal, replaying=True), sources, spare), saved
+
+    def _carry(self, step: int, part: int) -> Carry:
+        takes = self.steps[step]
+        if takes[part].stage.rule is None and self._vector is not None and self._vector[0] == step:
+            return Carry(self._vector[1], None, None)
+        self._vector = None
+        vector, state = self.snapshots.reach(step, self._advance, _is_last_pass())
+        self._vector = (step, vector) if len(takes) > 1 else None
+        return Carry(vector, None, None) if takes[part].stage.rule is None else self._last_carry(step, (vector, state))
+
+    def _last_carry(self, step: int, start: Start) -> Carry:
+        total = None
+        for take in self.steps[step][:-1]:
+            total = added(total, self._values(take, Carry(start[0], None, None)))
+        return Carry(*start, total)
+
+    def _advance(self, step: int, start: Start) -> Start:
+        self.trimmer.freed(self.steps[step][-1].cpu_bytes)
+        return self._values(self.steps[step][-1], self._last_carry(step, start))
+
+    def _values(self, take: Take, carry: Carry) -> Any:
+        """With a graph, as the first time, for without one torch picks kernels that round differently."""
+        with ExitStack() as cleanup:
+            outcome = self._run_again(take, carry, None, cleanup)[1]
+            return tree_map_only(Tensor, Tensor.detach, outputs_of(outcome)[0])
+
+    def _empty_shelf(self) -> None:
+        if (shelf := self._filled()) is not None:
+            shelf.empty()
+        self._filled = lambda: None
+
+
+def _is_last_pass() -> bool:
+    return not (pass_keeps_graph() or torch.is_grad_enabled())
+
+
+def _put_aside_in_a_replay() -> NoReturn:
+    raise RuntimeError(
+        "this tensor was put aside by loss_fn while mode='recompute' ran it again, and cannot be differentiated. "
+        "Return what you need from loss_fn, with has_aux=True."
+    )
