@@ -54,8 +54,8 @@ def ours(net, texts, query, rule, **options):
         return text_loss(fp.call(net, w, batch[0]).logits, *batch)
 
     batches = list(zip(texts, weights, strict=True))
-    result = fp.unroll(loss, net.flat_param.detach(), batches, rule, mode="recompute", **options)
-    text_loss(fp.call(net, result.vector, query).logits, query, torch.ones(BATCH)).backward()
+    vector = fp.unroll(loss, net.flat_param.detach(), batches, rule, mode="recompute", **options).vector
+    text_loss(fp.call(net, vector, query).logits, query, torch.ones(BATCH)).backward()
     return {"scores": weights.grad.flatten().tolist(), "runs": len(runs)}
 
 

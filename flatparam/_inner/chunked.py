@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch.pool import empty_like, is_pooled
 from .._torch.transforms import in_forward_mode, is_batched, traced
 from .smooth import root
 
@@ -59,8 +60,8 @@ class AdamStep(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, vector: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor, c: Coefficients) -> Any:
-        results = torch.empty_like(grad), _room(mean, grad), _room(square, grad)
-        for w, g, m, s, moved, new_m, new_s in _chunks(vector, grad, mean, square, *results):
+        results = empty_like(grad), _room(mean, grad), _room(square, grad)
+        for w, g, m, s, moved, new_m, new_s in chunks(vector, grad, mean, square, *results):
             torch.lerp(m, g, 1 - c.beta1, out=new_m)
             torch.mul(s, c.beta2, out=new_s).addcmul_(g, g, value=1 - c.beta2)
             spread = (torch.add(new_s, c.floor).sqrt_() if c.floor else new_s.sqrt()).add_(c.eps)
@@ -79,11 +80,18 @@ class AdamStep(torch.autograd.Function):
         if not given:
             return (None,) * 5
         c, to_moved = ctx.coefficients, upstream[0]
-        whole = torch.is_grad_enabled() or in_forward_mode() or not all(map(_is_plain, given))
-        gradients = (_differentiable_gradients if whole else _gradients)(c, *ctx.saved_tensors, *upstream)
+        whole, (grad, mean, square) = not _are_values(given), ctx.saved_tensors
+        if whole:
+            gradients = _differentiable_gradients(c, grad, mean, square, *upstream)
+        else:
+            moments = [_room(upstream[i], grad) if ctx.needs_input_grad[i + 1] else None for i in (1, 2)]
+            gradients = _room(mean, grad), *moments
+            _write_gradients(c, grad, mean, square, *upstream, *gradients)
         if to_moved is None or not ctx.needs_input_grad[0]:
             return None, *gradients, None
-        return to_moved if c.keep == 1 else c.keep * to_moved, *gradients, None
+        if c.keep != 1:
+            to_moved = c.keep * to_moved if whole else torch.mul(to_moved, c.keep, out=empty_like(grad))
+        return to_moved, *gradients, None
 
 
 def _differentiable_gradients(c: Coefficients, grad: Tensor, mean: Tensor, square: Tensor, *upstream: Any) -> Any:
@@ -98,12 +106,10 @@ def _differentiable_gradients(c: Coefficients, grad: Tensor, mean: Tensor, squar
     return (1 - c.beta1) * to_mean + 2 * (1 - c.beta2) * grad * to_square, c.beta1 * to_mean, c.beta2 * to_square
 
 
-def _gradients(c: Coefficients, grad: Tensor, mean: Tensor, square: Tensor, *upstream: Tensor | None) -> Any:
-    """The same, in place."""
-    results = torch.empty_like(grad), _room(upstream[1], grad), _room(upstream[2], grad)
-    for g, m, s, to_moved, from_m, from_s, to_g, to_m, to_s in _chunks(grad, mean, square, *upstream, *results):
-        for source, target in ((from_m, to_m), (from_s, to_s)):
-            target.zero_() if source is None else target.copy_(source)
+def _write_gradients(c: Coefficients, *tensors: Tensor | None) -> None:
+    """The same, into the last three tensors. Those for the moments may be None."""
+    for g, m, s, to_moved, from_m, from_s, to_g, to_m, to_s in chunks(*tensors):
+        to_m, to_s = _filled(to_m, from_m, g), _filled(to_s, from_s, g)
         if to_moved is not None:
             length = torch.add(s, c.floor).sqrt_() if c.floor else s.sqrt()
             spread = length + c.eps
@@ -114,7 +120,36 @@ def _gradients(c: Coefficients, grad: Tensor, mean: Tensor, square: Tensor, *ups
         torch.mul(to_m, 1 - c.beta1, out=to_g).addcmul_(g, to_s, value=2 * (1 - c.beta2))
         to_m.mul_(c.beta1)
         to_s.mul_(c.beta2)
-    return results
+
+
+def _filled(target: Tensor | None, source: Tensor | None, like: Tensor) -> Tensor:
+    target = torch.empty_like(like) if target is None else target
+    return target.zero_() if source is None else target.copy_(source)
+
+
+def forked(vector: Tensor) -> tuple[Tensor, Tensor]:
+    """``vector`` twice. autograd would add the two gradients in memory that is not the pool's."""
+    if is_pooled(vector.numel(), vector.dtype, vector.device) and vector.requires_grad and suits(vector):
+        return _Fork.apply(vector)
+    return vector, vector
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vector: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        return vector.detach(), vector.detach()
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor | None, second: Tensor | None) -> Tensor | None:
+        if first is None or second is None:
+            return second if first is None else first
+        return torch.add(first, second, out=empty_like(first)) if _are_values([first, second]) else first + second
+
+
+def _are_values(gradients: list[Tensor]) -> bool:
+    """Whether nothing will be differentiated or batched, so that ``out=`` works."""
+    return not (torch.is_grad_enabled() or in_forward_mode()) and all(map(_is_plain, gradients))
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -123,12 +158,11 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _room(old: Tensor | None, like: Tensor) -> Tensor:
-    return old.detach() if old is not None and old.data_ptr() in _donated.addresses else torch.empty_like(like)
+    return old.detach() if old is not None and old.data_ptr() in _donated.addresses else empty_like(like)
 
 
-def _chunks(*tensors: Tensor | None) -> Iterator[tuple[Any, ...]]:
-    last = tensors[-1]
-    assert last is not None
-    size = _CPU_CHUNK * torch.get_num_threads() if last.is_cpu else _DEVICE_CHUNK
-    count = -(-last.numel() // size)
-    return zip(*[[None] * count if t is None else t.detach().view(-1).split(size) for t in tensors], strict=True)
+def chunks(*tensors: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    some = next(tensor for tensor in tensors if tensor is not None)
+    size = _CPU_CHUNK * torch.get_num_threads() if some.is_cpu else _DEVICE_CHUNK
+    count = max(1, -(-some.numel() // size))
+    return zip(*[[None] * count if t is None else t.detach().reshape(-1).split(size) for t in tensors], strict=True)

@@ -4,18 +4,20 @@ import torch
 from torch import Tensor
 
 from .._torch.transforms import tensors_in
+from .chunked import chunks
 from .stage import Outcome
 
 _BUCKETS = 61  # a prime, so that no weight's rows line up with them
+_ROWS = 64  # wide rows are summed several times as fast
 
 
 def evidence(start: Tensor, outcome: Outcome) -> Tensor:
     """A row each for the gradient, the step, the loss and each tensor of aux."""
-    rows = [_sketch(outcome.grad.detach())]
+    rows = [_sketch(outcome.grad)]
     if outcome.vector is not None:
-        rows.append(_sketch(outcome.vector.detach() - start.detach()))
+        rows.append(_sketch(outcome.vector, start))
     others = [outcome.loss, *[tensor for tensor in tensors_in(outcome.aux) if tensor.requires_grad]]
-    return torch.stack(rows + [_sketch(tensor.detach()).to(rows[0]) for tensor in others])
+    return torch.stack(rows + [_sketch(tensor).to(rows[0]) for tensor in others])
 
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -27,10 +29,18 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return bool((close | ~(found.isfinite() | expected.isfinite())).all())
 
 
-def _sketch(vector: Tensor) -> Tensor:
-    """The length of ``vector`` and then, for its direction, the sums of its entries in some buckets."""
-    vector, wide = vector.reshape(-1), torch.promote_types(vector.dtype, torch.float32)
-    whole = len(vector) - len(vector) % _BUCKETS
-    sums = vector[:whole].view(-1, _BUCKETS).sum(0, dtype=wide)
+def _sketch(vector: Tensor, origin: Tensor | None = None) -> Tensor:
+    """The length of ``vector - origin`` and then, for its direction, the sums of its entries in some buckets."""
+    wide, lengths, sums = torch.promote_types(vector.dtype, torch.float32), [], []
+    for piece, start in chunks(vector, origin):
+        piece = piece if start is None else piece - start
+        lengths.append(torch.linalg.vector_norm(piece, dtype=wide))
+        sums.append(_folded(_folded(piece, _BUCKETS * _ROWS, wide), _BUCKETS, wide))
+    return torch.cat([torch.linalg.vector_norm(torch.stack(lengths))[None], torch.stack(sums).sum(0)])
+
+
+def _folded(vector: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    whole = len(vector) - len(vector) % width
+    sums = vector[:whole].view(-1, width).sum(0, dtype=dtype)
     sums[: len(vector) - whole] += vector[whole:]
-    return torch.cat([torch.linalg.vector_norm(vector, dtype=wide)[None], sums])
+    return sums

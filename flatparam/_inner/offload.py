@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._messages import describe
+from .._torch.pool import empty
 from .._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
 
 Offload = str | os.PathLike[str] | None
@@ -119,7 +120,7 @@ class InFile:
         self._remove()
 
     def _read(self, file: Any, written: _Written) -> Tensor:
-        tensor = torch.empty(written.shape, dtype=written.dtype, device="cpu")
+        tensor = empty(written.shape, written.dtype, torch.device("cpu"))
         if file.readinto(_memory(tensor)) != tensor.nbytes or _checksum(tensor) != written.checksum:
             raise RuntimeError(
                 f"the snapshot {self._path} is not what was written to it, so the gradient would be wrong. Check the "

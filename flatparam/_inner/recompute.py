@@ -41,6 +41,7 @@ class Tape:
     def recording(self) -> Iterator[None]:
         with self._replayer.working(lock=False):
             yield
+        self._replayer.pool.clear()
 
     def begin_step(self, vector: Tensor, state: Any) -> None:
         self._replayer.snapshots.offer(len(self._replayer.steps), (vector, state))
@@ -58,6 +59,7 @@ class Tape:
             run, outcome = take.run(carry, marker, inputs, spare)
         take.evidence, take.shelf, take.cpu_bytes = evidence(carry.vector, outcome), weakref.ref(shelf), shelf.cpu_bytes
         shelf.empty()
+        del shelf
         found = captured_by(run, watcher)
         self._watching = self._watching or found is None
 
@@ -75,7 +77,7 @@ class Tape:
                 leaves[place] = output
         for node in {leaves[place].grad_fn for place in places} - {None}:
             node.register_prehook(partial(_reached, weakref.ref(self._replayer), step))
-        self._replayer.trimmer.freed(take.cpu_bytes)
+        self._replayer.tidy(take)
 
         result, aux = tree_unflatten(leaves, nest)
         aux = tree_map_only(Tensor, Tensor.clone, aux)  # a view would hold all of its base, at every step

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._call.scope import InnerStep
 from .._torch.graph import after_this_pass, pass_keeps_graph, pass_number
 from .._torch.heap import Trimmer
+from .._torch.pool import pooling
 from .._torch.transforms import tensors_in, tree_flatten, tree_map_only, tree_unflatten
 from .chunked import donating
 from .collapse import Gradients, Request, Run
@@ -95,7 +96,8 @@ class Replayer:
 
     def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None) -> None:
         self.steps: list[list[Take]] = []
-        self.snapshots, self.trimmer = snapshots, Trimmer()
+        self.snapshots, self._trimmer = snapshots, Trimmer()
+        self.pool: list[Tensor] = []
         self._on_backward = on_backward
         self._lock, self._depth = threading.RLock(), 0
         self._filled: Callable[[], Shelf | None] = lambda: None
@@ -105,15 +107,20 @@ class Replayer:
     @contextmanager
     def working(self, lock: bool = True) -> Iterator[None]:
         """Passes that start in here are the loop's own. An exception leaves no files."""
-        with self._lock if lock else nullcontext():
+        with self._lock if lock else nullcontext(), pooling(self.pool):
             self._depth += 1
             try:
                 yield
             except BaseException:
+                self.pool.clear()
                 self.snapshots.withdraw()
                 raise
             finally:
                 self._depth -= 1
+
+    def tidy(self, take: Take) -> None:
+        """Count a run's activations as freed. A graph that stays keeps far more of the heap from being used again."""
+        self._trimmer.freed(take.cpu_bytes if take.shelf() is not None else take.cpu_bytes // 16)
 
     def reached(self, step: int) -> None:
         """A backward pass has come to ``step``, so it is done with the one after."""
@@ -135,30 +142,33 @@ class Replayer:
     def _end_pass(self, last: bool) -> None:
         self._empty_shelf()
         self._vector = None
+        self.pool.clear()
         if last:
             self.snapshots.withdraw()
         self._report()
 
     def refill(self, step: int, part: int) -> list[Tensor]:
         """What a stage whose graph is still there has saved."""
-        with self.working(), ExitStack() as cleanup:
-            return self._replay(step, part, None, cleanup)[1]
+        self.pool.clear()  # those nodes cannot use it
+        with self.working(), pooling([]), ExitStack() as cleanup:
+            return self._replay(step, part, None, cleanup)[2]
 
     def answer(self, step: int, part: int, request: Request) -> Gradients:
         """The gradients of a stage that has become one node."""
         take, attached = self.steps[step][part], torch.is_grad_enabled()
-        # The state's gradients come from the next step, which is done with them. The last step's are the user's.
-        spare = request.gradients[1:] if take.built_in and not attached and step + 1 < len(self.steps) else ()
         with self.working(), ExitStack() as cleanup:
-            run = self._replay(step, part, request.sources if attached else None, cleanup)[0]
-            with _in_this_thread(), donating(spare):
+            run, spare, _ = self._replay(step, part, request.sources if attached else None, cleanup)
+            # The state's gradients come from the next step, which is done with them. The last step's are the user's.
+            spare += request.gradients[1:] if step + 1 < len(self.steps) else ()
+            with _in_this_thread(), donating(spare if take.built_in and not attached else ()):
                 gradients = run.pull_back(request)
             return take.differs() if gradients is None else gradients
 
-    def _replay(self, step: int, part: int, sources: Any, cleanup: ExitStack) -> tuple[Run, list[Tensor]]:
+    def _replay(self, step: int, part: int, sources: Any, cleanup: ExitStack) -> tuple[Run, list[Any], list[Tensor]]:
+        """The run, the tensors of the state that it made, and all that it saved."""
         take = self.steps[step][part]
         self._empty_shelf()
-        self.trimmer.freed(take.cpu_bytes)  # about what the stage before this has let go of
+        self.tidy(take)
         carry = self._carry(step, part)
         run, outcome, saved = self._run_again(take, carry, sources, cleanup)
         if not agree(evidence(carry.vector, outcome), take.evidence, carry.vector.dtype):
@@ -166,7 +176,7 @@ class Replayer:
         if (shelf := take.shelf()) is not None:
             shelf.fill(saved if len(saved) == len(shelf) else take.differs())
             self._filled = weakref.ref(shelf)
-        return run, saved
+        return run, tensors_in(outcome.state), saved
 
     def _run_again(self, take: Take, carry: Carry, sources: Any, cleanup: ExitStack) -> tuple[Run, Outcome, Any]:
         journal = {kind: list(entries) for kind, entries in take.journal.items()}
@@ -200,7 +210,7 @@ class Replayer:
         return Carry(*start, total)
 
     def _advance(self, step: int, start: Start) -> Start:
-        self.trimmer.freed(self.steps[step][-1].cpu_bytes)
+        self.tidy(self.steps[step][-1])
         return self._values(self.steps[step][-1], self._last_carry(step, start))
 
     def _values(self, take: Take, carry: Carry) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._call.scope import InnerStep
 from .._messages import describe
 from .._torch.transforms import tensors_in
-from .chunked import donating
+from .chunked import donating, forked
 from .gradient import LossFunction, loss_and_gradient
 from .rules import Rule
 
@@ -54,8 +54,9 @@ def run_stage(stage: Stage, carry: Carry, marker: InnerStep, spare: bool = False
     (vector, state, total), (loss_fn, mask, differentiable, has_aux), rule = carry, stage.problem, stage.rule
     if rule is not None and stage.restart:
         state = rule.init(vector)
+    point, vector = forked(vector)
     loss, grad, aux = loss_and_gradient(
-        loss_fn, vector, stage.batch, differentiable=differentiable, step=marker, has_aux=has_aux
+        loss_fn, point, stage.batch, differentiable=differentiable, step=marker, has_aux=has_aux
     )
     if rule is None:
         return Outcome(None, None, grad, loss, aux)

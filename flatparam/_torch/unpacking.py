@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import pool
 from .engine import accumulating, has_gradient_hooks
 from .memory import has_views
 from .transforms import is_batched_gradient, traced
@@ -23,7 +24,7 @@ class _Unpack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, vector: Tensor, templates: Sequence[Tensor]) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.templates = templates
+        ctx.shape, ctx.templates = vector.shape, templates
         return tuple(torch._utils._unflatten_dense_tensors(vector, templates))
 
     @staticmethod
@@ -39,7 +40,24 @@ class _Unpack(torch.autograd.Function):
             # hooks that follow accumulation run, DDP's among them.
             torch._foreach_add_(torch._utils._unflatten_dense_tensors(leaf.grad, grads), grads)
             return leaf.new_zeros(()).expand_as(leaf), None
+        if pool.is_pooled(ctx.shape.numel(), some.dtype, some.device):
+            return _Pack.apply(ctx.shape, ctx.templates, *grads), None
         return torch._utils._flatten_dense_tensors(grads), None
+
+
+class _Pack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shape: torch.Size, templates: Sequence[Tensor], *parts: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.templates, vector = templates, pool.empty(shape, parts[0].dtype, parts[0].device)
+        torch._foreach_copy_(torch._utils._unflatten_dense_tensors(vector, templates), parts)
+        return vector
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * (2 + len(ctx.templates))
+        return None, None, *torch._utils._unflatten_dense_tensors(grad, ctx.templates)
 
 
 def _takes_parts(leaf: Tensor) -> bool:
