@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import resource
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,8 +48,8 @@ class Ranks:
             raise SystemExit(f"a batch of {size} does not divide among {self.count} ranks. Choose one that does.")
         return slice(self.rank, None, self.count)
 
-    def progress(self, start, stop):
-        return trange(start, stop, initial=start, total=stop, disable=not self.first, mininterval=1)
+    def progress(self, start, stop, title=None):
+        return trange(start, stop, desc=title, initial=start, total=stop, disable=not self.first, mininterval=1)
 
 
 @contextmanager
@@ -62,6 +64,10 @@ def launched():
     finally:
         if ranks.count > 1:
             dist.destroy_process_group()
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 @contextmanager

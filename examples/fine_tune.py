@@ -4,14 +4,12 @@ Each method runs in a process of its own, so that its peak memory is its own. Wh
 fresh copy of the base model, and the held-out loss is measured there.
 """
 
-import resource
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import common
+import language
 import peft
 import torch
 import transformers
@@ -26,20 +24,9 @@ BATCH, HELD_OUT = 4, 32
 
 def passages(args):
     """Rows to train on, and rows from the end of the text to test on."""
-    try:
-        text = args.data.read_text("utf-8-sig") if args.data else "\n".join(dict.fromkeys(topics.values()))
-    except (OSError, UnicodeDecodeError) as error:
-        raise SystemExit(f"--data must be a UTF-8 text file: {error}") from None
-    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids)
-    rows = [{"input_ids": row, "labels": row} for row in tokens.split(args.length) if len(row) == args.length]
-    if len(rows) < 2 * BATCH:
-        raise SystemExit(f"--data has {len(tokens)} tokens, and {2 * BATCH * args.length} are needed.")
+    rows = [{"input_ids": row, "labels": row} for row in language.rows(args, at_least=2 * BATCH)]
     cut = len(rows) - min(HELD_OUT, len(rows) // 4)
     return rows[:cut], rows[cut:]
-
-
-def base_model(args):
-    return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
 
 
 def projections(model):
@@ -111,9 +98,9 @@ class Progress(transformers.ProgressCallback):
 def fine_tune(method, args, rows):
     """How many weights trained, the seconds and peak megabytes that it took, and the file."""
     transformers.set_seed(args.seed)
-    model = METHODS[method](base_model(args), rows)
+    model = METHODS[method](language.model(args), rows)
     seconds = trainer(model, args, rows).train().metrics["train_runtime"]
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    megabytes = common.peak_megabytes()
     if method == "LoRA":
         model.save_pretrained(args.out / "lora", save_embedding_layers=False)
         path = args.out / "lora" / "adapter_model.safetensors"
@@ -123,7 +110,7 @@ def fine_tune(method, args, rows):
 
 
 def restored(method, args, path):
-    model = base_model(args)
+    model = language.model(args)
     if method == "LoRA":
         return peft.PeftModel.from_pretrained(model, path.parent)
     fp.load_delta(model, load_file(path))
@@ -148,7 +135,7 @@ def main(argv=None):
     def loss(model):
         return trainer(model, args, held_out).evaluate()["eval_loss"]
 
-    lines = [f"{'base':8}{0:>10}{loss(base_model(args)):15.3f}"]
+    lines = [f"{'base':8}{0:>10}{loss(language.model(args)):15.3f}"]
     for method, (count, seconds, megabytes, path) in results.items():
         figures = f"{seconds:9.0f}{megabytes:9.0f}{path.stat().st_size / 1e6:9.2f}"
         lines.append(f"{method:8}{count:>10,}{loss(restored(method, args, path)):15.3f}{figures}")

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._messages import describe
 from .._torch.pool import empty
 from .._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
 
@@ -33,8 +32,6 @@ def place_for(offload: Offload) -> Callable[[Any], Snapshot]:
         return InPlace
     if offload == "cpu":
         return OnHost
-    if not isinstance(offload, str | os.PathLike) or offload == "":
-        raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
     folder = Path(offload).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)

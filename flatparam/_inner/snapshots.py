@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._messages import describe
 from .._torch.transforms import tensors_in, tree_map_only
 from .offload import InFile, InPlace, Offload, Snapshot, place_for
 from .placement import first_pass, stride
@@ -19,8 +18,6 @@ _BUDGET, _FEWEST, _MOST = 256 * 2**20, 8, 128  # for the default number
 
 class Snapshots:
     def __init__(self, limit: int | None, expected_steps: int, offload: Offload) -> None:
-        if limit is not None and (type(limit) is not int or limit < 1):
-            raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(limit)}.")
         self._limit, self._expected_steps = limit, expected_steps
         self._place = place_for(offload)
         self._held: dict[int, Snapshot] = {}

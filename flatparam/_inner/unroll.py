@@ -1,6 +1,7 @@
 """Take gradient steps that can themselves be differentiated."""
 
 import operator
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -269,5 +270,10 @@ def _check_long_run(mode: str, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if value is not None and mode != "recompute":
             raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
-    if options["on_backward"] is not None and not callable(options["on_backward"]):
-        raise TypeError(f"on_backward must be a function of a step's index, got {describe(options['on_backward'])}.")
+    snapshots, offload, on_backward = options.values()
+    if snapshots is not None and (type(snapshots) is not int or snapshots < 1):
+        raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
+    if offload is not None and (not isinstance(offload, str | os.PathLike) or offload == ""):
+        raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
+    if on_backward is not None and not callable(on_backward):
+        raise TypeError(f"on_backward must be a function of a step's index, got {describe(on_backward)}.")

@@ -1,0 +1,171 @@
+"""Score each training example by its effect on a held-out loss, with the gradient through the whole training run.
+
+Every example has a weight of 1 in the training loss. Its score is the derivative of the held-out loss with respect to
+that weight, so a negative score means that it helps. The scores are then checked by training again.
+
+By default the examples are MNIST's images, some with a wrong label. With --model they are the passages of a text, on
+which a language model is fine-tuned, and the held-out loss is that of --query.
+"""
+
+import time
+from pathlib import Path
+
+import common
+import mnist
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import flatparam as fp
+
+QUERY = "The finally clause of a try statement is executed whether or not an exception has occurred."
+DEFAULTS = {  # for MNIST, and for a language model
+    "iterations": (210, 50),
+    "batch": (100, 2),
+    "lr": (0.01, 5e-5),
+    "eps_root": (1e-6, 1e-8),
+}
+
+
+class Training:
+    """One run, with a fixed start and order. ``losses(vector, index)`` gives the losses of those examples."""
+
+    def __init__(self, net, losses, held_out_loss, count, args, ranks):
+        self.start, self.losses, self.held_out_loss = net.flat_param.detach(), losses, held_out_loss
+        self.args, self.ranks, self.ones = args, ranks, torch.ones(count, device=ranks.device)
+        seen = args.iterations * args.batch
+        self.order = torch.cat([torch.randperm(count) for _ in range(-(-seen // count))])[:seen].view(-1, args.batch)
+
+    def train(self, weights, **options):
+        def loss(vector, batch):
+            return (self.losses(vector, batch[0]) * batch[1]).mean()
+
+        args, order = self.args, self.order
+        rule = fp.adam(lambda step: args.lr * (1 - step / args.iterations), eps_root=args.eps_root)
+        return fp.unroll(loss, self.start, list(zip(order, weights[order], strict=True)), rule, **options).vector
+
+    def scores(self):
+        """The scores, and the trained vector."""
+        weights, start = self.ones.clone().requires_grad_(), time.perf_counter()
+
+        def advance(_):
+            bar.update()
+
+        options = {"mode": "recompute", "snapshots": self.args.snapshots, "offload": self.args.offload}
+        with self.ranks.progress(0, len(self.order), "training") as bar:
+            vector = self.train(weights, on_step=advance, on_backward=advance, **options)
+        with self.ranks.progress(0, len(self.order), "backward") as bar:
+            self.held_out_loss(vector).backward()
+        print(f"scored in {time.perf_counter() - start:.0f} s; the process peaked at {common.peak_megabytes():,.0f} MB")
+        torch.save(weights.grad.cpu(), self.args.out / "scores.pt")
+        return weights.grad, vector.detach()
+
+    @torch.no_grad()
+    def changes(self, trained, removed):
+        """For each row of ``removed``: how the held-out loss changes if training has that much less of each example."""
+        vectors = (self.train(self.ones - removed[i]) for i in self.ranks.progress(0, len(removed), "retraining"))
+        return torch.stack([self.held_out_loss(vector) for vector in vectors]) - self.held_out_loss(trained)
+
+
+def rank_correlation(first, second):
+    return torch.stack([first, second]).argsort().argsort().double().corrcoef()[0, 1].item()
+
+
+def images(args, ranks):
+    train, validation, test = (part.to(ranks.device) for part in mnist.load(args.data))
+    count = len(train.labels)
+    wrong = (torch.randperm(count) < count // 20).to(ranks.device)
+    labels = (train.labels + wrong * torch.randint(1, 10, (count,)).to(ranks.device)) % 10
+    layers = nn.Flatten(), nn.Linear(784, 128), nn.GELU(), nn.Linear(128, 10)  # ReLU's kinks would spoil the slope
+    net = fp.flatten(nn.Sequential(*layers)).to(ranks.device)
+
+    def losses(vector, index):
+        return F.cross_entropy(fp.call(net, vector, train.images[index]), labels[index], reduction="none")
+
+    def held_out_loss(vector):
+        return F.cross_entropy(fp.call(net, vector, validation.images), validation.labels)
+
+    training = Training(net, losses, held_out_loss, count, args, ranks)
+    scores, trained = training.scores()
+    removed = torch.stack([torch.randperm(count) < count // 100 for _ in range(args.subsets)]).to(scores)
+    predicted, actual = -removed @ scores, training.changes(trained, removed)
+    rankings = {"score": scores, "training loss": losses(trained, slice(None))}
+    found = {name: wrong[values.argsort(descending=True)].cumsum(0).cpu() for name, values in rankings.items()}
+
+    with common.figure(args.out / "attribution.png") as drawing:
+        left, right = drawing.subplots(1, 2)
+        left.axline((0, 0), slope=1, color="lightgray")
+        left.plot(predicted.cpu(), actual.cpu(), ".")
+        left.set(title="Held-out loss without 1% of the images", xlabel="predicted change", ylabel="on retraining")
+        for name, curve in found.items():
+            right.plot(curve[: count // 4], label=f"highest {name} first")
+        right.set(title="Wrong labels found", xlabel="images looked at")
+        right.legend()
+    print(f"test accuracy: {test.accuracy(lambda x: fp.call(net, trained, x)):.1%}")
+    print(f"rank correlation with retraining (LDS): {rank_correlation(predicted, actual):.3f}")
+    for name, curve in found.items():
+        print(f"wrong labels among the {count // 20} images with the highest {name}: {curve[count // 20 - 1]}")
+
+
+def passages(args, ranks):
+    import language
+
+    tokenizer, rows = language.tokenizer(args), language.rows(args, at_least=args.batch).to(ranks.device)
+    query = tokenizer(args.query, return_tensors="pt").input_ids.to(ranks.device)
+    if query.shape[1] < 2:
+        raise SystemExit(f"--query must have at least two tokens, got {args.query!r}.")
+    net = fp.flatten(language.model(args)).to(ranks.device)  # in eval mode, so that retraining has no noise
+
+    def losses(vector, tokens):
+        logits = fp.call(net, vector, tokens[:, :-1]).logits
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none").view(len(tokens), -1)
+
+    def query_loss(vector):
+        return losses(vector, query).mean()
+
+    training = Training(net, lambda w, index: losses(w, rows[index]).mean(1), query_loss, len(rows), args, ranks)
+    scores, trained = training.scores()
+    best, seen = scores.argsort()[:3], training.order.unique()
+    shares = torch.tensor([0.1, 1.0]).to(scores)
+    actual = training.changes(trained, shares[:, None] * F.one_hot(best[0], len(rows)))
+
+    with common.figure(args.out / "attribution.png") as drawing:
+        axes = drawing.subplots()
+        axes.stem(seen, scores.cpu()[seen], markerfmt=".", basefmt="lightgray")
+        axes.set(title="Effect on the query's loss (below zero helps)", xlabel="passage", ylabel="score")
+    print(f"{len(seen)} of {len(rows)} passages were trained on")
+    print(f"the query's loss went from {query_loss(training.start):.3f} to {query_loss(trained):.3f}")
+    for index in best:
+        print(f"{scores[index]:+.4f}  passage {index}: {' '.join(tokenizer.decode(rows[index]).split())}")
+    for share, change in zip(shares, actual, strict=True):
+        print(f"with {share:.0%} less of the first: {-share * scores[best[0]]:+.4f} predicted, {change:+.4f} retrained")
+
+
+def parse(argv):
+    parser = common.options(__doc__, "data_attribution", iterations=None)
+    parser.add_argument("--model", help="a causal language model, by name or as a folder")
+    parser.add_argument("--data", type=Path, help=f"with --model, a text file. Otherwise {mnist.DATA_HELP}")
+    parser.add_argument("--query", default=QUERY, help="with --model: the text whose loss is explained")
+    parser.add_argument("--length", type=common.positive, default=64, help="tokens per passage (default: %(default)s)")
+    parser.add_argument("--subsets", type=common.positive, default=100, help="retrainings on MNIST (default: 100)")
+    parser.add_argument("--batch", type=common.positive, help="examples per step")
+    parser.add_argument("--lr", type=float, help="Adam's first rate, which falls to zero")
+    parser.add_argument("--eps-root", type=float, help="smooths Adam, so that the slope holds for finite changes")
+    parser.add_argument("--snapshots", type=common.positive, help="how many steps' states to store")
+    parser.add_argument("--offload", help="a folder for them (default: memory, or --out with --model)")
+    args = parser.parse_args(argv)
+    parser.set_defaults(**{name: values[bool(args.model)] for name, values in DEFAULTS.items()})
+    parser.set_defaults(offload=args.model and args.out)
+    return parser.parse_args(argv)
+
+
+def main(argv=None):
+    args = parse(argv)
+    with common.launched() as ranks:
+        torch.manual_seed(args.seed)
+        args.out.mkdir(parents=True, exist_ok=True)
+        (passages if args.model else images)(args, ranks)
+
+
+if __name__ == "__main__":
+    main()
