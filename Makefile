@@ -24,7 +24,9 @@ $(VENV)-sweep/.sweep: pyproject.toml
 	$(VENV)-sweep/bin/pip install --quiet --editable ".[sweep]"
 	touch $@
 
+# Of bergson's many dependencies, the bench extra has the few that its trainer imports.
 bench: $(VENV)/.bench
+	$(BIN)/pip install --quiet --no-deps bergson==2.5.1
 	$(BIN)/python -m benchmarks
 
 docs: $(VENV)/.docs

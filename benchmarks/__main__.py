@@ -8,7 +8,7 @@ import torch
 
 from .measure import Row
 
-SUITES = ["step", "scale", "workarounds", "partial", "fine_tuning", "maml", "recompute", "backward", "ddp"]
+SUITES = ["step", "scale", "workarounds", "partial", "fine_tuning", "maml", "recompute", "long_runs", "backward", "ddp"]
 
 
 def main():

@@ -69,9 +69,8 @@ def rows():
         ratios = [a[key] / b[key] for a, b in pairs]
         yield Row("ConvNet, 100 steps: recompute", "create_graph loop", ratios, meaning, detail, at_most=target)
     short, long = pairs[1][0], run("recompute", 1000)
-    growth, vectors = long["megabytes"] - short["megabytes"], 900 * fp.flatten(convnet()).flat_param.nbytes / 1e6
-    case = "ConvNet, growth from 100 to 1,000 steps"
-    yield Row(case, "900 vectors", [growth / vectors], "the memory", f"{growth:,.0f} vs {vectors:,.0f} MB", at_most=1)
+    detail = f"{long['megabytes']:,.0f} vs {short['megabytes']:,.0f} MB"
+    yield Row("ConvNet, 1,000 steps", "100 steps", [long["megabytes"] / short["megabytes"]], "the memory", detail)
     per_step = long["seconds"] / 10 / short["seconds"]
     yield Row("ConvNet, a step of 1,000", "a step of 100", [per_step], "the time", f"{long['seconds']:.0f} s in all")
 

@@ -20,9 +20,9 @@ import flatparam as fp
 
 QUERY = "The finally clause of a try statement is executed whether or not an exception has occurred."
 DEFAULTS = {  # for MNIST, and for a language model
-    "iterations": (210, 50),
+    "iterations": (140, 50),
     "batch": (100, 2),
-    "lr": (0.01, 5e-5),
+    "lr": (0.002, 5e-5),
     "eps_root": (1e-6, 1e-8),
 }
 
@@ -147,7 +147,7 @@ def parse(argv):
     parser.add_argument("--data", type=Path, help=f"with --model, a text file. Otherwise {mnist.DATA_HELP}")
     parser.add_argument("--query", default=QUERY, help="with --model: the text whose loss is explained")
     parser.add_argument("--length", type=common.positive, default=64, help="tokens per passage (default: %(default)s)")
-    parser.add_argument("--subsets", type=common.positive, default=100, help="retrainings on MNIST (default: 100)")
+    parser.add_argument("--subsets", type=common.positive, default=150, help="retrainings on MNIST (default: 150)")
     parser.add_argument("--batch", type=common.positive, help="examples per step")
     parser.add_argument("--lr", type=float, help="Adam's first rate, which falls to zero")
     parser.add_argument("--eps-root", type=float, help="smooths Adam, so that the slope holds for finite changes")

@@ -126,6 +126,23 @@ def test_fine_tuning_lowers_the_loss_of_a_fresh_base(run, tiny_gpt2, tmp_path, m
         run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 512")
 
 
+def test_attribution_predicts_retraining_on_images(run, tmp_path):
+    output = run("data_attribution", "--iterations 35 --subsets 12")
+    assert float(re.search(r"\(LDS\): (.*)", output)[1]) > 0.9
+    assert int(re.search(r"highest score: (.*)", output)[1]) > 30  # 9 by chance
+    assert torch.load(tmp_path / "scores.pt").count_nonzero() == 3500
+
+
+def test_attribution_finds_the_passage_of_a_query(run, tiny_gpt2, tmp_path):
+    (text := tmp_path / "text.txt").write_text("".join(2 * word for word in ["abcd", "efgh", "ijkl", "mnop", "qrst"]))
+    options = f"--model {tiny_gpt2} --data {text} --length 8 --query ijklij --iterations 10 --lr 0.01 --eps-root 1e-4"
+    *_, best, _, _, nudged, _ = run("data_attribution", options).splitlines()
+    assert best.endswith("passage 2: ijklijkl")
+    predicted, actual = map(float, re.findall(r"\+\d\.\d+", nudged))
+    assert predicted == pytest.approx(actual, rel=0.15)
+    assert not list(tmp_path.glob("*.snapshot"))
+
+
 def test_new_tokens_change_no_other_row(run, tiny_gpt2):
     changes = run("new_tokens", f"--model {tiny_gpt2} --iterations 3").splitlines()[1:]
     assert changes == [f"{name}.weight: rows [96, 97, 98, 99] changed" for name in ("transformer.wte", "lm_head")]
