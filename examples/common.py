@@ -39,6 +39,15 @@ class Ranks:
         local = int(os.environ.get("LOCAL_RANK", 0))
         self.device = torch.device(f"cuda:{local}" if torch.cuda.is_available() else "cpu")
 
+    @property
+    def group(self):
+        return dist.group.WORLD if self.count > 1 else None
+
+    def mean(self, tensor):
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor / self.count
+
     def wrap(self, module):
         return DistributedDataParallel(module) if self.count > 1 else module
 

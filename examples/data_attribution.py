@@ -5,6 +5,7 @@ that weight, so a negative score means that it helps. The scores are then checke
 
 By default the examples are MNIST's images, some with a wrong label. With --model they are the passages of a text, on
 which a language model is fine-tuned, and the held-out loss is that of --query.
+Under torchrun, the ranks share each batch.
 """
 
 import time
@@ -40,9 +41,10 @@ class Training:
         def loss(vector, batch):
             return (self.losses(vector, batch[0]) * batch[1]).mean()
 
-        args, order = self.args, self.order
+        args, order = self.args, self.order[:, self.ranks.share(self.args.batch)]
         rule = fp.adam(lambda step: args.lr * (1 - step / args.iterations), eps_root=args.eps_root)
-        return fp.unroll(loss, self.start, list(zip(order, weights[order], strict=True)), rule, **options).vector
+        batches = list(zip(order, weights[order], strict=True))
+        return fp.unroll(loss, self.start, batches, rule, group=self.ranks.group, **options).vector
 
     def scores(self):
         """The scores, and the trained vector."""
@@ -56,9 +58,11 @@ class Training:
             vector = self.train(weights, on_step=advance, on_backward=advance, **options)
         with self.ranks.progress(0, len(self.order), "backward") as bar:
             self.held_out_loss(vector).backward()
-        print(f"scored in {time.perf_counter() - start:.0f} s; the process peaked at {common.peak_megabytes():,.0f} MB")
-        torch.save(weights.grad.cpu(), self.args.out / "scores.pt")
-        return weights.grad, vector.detach()
+        scores, seconds = self.ranks.mean(weights.grad), time.perf_counter() - start
+        if self.ranks.first:
+            print(f"scored in {seconds:.0f} s; the process peaked at {common.peak_megabytes():,.0f} MB")
+            torch.save(scores.cpu(), self.args.out / "scores.pt")
+        return scores, vector.detach()
 
     @torch.no_grad()
     def changes(self, trained, removed):
@@ -89,6 +93,8 @@ def images(args, ranks):
     scores, trained = training.scores()
     removed = torch.stack([torch.randperm(count) < count // 100 for _ in range(args.subsets)]).to(scores)
     predicted, actual = -removed @ scores, training.changes(trained, removed)
+    if not ranks.first:
+        return
     rankings = {"score": scores, "training loss": losses(trained, slice(None))}
     found = {name: wrong[values.argsort(descending=True)].cumsum(0).cpu() for name, values in rankings.items()}
 
@@ -128,6 +134,8 @@ def passages(args, ranks):
     best, seen = scores.argsort()[:3], training.order.unique()
     shares = torch.tensor([0.1, 1.0]).to(scores)
     actual = training.changes(trained, shares[:, None] * F.one_hot(best[0], len(rows)))
+    if not ranks.first:
+        return
 
     with common.figure(args.out / "attribution.png") as drawing:
         axes = drawing.subplots()
@@ -147,7 +155,7 @@ def parse(argv):
     parser.add_argument("--data", type=Path, help=f"with --model, a text file. Otherwise {mnist.DATA_HELP}")
     parser.add_argument("--query", default=QUERY, help="with --model: the text whose loss is explained")
     parser.add_argument("--length", type=common.positive, default=64, help="tokens per passage (default: %(default)s)")
-    parser.add_argument("--subsets", type=common.positive, default=150, help="retrainings on MNIST (default: 150)")
+    parser.add_argument("--subsets", type=common.positive, default=120, help="retrainings on MNIST (default: 120)")
     parser.add_argument("--batch", type=common.positive, help="examples per step")
     parser.add_argument("--lr", type=float, help="Adam's first rate, which falls to zero")
     parser.add_argument("--eps-root", type=float, help="smooths Adam, so that the slope holds for finite changes")

@@ -14,8 +14,10 @@ from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .muon import Muon
+from .ranks import Ranks
 from .rules import Rule, check_rule
 from .schedules import Hyperparameter, Scheduled, State, check, is_counting, steps_taken, value_at, with_count
+from .shard import summed
 from .smooth import length
 
 
@@ -30,14 +32,18 @@ def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
     check_rule(rule, "rule")
     if not (isinstance(max_norm, float) and max_norm == torch.inf):
         check(max_norm=max_norm)
-    return _Clipped(rule, max_norm)
+    return Clipped(rule, max_norm)
 
 
 @stored("clip")
 @dataclass(frozen=True, eq=False)
-class _Clipped:
+class Clipped:
     rule: Rule
     max_norm: Any
+    ranks: Ranks | None = None  # if the gradient is sharded
+
+    def _total(self, squares: Tensor) -> Tensor:
+        return squares if self.ranks is None else summed(self.ranks, squares, "a norm")
 
     def init(self, vector: Tensor) -> Any:
         state = self.rule.init(vector)
@@ -45,7 +51,7 @@ class _Clipped:
 
     def step(self, vector: Tensor, grad: Tensor, state: Any) -> tuple[Tensor, Any]:
         count = steps_taken(_countable(state)) if callable(self.max_norm) else 0
-        limit, norm = value_at("max_norm", self.max_norm, count), length(grad) + 1e-6
+        limit, norm = value_at("max_norm", self.max_norm, count), length(grad, self._total) + 1e-6
         if isinstance(limit, Tensor) or limit != torch.inf:
             grad = grad * (limit / norm).clamp(max=1)
         moved, state = self.rule.step(vector, grad, state)
@@ -88,7 +94,7 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
             _check_broadcast(rule, piece)
             parts.append((piece, rule))
     check_disjoint(piece for piece, _ in parts)
-    return _Grouped(
+    return Grouped(
         net.layout.numel, [(_label(piece), piece.shape, piece.to(device).where, rule) for piece, rule in parts]
     )
 
@@ -115,7 +121,7 @@ def _is_pair(group: object) -> bool:
 
 @stored("grouped")
 @dataclass(frozen=True, eq=False)
-class _Grouped:
+class Grouped:
     """The vector is cut once and joined once. A slice for each part would make a whole vector in the backward pass."""
 
     numel: int
@@ -146,8 +152,10 @@ class _Grouped:
         pairs = zip(self.parts, self._cut(vector)[1], strict=True)
         return {"parts": {label: rule.init(values) for (label, _, _, rule), values in pairs}}
 
-    def step(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def step(self, vector: Tensor, grad: Tensor, state: State, others: Tensor | None = None) -> tuple[Tensor, State]:
+        """The entries that are in no part come from ``others``, or else from ``vector``."""
         (stretches, before), (_, grads) = self._cut(vector), self._cut(grad)
+        stretches = stretches if others is None else self._cut(others)[0]
         if "parts" not in state or sorted(state["parts"]) != sorted([part[0] for part in self.parts]):
             raise ValueError(f"state must come from a grouped rule with the same {len(self.parts)} tensors or slices.")
         scattered, states = [], {}
@@ -172,9 +180,9 @@ class _Grouped:
 
 def basic_rules(rule: Any) -> Iterator[Any]:
     """The rules that do the stepping in ``rule``."""
-    if isinstance(rule, _Clipped):
+    if isinstance(rule, Clipped):
         yield from basic_rules(rule.rule)
-    elif isinstance(rule, _Grouped):
+    elif isinstance(rule, Grouped):
         for *_, inner in rule.parts:
             yield from basic_rules(inner)
     else:
@@ -187,8 +195,8 @@ def is_built_in(rule: Any) -> bool:
 
 def kind_of(rule: Any) -> Any:
     """Equal for rules that can take over each other's state."""
-    if isinstance(rule, _Clipped):
+    if isinstance(rule, Clipped):
         return kind_of(rule.rule)
-    if isinstance(rule, _Grouped):
+    if isinstance(rule, Grouped):
         return {label: (shape, kind_of(own)) for label, shape, _, own in rule.parts}
     return type(rule)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -12,7 +13,10 @@ from torch.compiler import is_dynamo_compiling
 from .._layers.refusal import refuse_backward
 from .._torch.transforms import in_forward_mode, transformed
 from .gradient import LossFunction, check_problem, loss_and_gradient
+from .ranks import Group, Ranks
+from .shard import summed
 from .solvers import Product, conjugate_gradient, neumann
+from .spread import check_same
 
 
 def implicit(
@@ -25,6 +29,7 @@ def implicit(
     tolerance: float = 1e-5,
     max_steps: int = 100,
     lr: float | None = None,
+    group: Group = None,
 ) -> Tensor:
     """Return ``vector``, a minimiser of ``loss_fn(vector, batch)``, with the implicit-function gradient.
 
@@ -38,6 +43,7 @@ def implicit(
         tolerance: The residual, relative to ``v``, at which to stop.
         max_steps: The most Hessian-vector products. Stopping there gives a ``RuntimeWarning``.
         lr: The Neumann series' step size. Any at which gradient descent converges will do.
+        group: A process group, or a mesh of one dimension. ``vector`` minimises the mean of its ranks' losses.
 
     >>> target = torch.tensor([3.0], requires_grad=True)
     >>> def loss(w, target):
@@ -48,7 +54,7 @@ def implicit(
     """
     if is_dynamo_compiling():  # the solver's loop depends on the data
         options = {"solver": solver, "damping": damping, "tolerance": tolerance, "max_steps": max_steps, "lr": lr}
-        return torch.compiler.disable(implicit)(loss_fn, vector, batch, **options)
+        return torch.compiler.disable(implicit)(loss_fn, vector, batch, group=group, **options)
     check_problem(loss_fn, vector)
     if solver not in ("cg", "neumann"):
         raise ValueError(f"solver must be 'cg' or 'neumann', got {solver!r}.")
@@ -66,9 +72,14 @@ def implicit(
     if not torch.is_grad_enabled():
         return vector.detach().clone()
     point = vector.detach().clone().requires_grad_()
-    _, grad, _ = loss_and_gradient(loss_fn, point, batch, differentiable=True, step=None)
+    ranks = None if group is None else Ranks(group, vector.device)
+    with ranks.together() if ranks else nullcontext():
+        _, grad, _ = loss_and_gradient(loss_fn, point, batch, differentiable=True, step=None)
+    if ranks is not None:
+        ranks.meet(f"has {solver=}, {damping=}, {tolerance=}, {max_steps=} and {lr=}")
+        check_same(ranks, "vector", vector)
     method = conjugate_gradient if lr is None else partial(neumann, lr=lr)
-    return _Minimiser.apply(grad, point, partial(_solve, method, damping, tolerance, max_steps))
+    return _Minimiser.apply(grad, point, partial(_solve, method, damping, tolerance, max_steps), ranks)
 
 
 def _solve(
@@ -97,23 +108,30 @@ class _Minimiser(torch.autograd.Function):
     """``point``, as a function of the inner gradient there."""
 
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, point: Tensor, solve: Callable[[Product, Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, grad: Tensor, point: Tensor, solve: Callable[..., Tensor], ranks: Ranks | None) -> Tensor:
         ctx.save_for_backward(grad, point)
-        ctx.solve = solve
+        ctx.solve, ctx.ranks = solve, ranks
+        ctx.event = ranks and ranks.announce("a minimiser", point)
         return point.clone()
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> Any:
-        grad, point = ctx.saved_tensors
+        (grad, point), ranks = ctx.saved_tensors, ctx.ranks
 
         def hessian(direction: Tensor) -> Tensor:
             if not grad.requires_grad:
                 return torch.zeros_like(direction)
             return torch.autograd.grad(grad, point, direction, retain_graph=True, materialize_grads=True)[0]
 
-        with torch.no_grad():
-            solution = -ctx.solve(hessian, incoming)
+        def mean(tensor: Tensor) -> Tensor:
+            return tensor if ranks is None else summed(ranks, tensor, "a vector of the solver") / ranks.count
+
+        if ranks is not None:
+            ranks.announce_backward(ctx.event, incoming)
+        # The ranks' incoming gradients add up, and each rank's loss counts for its share of the mean.
+        with torch.no_grad(), ranks.together() if ranks else nullcontext():
+            solution = -ctx.solve(lambda direction: mean(hessian(direction)), mean(incoming))
         if torch.is_grad_enabled():
             message = "implicit gives first derivatives only. For higher ones, differentiate fp.unroll."
             solution = refuse_backward(solution, message, grad, incoming)
-        return solution, None, None
+        return solution, None, None, None

@@ -11,6 +11,7 @@ from .._messages import describe
 from .._stored.names import stored
 from .rules import Rule, descend
 from .schedules import Hyperparameter, Scheduled, State, check
+from .shard import Shard
 from .smooth import length
 
 _ADJUSTMENTS = None, "original", "match_rms_adamw"
@@ -55,6 +56,7 @@ class Muon(Scheduled):
     eps: Any
     ns_steps: int
     adjust_lr_fn: str | None
+    shard: Shard | None = None
     needs = ("momentum_buffer",)
 
     def start(self, vector: Tensor) -> State:
@@ -68,8 +70,10 @@ class Muon(Scheduled):
     def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         mean = self.momentum * state["momentum_buffer"] + (1 - self.momentum) * grad
         direction = self.momentum * mean + (1 - self.momentum) * grad if self.nesterov else mean
-        rows, columns = vector.shape
+        direction = direction if self.shard is None else self.shard.gather(direction)
+        rows, columns = direction.shape
         direction = self._orthogonal(direction.T).T if rows > columns else self._orthogonal(direction)
+        direction = direction if self.shard is None else self.shard.cut(direction)
         as_adamw = self.adjust_lr_fn == "match_rms_adamw"
         scale = 0.2 * math.sqrt(max(rows, columns)) if as_adamw else math.sqrt(max(1, rows / columns))
         decayed = vector * (1 - self.lr * self.weight_decay)

@@ -17,6 +17,7 @@ from .._call.scope import InnerStep
 from .._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
 from .collapse import Gradients, Request, Watcher, captured_by, collapsed
 from .evidence import evidence
+from .ranks import Ranks
 from .replay import Conditions
 from .replayer import Replayer, Take, differentiable, outputs_of
 from .saved import Shelf
@@ -31,8 +32,8 @@ class Tape:
     a tensor's own node. So the results' nodes hold the tape, and the rest of the graph only refers to it weakly.
     """
 
-    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None) -> None:
-        self._replayer = Replayer(snapshots, on_backward)
+    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None, ranks: Ranks | None) -> None:
+        self._replayer, self._ranks = Replayer(snapshots, on_backward, ranks), ranks
         self._link = _Link(self._replayer)
         self._conditions: Conditions | None = None
         self._watching = False  # it slows every operation, so it waits for the first stage that needs it
@@ -62,6 +63,8 @@ class Tape:
         del shelf
         found = captured_by(run, watcher)
         self._watching = self._watching or found is None
+        if self._ranks is not None and self._ranks.any("has recorded a stage", found is None):
+            found = None  # a graph that stays replays at another moment
 
         grad, loss = outcome.grad.detach(), outcome.loss
         leaves, nest = tree_flatten(outputs_of(outcome))

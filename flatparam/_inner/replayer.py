@@ -19,6 +19,7 @@ from .chunked import donating
 from .collapse import Gradients, Request, Run
 from .composed import is_built_in
 from .evidence import agree, evidence
+from .ranks import Ranks
 from .replay import Conditions, buffers_restored
 from .saved import Shelf
 from .snapshots import Snapshots, Start
@@ -94,11 +95,11 @@ def _in_this_thread() -> Any:
 class Replayer:
     """Lets one stage at a time hold its activations."""
 
-    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None) -> None:
+    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None, ranks: Ranks | None) -> None:
         self.steps: list[list[Take]] = []
         self.snapshots, self._trimmer = snapshots, Trimmer()
         self.pool: list[Tensor] = []
-        self._on_backward = on_backward
+        self._on_backward, self._together = on_backward, nullcontext if ranks is None else ranks.together
         self._lock, self._depth = threading.RLock(), 0
         self._filled: Callable[[], Shelf | None] = lambda: None
         self._vector: tuple[int, Tensor] | None = None  # for the earlier batches of a step
@@ -107,7 +108,7 @@ class Replayer:
     @contextmanager
     def working(self, lock: bool = True) -> Iterator[None]:
         """Passes that start in here are the loop's own. An exception leaves no files."""
-        with self._lock if lock else nullcontext(), pooling(self.pool):
+        with self._lock if lock else nullcontext(), self._together(), pooling(self.pool):
             self._depth += 1
             try:
                 yield

@@ -14,12 +14,13 @@ Hyperparameter = float | Tensor | Callable[[int], float | Tensor]
 State = dict[str, Any]
 
 # An empty tensor with one row per step. Unlike a value, a shape stays a Python int under vmap and the compiler.
-_COUNT = "steps_taken"
+# A sharded state has the int itself.
+COUNT = "steps_taken"
 
 
 def steps_taken(state: Mapping[str, Any]) -> int:
-    if _COUNT in state:
-        return state[_COUNT].shape[-2]
+    if COUNT in state:
+        return state[COUNT] if isinstance(state[COUNT], int) else state[COUNT].shape[-2]
     if "step" in state:  # Adam's own count
         return int(state["step"])
     if not is_dynamo_compiling():
@@ -32,11 +33,11 @@ def steps_taken(state: Mapping[str, Any]) -> int:
 
 
 def is_counting(state: Mapping[str, Any]) -> bool:
-    return isinstance(state, Mapping) and _COUNT in state
+    return isinstance(state, Mapping) and COUNT in state
 
 
 def with_count(state: Mapping[str, Any], count: int) -> State:
-    return {**state, _COUNT: torch.empty(count, 0, device="cpu")}
+    return {**state, COUNT: torch.empty(count, 0, device="cpu")}
 
 
 def value_at(name: str, hyperparameter: Any, count: int) -> Any:

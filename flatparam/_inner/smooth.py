@@ -1,5 +1,7 @@
 """Roots whose derivatives stay finite at zero."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,8 +12,8 @@ def root(value: Tensor) -> Tensor:
     return value.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
-def length(tensor: Tensor) -> Tensor:
+def length(tensor: Tensor, total: Callable[[Tensor], Tensor] = lambda squares: squares) -> Tensor:
     """The norm, with finite derivatives at 0, and with no overflow in half precision."""
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     squares = (wide * wide.conj()).real if wide.is_complex() else wide * wide
-    return root(squares.sum()).to(tensor.real.dtype if tensor.is_complex() else tensor.dtype)
+    return root(total(squares.sum())).to(tensor.real.dtype if tensor.is_complex() else tensor.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._torch.transforms import tensors_in, tree_map_only
 from .offload import InFile, InPlace, Offload, Snapshot, place_for
 from .placement import first_pass, stride
+from .ranks import Ranks
 
 Start = tuple[Tensor, Any]  # a vector and a state
 
@@ -17,7 +18,8 @@ _BUDGET, _FEWEST, _MOST = 256 * 2**20, 8, 128  # for the default number
 
 
 class Snapshots:
-    def __init__(self, limit: int | None, expected_steps: int, offload: Offload) -> None:
+    def __init__(self, limit: int | None, expected_steps: int, offload: Offload, ranks: Ranks | None = None) -> None:
+        self._ranks = ranks
         self._limit, self._expected_steps = limit, expected_steps
         self._place = place_for(offload)
         self._held: dict[int, Snapshot] = {}
@@ -31,6 +33,9 @@ class Snapshots:
             return
         if self._plan is None:  # only now is there a state to measure
             size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(start))
+            if self._ranks is not None:  # all must run the same steps again
+                size = max(self._ranks.meet("measures a snapshot", size))
+                self._expected_steps = max(self._ranks.meet("counts its batches", self._expected_steps))
             self._limit = self._limit or max(_FEWEST, min(_BUDGET // max(size, 1), _MOST))
             self._plan = islice(first_pass(self._limit, self._expected_steps), 1, None)
         wanted = next(self._plan)

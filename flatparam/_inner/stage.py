@@ -11,6 +11,8 @@ from .._torch.transforms import tensors_in
 from .chunked import donating, forked
 from .gradient import LossFunction, loss_and_gradient
 from .rules import Rule
+from .shard import Shard
+from .sharded_rules import sharded
 
 
 class Problem(NamedTuple):
@@ -18,6 +20,7 @@ class Problem(NamedTuple):
     mask: Tensor | None
     differentiable: bool
     has_aux: bool
+    shard: Shard | None = None  # with it, the loop's vectors and the mask are this rank's rows
 
 
 class Stage(NamedTuple):
@@ -51,13 +54,17 @@ def stages_of(problem: Problem, batches: list[Any], rule: Rule, restart: bool) -
 
 def run_stage(stage: Stage, carry: Carry, marker: InnerStep, spare: bool = False) -> Outcome:
     """With ``spare``, nothing else needs the state, and the rule may write over it."""
-    (vector, state, total), (loss_fn, mask, differentiable, has_aux), rule = carry, stage.problem, stage.rule
+    (vector, state, total), (loss_fn, mask, differentiable, has_aux, shard), rule = carry, stage.problem, stage.rule
+    rule = rule if rule is None or shard is None else sharded(rule, shard)
     if rule is not None and stage.restart:
         state = rule.init(vector)
     point, vector = forked(vector)
+    point = point if shard is None else shard.gather(point)
     loss, grad, aux = loss_and_gradient(
         loss_fn, point, stage.batch, differentiable=differentiable, step=marker, has_aux=has_aux
     )
+    del point
+    grad = grad if shard is None else shard.scatter(grad) / shard.ranks.count
     if rule is None:
         return Outcome(None, None, grad, loss, aux)
     mean = grad if total is None else (total + grad) / stage.count

@@ -1,10 +1,10 @@
 """Take gradient steps that can themselves be differentiated."""
 
 import operator
-import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -13,15 +13,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._call.scope import InnerStep
-from .._messages import describe, did_you_mean
-from .._slices.selectors import check_mask
 from .._stored.names import stored
 from .._torch.transforms import (
     batch_levels,
     in_forward_mode,
     register_container,
     tensors_in,
-    transformed,
     tree_flatten,
     tree_map,
     tree_map_only,
@@ -29,13 +26,15 @@ from .._torch.transforms import (
 from .composed import basic_rules, is_built_in, kind_of
 from .gradient import LossFunction, check_problem
 from .offload import Offload
+from .options import check_long_run, check_options, check_precision, rule_at
+from .ranks import Group, Ranks
 from .recompute import Tape
-from .rules import Rule, is_rule
-from .schedules import Scheduled, used
+from .rules import Rule
+from .shard import Shard
+from .sharded_state import opened, refuse_sharded, shown
 from .snapshots import Snapshots
+from .spread import check_same, in_step, mean_loss, reporting
 from .stage import Carry, Problem, added, run_stage, stages_of
-
-_MODES = ("full", "recompute", "first_order")
 
 
 @stored("Unrolled")
@@ -79,6 +78,7 @@ def unroll(
     snapshots: int | None = None,
     offload: Offload = None,
     on_backward: Callable[[int], Any] | None = None,
+    group: Group = None,
 ) -> Unrolled:
     """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
 
@@ -103,6 +103,8 @@ def unroll(
             reached by running forward again. The default is as many as fit in 256 MiB, but from 8 to 128.
         offload: With ``"recompute"``: ``"cpu"``, or a folder, to hold the snapshots.
         on_backward: With ``"recompute"``: runs with a step's index when a backward pass has finished that step.
+        group: A process group, or a mesh of one dimension, to share the loop. Each rank passes the same vector and
+            its own part of each batch, and a step uses the mean of their losses. The state is sharded.
 
     >>> def loss(w, target):
     ...     return (w - target).square().sum()
@@ -112,36 +114,69 @@ def unroll(
     (tensor([-0.6400]),)
     """
     long_run = {"snapshots": snapshots, "offload": offload, "on_backward": on_backward}
-    options = {"mode": mode, "has_aux": has_aux, "accumulate": accumulate, "on_step": on_step} | long_run
-    if mode == "recompute" and is_dynamo_compiling() and torch.is_grad_enabled():  # the compiler has no hooks
+    options: dict[str, Any] = {"mode": mode, "has_aux": has_aux, "accumulate": accumulate, "on_step": on_step}
+    options |= long_run | {"group": group}
+    # The compiler has no hooks, and cannot wait for other ranks.
+    if is_dynamo_compiling() and (group is not None or (mode == "recompute" and torch.is_grad_enabled())):
         return torch.compiler.disable(unroll)(loss_fn, vector, batches, rule, mask=mask, state=state, **options)
     check_problem(loss_fn, vector)
-    _check_options(vector, batches, rule, mask, mode, accumulate, on_step)
-    _check_long_run(mode, long_run)
     if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
+        check_options(vector, batches, rule, mask, mode, accumulate, on_step)
         with torch.inference_mode(False), torch.no_grad():  # autograd cannot save tensors made in that mode
             ordinary = partial(tree_map_only, Tensor, Tensor.clone)
             vector, mask, state = ordinary((vector, mask, state))
-            return unroll(loss_fn, vector, map(ordinary, batches), rule, mask=mask, state=state, **options)  # type: ignore[arg-type]
+            return unroll(loss_fn, vector, map(ordinary, batches), rule, mask=mask, state=state, **options)
 
     differentiable = mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
     problem = Problem(loss_fn, mask, differentiable, has_aux)
-    if not (mode == "recompute" and differentiable and not in_forward_mode()):
-        return _loop(problem, vector, state, _groups(batches, accumulate), rule, on_step, None)
-    expected_steps = -(-operator.length_hint(batches) // accumulate)
-    tape = Tape(Snapshots(snapshots, expected_steps, offload), on_backward)
-    with tape.recording():
-        return _loop(problem, vector, state, _groups(batches, accumulate), rule, on_step, tape)
+    ranks = None if group is None else Ranks(group, vector.device)
+    with ranks.together() if ranks else nullcontext():
+        check_options(vector, batches, rule, mask, mode, accumulate, on_step)
+        check_long_run(mode, long_run)
+        report = None if on_step is None else lambda *progress: _stops(on_step(Progress(*progress)))
+        tape, groups = None, _groups(batches, accumulate)
+        if mode == "recompute" and differentiable and not in_forward_mode():
+            expected_steps = -(-operator.length_hint(batches) // accumulate)
+            tape = Tape(Snapshots(snapshots, expected_steps, offload, ranks), on_backward, ranks)
+        with tape.recording() if tape else nullcontext():
+            if ranks is None:
+                refuse_sharded(state, vector)
+                return _kept(tape, _loop(problem, vector, state, groups, rule, report, tape))
+            ranks.meet(f"has {mode=}, {accumulate=}, {snapshots=} and {'no' if state is None else 'a'} state")
+            return _loop_on_shards(ranks, problem, vector, state, groups, rule, report, tape)
+
+
+def _kept(tape: Tape | None, result: Unrolled) -> Unrolled:
+    if tape is None or not len(result.losses):
+        return result
+    vector, state, aux = tape.kept_by((result.vector, result.state, result.aux))
+    return Unrolled(vector, state, result.losses, aux)
+
+
+def _loop_on_shards(
+    ranks: Ranks, problem: Problem, vector: Tensor, state: Any, groups: Any, rule: Any, report: Any, tape: Tape | None
+) -> Unrolled:
+    check_same(ranks, "vector", vector)
+    check_same(ranks, "mask", problem.mask)
+    shard, rules = Shard(ranks, vector.shape), partial(rule_at, rule)
+    problem = problem._replace(mask=None if problem.mask is None else shard.cut(problem.mask), shard=shard)
+    own_state = None if state is None else opened(state, rules(0), shard)
+    groups, report = in_step(ranks, groups, rules), reporting(shard, report)
+    own = _loop(problem, shard.cut(vector), own_state, groups, rule, report, tape)
+    if not (steps := len(own.losses)):
+        return Unrolled(vector, state, own.losses)
+    result = _kept(tape, Unrolled(shard.gather(own.vector), own.state, mean_loss(ranks, own.losses), own.aux))
+    return replace(result, state=shown(result.state, rules(steps - 1), shard))
 
 
 def _loop(
-    problem: Problem, vector: Any, state: Any, groups: Iterator[list[Any]], rule: Any, on_step: Any, tape: Tape | None
+    problem: Problem, vector: Any, state: Any, groups: Iterator[list[Any]], rule: Any, report: Any, tape: Tape | None
 ) -> Unrolled:
     losses: list[Tensor] = []
     auxes, previous = [], None
     run = run_stage if tape is None else tape.record
     for group in groups:
-        current = _rule_at(rule, len(losses))
+        current = rule_at(rule, len(losses))
         restart = state is None if previous is None else _drops_state(previous, current, state, len(losses))
         state = None if restart else state
         if tape is not None:
@@ -158,14 +193,12 @@ def _loop(
             parts.append(loss)
             auxes.append(aux)
         if previous is None and problem.differentiable and not is_dynamo_compiling():
-            _check_precision(rule, vector, marker)
+            check_precision(rule, vector, marker)
         losses.append(parts[0] if len(parts) == 1 else torch.stack(parts).mean())
         previous = current
-        if on_step is not None and _stops(on_step(Progress(len(losses) - 1, losses[-1], vector.detach()))):
+        if report is not None and report(len(losses) - 1, losses[-1], vector.detach()):
             break
     aux = _stacked(auxes) if problem.has_aux and auxes else None
-    if tape is not None and losses:
-        vector, state, aux = tape.kept_by((vector, state, aux))
     return Unrolled(vector, state, torch.stack(losses) if losses else vector.new_zeros(0), aux)
 
 
@@ -213,67 +246,6 @@ def _drops_state(previous: Rule, current: Rule, state: Any, index: int) -> bool:
         warnings.warn(
             f"the rule for step {index} is of another kind than the one before, so it starts with a new state. To "
             "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return True
-
-
-def _check_precision(rules: Any, vector: Tensor, step: InnerStep) -> None:
-    if not (step.half_precision or vector.element_size() <= 2):
-        return
-    every = [basic for rule in ([rules] if is_rule(rules) else rules) for basic in basic_rules(rule)]
-    if any(isinstance(basic, Scheduled) and not used(getattr(basic, "eps_root", 1)) for basic in every):
-        warnings.warn(
-            "an adaptive rule with no eps_root is being differentiated in half precision, where its meta-gradient is "
-            "mostly rounding noise. Give the rule an eps_root such as 1e-6, or use torch.no_grad() if no "
-            "meta-gradient is needed.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
-def _rule_at(rule: Rule | Sequence[Rule], index: int) -> Rule:
-    if not isinstance(rule, list | tuple) or is_rule(rule):
-        return rule  # type: ignore[return-value]
-    if index >= len(rule):
-        raise ValueError(f"there are more batches than the {len(rule)} rules. Give one rule, or one per step.")
-    return rule[index]
-
-
-def _check_options(
-    vector: Tensor, batches: Any, rule: Any, mask: Tensor | None, mode: str, accumulate: Any, on_step: Any
-) -> None:
-    if type(accumulate) is not int or accumulate < 1:
-        raise ValueError(f"accumulate must be a whole number of batches, at least 1, got {describe(accumulate)}.")
-    if on_step is not None and not callable(on_step):
-        raise TypeError(f"on_step must be a function of one argument, got {describe(on_step)}.")
-    if mode not in _MODES:
-        raise ValueError(f"mode must be one of {_MODES}, got {mode!r}.{did_you_mean(str(mode), _MODES)}")
-    if mode == "recompute" and transformed() and torch.is_grad_enabled():
-        raise RuntimeError(
-            "mode='recompute' needs plain autograd, and cannot run under vmap or torch.func. "
-            "Use mode='full' there, or loop over the tasks."
-        )
-    if batches is None or isinstance(batches, int | dict):
-        raise TypeError(f"batches must hold one batch per step, got {describe(batches)}. Write [batch] * steps.")
-    if not is_rule(rule):
-        for each in rule if isinstance(rule, list | tuple) else [rule]:
-            if not is_rule(each):
-                raise TypeError(f"rule must be a rule such as fp.sgd(0.1), or a list of them, got {describe(each)}.")
-        if isinstance(batches, list | tuple) and batches and on_step is None:
-            _rule_at(rule, (len(batches) - 1) // accumulate)
-    if mask is not None:
-        check_mask(mask, vector.numel(), "mask")
-
-
-def _check_long_run(mode: str, options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if value is not None and mode != "recompute":
-            raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
-    snapshots, offload, on_backward = options.values()
-    if snapshots is not None and (type(snapshots) is not int or snapshots < 1):
-        raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
-    if offload is not None and (not isinstance(offload, str | os.PathLike) or offload == ""):
-        raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
-    if on_backward is not None and not callable(on_backward):
-        raise TypeError(f"on_backward must be a function of a step's index, got {describe(on_backward)}.")

@@ -1,18 +1,13 @@
 """Two real gloo processes run every scenario once; the tests compare what they saved."""
 
-import os
-import subprocess
-import sys
-from datetime import timedelta
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.testing import assert_close
 
 from tests.helpers import assert_identical
+from tests.launch import on_ranks
 from tests.parallel import scenarios
 
 RUNS = list(product(scenarios.SCENARIOS, scenarios.OPTIONS))
@@ -22,30 +17,17 @@ if torch.__version__ < "2.12":  # whose compiled code misses requires_grad_() in
 pytestmark = pytest.mark.xdist_group("ddp")
 
 
-def main(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=60), 2, rank)
+def main(folder):
     results = {run: scenarios.run(*run, folder) for run in RUNS}
     results |= {change: scenarios.late_change(*change) for change in CHANGES}
     results["norm"] = scenarios.synchronised_norm()
     results["sharding"] = scenarios.sharding()
-    torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return results
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ddp")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", "tests.parallel.test_ddp", str(folder)]
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen([*command, str(rank)], cwd=root, env=environment) for rank in range(2)]
-    try:
-        assert [process.wait(240) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    return on_ranks("tests.parallel.test_ddp", 2, tmp_path_factory.mktemp("ddp"))
 
 
 @pytest.mark.parametrize(("name", "option"), RUNS)
@@ -67,7 +49,3 @@ def test_fully_shard_takes_frozen_submodules_and_is_refused_the_vector(ranks):
     gradients, refusals = ranks[0]["sharding"]
     assert_close(*gradients)
     assert all("cannot be replaced or sharded" in refusal for refusal in refusals)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[2]), Path(sys.argv[1]))
