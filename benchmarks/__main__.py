@@ -8,7 +8,19 @@ import torch
 
 from .measure import Row
 
-SUITES = ["step", "scale", "workarounds", "partial", "fine_tuning", "maml", "recompute", "long_runs", "backward", "ddp"]
+SUITES = [
+    "step",
+    "scale",
+    "workarounds",
+    "partial",
+    "fine_tuning",
+    "maml",
+    "recompute",
+    "long_runs",
+    "backward",
+    "ddp",
+    "group",
+]
 
 
 def main():

@@ -118,9 +118,11 @@ def passages(args, ranks):
 
     tokenizer, rows = language.tokenizer(args), language.rows(args, at_least=args.batch).to(ranks.device)
     query = tokenizer(args.query, return_tensors="pt").input_ids.to(ranks.device)
-    if query.shape[1] < 2:
-        raise SystemExit(f"--query must have at least two tokens, got {args.query!r}.")
     net = fp.flatten(language.model(args)).to(ranks.device)  # in eval mode, so that retraining has no noise
+    most = getattr(net.module.config, "max_position_embeddings", torch.inf)
+    for option, length in (("--query", query.shape[1]), ("--length", args.length)):
+        if not 2 <= length <= most:
+            raise SystemExit(f"{option} must come to from 2 to {most} tokens, got {length}.")
 
     def losses(vector, tokens):
         logits = fp.call(net, vector, tokens[:, :-1]).logits

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -96,6 +96,10 @@ class Call:
                 self._paths[path] = name
             self.weights[name] = self.slots.read(paths[0])
         return self.weights[name]
+
+    @cached_property
+    def training_modes(self) -> list[Entry]:
+        return [(vars(layer), "training", layer.training) for layer in self.slots.module.modules()]
 
     def runs(self, layer: nn.Module) -> bool:
         return any(layer is own for own in self.slots.layers.values())

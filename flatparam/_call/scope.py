@@ -31,6 +31,7 @@ class InnerStep:
     # For a step that will be replayed: by kind, what each of its calls started from.
     journal: dict[str, list[Any]] | None = None
     replaying: bool = False
+    point_node: Any = None  # for such a step too: the node of ``point``
 
     def recall(self, kind: str, present: Callable[[], Any]) -> Any:
         """In a replay, what ``present()`` gave at this point the first time. Otherwise None."""
@@ -104,7 +105,7 @@ def higher_order() -> Iterator[None]:
         yield
 
 
-def _capture(function: Callable[..., Any], shortcuts: bool = True) -> Callable[..., Any]:
+def _capture(function: Callable[..., Any], checkpointed: bool = True) -> Callable[..., Any]:
     """``function``, made to run with the weights and the scope that hold now."""
     scope = current()
     # A thread that a forward pass has started sees that call's weights, and none of its modes.
@@ -112,8 +113,12 @@ def _capture(function: Callable[..., Any], shortcuts: bool = True) -> Callable[.
     if scope == _EMPTY and not foreign:
         return function
 
+    # model.eval() may well come before the backward pass.
+    training = [entry for call in scope.calls for entry in call.training_modes] if checkpointed else []
+
     def resume(changes: Changes, args: Any, kwargs: Any) -> Any:
-        enter(changes, Scope(scope.higher_order, scope.step, (), shortcuts and scope.shortcuts))
+        changes.set(training)
+        enter(changes, Scope(scope.higher_order, scope.step, (), checkpointed and scope.shortcuts))
         for call in foreign:
             call.install(changes)
         for call in scope.calls:
@@ -136,7 +141,7 @@ def _capture_backward(backward: Callable[..., Any], function: Any) -> Callable[.
         return partial(refuse_once_differentiable, name)
     if function.__module__.startswith(("torch.", "flatparam.")):
         return None
-    return partial(checked_backward, _capture(backward, shortcuts=False), function, scope)
+    return partial(checked_backward, _capture(backward, checkpointed=False), function, scope)
 
 
 @cache

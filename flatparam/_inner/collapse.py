@@ -26,6 +26,8 @@ class Run:
     def __init__(self) -> None:
         self._first = next_node_number()
         self._inputs: list[GradientEdge] = []
+        self._outline: Outline | None = None
+        self.point: Any = None  # the node of the vector that the loss got
 
     def start(self, values: list[Tensor], sources: Sequence[Tensor] | None) -> Sequence[Tensor]:
         """``values``, whose gradients go to ``sources``, or nowhere."""
@@ -43,16 +45,21 @@ class Run:
         self._numbers = range(self._first, next_node_number())
 
     def outline(self, older: Sequence[Any] = ()) -> Outline:
-        entry = self._inputs[0].node if self._inputs else None
-        return outline([edge.node for edge in self._outputs], self._numbers, entry, set(older))
+        if self._outline is None:
+            entry = self._inputs[0].node if self._inputs else None
+            self._outline = outline([edge.node for edge in self._outputs], self._numbers, entry, set(older))
+        return self._outline
+
+    def edges_in(self) -> list[Edge]:
+        return [(edge.node, edge.output_nr) for edge in self._inputs]
 
     def pull_back(self, request: "Request") -> Gradients | None:
         """The gradients that the node owes, or None if this run's graph is not the one that it stands for."""
         captured = request.captured
         exits: list[Edge] = []
         if captured.tensors:
-            size, exits, _ = self.outline(request.nodes)
-            if (size, len(exits)) != (captured.size, len(captured.tensors)):
+            nodes, exits, _ = self.outline(request.nodes)
+            if (len(nodes), len(exits)) != (captured.size, len(captured.tensors)):
                 return None
         if len(self._outputs) != len(request.gradients):
             return None
@@ -122,13 +129,13 @@ class Captured(NamedTuple):
 
 def captured_by(run: Run, watcher: Watcher | None) -> tuple[Captured, list[Tensor]] | None:
     """What ``run`` captured, if all of it can be had, and those of the tensors that must be held for the node."""
-    size, exits, reentrant = run.outline()
+    nodes, exits, reentrant = run.outline()
     seen = {} if watcher is None else watcher.seen
     found = [seen.get(edge) if (leaf := leaf_of(edge[0])) is None else leaf for edge in exits]
     tensors = [tensor for tensor in found if tensor is not None]
     if reentrant or len(tensors) < len(found):
         return None
-    return Captured(size, list(map(weakref.ref, tensors))), [t for t in tensors if not t.is_leaf or has_hooks(t)]
+    return Captured(len(nodes), list(map(weakref.ref, tensors))), [t for t in tensors if not t.is_leaf or has_hooks(t)]
 
 
 class Request(NamedTuple):

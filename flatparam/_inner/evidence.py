@@ -13,11 +13,11 @@ _ROWS = 64  # wide rows are summed several times as fast
 
 def evidence(start: Tensor, outcome: Outcome) -> Tensor:
     """A row each for the gradient, the step, the loss and each tensor of aux."""
-    rows = [_sketch(outcome.grad)]
+    rows = [sketch(outcome.grad)]
     if outcome.vector is not None:
-        rows.append(_sketch(outcome.vector, start))
+        rows.append(sketch(outcome.vector, start))
     others = [outcome.loss, *[tensor for tensor in tensors_in(outcome.aux) if tensor.requires_grad]]
-    return torch.stack(rows + [_sketch(tensor).to(rows[0]) for tensor in others])
+    return torch.stack(rows + [sketch(tensor).to(rows[0]) for tensor in others])
 
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -26,10 +26,11 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
         return False
     tolerance = min(max(100 * torch.finfo(dtype).eps, 0 if found.is_cpu else 1e-3), 0.05)
     close = (found - expected).abs() <= tolerance * expected[:, :1].abs()
-    return bool((close | ~(found.isfinite() | expected.isfinite())).all())
+    diverged = ~(found[:, :1].isfinite() | expected[:, :1].isfinite())  # then the gradient is NaN, as it should be
+    return bool((close | diverged).all())
 
 
-def _sketch(vector: Tensor, origin: Tensor | None = None) -> Tensor:
+def sketch(vector: Tensor, origin: Tensor | None = None) -> Tensor:
     """The length of ``vector - origin`` and then, for its direction, the sums of its entries in some buckets."""
     wide, lengths, sums = torch.promote_types(vector.dtype, torch.float32), [], []
     for piece, start in chunks(vector, origin):

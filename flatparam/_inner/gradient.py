@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from .._call import scope
 from .._messages import describe
@@ -56,6 +57,7 @@ def loss_and_gradient(
             batch = _own_nodes(batch) if point.grad_fn is not None else batch
             if step is not None:
                 step.point = point
+                step.point_node = None if step.journal is None else get_gradient_edge(point).node
             with _as_a_constant(point):
                 loss, aux = checked_loss(point)
             (grad,) = torch.autograd.grad(loss, point, None, keeps_graph, differentiable, allow_unused=True)

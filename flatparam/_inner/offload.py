@@ -15,7 +15,7 @@ from torch import Tensor
 from .._torch.pool import empty
 from .._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
 
-Offload = str | os.PathLike[str] | None
+Offload = str | os.PathLike[str] | torch.device | None
 _BLOCK = 4096  # bytes
 
 
@@ -30,7 +30,7 @@ class Snapshot(Protocol):
 def place_for(offload: Offload) -> Callable[[Any], Snapshot]:
     if offload is None:
         return InPlace
-    if offload == "cpu":
+    if offload == "cpu" or isinstance(offload, torch.device):
         return OnHost
     folder = Path(offload).expanduser().absolute()
     try:

@@ -1,8 +1,10 @@
 """Checks of ``unroll``'s arguments."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -44,7 +46,7 @@ def rule_at(rule: Rule | Sequence[Rule], index: int) -> Rule:
 def check_options(
     vector: Tensor, batches: Any, rule: Any, mask: Tensor | None, mode: str, accumulate: Any, on_step: Any
 ) -> None:
-    if type(accumulate) is not int or accumulate < 1:
+    if not _is_count(accumulate):
         raise ValueError(f"accumulate must be a whole number of batches, at least 1, got {describe(accumulate)}.")
     if on_step is not None and not callable(on_step):
         raise TypeError(f"on_step must be a function of one argument, got {describe(on_step)}.")
@@ -72,9 +74,14 @@ def check_long_run(mode: str, options: dict[str, Any]) -> None:
         if value is not None and mode != "recompute":
             raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
     snapshots, offload, on_backward = options.values()
-    if snapshots is not None and (type(snapshots) is not int or snapshots < 1):
+    if snapshots is not None and not _is_count(snapshots):
         raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
-    if offload is not None and (not isinstance(offload, str | os.PathLike) or offload == ""):
+    is_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(r"(cuda(:\d+)?)?", str(offload))
+    if not (offload is None or is_folder or offload == torch.device("cpu")):
         raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
     if on_backward is not None and not callable(on_backward):
         raise TypeError(f"on_backward must be a function of a step's index, got {describe(on_backward)}.")
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | Integral) and not isinstance(value, bool) and int(value) >= 1

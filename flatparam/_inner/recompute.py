@@ -57,8 +57,9 @@ class Tape:
         shelf, watcher = Shelf(partial(self._link.refill, step, part)), Watcher() if self._watching else None
         inputs, spare = take.inputs(carry), step > 0 and not self._replayer.snapshots.shares_memory(step)
         with self._conditions.watching_modules(), shelf.storing(), watcher or nullcontext():
-            run, outcome = take.run(carry, marker, inputs, spare)
+            run, outcome = take.run(carry, stage.batch, marker, inputs, spare)
         take.evidence, take.shelf, take.cpu_bytes = evidence(carry.vector, outcome), weakref.ref(shelf), shelf.cpu_bytes
+        take.wiring = take.wiring_of(run, carry.vector.device)
         shelf.empty()
         del shelf
         found = captured_by(run, watcher)
@@ -78,6 +79,8 @@ class Tape:
             outputs = collapsed([leaves[place] for place in places], inputs, found[0], answer)
             for place, output in zip(places, outputs, strict=True):
                 leaves[place] = output
+        else:
+            take.exits = [node for node, _ in run.outline().exits]
         for node in {leaves[place].grad_fn for place in places} - {None}:
             node.register_prehook(partial(_reached, weakref.ref(self._replayer), step))
         self._replayer.tidy(take)

@@ -1,8 +1,9 @@
 """Run recorded stages again, in the order in which a backward pass asks for them."""
 
+import copy
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
@@ -13,8 +14,8 @@ from torch import Tensor
 from .._call.scope import InnerStep
 from .._torch.graph import after_this_pass, pass_keeps_graph, pass_number
 from .._torch.heap import Trimmer
-from .._torch.pool import pooling
-from .._torch.transforms import tensors_in, tree_flatten, tree_map_only, tree_unflatten
+from .._torch.pool import Pool, pooling
+from .._torch.transforms import outside_batched_gradients, tensors_in, tree_flatten, tree_map_only, tree_unflatten
 from .chunked import donating
 from .collapse import Gradients, Request, Run
 from .composed import is_built_in
@@ -24,6 +25,7 @@ from .replay import Conditions, buffers_restored
 from .saved import Shelf
 from .snapshots import Snapshots, Start
 from .stage import Carry, Outcome, Stage, added, run_stage
+from .wiring import Wiring, wiring
 
 
 def outputs_of(outcome: Outcome) -> tuple[Any, Any]:
@@ -41,9 +43,12 @@ class Take:
     evidence: Tensor
     shelf: Callable[[], Shelf | None]  # it outlives the run if some of the graph does
     cpu_bytes: int
+    wiring: Wiring | None = None  # if gradients leave it by other ways than the vector and the state
+    exits: list[Any] | None = None  # the nodes below its graph, if that stays
 
     def __init__(self, stage: Stage, step: int, conditions: Conditions, journal: Any, carry: Carry) -> None:
-        self.stage, self.step, self.conditions, self.journal = stage, step, conditions, journal
+        self.stage = stage._replace(batch=_own_containers(stage.batch))  # the loss may pop its labels
+        self.step, self.conditions, self.journal = step, conditions, journal
         self.built_in = stage.rule is not None and is_built_in(stage.rule)
         self._places = [differentiable(tree_flatten(tree)[0]) for tree in (carry, stage.batch)]
 
@@ -56,26 +61,37 @@ class Take:
         return inputs if all(isinstance(tensor, Tensor) for tensor in inputs) else self.differs()
 
     def run(
-        self, carry: Carry, marker: InnerStep, sources: Sequence[Tensor] | None, spare: bool
+        self, carry: Carry, batch: Any, marker: InnerStep, sources: Sequence[Tensor] | None, spare: bool
     ) -> tuple[Run, Outcome]:
         torch.clear_autocast_cache()  # or one stage would use another's casts
         run = Run()
         entered = iter(run.start(self.inputs(carry), sources))
-        carry, batch = map(partial(_with, entered), (carry, self.stage.batch), self._places)
+        carry, batch = map(partial(_with, entered), (carry, batch), self._places)
         with _in_this_thread():
             spare = self.built_in and (spare or self.stage.restart)
             outcome = run_stage(self.stage._replace(batch=batch), carry, marker, spare)
         run.finish([tensor for tensor in tensors_in(outputs_of(outcome)) if tensor.requires_grad])
+        run.point, marker.point_node = marker.point_node, None
         return run, outcome
+
+    def wiring_of(self, run: Run, device: torch.device, older: Sequence[Any] = ()) -> Wiring | None:
+        graph, edges, carried = run.outline(older), run.edges_in(), len(self._places[0])
+        if len(edges) == carried and all(node is run.point for node, _ in graph.exits):
+            return None
+        return wiring(graph, set(edges[:carried]), run.point, device)
 
     def differs(self) -> NoReturn:
         raise RuntimeError(
             f"mode='recompute' ran step {self.step} again and got another result, so the gradient would be "
             "wrong. loss_fn and the rule must give the same values until backward() is done: they must not draw "
-            "from an iterator or a generator of their own, and nothing that they use (a loop variable, a tensor, "
-            "a buffer) may change. Pass such things in batches, and also any tensor that loss_fn differentiates "
-            "by. Or use mode='full'."
+            "from an iterator or a generator of their own, and nothing that they use (a loop variable, a buffer, "
+            "a tensor or its requires_grad) may change. Pass such things in batches, and also any tensor that loss_fn "
+            "differentiates by. Or use mode='full'."
         )
+
+
+def _own_containers(batch: Any) -> Any:
+    return tree_map_only(MutableMapping, copy.copy, batch)  # those that are left, such as a BatchEncoding
 
 
 def _with(entered: Iterator[Tensor], tree: Any, places: list[int]) -> Any:
@@ -98,7 +114,7 @@ class Replayer:
     def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None, ranks: Ranks | None) -> None:
         self.steps: list[list[Take]] = []
         self.snapshots, self._trimmer = snapshots, Trimmer()
-        self.pool: list[Tensor] = []
+        self.pool: Pool = {}
         self._on_backward, self._together = on_backward, nullcontext if ranks is None else ranks.together
         self._lock, self._depth = threading.RLock(), 0
         self._filled: Callable[[], Shelf | None] = lambda: None
@@ -151,21 +167,23 @@ class Replayer:
     def refill(self, step: int, part: int) -> list[Tensor]:
         """What a stage whose graph is still there has saved."""
         self.pool.clear()  # those nodes cannot use it
-        with self.working(), pooling([]), ExitStack() as cleanup:
-            return self._replay(step, part, None, cleanup)[2]
+        with self.working(), pooling({}), ExitStack() as cleanup:
+            return self._replay(step, part, None, self.steps[step][part].exits, cleanup)[2]
 
     def answer(self, step: int, part: int, request: Request) -> Gradients:
         """The gradients of a stage that has become one node."""
         take, attached = self.steps[step][part], torch.is_grad_enabled()
         with self.working(), ExitStack() as cleanup:
-            run, spare, _ = self._replay(step, part, request.sources if attached else None, cleanup)
+            run, spare, _ = self._replay(step, part, request.sources if attached else None, request.nodes, cleanup)
             # The state's gradients come from the next step, which is done with them. The last step's are the user's.
             spare += request.gradients[1:] if step + 1 < len(self.steps) else ()
             with _in_this_thread(), donating(spare if take.built_in and not attached else ()):
                 gradients = run.pull_back(request)
             return take.differs() if gradients is None else gradients
 
-    def _replay(self, step: int, part: int, sources: Any, cleanup: ExitStack) -> tuple[Run, list[Any], list[Tensor]]:
+    def _replay(
+        self, step: int, part: int, sources: Any, older: Any, cleanup: ExitStack
+    ) -> tuple[Run, list[Any], list[Tensor]]:
         """The run, the tensors of the state that it made, and all that it saved."""
         take = self.steps[step][part]
         self._empty_shelf()
@@ -174,6 +192,11 @@ class Replayer:
         run, outcome, saved = self._run_again(take, carry, sources, cleanup)
         if not agree(evidence(carry.vector, outcome), take.evidence, carry.vector.dtype):
             take.differs()
+        if take.wiring is not None and older is not None:
+            found = take.wiring_of(run, carry.vector.device, older)
+            # A graph that has stayed takes only tensors from the replay.
+            if found is None or not found.matches(take.wiring, carry.vector.dtype, settings=take.exits is None):
+                take.differs()
         if (shelf := take.shelf()) is not None:
             shelf.fill(saved if len(saved) == len(shelf) else take.differs())
             self._filled = weakref.ref(shelf)
@@ -185,6 +208,7 @@ class Replayer:
         with ExitStack() as stack:
             stack.enter_context(take.conditions.restored())
             stack.enter_context(buffers_restored())
+            stack.enter_context(outside_batched_gradients())
             if take.shelf() is not None:  # perhaps as loss_fn puts tensors aside, which it will do again
                 shelf = Shelf(_put_aside_in_a_replay)
                 shelf.log = saved
@@ -193,7 +217,12 @@ class Replayer:
                 if sources is None:
                     cleanup.callback(shelf.empty)
             spare = not self.snapshots.shares_memory(take.step)
-            return *take.run(carry, InnerStep(True, journal=journal, replaying=True), sources, spare), saved
+            marker, batch = InnerStep(True, journal=journal, replaying=True), _own_containers(take.stage.batch)
+            try:
+                return *take.run(carry, batch, marker, sources, spare), saved
+            except Exception as error:
+                error.add_note(f"mode='recompute' was running step {take.step} again, for the backward pass.")
+                raise
 
     def _carry(self, step: int, part: int) -> Carry:
         takes = self.steps[step]
@@ -232,6 +261,7 @@ def _is_last_pass() -> bool:
 
 def _put_aside_in_a_replay() -> NoReturn:
     raise RuntimeError(
-        "this tensor was put aside by loss_fn while mode='recompute' ran it again, and cannot be differentiated. "
-        "Return what you need from loss_fn, with has_aux=True."
+        "this tensor was put aside by loss_fn or the rule while mode='recompute' ran them again, and cannot be "
+        "differentiated. Return what you need from loss_fn, with has_aux=True, and keep a rule's tensors in its "
+        "state, within tuples, lists and dicts."
     )

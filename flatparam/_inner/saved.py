@@ -44,6 +44,11 @@ class Shelf:
         return saved
 
 
+def held_by(packed: object) -> Any:
+    """The tensor that a shelf has put ``packed`` in the place of. Any other thing is given back."""
+    return packed.tensor if isinstance(packed, _Saved) else packed
+
+
 class _Saved:
     """Stands in the graph for a saved tensor."""
 

@@ -13,6 +13,8 @@ from .._torch.collectives import gather_into, scatter_into
 from .._torch.pool import empty
 from .ranks import Ranks, communicating
 
+Exchange = Callable[[Tensor], Tensor]
+
 
 class Shard:
     """The rows are dealt as ``torch.chunk`` deals them, so the last ranks may have fewer, or none."""
@@ -32,9 +34,13 @@ class Shard:
     def gather(self, own: Tensor) -> Tensor:
         return _Collective.apply(own, self.ranks, self._announce("gathering", own), self._gather, self._scatter)
 
-    def scatter(self, whole: Tensor) -> Tensor:
-        """This rank's rows of the sum over the ranks."""
-        return _Collective.apply(whole, self.ranks, self._announce("summing", whole), self._scatter, self._gather)
+    def scatter(self, whole: Tensor, mean: bool = False) -> Tensor:
+        """This rank's rows of the sum over the ranks, or of the mean."""
+        there, back = (self._divided(way) if mean else way for way in (self._scatter, self._gather))
+        return _Collective.apply(whole, self.ranks, self._announce("summing", whole), there, back)
+
+    def _divided(self, exchange: Exchange) -> Exchange:
+        return lambda tensor: exchange(tensor).div_(self.ranks.count)
 
     def _announce(self, action: str, tensor: Tensor) -> str:
         return self.ranks.announce(f"{action} a tensor of shape {tuple(self.shape)}", tensor)
@@ -55,9 +61,6 @@ class Shard:
 
 def summed(ranks: Ranks, tensor: Tensor, what: str) -> Tensor:
     return _Collective.apply(tensor, ranks, ranks.announce(f"summing {what}", tensor), ranks.add_up, ranks.add_up)
-
-
-Exchange = Callable[[Tensor], Tensor]
 
 
 class _Collective(torch.autograd.Function):

@@ -1,13 +1,17 @@
 """A bounded set of the steps' starting points, from which any step's can be reached."""
 
+import gc
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
+from math import inf
 from typing import Any
 
 from torch import Tensor
 
-from .._torch.transforms import tensors_in, tree_map_only
+from .._torch.transforms import tensors_in, tree_flatten, tree_map_only
 from .offload import InFile, InPlace, Offload, Snapshot, place_for
 from .placement import first_pass, stride
 from .ranks import Ranks
@@ -23,6 +27,7 @@ class Snapshots:
         self._limit, self._expected_steps = limit, expected_steps
         self._place = place_for(offload)
         self._held: dict[int, Snapshot] = {}
+        self._reached = inf
         self._plan: Iterator[set[int]] | None = None
 
     def offer(self, index: int, start: Start) -> None:
@@ -36,6 +41,8 @@ class Snapshots:
             if self._ranks is not None:  # all must run the same steps again
                 size = max(self._ranks.meet("measures a snapshot", size))
                 self._expected_steps = max(self._ranks.meet("counts its batches", self._expected_steps))
+            if (hidden := _hiding_tensors(start[1])) is not None:
+                self._hold_all(hidden)
             self._limit = self._limit or max(_FEWEST, min(_BUDGET // max(size, 1), _MOST))
             self._plan = islice(first_pass(self._limit, self._expected_steps), 1, None)
         wanted = next(self._plan)
@@ -43,13 +50,25 @@ class Snapshots:
         if index in wanted:
             self._held[index] = self._place(start)
 
+    def _hold_all(self, hidden: object) -> None:
+        """Tensors that cannot be found cannot be stored apart from their graph, or be reached again."""
+        problem = f"the rule's state has tensors inside a {type(hidden).__name__}, so every step's must be kept"
+        advice = "Hold them in tuples, lists and dicts."
+        if self._limit is not None:
+            raise TypeError(f"snapshots={self._limit} cannot be met: {problem}. {advice}")
+        warnings.warn(f"{problem} in memory. {advice}", RuntimeWarning, stacklevel=1)
+        self._limit, self._expected_steps = sys.maxsize, 0
+
     def shares_memory(self, index: int) -> bool:
         """Whether a snapshot would change with the tensors that step ``index`` starts from."""
         return index in self._held and self._held[index].shares_memory
 
     def reach(self, index: int, advance: Callable[[int, Start], Start], last_use: bool) -> Start:
         """The start of step ``index``. ``advance`` gives the start of the step after the one that it is given."""
-        position = max(held for held in self._held if held <= index)
+        if index > self._reached and index not in self._held:  # a new pass, and the last has left all slots taken
+            planned = self._planned(index)
+            self._discard(lambda held: held not in planned)
+        self._reached, position = index, max(held for held in self._held if held <= index)
         if last_use or position < index:
             self._discard(lambda held: held > index)
         start = self._held[position].load()
@@ -63,6 +82,13 @@ class Snapshots:
             self._discard(lambda held: held == index)
         return start
 
+    def _planned(self, index: int) -> list[int]:
+        """The snapshots with which the best way to ``index`` begins."""
+        held = [0]
+        while (goal := held[-1] + stride(index + 1 - held[-1], (self._limit or 1) + 1 - len(held))) in self._held:
+            held.append(goal)
+        return held
+
     def withdraw(self) -> None:
         """Leave no files. The first start stays, in memory, in case another pass should come."""
         self._discard(lambda held: held > 0)
@@ -74,3 +100,11 @@ class Snapshots:
     def _discard(self, condition: Callable[[int], bool]) -> None:
         for index in list(filter(condition, self._held)):
             self._held.pop(index).discard()
+
+
+def _hiding_tensors(state: Any) -> object:
+    """An object in ``state``, such as a dataclass, with an attribute that has a history."""
+    for leaf in tree_flatten(state)[0]:
+        if not isinstance(leaf, Tensor) and any(t.grad_fn is not None for t in tensors_in(gc.get_referents(leaf))):
+            return leaf
+    return None

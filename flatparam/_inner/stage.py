@@ -64,7 +64,7 @@ def run_stage(stage: Stage, carry: Carry, marker: InnerStep, spare: bool = False
         loss_fn, point, stage.batch, differentiable=differentiable, step=marker, has_aux=has_aux
     )
     del point
-    grad = grad if shard is None else shard.scatter(grad) / shard.ranks.count
+    grad = grad if shard is None else shard.scatter(grad, mean=True)
     if rule is None:
         return Outcome(None, None, grad, loss, aux)
     mean = grad if total is None else (total + grad) / stage.count

@@ -5,7 +5,7 @@ No upstream request for them is known.
 """
 
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ pass_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Outline(NamedTuple):
-    size: int
+    nodes: set[Any]
     exits: list[Edge]  # in an order that only depends on the part's shape
     reentrant: bool  # whether it has a checkpoint that works under ``.backward()`` alone
 
@@ -45,7 +45,22 @@ def outline(roots: Iterable[Any], numbers: range, entry: Any, older: Collection[
                 pending.append(below)
             else:
                 exits[edge] = None
-    return Outline(len(seen), list(exits), reentrant)
+    return Outline(seen - {None, entry}, list(exits), reentrant)
+
+
+def saved_by(node: Any) -> tuple[list[Any], list[Any]]:
+    """The numbers that ``node`` has saved, and its tensors as they are packed. Unpacking could run any code."""
+    numbers, tensors = _saved_names(node.__class__)
+    found = [getattr(node, name) for name in tensors]
+    packed = [each.data for one in found for each in (one if isinstance(one, tuple) else [one]) if each is not None]
+    return [value for name in numbers if isinstance(value := getattr(node, name), int | tuple)], packed
+
+
+@cache
+def _saved_names(kind: type) -> tuple[list[str], list[str]]:
+    names = dir(kind)
+    tensors = [name for name in names if name.startswith("_raw_saved_")]
+    return [name for name in names if name.startswith("_saved_") and f"_raw{name}" not in tensors], tensors
 
 
 def node_number(node: Any) -> int:

@@ -1,7 +1,8 @@
 """Use the memory of long CPU vectors again, as torch does for a GPU's.
 
-malloc takes each large block from the system and gives it straight back. Writing a new vector then costs a page fault
-for every 4 KB, which is many times the cost of the arithmetic. No upstream request for a cache is known.
+malloc takes each block of over 32 MB from the system and gives it straight back. Writing a new vector then costs a page
+fault for every 4 KB, which is many times the cost of the arithmetic. Smaller blocks leave holes, as heap.py tells.
+No upstream request for a cache is known.
 """
 
 import threading
@@ -13,36 +14,37 @@ from torch import Tensor
 
 from .memory import carve, has_views
 
-_LARGE = 32 * 2**20  # bytes; glibc keeps smaller blocks itself
+Pool = dict[tuple[torch.Size, torch.dtype], list[Tensor]]
+
+_LARGE = 2**20  # bytes
 
 
 class _Active(threading.local):
-    blocks: list[Tensor] | None = None
+    pool: Pool | None = None
 
 
 _active = _Active()
 
 
 @contextmanager
-def pooling(blocks: list[Tensor]) -> Iterator[None]:
-    """Let ``empty`` take from ``blocks`` and add to them. Clearing the list frees those that no tensor uses."""
-    before, _active.blocks = _active.blocks, blocks
+def pooling(pool: Pool) -> Iterator[None]:
+    """Let ``empty`` take from ``pool`` and add to it. Clearing it frees the blocks that no tensor uses."""
+    before, _active.pool = _active.pool, pool
     try:
         yield
     finally:
-        _active.blocks = before
+        _active.pool = before
 
 
 def is_pooled(numel: int, dtype: torch.dtype, device: torch.device) -> bool:
-    return _active.blocks is not None and device.type == "cpu" and numel * dtype.itemsize >= _LARGE
+    return _active.pool is not None and device.type == "cpu" and numel * dtype.itemsize >= _LARGE
 
 
 def empty(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if (blocks := _active.blocks) is None or not is_pooled(shape.numel(), dtype, device):
+    if _active.pool is None or not is_pooled(shape.numel(), dtype, device):
         return torch.empty(shape, dtype=dtype, device=device)
-    block = next((b for b in blocks if (b.shape, b.dtype) == (shape, dtype) and not has_views(b)), None)
-    if block is None:
-        blocks[:] = filter(has_views, blocks)  # so that the pool never grows while it has idle blocks
+    blocks = _active.pool.setdefault((shape, dtype), [])
+    if (block := next((block for block in reversed(blocks) if not has_views(block)), None)) is None:
         blocks.append(block := torch.empty(shape, dtype=dtype, device=device))
     return carve(block)
 

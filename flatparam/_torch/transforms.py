@@ -121,6 +121,11 @@ def is_batched_gradient(tensor: Tensor) -> bool:
     return _functorch.is_legacy_batchedtensor(tensor)
 
 
+def outside_batched_gradients() -> Any:
+    """A context that lifts that ``vmap``'s ban on random numbers, for code that sees none of its tensors."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode")))
+
+
 def is_batched(gradient: Tensor) -> bool:
     """Whether a backward pass that was recorded outside any transform is running under one."""
     return not is_dynamo_compiling() and (transformed() or is_batched_gradient(gradient))

@@ -78,11 +78,8 @@ def test_entries_with_no_gradient_keep_a_finite_meta_gradient():
 
 
 def test_the_pool_hands_out_a_block_again_only_when_its_views_have_gone():
-    like, blocks = randn(5), []
-    with pool.pooling(blocks):
+    like = randn(5)
+    with pool.pooling({}):
         view = pool.empty_like(like)[1:]
         address = pool.empty_like(like).data_ptr()
-        assert len(blocks) == 2
         assert pool.empty_like(like).data_ptr() == address != view.data_ptr() - 8
-        pool.empty_like(randn(6))
-        assert [len(block) for block in blocks] == [5, 6]

@@ -15,7 +15,7 @@ def fewest(length, slots):
     return min(k + fewest(length - k, slots - 1) + fewest(k, slots) for k in range(1, length))
 
 
-def reverse(steps, slots, expected):
+def reverse(steps, slots, expected, passes=1):
     """The steps run, the first pass among them, and the most starts held."""
     snapshots, runs, most = Snapshots(slots, expected, None), [steps], 0
 
@@ -27,7 +27,7 @@ def reverse(steps, slots, expected):
     for index in range(steps):
         snapshots.offer(index, (torch.tensor(index), None))
         most = max(most, len(snapshots._held))
-    for index in reversed(range(steps)):
+    for index in [*reversed(range(steps))] * passes:
         assert snapshots.reach(index, advance, last_use=False)[0] == index
         most = max(most, len(snapshots._held))
     return sum(runs), most
@@ -52,3 +52,8 @@ def test_an_unknown_or_mistaken_length_stays_bounded(expected):
     runs, most = reverse(300, 6, expected)
     assert most <= 6
     assert runs <= 1.5 * reverse(300, 6, 300)[0]
+
+
+@pytest.mark.parametrize(("steps", "slots"), [(100, 10), (300, 128), (30, 1), (20, 20)])
+def test_a_further_pass_costs_no_more_than_the_first_two(steps, slots):
+    assert reverse(steps, slots, steps, passes=3)[0] <= 3 * reverse(steps, slots, steps)[0]

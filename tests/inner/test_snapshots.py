@@ -3,6 +3,8 @@
 import copy
 import gc
 import weakref
+from collections import UserDict
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -152,10 +154,94 @@ def test_a_checkpoint_and_a_penalty_in_the_loss(agrees):
 def test_a_batch_of_gradients(agrees):
     def run(options):
         start, x = leaves((4,), (6, 4))
-        vector = fp.unroll(wavy, start, x, fp.adam(0.05), **options).vector
+        vector = fp.unroll(lambda w, x: wavy(torch.dropout(w, 0.2, True), x), start, x, fp.adam(0.05), **options).vector
         return torch.autograd.grad(vector, (start, x), torch.eye(4).double(), is_grads_batched=True)
 
     agrees(run)
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_the_loss_may_take_things_out_of_its_batch(agrees, kind):
+    def run(options):
+        start, x = leaves((4,), (6, 4))
+        result = fp.unroll(lambda w, b: wavy(w, b.pop("x")), start, [kind(x=row) for row in x], fp.sgd(0.1), **options)
+        return torch.autograd.grad(probe(result.vector), (start, x))
+
+    agrees(run)
+
+
+def test_a_run_that_diverges_gives_a_gradient_that_is_not_finite():
+    (start,) = leaves((4,))
+    vector = fp.unroll(lambda w, _: w.exp().exp().sum(), start, range(6), fp.sgd(1, maximize=True), mode="recompute")
+    assert not gradient(vector.vector.sum(), start).isfinite().all()
+
+
+@dataclass
+class Velocity:
+    value: torch.Tensor
+
+
+class Momentum:
+    def init(self, vector):
+        return Velocity(torch.zeros_like(vector))
+
+    def step(self, vector, grad, state):
+        return vector - 0.001 * state.value, Velocity(0.9 * state.value + grad)
+
+
+def test_a_state_that_hides_its_tensors_keeps_every_snapshot():
+    start, x = leaves((4,), (140, 4))
+    with pytest.warns(RuntimeWarning, match="inside a Velocity"):
+        found = fp.unroll(wavy, start, x, Momentum(), mode="recompute").vector
+    assert_close(*(gradient(probe(vector), x) for vector in (found, fp.unroll(wavy, start, x, Momentum()).vector)))
+    with pytest.raises(TypeError, match="snapshots=3 cannot be met"):
+        fp.unroll(wavy, start, x, Momentum(), mode="recompute", snapshots=3)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("use", ["item", "slice", "index", "one hot", "batch", "rate", "zero"])
+def test_an_index_that_has_moved_on_never_sends_the_gradient_elsewhere(use, steps):
+    """All weights are equal, so the values of a replay cannot tell."""
+    start, x, weights = randn(4), randn(3, 4), torch.ones(3).double().requires_grad_()
+    uses = {
+        "item": lambda w, b, k: weights[k] * wavy(w, x[0]),
+        "slice": lambda w, b, k: weights[k : k + 1] * wavy(w, x[0]),
+        "index": lambda w, b, k: weights[torch.tensor([k])] * wavy(w, x[0]),
+        "one hot": lambda w, b, k: weights @ torch.eye(3).double()[k] * wavy(w, x[0]),
+        "batch": lambda w, b, k: b[k] * wavy(w, x[0]),
+        "rate": lambda w, b, k: wavy(w, x[0]),
+        "zero": lambda w, b, k: wavy(w, x[0]) + (weights[0] - 1) * wavy(w, x[k]),
+    }
+
+    def run(mode):
+        epoch = 0
+        rule = fp.sgd(lambda _: weights[epoch] / 10 if use == "rate" else 0.1)
+        vector = fp.unroll(lambda w, b: uses[use](w, b, epoch), start, [weights] * steps, rule, mode=mode).vector
+        epoch = 2
+        return gradient(probe(vector), weights)
+
+    if steps == 1 and use in ("item", "slice", "batch", "rate"):  # the first step's graph has kept the number
+        assert_close(run("recompute"), run("full"))
+    else:
+        with pytest.raises(RuntimeError, match="a loop variable"):
+            run("recompute")
+
+
+@pytest.mark.parametrize("mode", ["full", "recompute"])
+def test_a_checkpoint_runs_again_in_the_mode_that_it_had(mode):
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    net, x = fp.flatten(Block(normed(), nn.Dropout(0.3))), randn(3, 6, 3)
+
+    def run(training):
+        torch.manual_seed(0)
+        result = fp.unroll(lambda w, x: probe(fp.call(net, w, x)), net.train().flat_param, x, fp.sgd(0.1), mode=mode)
+        return gradient(probe(result.vector), net.train(training).flat_param)
+
+    assert_close(run(True), run(False))
+    assert not any(layer.training for layer in net.modules())
 
 
 def test_the_start_may_change_in_place_afterwards(agrees):
@@ -242,6 +328,7 @@ def test_on_backward_counts_down_once_in_each_pass(accumulate):
         ({"snapshots": 0}, ValueError, "snapshots must be a whole number, at least 1, got"),
         ({"snapshots": 2.0}, ValueError, "snapshots must be a whole number"),
         ({"offload": True}, TypeError, "offload must be 'cpu' or the path of a folder"),
+        ({"offload": "cuda:0"}, TypeError, "offload must be 'cpu' or the path of a folder"),
         ({"on_backward": 3}, TypeError, "on_backward must be a function"),
         ({"mode": "full", "snapshots": 3}, ValueError, "snapshots only applies to mode='recompute'"),
         ({"mode": "first_order", "offload": "cpu"}, ValueError, "offload only applies"),

@@ -1,6 +1,7 @@
 """Loops that must give the same on several ranks as in one process on the joined batches."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 import flatparam as fp
+from flatparam._inner import shard
 from tests.helpers import elsewhere, mlp, probe, randn
 
 
@@ -231,6 +233,24 @@ def resumed(saver, loader, rule):
     saved = {"vector": template.vector, "state": template.state}
     dcp.load(saved, checkpoint_id=folder, process_group=loader.group)
     return run(loader, saved["vector"], loader.x[2:], state=saved["state"]).vector
+
+
+def exchanges(team):
+    """By mode: how many whole vectors five steps and their backward pass hand to collectives."""
+    counts = dict.fromkeys(MODES, 0)
+
+    def counted(collective, mode):
+        def run(first, second, group):
+            counts[mode] += max(len(first), len(second)) // 35 if first.is_floating_point() else 0
+            collective(first, second, group)
+
+        return run
+
+    for mode in MODES:
+        ways = {name: counted(getattr(shard, name), mode) for name in ("gather_into", "scatter_into")}
+        with mock.patch.multiple(shard, **ways):
+            team.outer(team.unroll(team.loss, team.start, team.share(team.x), fp.adam(), mode=mode).vector).backward()
+    return counts
 
 
 def mistakes(team):

@@ -27,6 +27,7 @@ def main(folder):
     for kind, group in groups.items():
         results |= {(kind, name_of(case)): case[0](Team(group, folder), *case[1:]) for case in CASES}
     results |= {rule: [loops.resumed(*teams, rule) for teams in ((world, part), (part, world))] for rule in RESUMED}
+    results["exchanges"] = [loops.exchanges(team) for team in (world, part)]
     state = world.unroll(world.loss, world.start, world.x, loops.rules(world)["grouped"]).state["parts"]
     return results | {"rows": [len(state[key]["momentum_buffer"].to_local()) for key in ("0.weight@3", "2.weight@24")]}
 
@@ -50,6 +51,10 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(ranks, rule):
     team = Team(None, None)
     expected = fp.unroll(team.loss, team.start, team.x, loops.rules(team)[rule]).vector
     assert_close([rank[rule] for rank in ranks], [[expected] * 2] * 3, rtol=1e-10, atol=1e-12)
+
+
+def test_traffic_is_as_the_manual_says(ranks):
+    assert ranks[0]["exchanges"] == [{"first_order": 2 * 5 + 2, "full": 4 * 5 + 2, "recompute": 6 * 5 + 2}] * 2
 
 
 def test_each_rank_holds_its_rows_of_the_state(ranks):
