@@ -17,8 +17,8 @@ import flatparam as fp
 
 from .measure import Row, in_new_process, peak_resident_megabytes
 
-# Width, batch and steps. The weights fill the memory in the first, and the batch fills the time in the second.
-CASES = {"weights": (1500, 6, 24), "batch": (256, 6144, 10)}
+# Width, batch and steps. The weights fill the memory in the first, and the batch fills the time in the others.
+CASES = {"weights": (1500, 6, 24), "6,144": (256, 6144, 10), "24,576": (256, 24576, 4)}
 SNAPSHOTS = 10
 
 
@@ -75,11 +75,11 @@ def rows():
             result, formula = run("weights", count), (3 * SNAPSHOTS + 9) / count + 5
         detail = f"{result['vectors']:.1f} vs {formula:.1f} vectors"
         yield Row(case, "the formula", [result["vectors"] / formula], "the memory", detail, at_most=1)
-    pairs = sorted(
-        ((run("batch", 1)["seconds"], run("batch", 2)["seconds"]) for _ in range(5)), key=lambda p: p[0] / p[1]
-    )
-    ratios, detail = [one / two for one, two in pairs], f"{pairs[2][1]:.1f} vs {pairs[2][0]:.1f} s"
-    yield Row("A batch of 6,144: two ranks", "one process", ratios, "the speed", detail, at_least=1.6)
+    for case in ("6,144", "24,576"):
+        pairs = [(run(case, 1)["seconds"], run(case, 2)["seconds"]) for _ in range(5)]
+        pairs.sort(key=lambda pair: pair[0] / pair[1])
+        ratios, detail = [one / two for one, two in pairs], f"{pairs[2][1]:.1f} vs {pairs[2][0]:.1f} s"
+        yield Row(f"A batch of {case}: two ranks", "one process", ratios, "the speed", detail, at_least=1.6)
 
 
 if __name__ == "__main__":
