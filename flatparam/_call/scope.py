@@ -5,17 +5,19 @@ scope that their caller had.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._changes import Changes, during, undoing
 from .._layers.unfused import Unfused
 from .._torch import deferred, modes
+from .._torch.transforms import traced
 from .custom_backward import checked_backward, refuse_once_differentiable
 
 
@@ -32,6 +34,10 @@ class InnerStep:
     journal: dict[str, list[Any]] | None = None
     replaying: bool = False
     point_node: Any = None  # for such a step too: the node of ``point``
+    checkpoint: Callable[..., Any] | None = None  # runs in place of torch's
+    # With a mask: gives the names of a layout's tensors that it touches.
+    touched: Callable[[Any], Collection[str]] | None = None
+    forks: list[tuple[Any, Any]] | None = None  # for each call, ``point`` for those tensors and for the others
 
     def recall(self, kind: str, present: Callable[[], Any]) -> Any:
         """In a replay, what ``present()`` gave at this point the first time. Otherwise None."""
@@ -144,7 +150,15 @@ def _capture_backward(backward: Callable[..., Any], function: Any) -> Callable[.
     return partial(checked_backward, _capture(backward, checkpointed=False), function, scope)
 
 
+def _own_checkpoint() -> Callable[..., Any] | None:
+    step = current().step
+    if step is None or (checkpoint := step.checkpoint) is None or traced() or not torch.is_grad_enabled():
+        return None
+    return lambda function, args, kwargs: checkpoint(function, _capture(function), args, kwargs)
+
+
 @cache
 def _carry_into_backward() -> None:
     deferred.carry_into_checkpoints(lambda: bool(current().calls), _capture)
+    deferred.replace_checkpoints(_own_checkpoint)
     deferred.carry_into_functions(lambda: current() != _EMPTY, _capture_backward)

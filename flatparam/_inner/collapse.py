@@ -4,7 +4,7 @@ The node has an edge to every tensor that the run used, handed in or captured. W
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,27 @@ from torch.overrides import TorchFunctionMode
 from .._changes import Changes, undoing
 from .._torch.engine import has_hooks, next_node_number
 from .._torch.graph import Edge, Outline, is_wanted, leaf_of, mute, node_number, outline
+from .._torch.transforms import tree_flatten, tree_unflatten
 
 Gradients = Sequence[Tensor | None]
+
+
+def differentiable(leaves: list[Any]) -> list[int]:
+    return [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+
+
+def put_in(tensors: Iterator[Tensor], tree: Any, places: list[int]) -> Any:
+    if not places:
+        return tree
+    leaves, nest = tree_flatten(tree)
+    for place in places:
+        leaves[place] = next(tensors)
+    return tree_unflatten(leaves, nest)
+
+
+def in_this_thread() -> Any:
+    """Graphs are compared by their nodes' order and numbers, which each thread counts alone."""
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 class Run:
@@ -65,7 +84,7 @@ class Run:
             return None
         exits = [edge for edge, tensor in zip(exits, captured.tensors, strict=True) if tensor is not None]
         edges = [*self._inputs, *[GradientEdge(*edge) for edge in exits]]
-        asked = [edge for edge, node in zip(edges, request.nodes, strict=True) if is_wanted(node)]
+        asked = [edge for edge, wanted in zip(edges, request.wanted, strict=True) if wanted]
         given = [(edge, grad) for edge, grad in zip(self._outputs, request.gradients, strict=True) if grad is not None]
         inner = [node for node, _ in exits if leaf_of(node) is None]
 
@@ -81,7 +100,7 @@ class Run:
             return torch.autograd.grad(outputs, asked, grads, keeps or bool(inner), keeps, allow_unused=True)
 
         found = iter(undoing(differentiate) if asked else ())
-        return [next(found) if is_wanted(node) else None for node in request.nodes]
+        return [next(found) if wanted else None for wanted in request.wanted]
 
 
 class _Entry(torch.autograd.Function):
@@ -144,6 +163,7 @@ class Request(NamedTuple):
     gradients: Gradients  # of its outputs
     sources: Sequence[Tensor]  # with the edges of the run's inputs, and none of their values
     nodes: list[Any]  # where each gradient will go: first the inputs', then those of the captured tensors
+    wanted: list[bool]  # whether the pass has a use for each
     captured: Captured
 
 
@@ -173,4 +193,4 @@ class _Collapsed(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * (2 + len(sources))
         nodes = [node for node, _ in ctx.next_functions]
-        return None, None, *answer()(Request(grads, sources[:count], nodes, captured))
+        return None, None, *answer()(Request(grads, sources[:count], nodes, list(map(is_wanted, nodes)), captured))

@@ -10,7 +10,9 @@ from torch.autograd.graph import get_gradient_edge
 
 from .._call import scope
 from .._messages import describe
+from .._torch.graph import everything_above
 from .._torch.transforms import in_forward_mode, tensors_in, traced, tree_map, tree_map_only
+from .checkpoints import checkpointed
 
 LossFunction = Callable[[Tensor, Any], Any]
 
@@ -56,17 +58,31 @@ def loss_and_gradient(
             point = vector.view_as(vector) if keeps_graph and vector.requires_grad else vector.detach().requires_grad_()
             batch = _own_nodes(batch) if point.grad_fn is not None else batch
             if step is not None:
-                step.point = point
+                step.point, step.forks, step.checkpoint = point, [], checkpointed if differentiable else None
                 step.point_node = None if step.journal is None else get_gradient_edge(point).node
             with _as_a_constant(point):
                 loss, aux = checked_loss(point)
-            (grad,) = torch.autograd.grad(loss, point, None, keeps_graph, differentiable, allow_unused=True)
+            parts = _touched_parts(loss, point, step and step.forks)
+            grads = torch.autograd.grad(loss, parts or point, None, keeps_graph, differentiable, allow_unused=True)
+            found = [grad for grad in grads if grad is not None]
+            grad = sum(found[1:], found[0]) if found else torch.zeros_like(point) if parts else None
         aux = aux if keeps_graph else tree_map_only(Tensor, Tensor.detach, aux)
     if step is not None:
-        step.open, step.point = False, None
+        step.open, step.point, step.forks = False, None, None
     if grad is None:
         raise ValueError(_IGNORED)
     return loss.detach(), grad if differentiable else grad.detach(), aux
+
+
+def _touched_parts(loss: Tensor, point: Tensor, forks: Any) -> list[Tensor]:
+    """The views of ``point`` that give the masked entries their gradient, unless ``loss`` has other uses of it."""
+    if not forks:
+        return []
+    own, known = get_gradient_edge(point).node, {view.grad_fn for fork in forks for view in fork}
+    nodes = everything_above(loss.grad_fn, [own])
+    if own in nodes or any(below is own for node in nodes - known for below, _ in node.next_functions):
+        return []
+    return [touched for touched, _ in forks if touched.grad_fn in nodes]
 
 
 def _as_a_constant(point: Tensor) -> AbstractContextManager[Any]:

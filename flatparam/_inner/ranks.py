@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar, Union
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,19 +20,20 @@ from .._torch.collectives import gather_into
 from .._torch.graph import after_this_pass, pass_keeps_graph, pass_number
 from .._torch.transforms import in_forward_mode, is_batched, transformed
 
-Group = Union["dist.ProcessGroup", DeviceMesh, None]
+Group = dist.ProcessGroup | DeviceMesh | None
 
 _MESSAGE = struct.Struct("248sq")  # where a rank is, and a number
+_latest = {"loop": 0}  # so that no two loops of a process have one number
+_SHARED = "known_to_all_ranks"  # marks an exception
 _FAILED = "has raised "
 _ADVICE = (
     "With group=, all ranks must pass the same vector, mask, rule and options and as many batches, and must then "
-    "differentiate the same results by the same kinds of tensors, with the same retain_graph and create_graph."
+    "differentiate the same results (the vector, aux or both) by the same kinds of tensors, with the same "
+    "retain_graph and create_graph."
 )
 
 
 class Ranks:
-    _loops: ClassVar[int] = 0
-
     def __init__(self, group: Any, device: torch.device) -> None:
         if transformed() or in_forward_mode():
             raise RuntimeError(
@@ -42,7 +43,7 @@ class Ranks:
         self.group, self.device = _process_group(group), device
         self.rank, self.count = dist.get_rank(self.group), dist.get_world_size(self.group)
         self._events, self._passes = 0, set[int]()
-        self._loop = Ranks._loops = max(self.meet("starts a loop", Ranks._loops)) + 1
+        self._loop = _latest["loop"] = max(self.meet("starts a loop", _latest["loop"])) + 1
 
     def meet(self, place: str, value: int = 0) -> list[int]:
         """Each rank's ``value``, if all of them are at ``place``."""
@@ -72,7 +73,7 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if not hasattr(error, "_known_to_all_ranks"):
+            if not hasattr(error, _SHARED):
                 self._exchange(f"{_FAILED}{type(_shared(error)).__name__}: {error}", 0)
             raise
 
@@ -118,11 +119,11 @@ def communicating() -> Iterator[None]:
 
 
 def _shared(error: Exception) -> Exception:
-    error._known_to_all_ranks = True  # type: ignore[attr-defined]
+    setattr(error, _SHARED, True)
     return error
 
 
-def _process_group(group: Any) -> "dist.ProcessGroup":
+def _process_group(group: Any) -> dist.ProcessGroup:
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"group must be a mesh of one dimension, got {group}. Pick one, as in mesh['data'].")

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from .._call.scope import InnerStep
 from .._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
-from .collapse import Gradients, Request, Watcher, captured_by, collapsed
-from .evidence import evidence
+from .collapse import Gradients, Request, Watcher, captured_by, collapsed, differentiable
 from .ranks import Ranks
 from .replay import Conditions
-from .replayer import Replayer, Take, differentiable, outputs_of
+from .replayer import Replayer, Take, evidence, outputs_of
 from .saved import Shelf
 from .snapshots import Snapshots
 from .stage import Carry, Outcome, Stage

@@ -15,14 +15,14 @@ from .._call.scope import InnerStep
 from .._torch.graph import after_this_pass, pass_keeps_graph, pass_number
 from .._torch.heap import Trimmer
 from .._torch.pool import Pool, pooling
-from .._torch.transforms import outside_batched_gradients, tensors_in, tree_flatten, tree_map_only, tree_unflatten
+from .._torch.transforms import outside_batched_gradients, tensors_in, tree_flatten, tree_map_only
 from .chunked import donating
-from .collapse import Gradients, Request, Run
+from .collapse import Gradients, Request, Run, differentiable, in_this_thread, put_in
 from .composed import is_built_in
-from .evidence import agree, evidence
 from .ranks import Ranks
 from .replay import Conditions, buffers_restored
 from .saved import Shelf
+from .sketches import agree, sketch
 from .snapshots import Snapshots, Start
 from .stage import Carry, Outcome, Stage, added, run_stage
 from .wiring import Wiring, wiring
@@ -33,8 +33,13 @@ def outputs_of(outcome: Outcome) -> tuple[Any, Any]:
     return outcome.grad if outcome.vector is None else (outcome.vector, outcome.state), outcome.aux
 
 
-def differentiable(leaves: list[Any]) -> list[int]:
-    return [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+def evidence(start: Tensor, outcome: Outcome) -> Tensor:
+    """What a replay must match: a row each for the gradient, the step, the loss and each tensor of aux."""
+    rows = [sketch(outcome.grad)]
+    if outcome.vector is not None:
+        rows.append(sketch(outcome.vector, start))
+    others = [outcome.loss, *[tensor for tensor in tensors_in(outcome.aux) if tensor.requires_grad]]
+    return torch.stack(rows + [sketch(tensor).to(rows[0]) for tensor in others])
 
 
 class Take:
@@ -66,8 +71,8 @@ class Take:
         torch.clear_autocast_cache()  # or one stage would use another's casts
         run = Run()
         entered = iter(run.start(self.inputs(carry), sources))
-        carry, batch = map(partial(_with, entered), (carry, batch), self._places)
-        with _in_this_thread():
+        carry, batch = map(partial(put_in, entered), (carry, batch), self._places)
+        with in_this_thread():
             spare = self.built_in and (spare or self.stage.restart)
             outcome = run_stage(self.stage._replace(batch=batch), carry, marker, spare)
         run.finish([tensor for tensor in tensors_in(outputs_of(outcome)) if tensor.requires_grad])
@@ -92,20 +97,6 @@ class Take:
 
 def _own_containers(batch: Any) -> Any:
     return tree_map_only(MutableMapping, copy.copy, batch)  # those that are left, such as a BatchEncoding
-
-
-def _with(entered: Iterator[Tensor], tree: Any, places: list[int]) -> Any:
-    if not places:
-        return tree
-    leaves, nest = tree_flatten(tree)
-    for place in places:
-        leaves[place] = next(entered)
-    return tree_unflatten(leaves, nest)
-
-
-def _in_this_thread() -> Any:
-    """Graphs are compared by their nodes' order and numbers, which each thread counts alone."""
-    return torch.autograd.set_multithreading_enabled(False)
 
 
 class Replayer:
@@ -177,7 +168,7 @@ class Replayer:
             run, spare, _ = self._replay(step, part, request.sources if attached else None, request.nodes, cleanup)
             # The state's gradients come from the next step, which is done with them. The last step's are the user's.
             spare += request.gradients[1:] if step + 1 < len(self.steps) else ()
-            with _in_this_thread(), donating(spare if take.built_in and not attached else ()):
+            with in_this_thread(), donating(spare if take.built_in and not attached else ()):
                 gradients = run.pull_back(request)
             return take.differs() if gradients is None else gradients
 
@@ -237,7 +228,7 @@ class Replayer:
         total = None
         for take in self.steps[step][:-1]:
             total = added(total, self._values(take, Carry(start[0], None, None)))
-        return Carry(*start, total)
+        return Carry(start[0], None if self.steps[step][-1].stage.restart else start[1], total)
 
     def _advance(self, step: int, start: Start) -> Start:
         self.tidy(self.steps[step][-1])

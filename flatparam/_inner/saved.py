@@ -24,7 +24,7 @@ class Shelf:
         return len(self._saved)
 
     def storing(self) -> Any:
-        return saved_tensors_hooks(self._pack, _Saved.unpack)
+        return saved_tensors_hooks(self.pack, _Saved.unpack)
 
     def fill(self, tensors: list[Tensor] | list[None]) -> None:
         for reference, tensor in zip(self._saved, tensors, strict=True):
@@ -34,7 +34,7 @@ class Shelf:
     def empty(self) -> None:
         self.fill([None] * len(self))
 
-    def _pack(self, tensor: Tensor) -> "_Saved":
+    def pack(self, tensor: Tensor) -> "_Saved":
         tensor = tensor.detach()
         saved = _Saved(self, len(self._saved), tensor)
         self._saved.append(weakref.ref(saved))

@@ -16,6 +16,21 @@ State = dict[str, Any]
 # An empty tensor with one row per step. Unlike a value, a shape stays a Python int under vmap and the compiler.
 # A sharded state has the int itself.
 COUNT = "steps_taken"
+# The indices of the entries that a state is for, if not for all.
+SELECTED = "selected"
+
+
+def is_per_entry(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 1
+
+
+def widened(state: Any, vector: Tensor) -> Any:
+    """``state`` for all of ``vector``, with zeros for the entries that it has left out."""
+    if not isinstance(state, Mapping) or SELECTED not in state:
+        return state
+    index, zeros = state[SELECTED].long(), torch.zeros_like(vector)
+    rest = {key: value for key, value in state.items() if key != SELECTED}
+    return {key: zeros.index_copy(0, index, value) if is_per_entry(value) else value for key, value in rest.items()}
 
 
 def steps_taken(state: Mapping[str, Any]) -> int:
@@ -93,6 +108,7 @@ class Scheduled:
             raise ValueError(
                 f"state must be a dict with {list(self.needs)}, got {found}. It is another kind of rule's."
             )
+        state = widened(state, vector)
         if not (self._has_schedule() or is_counting(state)):
             return self.update(vector, grad, state)
         count = steps_taken(state)

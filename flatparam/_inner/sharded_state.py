@@ -67,6 +67,11 @@ def _own_rows(tensor: Any, shard: Shard) -> Tensor:
             f"state must be sharded by rows on the group's ranks, {members}, got {tensor.placements} on {mesh}. "
             "Pass it whole, with full_tensor() on each of its tensors."
         )
+    if list(tensor.device_mesh.get_coordinate()) != [shard.ranks.rank]:
+        raise ValueError(
+            "state holds another rank's rows. torch.save writes only those of the rank that calls it: save with "
+            "torch.distributed.checkpoint, or call full_tensor() on each tensor first."
+        )
     if not tensor.requires_grad:
         return tensor.to_local()
     if (own := getattr(tensor.grad_fn, "own", None)) is None:
@@ -86,7 +91,8 @@ def _as_dtensor(mesh: Any, own: Tensor, shard: Shard) -> Tensor:
 
 _SEALED = (
     "a sharded state carries gradients only when it is passed, as it is, to the next unroll as state=. DTensor's own "
-    "derivatives count the ranks' losses in another way, so they would be wrong. Detach it for any other use."
+    "derivatives count the ranks' losses in another way, so they would be wrong. Detach it for any other use, "
+    "such as torch.save."
 )
 
 

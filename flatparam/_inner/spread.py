@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._messages import describe
-from .composed import Clipped, Grouped
+from .._torch.transforms import tree_flatten
+from .composed import Grouped
 from .ranks import Ranks
-from .schedules import Scheduled
+from .rules import is_rule
 from .shard import Shard, summed
 from .sharded_state import is_dtensor
 
@@ -33,31 +34,42 @@ def check_same(ranks: Ranks, name: str, tensor: Tensor | None) -> None:
         )
 
 
+def check_same_state(ranks: Ranks, state: Any) -> None:
+    whole = [leaf for leaf in tree_flatten(state)[0] if not is_dtensor(leaf)]
+    if len(set(ranks.meet("compares the state", _fingerprint(*whole)))) > 1:
+        raise ValueError(
+            "with group=, what is not sharded in state must be the same on all ranks, but it differs. Take it from a "
+            "loop with group=, or from one checkpoint."
+        )
+
+
 def in_step(ranks: Ranks, groups: Iterator[list[Any]], rule_at: Callable[[int], Any]) -> Iterator[list[Any]]:
     """``groups``, as long as every rank has such a one, and the same rule for it."""
     index, previous, settings = 0, None, 0
     for index, batches in enumerate(groups, 1):
         if (rule := rule_at(index - 1)) is not previous:
-            previous, settings = rule, zlib.crc32(repr(_settings(rule)).encode())
+            previous, settings = rule, _fingerprint(rule)
         if len(set(ranks.meet(f"has {len(batches)} more of its batches for step {index - 1}", settings))) > 1:
             raise ValueError(
                 f"with group=, rule must be the same on all ranks, but differs at step {index - 1}. Give every rank "
-                "the same rule with the same values, and keep learned ones in a module that DDP wraps."
+                "the same rule, with the same values and requires_grad, and keep learned ones under DDP."
             )
         yield batches
     ranks.meet(f"has no batch for step {index}")
 
 
-def _settings(rule: Any) -> Any:
-    if isinstance(rule, Tensor):  # a sum of integers does not depend on its order
-        return int(rule.detach().real.double().view(torch.int64).sum())
-    if isinstance(rule, Clipped):
-        return _settings(rule.max_norm), _settings(rule.rule)
-    if isinstance(rule, Grouped):
-        return [(label, shape, _settings(own)) for label, shape, _, own in rule.parts]
-    if isinstance(rule, Scheduled):
-        return type(rule).__name__, [_settings(value) for value in rule.fields().values()]
-    return rule if isinstance(rule, int | float | str) else type(rule).__name__
+def _fingerprint(*values: Any) -> int:
+    return zlib.crc32(repr([_settings(value) for value in values]).encode())
+
+
+def _settings(value: Any) -> Any:
+    if isinstance(value, Tensor):  # a sum of integers does not depend on its order
+        return int(value.detach().real.double().view(torch.int64).sum()), value.requires_grad
+    if isinstance(value, Grouped):
+        return [(label, shape, _settings(own)) for label, shape, _, own in value.parts]
+    if is_rule(value):
+        return type(value).__name__, [_settings(field) for field in getattr(value, "__dict__", {}).values()]
+    return value if isinstance(value, int | float) else type(value).__name__
 
 
 def mean_loss(ranks: Ranks, losses: Tensor) -> Tensor:

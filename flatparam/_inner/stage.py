@@ -11,6 +11,7 @@ from .._torch.transforms import tensors_in
 from .chunked import donating, forked
 from .gradient import LossFunction, loss_and_gradient
 from .rules import Rule
+from .selection import Selected
 from .shard import Shard
 from .sharded_rules import sharded
 
@@ -21,6 +22,8 @@ class Problem(NamedTuple):
     differentiable: bool
     has_aux: bool
     shard: Shard | None = None  # with it, the loop's vectors and the mask are this rank's rows
+    selected: Tensor | None = None  # in place of the mask, if the state is for these entries alone
+    touched: Any = None  # for the InnerStep
 
 
 class Stage(NamedTuple):
@@ -54,8 +57,10 @@ def stages_of(problem: Problem, batches: list[Any], rule: Rule, restart: bool) -
 
 def run_stage(stage: Stage, carry: Carry, marker: InnerStep, spare: bool = False) -> Outcome:
     """With ``spare``, nothing else needs the state, and the rule may write over it."""
-    (vector, state, total), (loss_fn, mask, differentiable, has_aux, shard), rule = carry, stage.problem, stage.rule
+    (vector, state, total), rule = carry, stage.rule
+    (loss_fn, mask, differentiable, has_aux, shard, selected, marker.touched) = stage.problem
     rule = rule if rule is None or shard is None else sharded(rule, shard)
+    rule = rule if rule is None or selected is None else Selected(rule, selected)
     if rule is not None and stage.restart:
         state = rule.init(vector)
     point, vector = forked(vector)

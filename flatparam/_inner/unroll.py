@@ -19,6 +19,7 @@ from .._torch.transforms import (
     in_forward_mode,
     register_container,
     tensors_in,
+    traced,
     tree_flatten,
     tree_map,
     tree_map_only,
@@ -30,10 +31,12 @@ from .options import check_long_run, check_options, check_precision, rule_at
 from .ranks import Group, Ranks
 from .recompute import Tape
 from .rules import Rule
+from .schedules import widened
+from .selection import compact_index, labelled, tensors_touched, unlabelled
 from .shard import Shard
 from .sharded_state import opened, refuse_sharded, shown
 from .snapshots import Snapshots
-from .spread import check_same, in_step, mean_loss, reporting
+from .spread import check_same, check_same_state, in_step, mean_loss, reporting
 from .stage import Carry, Problem, added, run_stage, stages_of
 
 
@@ -133,6 +136,8 @@ def unroll(
     with ranks.together() if ranks else nullcontext():
         check_options(vector, batches, rule, mask, mode, accumulate, on_step)
         check_long_run(mode, long_run)
+        if mask is not None and not (traced() or in_forward_mode()):
+            problem = problem._replace(touched=tensors_touched(mask))
         report = None if on_step is None else lambda *progress: _stops(on_step(Progress(*progress)))
         tape, groups = None, _groups(batches, accumulate)
         if mode == "recompute" and differentiable and not in_forward_mode():
@@ -141,7 +146,7 @@ def unroll(
         with tape.recording() if tape else nullcontext():
             if ranks is None:
                 refuse_sharded(state, vector)
-                return _kept(tape, _loop(problem, vector, state, groups, rule, report, tape))
+                return _loop_alone(problem, vector, state, groups, rule, report, tape)
             ranks.meet(f"has {mode=}, {accumulate=}, {snapshots=} and {'no' if state is None else 'a'} state")
             return _loop_on_shards(ranks, problem, vector, state, groups, rule, report, tape)
 
@@ -153,14 +158,27 @@ def _kept(tape: Tape | None, result: Unrolled) -> Unrolled:
     return Unrolled(vector, state, result.losses, aux)
 
 
+def _loop_alone(
+    problem: Problem, vector: Tensor, state: Any, groups: Any, rule: Any, report: Any, tape: Tape | None
+) -> Unrolled:
+    mask = problem.mask
+    index = None if mask is None or traced() or vector.dim() != 1 else compact_index(mask, rule, state)
+    if index is None:
+        return _kept(tape, _loop(problem, vector, state, groups, rule, report, tape))
+    problem = problem._replace(mask=None, selected=index)
+    result = _kept(tape, _loop(problem, vector, unlabelled(state), groups, rule, report, tape))
+    return replace(result, state=labelled(result.state, index))
+
+
 def _loop_on_shards(
     ranks: Ranks, problem: Problem, vector: Tensor, state: Any, groups: Any, rule: Any, report: Any, tape: Tape | None
 ) -> Unrolled:
     check_same(ranks, "vector", vector)
     check_same(ranks, "mask", problem.mask)
+    check_same_state(ranks, state)
     shard, rules = Shard(ranks, vector.shape), partial(rule_at, rule)
     problem = problem._replace(mask=None if problem.mask is None else shard.cut(problem.mask), shard=shard)
-    own_state = None if state is None else opened(state, rules(0), shard)
+    own_state = None if state is None else opened(widened(state, vector), rules(0), shard)
     groups, report = in_step(ranks, groups, rules), reporting(shard, report)
     own = _loop(problem, shard.cut(vector), own_state, groups, rule, report, tape)
     if not (steps := len(own.losses)):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .._torch.graph import Edge, Outline, node_number, saved_by
-from .evidence import agree, sketch
 from .saved import held_by
+from .sketches import agree, sketch
 
 _PLAIN = Tensor, torch.nn.Parameter
 _MOST = 2**16  # entries; what is larger is as a rule an activation, and the results speak for those

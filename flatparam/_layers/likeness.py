@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from .._torch.transforms import compiling, tensors_in, tree_map_only, untransformed
+from .._torch.modes import autocast_dtype
+from .._torch.transforms import compiling, functionalized, in_forward_mode, tensors_in, tree_map_only, untransformed
 
 _MOST_KINDS = 4096
 _known: dict[Any, list[tuple[torch.dtype, list[int]]]] = {}
@@ -29,6 +31,14 @@ def like_original(original: Any, replacement: Callable[..., Any], args: Any, kwa
     if isinstance(result, Tensor):
         return _in_form(result, *forms[0])
     return tuple(_in_form(tensor, *form) for tensor, form in zip(result, forms, strict=True))
+
+
+def suits_kernels(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether this is uncompiled reverse mode on plain tensors of one full precision."""
+    if compiling() or in_forward_mode() or functionalized():
+        return False
+    alike = all(t is None or (type(t) in (Tensor, Parameter) and t.dtype == first.dtype) for t in (first, *others))
+    return alike and autocast_dtype(first) in (torch.float32, torch.float64)
 
 
 def _kind(value: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Norm layers in plain operations.
+"""Norm layers that have correct derivatives of every order.
 
 The fused kernels save their mean and variance as constants. Double backward makes up for that, but third
 derivatives and the rules for ``vmap`` and forward mode do not, and are silently wrong. A third derivative is
-nearer than it sounds: unrolling a loss with a gradient penalty takes one.
+nearer than it sounds: unrolling a loss with a gradient penalty takes one. So these are plain
+operations, except where fused_norm.py applies.
 
 Upstream: pytorch/pytorch#186256 and #176234.
 """
@@ -15,7 +16,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch.transforms import beyond_reverse_mode, traced
+from .._torch.transforms import beyond_reverse_mode, traced, transformed
+from .fused_norm import Batch, Layer, normalised
+from .likeness import suits_kernels
 
 MaybeTensor = Tensor | None
 
@@ -30,6 +33,8 @@ def layer_norm(
 ) -> Tensor:
     if tuple(input.shape[-len(normalized_shape) :]) != tuple(normalized_shape):
         return torch.layer_norm(input, normalized_shape)  # raises torch's own error, under the compiler too
+    if suits_kernels(input, weight, bias) and not transformed():
+        return normalised(Layer(eps, tuple(normalized_shape)), input, weight, bias)
     mean, var = _moments(input, list(range(-len(normalized_shape), 0)))
     return _affine((input - mean) * (var + eps).rsqrt(), weight, bias).to(input.dtype).contiguous()
 
@@ -69,6 +74,13 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     dims = [0, *range(2, input.dim())] if training else None
+    if dims is not None and suits_kernels(input, weight, bias, running_mean, running_var):
+        if not transformed():
+            running = None if running_mean is None else (running_mean.data, running_var.data)  # type: ignore[union-attr]
+            return normalised(Batch(eps, momentum, running), input, weight, bias)
+        if running_mean is not None:
+            _batch_moments(input.detach(), dims, running_mean, running_var, momentum)
+        return normalised(Batch(eps, momentum, None), input, weight, bias)
     return _channel_norm(input, dims, running_mean, running_var, weight, bias, momentum, eps)
 
 
@@ -99,18 +111,23 @@ def _channel_norm(
     if dims is None:
         mean, var = _per_channel(running_mean, input), _per_channel(running_var, input)
     else:
-        mean, var = _moments(input, dims)
-        count = input.numel() // mean.numel() if dims else 1
-        if count < 2:
-            raise ValueError(f"expected more than 1 value per channel when training, got size {input.shape}")
-        if running_mean is not None:
-            for running, seen in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
-                # As in the fused kernel, the update must not invalidate graphs that have saved the buffer.
-                (running if traced() else running.data).copy_(
-                    (1 - momentum) * running + momentum * seen.detach().mean(0).flatten()
-                )
+        mean, var = _batch_moments(input, dims, running_mean, running_var, momentum)
     output = (input - mean) * (var + eps).rsqrt()
     return _affine(output, _per_channel(weight, input), _per_channel(bias, input)).to(input.dtype)
+
+
+def _batch_moments(input: Tensor, dims: list[int], running_mean: Any, running_var: Any, momentum: float) -> Any:
+    mean, var = _moments(input, dims)
+    count = input.numel() // mean.numel() if dims else 1
+    if count < 2:
+        raise ValueError(f"expected more than 1 value per channel when training, got size {input.shape}")
+    if running_mean is not None:
+        for running, seen in ((running_mean, mean), (running_var, var * (count / (count - 1)))):
+            # As in the fused kernel, the update must not invalidate graphs that have saved the buffer.
+            (running if traced() else running.data).copy_(
+                (1 - momentum) * running + momentum * seen.detach().mean(0).flatten()
+            )
+    return mean, var
 
 
 def _moments(input: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:

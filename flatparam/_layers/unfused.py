@@ -14,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch.kernels import fused_weight_norm, math_attention, plain_mask
 from .._torch.modes import Mode, autocast_dtype
-from .._torch.transforms import are_constant, in_forward_mode, tensors_in
-from . import norms, recurrent
+from .._torch.transforms import are_constant, beyond_reverse_mode, tensors_in
+from . import convolutions, norms, recurrent
 from .likeness import like_original
 from .weight_norm import weight_norm
 
@@ -37,8 +37,8 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean", **others: Any) -> Tensor:
-    """Forward mode fails on the backward pass of torch's, if the target has no tangent."""
-    if not in_forward_mode() or input.shape != target.shape or any(value is not None for value in others.values()):
+    """Forward mode fails on the backward pass of torch's, if the target has no tangent. ``vmap`` runs it in Python."""
+    if not beyond_reverse_mode() or input.shape != target.shape or any(value is not None for value in others.values()):
         return F.mse_loss(input, target, reduction=reduction, **others)
     squares = (input - target).square()
     return squares.mean() if reduction == "mean" else squares.sum() if reduction == "sum" else squares
@@ -60,11 +60,13 @@ def _with_plain_mask(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, 
 
 
 class Unfused(Mode):
-    """Correct second derivatives for attention, RNNs, norm layers, weight norm and hardsigmoid."""
+    """Correct second derivatives for attention, RNNs, norm layers, weight norm and hardsigmoid. Faster ones too."""
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is F.mse_loss:
             func = mse_loss
+        elif func in convolutions.CONVOLUTIONS:
+            return convolutions.faster(func, args, kwargs)
         elif func in _PLAIN:
             tensors = tensors_in((args, kwargs))
             # A frozen body below the trained layers keeps its fast kernels.

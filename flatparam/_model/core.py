@@ -247,7 +247,7 @@ class Core:
                 # Such a stand-in counts as a supplied vector.
                 vector = own if (split.is_substituted(self.registry) if split else own is not storage.vector) else None
         else:
-            weights = storage.forms.weights(vector)
+            weights = self._supplied(vector)
         lend_attributes(storage, weights)
         slots = Slots(self.module) if is_dynamo_compiling() or self.replica_scope else host.slots
         for path in host.paths if self.replica_scope else ():
@@ -270,6 +270,15 @@ class Core:
         for overlay in overlays:
             overlay.bind(call)
         return call
+
+    def _supplied(self, vector: Tensor) -> dict[str, Tensor]:
+        """Under a mask, the tensors that it touches get their own node, so the inner gradient can skip the rest."""
+        forms, step = self.storage.forms, scope.current().step
+        if step is None or step.touched is None or step.forks is None or vector is not step.point or self.overlays:
+            return forms.weights(vector)
+        step.forks.append((vector.view_as(vector), vector.view_as(vector)))
+        touched, others = map(forms.weights, step.forks[-1])
+        return others | {name: touched[name] for name in step.touched(self.storage.layout)}
 
     def constants(self) -> list[str]:
         return [name for overlay in self.overlays for name in overlay.constants]

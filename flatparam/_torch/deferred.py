@@ -71,3 +71,25 @@ def carry_into_functions(in_scope: Callable[[], bool], capture: Callable[[Any, A
                 node.apply = backward  # the engine looks it up on the node, so this takes the method's place
 
     on_each_node(start_node)
+
+
+def replace_checkpoints(replacement: Callable[[], Callable[..., Any] | None]) -> None:
+    """Have each plain, non-reentrant checkpoint run ``replacement()(function, args, kwargs)``, unless that is None.
+
+    Models hold ``checkpoint`` itself, so its name is of no use. It is a wrapper, and this swaps what that wraps.
+    """
+    wrapper: Any = torch_checkpoint.checkpoint
+    original = getattr(wrapper, "__wrapped__", None)
+
+    def checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = kwargs.get("use_reentrant") is False and "context_fn" not in kwargs and not kwargs.get("debug")
+        if not plain or (replace := replacement()) is None:
+            return original(function, *args, **kwargs)  # type: ignore[misc]
+        return replace(function, args, {key: value for key, value in kwargs.items() if key not in _OPTIONS})
+
+    for cell in wrapper.__closure__ or ():
+        if cell.cell_contents is original:
+            cell.cell_contents = checkpoint
+
+
+_OPTIONS = {"use_reentrant", "determinism_check", "debug", "early_stop", "preserve_rng_state"}

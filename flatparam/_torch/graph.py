@@ -48,6 +48,11 @@ def outline(roots: Iterable[Any], numbers: range, entry: Any, older: Collection[
     return Outline(seen - {None, entry}, list(exits), reentrant)
 
 
+def everything_above(root: Any, floor: Collection[Any]) -> set[Any]:
+    """The nodes that a backward pass from ``root`` can reach without passing one of ``floor``, leaves apart."""
+    return outline([root], range(2**63), None, set(floor)).nodes
+
+
 def saved_by(node: Any) -> tuple[list[Any], list[Any]]:
     """The numbers that ``node`` has saved, and its tensors as they are packed. Unpacking could run any code."""
     numbers, tensors = _saved_names(node.__class__)

@@ -79,6 +79,10 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def functionalized() -> bool:
+    return transformed() and _Kind.Functionalize in _kinds()
+
+
 def _kinds() -> list[Any]:
     return [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
 

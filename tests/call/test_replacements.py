@@ -54,6 +54,8 @@ def calls(draw):
                 lambda: F.group_norm(x(), 2 + fits, weight(4), weight(4), eps),
                 lambda: (F.batch_norm(x(), m := running(), v := running(), weight(4), weight(4), flag, 0.3, eps), m, v),
                 lambda: (F.instance_norm(x(), m := running(), v := running(), weight(4), None, flag, 0.3, eps), m, v),
+                lambda: F.conv1d(x(2, 4, 5), x(6, 2 + fits, 3), weight(6), last, [sizes[0]], 1 + flag, groups=2),
+                lambda: F.conv2d(x(), weight=x(3, 4 + fits, 1, 1), bias=weight(3), stride=1 + flag),
                 lambda: F.hardsigmoid(4 * x(), flag),
                 attention,
                 *(lambda kind=kind: recurrent(kind) for kind in (nn.RNN, nn.GRU, nn.LSTM)),

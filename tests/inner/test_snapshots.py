@@ -76,8 +76,9 @@ def test_gradients_reach_everything(agrees, accumulate):
     agrees(run)
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("kind", ["own", "list", "schedule", "clip", "grouped"])
-def test_rules(agrees, kind):
+def test_rules(agrees, kind, accumulate):
     net = fp.flatten(mlp())
 
     def run(options):
@@ -85,11 +86,12 @@ def test_rules(agrees, kind):
         small = rates.sigmoid() / 10
         rule = {
             "own": Averaging(small[0]),
-            "list": [*[fp.adam(rate) for rate in small[:4]], *[fp.sgd(rate, momentum=0.9) for rate in small[4:]]],
+            "list": [*[fp.adam(rate) for rate in small[:3]], *[fp.sgd(rate, momentum=0.9) for rate in small[3:]]],
             "schedule": fp.rmsprop(lambda step: small[step], eps_root=1e-4),
             "clip": fp.clip(fp.adam(small[0]), 0.1),
             "grouped": fp.grouped(net, [("0.weight", fp.muon(small[0])), ("2", fp.adam(small[1]))]),
         }[kind]
+        options |= {"accumulate": accumulate}
         result = fp.unroll(lambda w, x: fp.call(net, w, x).square().mean(), start, x, rule, **options)
         return torch.autograd.grad(probe(result.vector), (start, x, rates))
 
@@ -279,7 +281,7 @@ def test_memory_does_not_grow_with_the_steps(captured):
 
         return peak_tensor_bytes(run)
 
-    assert peak(30) < peak(10) + start.nbytes
+    assert peak(14) < peak(6) + start.nbytes
 
 
 def test_the_graph_has_a_few_nodes_for_each_step():

@@ -100,7 +100,7 @@ MODES = "full", "first_order", "recompute"
 
 def plain(team, rule, mode):
     options = {"mode": mode, "snapshots": 2 if mode == "recompute" else None}
-    result = team.unroll(team.loss, team.start, team.share(team.x), rules(team)[rule], **options)
+    result = team.unroll(team.loss, team.start, team.share(team.x)[:3], rules(team)[rule], **options)
     return result.vector.detach(), result.losses, whole(result.state), team.gradients(team.outer(result.vector))
 
 
@@ -268,6 +268,12 @@ def mistakes(team):
         batches = [batch.detach().requires_grad_() for batch in x]
         torch.autograd.grad(run(batches=batches, mode=mode).vector.sum(), batches[3 * odd])
 
+    def from_the_first_rank():
+        with torch.no_grad():
+            states = [run().state]
+        dist.broadcast_object_list(states, 0)
+        run(state=states[0])
+
     def skipping_backward():
         result = run()
         return run() if odd else result.vector.sum().backward()
@@ -281,6 +287,10 @@ def mistakes(team):
         "no batches": (lambda: run(batches=[] if odd else x), "has no batch for step 0"),
         "a short step": (lambda: run(batches=x[: 4 - odd], accumulate=2), "has 1 more of its batches for step 1"),
         "rate": (lambda: run(rule=fp.sgd(torch.tensor(0.1 + odd))), "rule must be the same on all ranks"),
+        "own rate": (lambda: run(rule=Normalised(0.1 + odd)), "rule must be the same on all ranks"),
+        "learned rate": (lambda: run(rule=fp.sgd(torch.ones((), requires_grad=odd))), "rule must be the same"),
+        "whole state": (lambda: run(state=run(group=None).state), "what is not sharded in state must be the same"),
+        "the first rank's state": (from_the_first_rank, "another rank's rows"),
         "mode": (lambda: run(mode="recompute" if odd else "full"), "has mode='recompute'"),
         "an option": (lambda: run(accumulate=1 - odd), "accumulate must be"),
         "an error": (lambda: run(failing(2)), "division by zero"),

@@ -1,23 +1,12 @@
-"""A few numbers by which a replay shows that it has done what the first run did."""
+"""A few numbers that stand for a vector, and whether two sets of them agree."""
 
 import torch
 from torch import Tensor
 
-from .._torch.transforms import tensors_in
-from .chunked import chunks
-from .stage import Outcome
+from .chunked import SHORTEST, chunks
 
 _BUCKETS = 61  # a prime, so that no weight's rows line up with them
 _ROWS = 64  # wide rows are summed several times as fast
-
-
-def evidence(start: Tensor, outcome: Outcome) -> Tensor:
-    """A row each for the gradient, the step, the loss and each tensor of aux."""
-    rows = [sketch(outcome.grad)]
-    if outcome.vector is not None:
-        rows.append(sketch(outcome.vector, start))
-    others = [outcome.loss, *[tensor for tensor in tensors_in(outcome.aux) if tensor.requires_grad]]
-    return torch.stack(rows + [sketch(tensor).to(rows[0]) for tensor in others])
 
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -33,6 +22,10 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 def sketch(vector: Tensor, origin: Tensor | None = None) -> Tensor:
     """The length of ``vector - origin`` and then, for its direction, the sums of its entries in some buckets."""
     wide, lengths, sums = torch.promote_types(vector.dtype, torch.float32), [], []
+    if vector.numel() < SHORTEST:  # then each operation's overhead counts, and not the memory
+        values = (vector.detach() if origin is None else vector.detach() - origin.detach()).reshape(-1).to(wide)
+        buckets = torch.constant_pad_nd(values, (0, -len(values) % _BUCKETS)).view(-1, _BUCKETS)
+        return torch.cat([torch.linalg.vector_norm(values, dim=0, keepdim=True), buckets.sum(0)])
     for piece, start in chunks(vector, origin):
         piece = piece if start is None else piece - start
         lengths.append(torch.linalg.vector_norm(piece, dtype=wide))
