@@ -16,16 +16,13 @@ def binarise(weight):
     return torch.where(weight >= 0, 1.0, -1.0)  # sign() would give 0 at 0
 
 
-def overlaps(weight):
-    gram = weight @ weight.T
-    return gram / gram.diag()
-
-
 def penalty(net):
-    """How far the binary rows are from orthogonal, with the gradient that the real rows would have."""
+    """How far the binary rows are from orthogonal, with the gradient of the real rows' products."""
     weights, total = net.layout.unpack(net.flat_param), 0
     for name in BINARY:
-        found = fp.straight_through(overlaps(binarise(weights[name])), overlaps(weights[name]))
+        real, binary = weights[name], binarise(weights[name])
+        gram = binary @ binary.T
+        found = fp.straight_through(gram, real @ real.T) / gram.diag()
         total = total + (found - torch.eye(len(found))).square().mean()
     return total
 

@@ -67,9 +67,12 @@ def _read(path):
 
 
 def _idx(folder, stem, dims):
-    # Mirrors differ on the separator, and torchvision keeps the files in MNIST/raw.
-    files = sorted(file for file in folder.rglob(f"{stem}[-.]idx{dims}-ubyte*") if file.is_file())
-    if not files:
+    # Mirrors differ on the separator, some give each file a folder, and torchvision keeps them in MNIST/raw.
+    # FashionMNIST and KMNIST have the same file names, so other folders are not searched.
+    places = folder, folder / "raw", folder / "MNIST", folder / "MNIST" / "raw"
+    pattern = f"{stem}[-.]idx{dims}-ubyte*"
+    nested = (file for place in places for file in (*place.glob(pattern), *place.glob(f"{pattern}/{pattern}")))
+    if not (files := sorted(file for file in nested if file.is_file())):
         raise SystemExit(f"--data: {folder} has no {stem}-idx{dims}-ubyte file. Give {DATA_HELP}.")
     damaged = SystemExit(f"--data: {files[0]} is cut short or is not an idx file. Download it again.")
     try:

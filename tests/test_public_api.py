@@ -29,6 +29,16 @@ def test_names_and_signatures():
     assert list(listing()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 
+def test_every_public_name_documents_its_arguments_and_has_an_example():
+    for value in [getattr(fp, name) for name in fp.__all__ if name != "compat"]:
+        text, arguments = (
+            inspect.getdoc(value),
+            inspect.signature(value).parameters if inspect.isfunction(value) else (),
+        )
+        assert ">>>" in text, value
+        assert [name for name in arguments if f"{name}:" not in text and f"``{name}" not in text] == [], value
+
+
 def test_nothing_is_public_by_accident():
     assert {name for name in vars(fp) if not name.startswith("_")} == set(fp.__all__)
 

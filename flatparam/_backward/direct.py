@@ -26,6 +26,11 @@ def direct_feedback(net: FlatModule, *module_names: str, generator: torch.Genera
     variance ``1 / outputs``. Its size is known only in a call, so the ``state_dict`` holds its seed, as
     ``<name>.feedback_seed``.
 
+    Args:
+        net: A FlatModule.
+        module_names: The submodules' names, as in ``net.module.named_modules()``.
+        generator: For the random numbers, in place of the global generator.
+
     >>> net = fp.flatten(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)))
     >>> handle = fp.direct_feedback(net, "1")
     >>> net(torch.randn(5, 4)).square().sum().backward()

@@ -21,6 +21,12 @@ def substitute(
     ``<name>_forward`` or ``<name>_backward``, and follows ``.to()`` and DDP. ``backward`` defaults to the forward
     weight and is for linear and convolution weights; ``forward`` alone works for any parameter.
 
+    Args:
+        net: A FlatModule.
+        selectors: Names or globs of whole parameters.
+        forward: What the layer computes with.
+        backward: What the error travels back through.
+
     >>> net = fp.flatten(nn.Linear(2, 1, bias=False))
     >>> x = torch.ones(2, requires_grad=True)
     >>> with fp.substitute(net, "weight", backward=torch.tensor([[3.0, 4.0]])):
@@ -56,6 +62,11 @@ def custom_backward(net: FlatModule, *selectors: str, rule: BackwardRule) -> Han
     may be None. ``native(grad_output, input, weight)`` returns torch's own, with the layer's stride, padding,
     dilation and groups bound.
 
+    Args:
+        net: A FlatModule.
+        selectors: Names or globs of whole parameters.
+        rule: The function above.
+
     >>> def clipped(native, grad_output, input, weight):
     ...     return native(grad_output.clamp(-1, 1), input, weight)
     >>> net = fp.flatten(nn.Conv1d(1, 1, 2, stride=2))
@@ -73,8 +84,15 @@ def custom_backward(net: FlatModule, *selectors: str, rule: BackwardRule) -> Han
 def feedback_alignment(net: FlatModule, *selectors: str, generator: torch.Generator | None = None) -> Handle:
     """Send errors back through fixed random weights (Lillicrap et al., 2016).
 
-    Without selectors, every linear and convolution module gets them. They are normal, with the variance of
+    Without selectors, the ``nn.Linear``, ``nn.Conv*`` and ``nn.ConvTranspose*`` modules get them. That leaves out
+    attention's ``in_proj_weight``, the ``Conv1D`` of Hugging Face's GPT-2, RNNs and any other matrix, through which
+    errors travel as usual. The first two can be selected by name. The random weights are normal, with the variance of
     torch's default initialisation, ``1 / (3 * fan_in)``, and are saved as ``<name>_backward``.
+
+    Args:
+        net: A FlatModule.
+        selectors: Names or globs of whole parameters.
+        generator: For the random numbers, in place of the global generator.
 
     >>> net = fp.flatten(nn.Linear(2, 3))
     >>> handle = fp.feedback_alignment(net)

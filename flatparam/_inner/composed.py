@@ -73,6 +73,10 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
     The other entries stay as they are, and cost no state. A hyperparameter that is a tensor broadcasts against each
     of its rule's tensors.
 
+    Args:
+        net: The FlatModule whose layout the selectors refer to.
+        groups: Pairs of a selector, or a list of them, and a rule. No two may select the same entry.
+
     >>> net = fp.flatten(nn.Linear(1, 2))
     >>> rule = fp.grouped(net, [(fp.select("weight")[0], fp.sgd(1.0)), ("bias", fp.sgd(0.5))])
     >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(4), [None], rule).vector

@@ -32,6 +32,16 @@ def muon(
     Its Newton-Schulz iteration runs in the vector's precision. torch's runs in bfloat16, which would drown the
     meta-gradient in rounding, so the two differ by a percent or two of a step.
 
+    Args:
+        lr: The learning rate.
+        weight_decay: How fast the matrix shrinks, as in ``adamw``.
+        momentum: How much of the mean gradient each step keeps.
+        nesterov: Look one step ahead along the momentum.
+        ns_coefficients: The iteration's linear, cubic and quintic coefficients.
+        eps: The least norm that the matrix is divided by.
+        ns_steps: The number of iterations.
+        adjust_lr_fn: How the rate follows the matrix's shape: ``"original"``, the default, or ``"match_rms_adamw"``.
+
     >>> net = fp.flatten(nn.Linear(2, 3))
     >>> rule = fp.grouped(net, [("weight", fp.muon(0.02)), ("bias", fp.adamw(0.01))])
     """

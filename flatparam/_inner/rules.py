@@ -17,7 +17,17 @@ from .smooth import root
 
 @runtime_checkable
 class Rule(Protocol):
-    """An update rule for ``unroll``. Both methods are pure: they return new tensors and change none."""
+    """An update rule for ``unroll``. Both methods are pure: they return new tensors and change none.
+
+    >>> class Signs:
+    ...     def init(self, vector):
+    ...         return ()
+    ...
+    ...     def step(self, vector, grad, state):
+    ...         return vector - grad.sign(), state
+    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), Signs()).vector
+    tensor([-2.])
+    """
 
     def init(self, vector: Tensor, /) -> Any:
         """The state before the first step: tensors in any nest of tuples, lists and dicts."""
@@ -40,6 +50,17 @@ def sgd(
 
     With ``g = grad + weight_decay * w``: ``b = momentum * b + (1 - dampening) * g``, starting from ``b = g``,
     and ``w = w - lr * b``, or ``w - lr * (g + momentum * b)`` with ``nesterov``.
+
+    Args:
+        lr: The learning rate.
+        momentum: How much of ``b`` each step keeps.
+        dampening: How much of ``g`` is left out of ``b``.
+        weight_decay: This times the vector is added to the gradient.
+        nesterov: Look one step ahead along the momentum.
+        maximize: Go up the gradient.
+
+    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), fp.sgd(1.0, momentum=0.5)).vector
+    tensor([-2.5000])
     """
     check(lr=lr, momentum=momentum, weight_decay=weight_decay)
     if nesterov and (not used(momentum) or used(dampening)):
@@ -62,6 +83,19 @@ def adam(
 
     ``m`` and ``v`` are the bias-corrected means of ``g`` and ``g**2``. An ``eps_root`` such as 1e-8 keeps the step
     smooth where ``g`` is near zero, and so keeps the meta-gradient useful.
+
+    Args:
+        lr: The learning rate.
+        betas: How much of ``m`` and of ``v`` each step keeps.
+        eps: Added to the root.
+        weight_decay: This times the vector is added to the gradient.
+        amsgrad: Use the largest ``v`` so far.
+        maximize: Go up the gradient.
+        decoupled_weight_decay: Decay as ``adamw`` does.
+        eps_root: Added under the root. torch has no such argument.
+
+    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), fp.adam(0.1)).vector
+    tensor([-0.2000])
     """
     if callable(betas):
         raise TypeError(
@@ -83,7 +117,20 @@ def adamw(
     maximize: bool = False,
     eps_root: Hyperparameter = 0,
 ) -> Rule:
-    """``torch.optim.AdamW``: ``w = (1 - lr * weight_decay) * w``, then Adam's step."""
+    """``torch.optim.AdamW``: ``w = (1 - lr * weight_decay) * w``, then Adam's step.
+
+    Args:
+        lr: The learning rate.
+        betas: How much of ``m`` and of ``v`` each step keeps.
+        eps: Added to the root.
+        weight_decay: How fast the vector shrinks.
+        amsgrad: Use the largest ``v`` so far.
+        maximize: Go up the gradient.
+        eps_root: Added under the root. torch has no such argument.
+
+    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), fp.adamw(0.1, weight_decay=1.0)).vector
+    tensor([-0.1900])
+    """
     return adam(
         lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True, eps_root=eps_root
     )
@@ -100,7 +147,21 @@ def rmsprop(
     maximize: bool = False,
     eps_root: Hyperparameter = 0,
 ) -> Rule:
-    """``torch.optim.RMSprop``: ``w = w - lr * g / (sqrt(v + eps_root) + eps)``, where ``v`` is a mean of ``g**2``."""
+    """``torch.optim.RMSprop``: ``w = w - lr * g / (sqrt(v + eps_root) + eps)``, where ``v`` is a mean of ``g**2``.
+
+    Args:
+        lr: The learning rate.
+        alpha: How much of ``v`` each step keeps.
+        eps: Added to the root.
+        weight_decay: This times the vector is added to the gradient.
+        momentum: How much of the previous step each step keeps.
+        centered: Take the squared mean of ``g`` away from ``v``.
+        maximize: Go up the gradient.
+        eps_root: Added under the root. torch has no such argument.
+
+    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), fp.rmsprop(0.1, alpha=0)).vector
+    tensor([-0.2000])
+    """
     check(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, eps_root=eps_root)
     return _RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize, eps_root)
 

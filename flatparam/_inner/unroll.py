@@ -43,7 +43,12 @@ from .stage import Carry, Problem, added, run_stage, stages_of
 @stored("Unrolled")
 @dataclass(frozen=True, eq=False)
 class Unrolled:
-    """The result of ``unroll``."""
+    """The result of ``unroll``.
+
+    >>> result = fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), fp.sgd(1.0))
+    >>> result.vector, result.losses
+    (tensor([-2.]), tensor([ 0., -1.]))
+    """
 
     vector: Tensor
     """The vector after the last step."""

@@ -25,6 +25,10 @@ class FlatModule(Shell):
     """A module whose trainable parameters are one vector, ``flat_param``. Make one with ``flatten``.
 
     It runs, moves, copies and pickles as any module does, and its ``state_dict`` is the original model's.
+
+    >>> net = fp.flatten(nn.Linear(2, 1))
+    >>> net.flat_param.shape, list(net.state_dict())
+    (torch.Size([3]), ['weight', 'bias'])
     """
 
     # None until there is a module: a subclass of compat.ReparamModule builds its layers first.
@@ -79,7 +83,15 @@ class FlatModule(Shell):
         return core.run(Request(), core.module, args, kwargs)
 
     def mask(self, *selectors: Selector) -> Tensor:
-        """A bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``."""
+        """A bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``.
+
+        Args:
+            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+
+        >>> net = fp.flatten(nn.Linear(2, 1))
+        >>> net.mask("bias", fp.select("weight")[0, 0])
+        tensor([ True, False,  True])
+        """
         core = core_of(self)
         return as_mask(resolve(selectors, self.layout, core.module), self.layout.numel, core.storage.vector.device)
 
@@ -87,6 +99,15 @@ class FlatModule(Shell):
         """From now on, keep ``flat_param.grad`` exactly zero outside the selection. ``"*"`` lifts the mask.
 
         Weight decay and momentum still move entries whose gradient is zero; ``MaskedOptimizer`` does not.
+
+        Args:
+            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+
+        >>> net = fp.flatten(nn.Linear(2, 1))
+        >>> net.mask_grad("bias")
+        >>> net(torch.ones(2)).backward()
+        >>> net.flat_param.grad
+        tensor([0., 0., 1.])
         """
         core_of(self).check_usable("mask_grad", split=False)
         frozen, storage = ~self.mask(*selectors), core_of(self).storage
@@ -102,6 +123,9 @@ class FlatModule(Shell):
         Returns one contiguous leaf per selector and tensor matched, shaped as indexing would give. Where a
         weight's leaves are whole rows, its linear, convolution and embedding layers skip the other rows' gradient.
 
+        Args:
+            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+
         >>> net = fp.flatten(nn.Linear(4, 6))
         >>> [tuple(leaf.shape) for leaf in net.split(fp.select("weight")[:2], "bias")]
         [(2, 4), (6,)]
@@ -115,12 +139,23 @@ class FlatModule(Shell):
         return [split.parameters[key] for key in split.leaf_keys]
 
     def merge(self) -> None:
-        """End a split, if there is one: ``flat_param`` is the one trainable parameter again."""
+        """End a split, if there is one: ``flat_param`` is the one trainable parameter again.
+
+        >>> net = fp.flatten(nn.Linear(2, 1))
+        >>> leaves = net.split("bias")
+        >>> net.merge()
+        >>> [name for name, _ in net.named_parameters()]
+        ['flat_param']
+        """
         core = core_of(self)
         core.in_turn(core.storage.set_split, None)
 
     def unflatten(self) -> nn.Module:
-        """Hand the module back as an ordinary one, with the current weights. This object cannot run again."""
+        """Hand the module back as an ordinary one, with the current weights. This object cannot run again.
+
+        >>> fp.flatten(nn.Linear(2, 1)).unflatten()
+        Linear(in_features=2, out_features=1, bias=True)
+        """
         core = core_of(self)
         core.check_usable("unflatten")
         core.in_turn(core.hand_back)

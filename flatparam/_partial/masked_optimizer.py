@@ -83,6 +83,10 @@ class MaskedOptimizer(ScalerAwareOptimizer):
 
         Entries that stay keep their state, those that leave stop at once, and those that join start as in a
         fresh optimizer. A group keeps what a scheduler has made of an option, unless ``groups`` changes it.
+
+        >>> net = fp.flatten(nn.Linear(2, 3))
+        >>> opt = fp.MaskedOptimizer(net, torch.optim.AdamW, ["weight"], lr=0.1)
+        >>> opt.reselect([fp.select("weight")[0], "bias"])
         """
         core_of(self._net).check_usable("MaskedOptimizer", split=False)
         parsed = self._parse(groups if isinstance(groups, list | tuple) else [groups])

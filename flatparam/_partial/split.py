@@ -74,6 +74,9 @@ def split(model: nn.Module, *selectors: Selector, dtype: torch.dtype | None = No
 def merge(model: nn.Module) -> None:
     """End a split, if there is one: write the leaves back, and restore each ``requires_grad``.
 
+    Args:
+        model: A module that ``fp.split`` may have been called on.
+
     >>> model = nn.Linear(4, 6)
     >>> (leaf,) = fp.split(model, fp.select("weight")[0, 0])
     >>> with torch.no_grad():

@@ -19,6 +19,9 @@ from .pieces import Piece
 class Layout:
     """The names and shapes behind a flat vector, in order. Immutable; get one from ``net.layout``.
 
+    Args:
+        shapes: Each tensor's shape by name, in the vector's order.
+
     >>> layout = fp.flatten(nn.Linear(2, 3)).layout
     >>> layout.numel, list(layout.shapes)
     (9, ['weight', 'bias'])
@@ -45,7 +48,12 @@ class Layout:
         return MappingProxyType(self._shapes)
 
     def unpack(self, vector: Tensor) -> dict[str, Tensor]:
-        """Differentiable views of ``vector``, by name. Leading dimensions are kept as batch dimensions."""
+        """Differentiable views of ``vector``, by name. Leading dimensions are kept as batch dimensions.
+
+        >>> layout = fp.Layout({"weight": (1, 2), "bias": (1,)})
+        >>> layout.unpack(torch.arange(3))
+        {'weight': tensor([[0, 1]]), 'bias': tensor([2])}
+        """
         if not isinstance(vector, Tensor):
             raise TypeError(f"vector must be a tensor, got {describe(vector)}. layout.pack makes one.")
         size = vector.shape
@@ -65,6 +73,10 @@ class Layout:
         """The inverse of ``unpack``: a new vector, differentiable, in the widest dtype among ``tensors``.
 
         A mapping may hold other keys too, as a ``state_dict`` does. A sequence follows the order of ``shapes``.
+
+        >>> layout = fp.Layout({"weight": (1, 2), "bias": (1,)})
+        >>> layout.pack({"bias": torch.zeros(1), "weight": torch.ones(1, 2)})
+        tensor([1., 1., 0.])
         """
         ordered = self._by_name(tensors) if isinstance(tensors, Mapping) else list(tensors)
         if len(ordered) != len(self._shapes):

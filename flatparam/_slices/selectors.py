@@ -44,6 +44,9 @@ Selector = str | Selection | Tensor
 def select(pattern: str) -> Selection:
     """The parameters that a name, a submodule's name or a glob matches, ready to be indexed as tensors are.
 
+    Args:
+        pattern: Such as ``"fc.weight"``, ``"fc"`` or ``"*.bias"``.
+
     >>> net = fp.flatten(nn.Linear(2, 3))
     >>> net.mask(fp.select("weight")[:, 0], "bias").int()
     tensor([1, 0, 1, 0, 1, 0, 1, 1, 1], dtype=torch.int32)

@@ -39,7 +39,7 @@ def accuracy(output):
     ("name", "options", "at_least"),
     [
         ("distill", "--iterations 50", 60),
-        ("distill", "--iterations 20 --net relu --init random --images-per-class 2 --steps 2 --batch 32", 10),
+        ("distill", "--iterations 50 --net relu --init random --images-per-class 2 --steps 2 --batch 32", 20),
         ("trajectory_matching", "--iterations 2 --steps 3 --experts 1", 30),
         ("subnetwork", "--iterations 100 --interval 30", 60),
         ("binary_network", "--iterations 40", 60),
@@ -195,6 +195,8 @@ def test_full_mnist_files(name, tmp_path):
             path.parent.mkdir(parents=True, exist_ok=True)
             data = struct.pack(f">{values.ndim + 1}I", 0x800 + values.ndim, *values.shape) + values.tobytes()
             path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+    (other := tmp_path / "FashionMNIST" / "raw").mkdir(parents=True)
+    (other / "train-images-idx3-ubyte").write_bytes(b"shoes")
     train, validation, test = mnist.load(tmp_path if "idx" in name else tmp_path / name)
     assert sorted([*train.labels.tolist(), *validation.labels.tolist()]) == test.labels.tolist() == list(range(16))
     assert_close(test.images[:, 0] * mnist.STD + mnist.MEAN, torch.tensor(pixels) / 255)
