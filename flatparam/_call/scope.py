@@ -154,7 +154,12 @@ def _own_checkpoint() -> Callable[..., Any] | None:
     step = current().step
     if step is None or (checkpoint := step.checkpoint) is None or traced() or not torch.is_grad_enabled():
         return None
-    return lambda function, args, kwargs: checkpoint(function, _capture(function), args, kwargs)
+
+    def run(changes: Changes, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        changes.set([(vars(step), "forks", None)])  # its later runs could not make them
+        return checkpoint(function, _capture(function), args, kwargs)
+
+    return partial(undoing, run)
 
 
 @cache

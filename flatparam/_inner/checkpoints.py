@@ -21,6 +21,7 @@ from .._torch.transforms import (
 )
 from .collapse import Gradients, Request, Run, Watcher, captured_by, collapsed, differentiable, in_this_thread, put_in
 from .replay import Conditions
+from .sketches import agree, sketch
 
 
 def checkpointed(function: Callable[..., Any], again: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -58,11 +59,17 @@ class _Block:
         if found is None or not places:
             return output if attached else self._run(function, sources)[1]
         values = [leaves[place].detach() for place in places]
+        self._evidence = [(sketch(value)[None], value.dtype) for value in values if value.layout == torch.strided]
         tree = tree_unflatten([None if place in places else leaf for place, leaf in enumerate(leaves)], nest)
         del run, output, leaves
         self._held = list(watcher.seen.values())  # a captured tensor that has gone would be taken for the run's own
         outputs = iter(collapsed(values, sources, found[0], lambda request: self._answer(request)))
         return put_in(outputs, tree, places)
+
+    def _is_as_before(self, output: Any) -> bool:
+        found = [sketch(t)[None] for t in tensors_in(output) if t.requires_grad and t.layout == torch.strided]
+        pairs = zip(found, self._evidence, strict=False)
+        return len(found) == len(self._evidence) and all(agree(new, old, dtype) for new, (old, dtype) in pairs)
 
     def _answer(self, request: Request) -> Gradients:
         if list(map(version, tensors_in(self._inputs))) != self._versions:
@@ -70,13 +77,16 @@ class _Block:
 
         def pull_back(sources: Sequence[Tensor] | None, grads: Gradients) -> Gradients:
             with self._conditions.restored(), outside_batched_gradients():
-                run = self._run(self._again, sources)[0]
+                run, output = self._run(self._again, sources)
+            same = self._is_as_before(output)
+            del output
             with in_this_thread():
-                gradients = run.pull_back(request._replace(gradients=grads))
+                gradients = run.pull_back(request._replace(gradients=grads)) if same else None
             if gradients is None:
                 raise RuntimeError(
-                    "a checkpointed block did other operations when it ran again, so the gradient would be wrong. "
-                    "Nothing that it uses may change until backward() is done."
+                    "a checkpointed block gave another result when it ran again, so the gradient would be wrong. "
+                    "Nothing that it uses (a loop variable, a list, a generator, spectral norm's buffers) may change "
+                    "until backward() is done. Pass such things as its arguments, or take the checkpoint away."
                 )
             return gradients
 

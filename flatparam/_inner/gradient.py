@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from .._call import scope
 from .._messages import describe
+from .._torch.engine import has_hooks
 from .._torch.graph import everything_above
 from .._torch.transforms import in_forward_mode, tensors_in, traced, tree_map, tree_map_only
 from .checkpoints import checkpointed
@@ -62,21 +63,22 @@ def loss_and_gradient(
                 step.point_node = None if step.journal is None else get_gradient_edge(point).node
             with _as_a_constant(point):
                 loss, aux = checked_loss(point)
-            parts = _touched_parts(loss, point, step and step.forks)
+            parts = [] if step is None else _touched_parts(loss, point, step)
             grads = torch.autograd.grad(loss, parts or point, None, keeps_graph, differentiable, allow_unused=True)
             found = [grad for grad in grads if grad is not None]
             grad = sum(found[1:], found[0]) if found else torch.zeros_like(point) if parts else None
         aux = aux if keeps_graph else tree_map_only(Tensor, Tensor.detach, aux)
     if step is not None:
-        step.open, step.point, step.forks = False, None, None
+        step.open, step.point = False, None
     if grad is None:
         raise ValueError(_IGNORED)
     return loss.detach(), grad if differentiable else grad.detach(), aux
 
 
-def _touched_parts(loss: Tensor, point: Tensor, forks: Any) -> list[Tensor]:
+def _touched_parts(loss: Tensor, point: Tensor, step: scope.InnerStep) -> list[Tensor]:
     """The views of ``point`` that give the masked entries their gradient, unless ``loss`` has other uses of it."""
-    if not forks:
+    forks, step.forks = step.forks, None
+    if not forks or has_hooks(point) or point.retains_grad:
         return []
     own, known = get_gradient_edge(point).node, {view.grad_fn for fork in forks for view in fork}
     nodes = everything_above(loss.grad_fn, [own])

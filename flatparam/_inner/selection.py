@@ -27,7 +27,7 @@ def tensors_touched(mask: Tensor) -> Callable[[Layout], Collection[str]]:
 
 def compact_index(mask: Tensor, rules: Any, state: Any) -> Tensor | None:
     """The selected entries, unless a rule looks at the others or ``state`` has values for them."""
-    if not all(map(_is_entrywise, [rules] if is_rule(rules) else rules)):
+    if not all(map(is_entrywise, [rules] if is_rule(rules) else rules)):
         return None
     index = mask.nonzero()[:, 0]
     if not isinstance(state, Mapping):
@@ -37,9 +37,9 @@ def compact_index(mask: Tensor, rules: Any, state: Any) -> Tensor | None:
     return None if any(map(is_per_entry, state.values())) else index
 
 
-def _is_entrywise(rule: Any) -> bool:
+def is_entrywise(rule: Any) -> bool:
     if isinstance(rule, Clipped):
-        return _is_entrywise(rule.rule)
+        return is_entrywise(rule.rule)
     return isinstance(rule, Scheduled) and not isinstance(rule, Muon)
 
 

@@ -11,7 +11,7 @@ from .._torch.transforms import tensors_in
 from .chunked import donating, forked
 from .gradient import LossFunction, loss_and_gradient
 from .rules import Rule
-from .selection import Selected
+from .selection import Selected, is_entrywise
 from .shard import Shard
 from .sharded_rules import sharded
 
@@ -74,11 +74,13 @@ def run_stage(stage: Stage, carry: Carry, marker: InnerStep, spare: bool = False
         return Outcome(None, None, grad, loss, aux)
     mean = grad if total is None else (total + grad) / stage.count
     mean = mean if mask is None else torch.where(mask, mean, 0)
+    # Weight decay must not build up momentum for entries that do not train.
+    seen = torch.where(mask, vector, 0) if mask is not None and is_entrywise(stage.rule) else vector
     if spare:
         with donating(tensors_in(state)):
-            moved, state = rule.step(vector, mean, state)
+            moved, state = rule.step(seen, mean, state)
     else:
-        moved, state = rule.step(vector, mean, state)
+        moved, state = rule.step(seen, mean, state)
     if moved.shape != vector.shape or moved.dtype != vector.dtype:
         raise ValueError(
             f"rule turned the vector, {describe(vector)}, into {describe(moved)}. Give each tensor "

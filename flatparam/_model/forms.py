@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._slices.layout import Layout, start_of
+from .._torch.transforms import transformed
 
 # There, half-precision kernels can crash on a tensor at an odd address: pytorch/pytorch#194497.
 _STRICT_DEVICES = {"cuda"}
@@ -27,6 +28,8 @@ class Form(NamedTuple):
         return cls(tensor.dtype, tensor.stride() == permuted.stride() != usual.stride())
 
     def copy_of(self, tensor: Tensor) -> Tensor:
+        if self.channels_last and transformed():  # vmap knows no other format
+            return tensor.to(self.dtype).movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
         order = _channels_last(tensor) if self.channels_last else torch.contiguous_format
         return tensor.to(self.dtype, memory_format=order, copy=True)
 

@@ -76,12 +76,16 @@ class Everywhere:
 
 
 @pytest.mark.parametrize("mode", ["full", "recompute", "first_order"])
-@pytest.mark.parametrize("use", ["one call", "two calls", "proximal", "penalty"])
+@pytest.mark.parametrize("use", ["one call", "two calls", "proximal", "penalty", "hook", "checkpoint"])
 def test_a_mask_that_skips_the_body(use, mode):
     net, x, rates = fp.flatten(mlp(3, 4, 4, 2)), randn(3, 5, 3), randn(46).requires_grad_()
     mask, start = net.mask("4.bias", fp.select("4.weight")[0]), elsewhere(net)
 
     def loss(w, x):
+        if use == "hook":
+            w.register_hook(lambda grad: grad.sin())
+        if use == "checkpoint":
+            return checkpoint(lambda x: fp.call(net, w, x).sin().sum(), x, use_reentrant=False)
         value = fp.call(net, w, x).sin().sum()
         if use == "penalty":
             return value + gradient(value, w, create_graph=True).square().sum()
@@ -123,6 +127,32 @@ def test_a_masked_state_goes_on_under_any_mask(masks, rule):
 
     expected = run(*[Everywhere(rule)] * 3)
     assert_close([run(rule, rule, rule), run(Everywhere(rule), rule, rule)], [expected] * 2)
+
+
+def test_a_whole_state_and_a_compact_one_agree_under_weight_decay():
+    w, mask, rule = randn(4), torch.tensor([True, False, True, False]), fp.sgd(0.1, momentum=0.9, weight_decay=0.5)
+
+    def run(w):
+        first = fp.unroll(lambda w, _: w.sin().sum(), w, range(2), rule, mask=mask)
+        return fp.unroll(lambda w, _: w.sin().sum(), first.vector, range(2), rule, mask=~mask, state=first.state).vector
+
+    assert_close(torch.vmap(run)(w[None])[0], run(w))
+
+
+def test_a_channels_last_model_takes_a_batch_of_vectors():
+    net, x = fp.flatten(nn.Conv2d(2, 3, 2).double().to(memory_format=torch.channels_last)), randn(2, 2, 3, 3)
+    vectors = randn(2, net.layout.numel)
+    assert_close(torch.vmap(lambda w: fp.call(net, w, x))(vectors), torch.stack([fp.call(net, w, x) for w in vectors]))
+
+
+def test_a_checkpoint_whose_result_changes_raises():
+    def loss(w, _):
+        for scale in (1.0, 2.0):
+            w = checkpoint(lambda w: (scale * w).sin(), w, use_reentrant=False)  # noqa: B023
+        return w.sum()
+
+    with pytest.raises(RuntimeError, match="checkpointed block gave another result"):
+        fp.unroll(loss, randn(3), [None], fp.sgd())
 
 
 class Blocks(nn.Module):
