@@ -15,6 +15,7 @@ SUITES = [
     "partial",
     "fine_tuning",
     "maml",
+    "meta_gradients",
     "recompute",
     "long_runs",
     "backward",

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch.kernels import fused_weight_norm, math_attention, plain_mask
 from .._torch.modes import Mode, autocast_dtype
-from .._torch.transforms import are_constant, beyond_reverse_mode, tensors_in
+from .._torch.transforms import are_constant, in_forward_mode, tensors_in
 from . import convolutions, norms, recurrent
 from .likeness import like_original
 from .weight_norm import weight_norm
@@ -37,8 +37,8 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean", **others: Any) -> Tensor:
-    """Forward mode fails on the backward pass of torch's, if the target has no tangent. ``vmap`` runs it in Python."""
-    if not beyond_reverse_mode() or input.shape != target.shape or any(value is not None for value in others.values()):
+    """Forward mode fails on the backward pass of torch's, if the target has no tangent."""
+    if not in_forward_mode() or input.shape != target.shape or any(value is not None for value in others.values()):
         return F.mse_loss(input, target, reduction=reduction, **others)
     squares = (input - target).square()
     return squares.mean() if reduction == "mean" else squares.sum() if reduction == "sum" else squares
