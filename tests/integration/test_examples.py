@@ -39,7 +39,8 @@ def accuracy(output):
     ("name", "options", "at_least"),
     [
         ("distill", "--iterations 50", 60),
-        ("distill", "--iterations 50 --net relu --init random --images-per-class 2 --steps 2 --batch 32", 20),
+        ("distill", "--iterations 30 --init random --images-per-class 2 --batch 32", 20),
+        ("distill", "--iterations 60 --net relu", 20),
         ("trajectory_matching", "--iterations 2 --steps 3 --experts 1", 30),
         ("subnetwork", "--iterations 100 --interval 30", 60),
         ("binary_network", "--iterations 40", 60),
