@@ -31,7 +31,7 @@ def check_precision(rules: Any, vector: Tensor, step: InnerStep) -> None:
             "mostly rounding noise. Give the rule an eps_root such as 1e-6, or use torch.no_grad() if no "
             "meta-gradient is needed.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -269,6 +269,6 @@ def _drops_state(previous: Rule, current: Rule, state: Any, index: int) -> bool:
         warnings.warn(
             f"the rule for step {index} is of another kind than the one before, so it starts with a new state. To "
             "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return True
