@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -95,6 +95,16 @@ class Scheduled:
 
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__match_args__}  # type: ignore[attr-defined]
+
+    def with_tensors(self, convert: Callable[[str, Tensor], Tensor]) -> Self:
+        """This rule with ``convert(name, tensor)`` for each tensor that is a field, or that a schedule gives."""
+
+        def converted(name: str, value: Any) -> Any:
+            if callable(value):
+                return lambda step: converted(name, value(step))
+            return convert(name, value) if isinstance(value, Tensor) else value
+
+        return type(self)(**{name: converted(name, value) for name, value in self.fields().items()})
 
     def _has_schedule(self) -> bool:
         return any(callable(value) for value in self.fields().values())

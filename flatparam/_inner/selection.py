@@ -68,12 +68,10 @@ class Selected:
     def _narrowed(self, rule: Any, vector: Tensor) -> Rule:
         if isinstance(rule, Clipped):
             return Clipped(self._narrowed(rule.rule, vector), rule.max_norm)
-        return type(rule)(**{name: self._entries(name, value, vector.shape) for name, value in rule.fields().items()})
+        return rule.with_tensors(lambda name, value: self._entries(name, value, vector.shape))
 
-    def _entries(self, name: str, value: Any, shape: torch.Size) -> Any:
-        if callable(value):
-            return lambda step: self._entries(name, value(step), shape)
-        if not isinstance(value, Tensor) or value.shape in ((), (1,)):
+    def _entries(self, name: str, value: Tensor, shape: torch.Size) -> Tensor:
+        if value.shape in ((), (1,)):
             return value
         if value.shape != shape:
             raise ValueError(

@@ -22,14 +22,12 @@ def sharded(rule: Any, shard: Shard) -> Rule:
         return _Groups(replace(rule, parts=parts), shard)  # type: ignore[arg-type]
     if not isinstance(rule, Scheduled):
         return _Whole(rule, shard)
-    fields = {name: _cut(name, value, shard) for name, value in rule.fields().items()}
-    return type(rule)(**fields | ({"shard": shard} if isinstance(rule, Muon) else {}))
+    rule = rule.with_tensors(lambda name, value: _cut(name, value, shard))
+    return replace(rule, shard=shard) if isinstance(rule, Muon) else rule
 
 
-def _cut(name: str, value: Any, shard: Shard) -> Any:
-    if callable(value):
-        return lambda step: _cut(name, value(step), shard)
-    if not isinstance(value, Tensor) or value.dim() < len(shard.shape) or len(value) == 1:
+def _cut(name: str, value: Tensor, shard: Shard) -> Tensor:
+    if value.dim() < len(shard.shape) or len(value) == 1:
         return value
     if value.dim() > len(shard.shape) or len(value) != shard.shape[0]:
         raise ValueError(f"{name} must broadcast to the whole shape, {tuple(shard.shape)}, got {describe(value)}.")
