@@ -5,22 +5,24 @@ from ._backward.direct import direct_feedback
 from ._backward.straight_through import straight_through
 from ._backward.weights import custom_backward, feedback_alignment, substitute
 from ._call.scope import higher_order
-from ._inner.composed import clip, grouped
-from ._inner.implicit import implicit
-from ._inner.muon import muon
-from ._inner.rules import Rule, adam, adamw, rmsprop, sgd
-from ._inner.unroll import Unrolled, unroll
 from ._model.call import call
 from ._model.flat_module import FlatModule, flatten
 from ._partial.delta import delta, load_delta
 from ._partial.masked_optimizer import MaskedOptimizer
 from ._partial.split import merge, split
+from ._rules.composed import clip, grouped
+from ._rules.muon import muon
+from ._rules.optimizers import Rule, adam, adamw, rmsprop, sgd
 from ._slices.layout import Layout
 from ._slices.selectors import select
 from ._stored import format_1 as _format_1
+from ._stored import moved as _moved
 from ._stored.names import _restore  # noqa: F401  (pickles look for it here)
+from ._unroll.implicit import implicit
+from ._unroll.loop import Unrolled, unroll
 
-_format_1.stand_in_for_old_modules()
+_format_1.register_old_modules()
+_moved.register_moved_modules(globals())
 
 __all__ = [
     "FlatModule",

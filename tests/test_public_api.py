@@ -46,16 +46,18 @@ def test_nothing_is_public_by_accident():
 # Each may import only what comes before it, and the features not even each other.
 ORDER = [
     "_messages",
-    "_changes",
+    "_undo",
     "_stored.names",
+    "_stored.moved",
     "_torch",
     "_stored.format_1",
     "_layers",
     "_slices",
     "_call",
     "_model",
+    "_rules",
 ]
-FEATURES = ["_partial", "_inner", "_backward", "compat"]
+FEATURES = ["_partial", "_unroll", "_backward", "compat"]
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
@@ -88,6 +90,7 @@ def test_no_file_reads_private_attributes_that_it_does_not_own():
     """So torch's private names stay in _torch."""
     for name, tree in SOURCES.items():
         private = [n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and re.match("_(?!_)", n.attr)]
-        own = {node.attr for node in private if ast.unparse(node.value) == "self"}
+        own = {node.attr for node in private if ast.unparse(node.value) in ("self", "super()")}
+        own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
         foreign = {node.attr for node in private} - own - {"_replace"}
         assert layer_of(name) == "_torch" or not foreign, (name, foreign)

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from .._call.call import Call
 from .._call.scope import InnerStep
-from .._changes import Entry
 from .._messages import describe, did_you_mean
 from .._model.flat_module import FlatModule, core_of
 from .._stored.names import stored
 from .._torch.modules import join, with_forward_hook
 from .._torch.transforms import untransformed
+from .._undo import Entry
 from .handle import Handle, check_net
 from .second_order import guarded, rule_applies
 

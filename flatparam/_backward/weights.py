@@ -6,9 +6,9 @@ from torch import Tensor
 from .._call.call import Overlay
 from .._messages import describe
 from .._model.flat_module import FlatModule
+from .call_hooks import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_like
 from .handle import Handle, check_net
-from .overlays import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_like
-from .rule_route import BackwardRule
+from .rule_handler import BackwardRule
 from .targets import Targets
 
 

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._changes import Changes, Entry, undoing
 from .._layers.intercept import Intercept, Route
 from .._layers.norms import refuse_synchronised
 from .._torch import modes
-from .._torch.caches import recurrent_weights
+from .._torch.computed_weights import recurrent_weights
 from .._torch.engine import next_node_number, running_node_number
 from .._torch.transforms import beyond_reverse_mode, transformed, version
+from .._undo import Changes, Entry, undoing
 from . import scope
 from .buffers import note_adapted, starting_values, warn_of_adapted, working_copies, write_back
+from .lock import Turn
 from .slots import Slots
-from .turn import Turn
 
 # For the latest calls with a supplied vector: the model's key, and the numbers of the graph nodes that they made.
 _made_nodes: deque[tuple[object, range]] = deque(maxlen=4096)

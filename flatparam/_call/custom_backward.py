@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._changes import Changes, undoing
 from .._layers.refusal import refuse_backward
 from .._torch.deferred import is_declared_once_differentiable
 from .._torch.engine import accumulating, is_once_differentiable, next_node_number
 from .._torch.transforms import is_batched_gradient, tensors_in, traced
+from .._undo import Changes, undoing
 
 _NO_GRAPH = (
     "{}.backward gives gradients that have no graph, so the second derivative would lack their terms. Write it in "

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._changes import Changes, during, undoing
 from .._layers.unfused import Unfused
 from .._torch import deferred, modes
 from .._torch.transforms import traced
+from .._undo import Changes, during, undoing
 from .custom_backward import checked_backward, refuse_once_differentiable
 
 

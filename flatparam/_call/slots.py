@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from .._changes import Attributes
-from .._torch import caches
+from .._torch.computed_weights import computed_weights
 from .._torch.modules import buffer_slots, join, parameter_slots
+from .._undo import Attributes
 
 
 class Slots:
@@ -30,7 +30,7 @@ class Slots:
             for key in buffer_slots(layer):
                 self.places[join(path, key)] = buffer_slots(layer), key
                 self.buffers.append((join(path, key), layer))
-            for key in caches.computed_weights(layer):
+            for key in computed_weights(layer):
                 self.places[join(path, key)] = Attributes(layer), key
                 self.computed.append(join(path, key))
             if isinstance(layer, nn.RNNBase):

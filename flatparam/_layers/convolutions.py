@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .._torch.transforms import batch_levels, compiling, in_forward_mode, is_batched_gradient, with_cached_signature
-from .likeness import like_original, suits_kernels
-from .tasks import folded, unfolded
+from .match_original import like_original, suits_kernels
+from .vmap_rules import folded, unfolded
 
 aten = torch.ops.aten
 

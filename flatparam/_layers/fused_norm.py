@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._torch.transforms import in_forward_mode, is_batched, is_batched_gradient, with_cached_signature
-from .tasks import folded, unfolded
+from .vmap_rules import folded, unfolded
 
 MaybeTensor = Tensor | None
 aten = torch.ops.aten

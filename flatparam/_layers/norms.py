@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._torch.transforms import beyond_reverse_mode, traced, transformed
 from .fused_norm import Batch, Layer, normalised
-from .likeness import suits_kernels
+from .match_original import suits_kernels
 
 MaybeTensor = Tensor | None
 

@@ -16,7 +16,7 @@ from .._torch.kernels import fused_weight_norm, math_attention, plain_mask
 from .._torch.modes import Mode, autocast_dtype
 from .._torch.transforms import are_constant, in_forward_mode, tensors_in
 from . import convolutions, norms, recurrent
-from .likeness import like_original
+from .match_original import like_original
 from .weight_norm import weight_norm
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
-from .._torch.caches import pre_hooks
+from .._torch.computed_weights import pre_hooks
 from .._torch.kernels import WeightNormParametrization, fused_weight_norm
 from .._torch.transforms import beyond_reverse_mode
 

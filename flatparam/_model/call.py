@@ -8,12 +8,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._call import scope
 from .._call.buffers import check_buffers
-from .._changes import Changes, undoing
 from .._messages import describe, did_you_mean
 from .._torch.modules import buffer_slots, place_of
-from .body import body_of
-from .core import Core, Request
-from .flat_module import FlatModule, core_of
+from .._undo import Changes, undoing
+from .flat_module import FlatModule, core_of, runnable_of
+from .state import Core, Request
 
 
 def call(
@@ -58,7 +57,7 @@ def _ask(changes: Changes, model: nn.Module, net: FlatModule, request: Request, 
     core.turn.take(changes)
     if request.buffers is not None:
         check_buffers(core.module, request.buffers)
-    owner = core.module if body_of(net) is None else net
+    owner = runnable_of(net)
     if request.method is not None:
         _check_method(owner, request.method)
     changes.set([(core.requests, "pending", request), (core.requests, "claimed", None)])

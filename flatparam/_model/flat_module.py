@@ -6,18 +6,18 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from .._changes import Changes, undoing
 from .._slices.layout import Layout
 from .._slices.pieces import check_disjoint
 from .._slices.selectors import Selector, as_mask, resolve
 from .._stored import format_1
 from .._stored.names import stored
+from .._torch.module_wrapper import Shell
 from .._torch.modules import child_slots, is_whole, parameter_slots
-from .._torch.shell import Shell
-from .core import Core, Request
+from .._undo import Changes, undoing
 from .flattenable import check_module, check_parameters
 from .grad_mask import GradMask
 from .split import Split
+from .state import Core, Request
 
 
 @stored("FlatModule")
@@ -168,6 +168,10 @@ class FlatModule(Shell):
         split = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
         return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{split}"
 
+    def _runnable(self) -> nn.Module:
+        """The module whose ``forward`` and other methods ``fp.call`` runs."""
+        return core_of(self).module
+
     def _walking(self) -> None:
         if self._flat_core is not None:
             core_of(self).sync()
@@ -226,6 +230,10 @@ def core_of(net: FlatModule) -> Core:
             "own parameters."
         )
     return net._flat_core.opened()
+
+
+def runnable_of(net: FlatModule) -> nn.Module:
+    return net._runnable()
 
 
 def flatten(module: nn.Module) -> FlatModule:

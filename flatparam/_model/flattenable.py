@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from .._messages import describe
-from .._torch.caches import computed_weights
+from .._torch.computed_weights import computed_weights
 from .._torch.engine import has_hooks
+from .._torch.module_wrapper import Shell
 from .._torch.modules import INTERNALS, join, parameter_slots
 from .._torch.overrides import is_hiding
-from .._torch.shell import Shell
 from .._torch.transforms import tensors_in
 from .weight import Weight
 

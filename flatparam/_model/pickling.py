@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from .._slices.pieces import Piece
-from .forms import Form, Forms
 from .grad_mask import GradMask
+from .specs import Form, Forms
 from .split import Split
 from .storage import Storage
 

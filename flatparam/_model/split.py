@@ -13,7 +13,7 @@ from .._slices.gradients import Attach, SliceRoute
 from .._slices.layout import Layout, start_of
 from .._slices.leaves import Leaves, newest
 from .._slices.pieces import Piece
-from .forms import Forms
+from .specs import Forms
 
 
 class Split:

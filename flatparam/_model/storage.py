@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from .._call.leftovers import take_back
-from .._changes import Changes, completing
+from .._call.caches import take_back
 from .._messages import describe
-from .._slices import stepping
+from .._slices import optimizer_hooks
 from .._slices.layout import Layout, start_of, whole
 from .._slices.leaves import Leaves
-from .._slices.sliced import Slices
+from .._slices.split_parameter import Slices
 from .._torch.memory import anchor, carve, has_views
 from .._torch.modules import with_values
 from .._torch.overrides import hidden_in
 from .._torch.transforms import untransformed, version
-from .forms import Forms
+from .._undo import Changes, completing
 from .grad_mask import GradMask
+from .specs import Forms
 from .split import Split
 from .weight import adopt, attributes, owner_of, release
 
@@ -75,7 +75,7 @@ class Storage:
         self._handed_out, self._version, self._address = None, version(vector), vector.data_ptr()
 
     def _follow_optimizers(self) -> None:
-        stepping.follow(
+        optimizer_hooks.follow(
             self, [self.vector, *self.weights.values(), *(self.split.parameters.values() if self.split else ())]
         )
 

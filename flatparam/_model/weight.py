@@ -26,7 +26,7 @@ from .._torch.memory import can_hold
 from .._torch.modes import no_subclasses, no_torch_function
 from .._torch.overrides import Hidden
 from .._torch.transforms import compiling, for_real
-from .forms import Forms
+from .specs import Forms
 
 _LINK = "_flatparam_link"
 

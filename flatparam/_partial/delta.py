@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._layers.regions import ALL, Block, Region, is_all, listed, region_of
 from .._messages import describe, did_you_mean
 from .._model.flat_module import FlatModule, core_of
-from .._slices.sliced import Sliced, slices_of
+from .._slices.split_parameter import Sliced, slices_of
 from .._torch.modules import join, parameter_slots
 from .split import records_in, weights_of
 

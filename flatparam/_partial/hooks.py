@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._slices import stepping
-from .._slices.sliced import Sliced, Slices, disown
+from .._slices import optimizer_hooks
+from .._slices.split_parameter import Sliced, Slices, disown
 from .._stored.names import stored
 from .._torch.modules import drop_hooks, hooks_of, parameter_slots
 
@@ -33,7 +33,7 @@ def remove(slices: Slices) -> None:
     for key, leaf in zip(slices.keys, slices.leaves, strict=True):
         parameter_slots(layer).pop(key, None)
         leaf.requires_grad_(False).grad = None
-        stepping.follow(_retired.setdefault(leaf, _Retired(slices.name)), [leaf])
+        optimizer_hooks.follow(_retired.setdefault(leaf, _Retired(slices.name)), [leaf])
     _drop_hooks(slices)
 
 

@@ -16,7 +16,7 @@ from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .._torch.optimizers import ScalerAwareOptimizer, allowing_new_tensors, inner_step, load_exactly, with_groups
-from . import storage
+from . import stored_selection
 from .cohorts import Cohort, carry
 
 Group = Selector | Sequence[Selector] | Mapping[str, Any]
@@ -203,13 +203,13 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         """The usual ``state`` and ``param_groups``, and the ``selection`` that they belong to."""
         self._before_saving()
         self._share_with_inner()
-        selection = storage.store(list(self._pieces.values()), self._net.layout) | {"declared": self._declared}
+        selection = stored_selection.store(list(self._pieces.values()), self._net.layout) | {"declared": self._declared}
         return self._after_saving(self._inner.state_dict() | {"selection": selection})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the state and the selection that it was saved with, whatever is selected now."""
         state_dict = self._before_loading(state_dict)
-        pieces = storage.restore(state_dict, self._net.layout)
+        pieces = stored_selection.restore(state_dict, self._net.layout)
         saved = state_dict["param_groups"]
         inner, located = self._build([[pieces[i] for i in group["params"]] for group in saved], [{}] * len(saved))
         load_exactly(inner, state_dict["state"], saved)

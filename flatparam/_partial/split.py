@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from .._call.ddp_check import check_synchronised, watch_ddp
-from .._changes import completing
 from .._messages import describe
 from .._model.flat_module import FlatModule
 from .._slices.layout import Layout, layout_of, start_of
 from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
-from .._slices.sliced import Sliced, Slices, slices_of
+from .._slices.split_parameter import Sliced, Slices, slices_of
 from .._stored.names import stored
 from .._torch.engine import has_hooks
 from .._torch.modules import drop_hooks, place_of
 from .._torch.overrides import is_hiding
+from .._undo import completing
 from . import hooks
 
 _RECORD = "_flatparam_split"

@@ -4,9 +4,8 @@ Each module that has gone since is stood in for here. Its classes load as plain 
 ordinary parameters, and ``upgrade`` turns the records into the state that a model is pickled with today.
 """
 
-import sys
 from collections import namedtuple
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .._torch.modules import drop_hooks
-from .names import KINDS, stored
+from .moved import add_to_old_module
+from .names import stored
 
 _Piece = namedtuple("_Piece", "name shape where")
 _Form = namedtuple("_Form", "dtype channels_last")
@@ -37,15 +37,11 @@ def _weight(name: str, vector: Tensor, start: int, shape: torch.Size, dtype: tor
 
 
 _HOOKS = "_show", "_conceal", "_finish_saving", "_show_for_loading", "_refuse_wider_dtype"
-# By module and name: what to load in its place. A string is the permanent name of a class that lives on.
+# By module and name: what to load in its place.
 _GONE: dict[str, dict[str, Any]] = {
-    "_core": {},
-    "_core.flat_module": {"FlatModule": "FlatModule"},
     "_core.gate": {"Gate": SimpleNamespace},
     "_core.grad_mask": {"GradMask": lambda frozen: frozen},
-    "_core.layout": {"Layout": "Layout"},
     "_core.pieces": {"Piece": _Piece},
-    "_core.selectors": {"Selection": "Selection"},
     "_core.slots": {"Slots": SimpleNamespace, "Form": _Form},
     "_core.split": {"Split": SimpleNamespace},
     "_torch.hiding": {"HidingSlots": dict, "_parameters_with_resting": _parameters}
@@ -56,10 +52,9 @@ _GONE: dict[str, dict[str, Any]] = {
 }
 
 
-def stand_in_for_old_modules() -> None:
+def register_old_modules() -> None:
     for path, names in _GONE.items():
-        module = sys.modules[f"flatparam.{path}"] = ModuleType(f"flatparam.{path}")
-        vars(module).update({name: KINDS[new] if isinstance(new, str) else new for name, new in names.items()})
+        add_to_old_module(path, names)
 
 
 def upgrade(net: nn.Module) -> dict[str, Any]:

@@ -32,8 +32,10 @@ def stored(kind: str) -> Callable[[T], T]:
         return target
 
     def _reduce(self: object, protocol: int) -> Any:
-        if type(self) is KINDS[kind]:
-            return *reduced(kind), self.__getstate__()
-        return object.__reduce_ex__(self, protocol)  # a user's subclass, under its own name
+        if type(self) is not KINDS[kind]:
+            return object.__reduce_ex__(self, protocol)  # a user's subclass, under its own name
+        if isinstance(self, tuple):  # a named tuple gets its fields when it is made
+            return reduced(kind, *self)
+        return *reduced(kind), self.__getstate__()
 
     return register

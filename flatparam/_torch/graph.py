@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._changes import Changes
+from .._undo import Changes
 
 Edge = tuple[Any, int]  # a node, and which of its outputs
 

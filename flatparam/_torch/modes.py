@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .._changes import Changes
+from .._undo import Changes
 
 # A mode is off while it handles a function, and this one function hides every projection and the attention
 # itself. The same code, told that no mode is active, runs with the mode back on. It comes from the module's

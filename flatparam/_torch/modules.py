@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from .._changes import Attributes, Entry
+from .._undo import Attributes, Entry
 from .memory import can_hold
 
 NormWithStatistics = _NormBase

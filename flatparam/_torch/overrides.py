@@ -13,9 +13,9 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from .._changes import Changes, undoing
 from .._stored.names import stored
-from .caches import refresh_recurrent_weights
+from .._undo import Changes, undoing
+from .computed_weights import refresh_recurrent_weights
 
 
 class Hidden(nn.Parameter):

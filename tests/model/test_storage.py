@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
-from flatparam._model import forms
+from flatparam._model import specs
 from tests.helpers import (
     assert_identical,
     assert_same_state,
@@ -126,7 +126,7 @@ def test_a_column_split_on_the_meta_device():
 
 
 def test_half_precision_weights_are_aligned_where_kernels_need_it(monkeypatch):
-    monkeypatch.setattr(forms, "_STRICT_DEVICES", {"cpu"})
+    monkeypatch.setattr(specs, "_STRICT_DEVICES", {"cpu"})
     net, twin = pair(mlp(dtype=torch.bfloat16))
     addresses, x = [], randn(4, 3).bfloat16()
     net.module.register_forward_hook(lambda module, *_: addresses.extend(p.data_ptr() for p in module.parameters()))

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 import flatparam as fp
-from flatparam._inner import shard
+from flatparam._unroll.distributed import shard
 from tests.helpers import elsewhere, mlp, probe, randn
 
 

@@ -27,7 +27,9 @@ def test_every_kind_is_in_a_stored_file():
     for path in FILE.parent.glob("*.pt"):
         with zipfile.ZipFile(path) as archive:
             (pickled,) = [archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")]
-        strings |= {argument for _, argument, _ in genops(pickled) if isinstance(argument, str)}
+        for opcode, argument, _ in genops(pickled):
+            if isinstance(argument, str):
+                strings.add(argument.split()[-1] if opcode.name == "GLOBAL" else argument)
     assert set(KINDS) - strings == set()
 
 

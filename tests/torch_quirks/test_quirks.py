@@ -78,7 +78,7 @@ def test_recurrent_py_vmap_has_no_rule():
         torch.vmap(nn.LSTM(2, 2))(torch.randn(3, 4, 1, 2))
 
 
-def test_caches_py_layers_keep_a_calls_weights():
+def test_computed_weights_py_layers_keep_a_calls_weights():
     layer, weight = nn.RNN(2, 2), torch.randn(2, 2)
     func.functional_call(layer, {"weight_ih_l0": weight}, torch.randn(1, 2))
     reference = weakref.ref(weight)

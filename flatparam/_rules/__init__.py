@@ -1,0 +1,1 @@
+"""Pure, differentiable update rules, and the rules that wrap them."""

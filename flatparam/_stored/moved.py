@@ -1,0 +1,51 @@
+"""Modules that have moved since a release, and that pickles may name.
+
+A pickle names a function or a class by its module, as it does ``fp.adam`` in ``partial(fp.adam, 0.1)``. Each old
+module lives on here, with just the names that could end up in a user's pickle.
+"""
+
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+
+from .names import KINDS
+
+# By old module: the public names that it defined.
+_PUBLIC_NAMES = {
+    "_core": [],
+    "_core.call": ["call"],
+    "_core.flat_module": ["FlatModule", "flatten"],
+    "_core.layout": ["Layout"],
+    "_core.scope": ["higher_order"],
+    "_core.selectors": ["select"],
+    "_inner": [],
+    "_inner.composed": ["clip", "grouped"],
+    "_inner.implicit": ["implicit"],
+    "_inner.muon": ["muon"],
+    "_inner.rules": ["Rule", "adam", "adamw", "rmsprop", "sgd"],
+    "_inner.unroll": ["Unrolled", "unroll"],
+}
+# By old module and private class: the permanent name that ``stored`` gives the class.
+_PRIVATE_CLASSES = {
+    "_backward.overlays": {
+        "BackwardWeights": "backward weights",
+        "CustomBackward": "custom backward",
+        "ForwardWeights": "forward weights",
+    },
+    "_core.selectors": {"Selection": "Selection"},
+    "_inner.rules": {"_SGD": "sgd", "_Adam": "adam", "_RMSprop": "rmsprop"},
+    "_inner.unroll": {"Progress": "Progress"},
+}
+
+
+def register_moved_modules(public: Mapping[str, object]) -> None:
+    """Make the old modules importable. ``public`` has the package's public objects by name."""
+    for path, names in _PUBLIC_NAMES.items():
+        add_to_old_module(path, {name: public[name] for name in names})
+    for path, kinds in _PRIVATE_CLASSES.items():
+        add_to_old_module(path, {name: KINDS[kind] for name, kind in kinds.items()})
+
+
+def add_to_old_module(path: str, members: Mapping[str, object]) -> None:
+    name = f"flatparam.{path}"
+    vars(sys.modules.setdefault(name, ModuleType(name))).update(members)

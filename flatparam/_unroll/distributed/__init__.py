@@ -1,0 +1,1 @@
+"""One inner loop on several ranks."""

@@ -1,0 +1,1 @@
+"""Recomputing the steps of a loop in its backward pass."""
