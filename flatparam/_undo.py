@@ -11,21 +11,21 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 # A dict or something indexed like one, a key that it has, and a value.
-Entry = tuple[Any, str, Any]
+Assignment = tuple[Any, str, Any]
 
 
-class Changes:
+class UndoStack:
     def __init__(self) -> None:
         self._ways_back: list[Callable[[], Any]] = []
 
-    def defer(self, way_back: Callable[[], Any]) -> None:
+    def callback(self, way_back: Callable[[], Any]) -> None:
         self._ways_back.append(way_back)
 
-    def set(self, entries: Sequence[Entry]) -> None:
-        self.defer(partial(assign, [(place, key, place[key]) for place, key, _ in entries]))
+    def set(self, entries: Sequence[Assignment]) -> None:
+        self.callback(partial(assign, [(place, key, place[key]) for place, key, _ in entries]))
         assign(entries)
 
-    def undo(self) -> None:
+    def unwind(self) -> None:
         while self._ways_back:
             self._ways_back[-1]()
             self._ways_back.pop()
@@ -44,35 +44,35 @@ class Attributes:
         setattr(self._owner, key, value)
 
 
-def assign(entries: Sequence[Entry]) -> None:
+def assign(entries: Sequence[Assignment]) -> None:
     for place, key, value in entries:
         place[key] = value
 
 
-def undoing(function: Callable[..., T], *args: Any) -> T:
-    """``function(changes, *args)``, after which the ``changes`` that it made are undone."""
-    changes = Changes()
+def run_with_undo(function: Callable[..., T], *args: Any) -> T:
+    """``function(changes, *args)``, after which the ``undo`` that it made are undone."""
+    undo = UndoStack()
     try:
-        result = function(changes, *args)
-        changes.undo()
+        result = function(undo, *args)
+        undo.unwind()
     except BaseException:
-        completing(changes.undo)
+        run_to_completion(undo.unwind)
         raise
     return result
 
 
 @contextmanager
-def during(function: Callable[..., Any], *args: Any) -> Iterator[None]:
-    """``undoing`` as a context, for the user's blocks. An interrupt as the block ends can put the undoing off."""
-    changes = Changes()
+def undo_context(function: Callable[..., Any], *args: Any) -> Iterator[None]:
+    """``run_with_undo`` as a context, for the user's blocks. An interrupt as the block ends can put the undoing off."""
+    undo = UndoStack()
     try:
-        function(changes, *args)
+        function(undo, *args)
         yield
     finally:
-        completing(changes.undo)
+        run_to_completion(undo.unwind)
 
 
-def completing(function: Callable[[], Any]) -> None:
+def run_to_completion(function: Callable[[], Any]) -> None:
     """Run ``function``, which is safe to repeat, to its end even if it is interrupted."""
     try:
         function()

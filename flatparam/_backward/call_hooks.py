@@ -9,7 +9,7 @@ from .._call.call import Call
 from .._messages import describe
 from .._stored.names import stored
 from .._torch.ddp import unaffected_by_broadcast
-from .rule_handler import BackwardRule, RuleRoute
+from .rule_handler import BackwardHandler, BackwardRule
 from .straight_through import straight_through
 
 Substitute = Tensor | Callable[[Tensor], Tensor]
@@ -39,37 +39,37 @@ class _Weights:
 @stored("forward weights")
 class ForwardWeights(_Weights):
     direction = "forward"
-    stage = 0
+    priority = 0
 
     def bind(self, call: Call) -> None:
         for name, paths in self.paths.items():
             weight = call.weight(name, paths)
             value = self._substitute(call, name, weight.detach()).to(weight.dtype)
             call.replaced[name] = straight_through(value, weight)
-            call.routes.pop(name, None)
+            call.handlers.pop(name, None)
 
 
 @stored("backward weights")
 class BackwardWeights(_Weights):
     direction = "backward"
-    stage = 1
+    priority = 1
 
     def bind(self, call: Call) -> None:
         for name, paths in self.paths.items():
             weight = call.weight(name, paths)
-            route = call.routes[name] = self._route(call, name, weight, call.replaced.get(name, weight))
-            call.replaced[name] = route.tensor
+            handler = call.handlers[name] = self._handler(call, name, weight, call.replaced.get(name, weight))
+            call.replaced[name] = handler.tensor
 
-    def _route(self, call: Call, name: str, weight: Tensor, forward: Tensor) -> RuleRoute:
-        return RuleRoute(name, forward, self._substitute(call, name, weight), None, call.step)
+    def _handler(self, call: Call, name: str, weight: Tensor, forward: Tensor) -> BackwardHandler:
+        return BackwardHandler(name, forward, self._substitute(call, name, weight), None, call.step)
 
 
 @stored("custom backward")
 class CustomBackward(BackwardWeights):
     source: BackwardRule
 
-    def _route(self, call: Call, name: str, weight: Tensor, forward: Tensor) -> RuleRoute:
-        return RuleRoute(name, forward, None, self.source, call.step)
+    def _handler(self, call: Call, name: str, weight: Tensor, forward: Tensor) -> BackwardHandler:
+        return BackwardHandler(name, forward, None, self.source, call.step)
 
 
 def check_like(found: object, shape: Any, what: str, name: str) -> None:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .._call.call import Call
-from .._call.scope import InnerStep
+from .._call.scope import StepContext
 from .._messages import describe, did_you_mean
-from .._model.flat_module import FlatModule, core_of
+from .._model.flat_module import FlatModule, state_of
 from .._stored.names import stored
 from .._torch.modules import join, with_forward_hook
 from .._torch.transforms import untransformed
-from .._undo import Entry
+from .._undo import Assignment
 from .handle import Handle, check_net
 from .second_order import guarded, rule_applies
 
@@ -48,16 +48,16 @@ def direct_feedback(net: FlatModule, *module_names: str, generator: torch.Genera
     names = list({modules[name]: name for name in reversed(module_names)}.values())[::-1]
     if taken := [name for name in names if hasattr(modules[name], "feedback_seed")]:
         raise ValueError(f"{taken[0]!r} already gets direct feedback. Call remove() on its handle first.")
-    overlay = _DirectFeedback(names)
+    hook = _DirectFeedback(names)
     seeds = torch.randint(2**31, (len(names),), generator=generator, device=generator.device if generator else "cpu")
-    device = core_of(net).storage.vector.device
-    constants = {name: seed.to(device, copy=True) for name, seed in zip(overlay.constants, seeds, strict=True)}
-    return Handle(net, [overlay], constants)
+    device = state_of(net).storage.vector.device
+    constants = {name: seed.to(device, copy=True) for name, seed in zip(hook.constants, seeds, strict=True)}
+    return Handle(net, [hook], constants)
 
 
 @stored("direct feedback")
 class _DirectFeedback:
-    stage = 2
+    priority = 2
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
@@ -96,7 +96,7 @@ class _Taps:
         self._seeds = {name: call.lookup(path) for name, path in zip(feedback.names, feedback.constants, strict=True)}
         self._taps: list[tuple[str, Tensor]] | None = []
 
-    def hook(self, name: str) -> Entry:
+    def hook(self, name: str) -> Assignment:
         return with_forward_hook(self._module.get_submodule(name), partial(self._tap, name))
 
     def _tap(self, name: str, module: nn.Module, args: Any, output: Any) -> Tensor:
@@ -132,7 +132,7 @@ class _Cut(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(step: InnerStep | None, hidden: Tensor) -> Tensor:
+    def forward(step: StepContext | None, hidden: Tensor) -> Tensor:
         return hidden.clone()  # the next layer may work in place
 
     @staticmethod
@@ -148,7 +148,7 @@ class _Project(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(step: InnerStep | None, output: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
+    def forward(step: StepContext | None, output: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
         return output.clone()
 
     @staticmethod

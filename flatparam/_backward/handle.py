@@ -5,9 +5,9 @@ from typing import Self
 
 from torch import Tensor
 
-from .._call.call import Overlay
+from .._call.call import CallHook
 from .._messages import describe
-from .._model.flat_module import FlatModule, core_of
+from .._model.flat_module import FlatModule, state_of
 from .._stored.names import stored
 from .._torch.modules import place_of
 
@@ -16,9 +16,9 @@ from .._torch.modules import place_of
 class Handle:
     """Undoes a change to a model's backward pass, on ``remove()`` or at the end of a ``with`` block."""
 
-    def __init__(self, net: FlatModule, overlays: Sequence[Overlay], constants: Mapping[str, Tensor]) -> None:
-        core = core_of(net)
-        places = {name: place_of(core.module, name) for name in constants}
+    def __init__(self, net: FlatModule, hooks: Sequence[CallHook], constants: Mapping[str, Tensor]) -> None:
+        flat_state = state_of(net)
+        places = {name: place_of(flat_state.module, name) for name in constants}
         for name, (owner, key) in places.items():
             if hasattr(owner, key):
                 raise ValueError(
@@ -27,14 +27,14 @@ class Handle:
         # As buffers they are saved, moved, replicated and broadcast with the model.
         for name, (owner, key) in places.items():
             owner.register_buffer(key, constants[name])
-        core.overlays = sorted([*core.overlays, *overlays], key=lambda overlay: overlay.stage)
+        flat_state.hooks = sorted([*flat_state.hooks, *hooks], key=lambda hook: hook.priority)
         self._net = net
-        self._overlays = overlays
+        self._overlays = hooks
 
     def remove(self) -> None:
         """Restore ordinary backpropagation, and drop the tensors that were added to the ``state_dict``."""
-        for overlay in self._overlays:
-            core_of(self._net).remove_overlay(overlay)
+        for hook in self._overlays:
+            state_of(self._net).remove_hook(hook)
 
     def __enter__(self) -> Self:
         return self
@@ -49,4 +49,4 @@ def check_net(net: object) -> None:
             f"net must be a FlatModule, got {describe(net)}. Use fp.flatten(model), and do this before wrapping "
             "it in DataParallel or DDP."
         )
-    core_of(net).check_usable("change the backward pass")
+    state_of(net).check_usable("change the backward pass")

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._call.scope import InnerStep
+from .._call.scope import StepContext
 from .._layers.intercept import like_input, operation_name, uses_values
 from .._layers.operations import Embedding, Gradients, Needs, Operation
-from .._layers.parsers import Use
+from .._layers.parsers import LayerCall
 from .._layers.refusal import refuse_backward
 from .._messages import describe
 from .._torch.transforms import with_cached_signature
@@ -20,7 +20,7 @@ BackwardRule = Callable[[Callable[[Tensor, Tensor, Tensor], Gradients], Tensor, 
 _CUSTOM = "a custom autograd function"
 
 
-class RuleRoute:
+class BackwardHandler:
     """A weight whose errors travel back through ``backward_weight``, or as ``rule`` says."""
 
     is_shortcut = False
@@ -31,23 +31,23 @@ class RuleRoute:
         weight: Tensor,
         backward_weight: Tensor | None,
         rule: BackwardRule | None,
-        step: InnerStep | None,
+        step: StepContext | None,
     ) -> None:
         self.name, self.rule, self.step = name, rule, step
         self._weight, self._backward_weight = weight, backward_weight
         # An extension's kernel can take the weight unseen by the interception. Its gradient then ends here.
         self.tensor = refuse_backward(weight, self._complaint(_CUSTOM))
 
-    def apply(self, use: Use) -> Tensor:
-        if isinstance(use.operation, Embedding):  # no error travels on to token ids
+    def apply(self, layer_call: LayerCall) -> Tensor:
+        if isinstance(layer_call.operation, Embedding):  # no error travels on to token ids
             if self.rule is not None:
                 raise RuntimeError(self._complaint("embedding"))
-            return use.operation.forward(use.input, self._weight, None)
-        weight = like_input(self._weight, use.input)
-        layer = _Layer(self.name, use.operation, self.rule, self.step)
-        return _Ruled.apply(layer, use.input, weight, use.bias, self._backward_weight)
+            return layer_call.operation.forward(layer_call.input, self._weight, None)
+        weight = like_input(self._weight, layer_call.input)
+        layer = _Layer(self.name, layer_call.operation, self.rule, self.step)
+        return _Ruled.apply(layer, layer_call.input, weight, layer_call.bias, self._backward_weight)
 
-    def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+    def check_other_use(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
         name = operation_name(func)
         if (
             name not in ("detach", "data")
@@ -67,7 +67,7 @@ class RuleRoute:
 class _Layer:
     """All that the backward pass needs to know, without the route's tensors."""
 
-    def __init__(self, name: str, operation: Operation, rule: BackwardRule | None, step: InnerStep | None) -> None:
+    def __init__(self, name: str, operation: Operation, rule: BackwardRule | None, step: StepContext | None) -> None:
         self.name, self.operation, self.rule, self.step = name, operation, rule, step
 
     def custom_gradients(self, grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Gradients:

@@ -8,7 +8,7 @@ kinds of pass apart, and the second derivative is refused.
 import torch
 from torch import Tensor
 
-from .._call.scope import InnerStep
+from .._call.scope import StepContext
 from .._layers.refusal import refuse_backward
 
 _MESSAGE = (
@@ -17,12 +17,12 @@ _MESSAGE = (
 )
 
 
-def rule_applies(step: InnerStep | None) -> bool:
+def rule_applies(step: StepContext | None) -> bool:
     """Whether the running backward pass should use the rule of a call made in ``step``."""
     return step is None or step.open
 
 
-def guarded(gradient: Tensor | None, step: InnerStep | None, *sources: Tensor) -> Tensor | None:
+def guarded(gradient: Tensor | None, step: StepContext | None, *sources: Tensor) -> Tensor | None:
     """``gradient``, which a rule made from ``sources``."""
     if gradient is None or step is not None or not torch.is_grad_enabled():
         return gradient

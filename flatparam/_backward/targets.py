@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from .._messages import describe
-from .._model.flat_module import FlatModule, core_of
-from .._slices.names import Names
+from .._model.flat_module import FlatModule, state_of
+from .._slices.names import NameIndex
 from .._torch.modules import join, parameter_slots
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -27,7 +27,7 @@ class Targets:
                     self._paths.setdefault(name, []).append(join(path, key))
         everywhere = net.module.named_parameters(remove_duplicate=False)
         self._aliases = {alias: names[id(parameter)] for alias, parameter in everywhere}
-        self._names = Names(self._aliases, net.module)
+        self._names = NameIndex(self._aliases, net.module)
 
     def selected(self, selectors: Sequence[object], *, direction: str) -> dict[str, list[str]]:
         """The slots of each parameter selected. Backward rules pass over those that no layer multiplies by."""
@@ -50,9 +50,9 @@ class Targets:
                     f"{selector!r} matches no real linear or convolution weight, which a backward rule needs."
                 )
             chosen.update({name: self._paths[name] for name in names})
-        for overlay in core_of(self._net).overlays:
-            if getattr(overlay, "direction", None) == direction:
-                for name in chosen.keys() & overlay.paths.keys():  # type: ignore[attr-defined]
+        for hook in state_of(self._net).hooks:
+            if getattr(hook, "direction", None) == direction:
+                for name in chosen.keys() & hook.paths.keys():  # type: ignore[attr-defined]
                     raise ValueError(f"{name!r} already has a {direction} rule. Call remove() on its handle first.")
         return chosen
 

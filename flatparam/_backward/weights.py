@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._call.call import Overlay
+from .._call.call import CallHook
 from .._messages import describe
 from .._model.flat_module import FlatModule
 from .call_hooks import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_like
@@ -38,7 +38,7 @@ def substitute(
     if forward is None and backward is None:
         raise ValueError("forward and backward are both None. Give at least one.")
     targets = Targets(net)
-    overlays: list[Overlay] = []
+    hooks: list[CallHook] = []
     constants = {}
     for kind, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
         if source is None:
@@ -46,13 +46,13 @@ def substitute(
         if not (isinstance(source, Tensor) or callable(source)):
             raise TypeError(f"{kind.direction} must be a tensor or a function of the weight, got {describe(source)}.")
         paths = targets.selected(selectors, direction=kind.direction)
-        overlay = kind(paths, None if isinstance(source, Tensor) else source)
-        overlays.append(overlay)
+        hook = kind(paths, None if isinstance(source, Tensor) else source)
+        hooks.append(hook)
         if isinstance(source, Tensor):
             for name in paths:
                 check_like(source, targets.weights[name].shape, kind.direction, name)
-                constants[overlay.stored_as(name)] = source.detach().to(targets.weights[name], copy=True)
-    return Handle(net, overlays, constants)
+                constants[hook.stored_as(name)] = source.detach().to(targets.weights[name], copy=True)
+    return Handle(net, hooks, constants)
 
 
 def custom_backward(net: FlatModule, *selectors: str, rule: BackwardRule) -> Handle:
@@ -101,10 +101,10 @@ def feedback_alignment(net: FlatModule, *selectors: str, generator: torch.Genera
     """
     check_net(net)
     targets = Targets(net)
-    overlay = BackwardWeights(targets.selected(selectors or targets.layer_weights(), direction="backward"), None)
+    hook = BackwardWeights(targets.selected(selectors or targets.layer_weights(), direction="backward"), None)
     constants = {}
-    for name in overlay.paths:
+    for name in hook.paths:
         weight = targets.weights[name]
         noise = torch.randn(weight.shape, generator=generator, device=generator.device if generator else weight.device)
-        constants[overlay.stored_as(name)] = (noise * (3 * weight.shape[1:].numel()) ** -0.5).to(weight)
-    return Handle(net, [overlay], constants)
+        constants[hook.stored_as(name)] = (noise * (3 * weight.shape[1:].numel()) ** -0.5).to(weight)
+    return Handle(net, [hook], constants)

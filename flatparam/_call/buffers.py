@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._messages import describe, did_you_mean
 from .._torch.modules import NormWithStatistics
 from .._torch.transforms import batch_levels, beyond_reverse_mode, constant_copy, outside_grad, tensors_in, transformed
-from .scope import InnerStep
+from .scope import StepContext
 from .slots import Slots
 
 _adapted = WeakTensorKeyDictionary()
@@ -31,7 +31,7 @@ def check_buffers(module: nn.Module, buffers: object) -> None:
             raise ValueError(f"buffers[{name!r}] must be like {describe(own[name])}, got {describe(value)}.")
 
 
-def starting_values(buffers: Mapping[str, Tensor], step: InnerStep | None) -> Mapping[str, Tensor]:
+def starting_values(buffers: Mapping[str, Tensor], step: StepContext | None) -> Mapping[str, Tensor]:
     """The caller's ``buffers`` or, when a step is replayed, what they held the first time."""
     if not buffers or step is None:
         return buffers

@@ -27,7 +27,7 @@ from .._torch.computed_weights import pre_hooks
 from .._torch.modules import INTERNALS
 from .._torch.overrides import OVERRIDDEN
 from .._torch.transforms import tensors_in, version
-from .._undo import Attributes, Changes, Entry
+from .._undo import Assignment, Attributes, UndoStack
 from . import scope
 
 _MISSING: Any = object()
@@ -36,7 +36,7 @@ _NOT_STATE = INTERNALS | OVERRIDDEN
 Edits = dict[tuple[Any, ...], tuple[Any, Any]]
 
 
-class Leftovers:
+class CacheTracker:
     """The record for one module. ``watch`` must be told of its layers."""
 
     def __init__(self) -> None:
@@ -57,8 +57,8 @@ class Leftovers:
         ]
         self.memos = list(memos_of(layers))
 
-    def track(self, changes: Changes, vector: Tensor | None, restored: Collection[nn.Module], recording: bool) -> None:
-        """Follow a run with ``vector``, or with the own weights, that ends when ``changes`` are undone.
+    def track(self, undo: UndoStack, vector: Tensor | None, restored: Collection[nn.Module], recording: bool) -> None:
+        """Follow a run with ``vector``, or with the own weights, that ends when ``undo`` is unwound.
 
         By then ``restored`` is to hold the layers that have had a changed buffer put back. It is ``recording``
         if all its weights get a gradient.
@@ -74,7 +74,7 @@ class Leftovers:
         if vector is not None:
             self._last = weakref.ref(vector), version(vector), torch.is_grad_enabled()
         for layer, edits in hidden.items():
-            changes.defer(partial(_replay, layer, edits))
+            undo.callback(partial(_replay, layer, edits))
             _revert(layer, edits)
         tables = [
             (layer, name, table) for layer, name in self._tables if isinstance(table := vars(layer).get(name), dict)
@@ -92,7 +92,7 @@ class Leftovers:
                     if stale or layer in restored or self._recorded(layer, vector is not None).keys() & edits.keys():
                         self._record(layer, edits, vector is not None, hidden.get(layer, {}), layer in restored)
 
-        changes.defer(record)
+        undo.callback(record)
 
     def take_back(self, layers: Iterable[nn.Module] | None = None) -> None:
         """Undo what runs with supplied weights have left."""
@@ -177,7 +177,7 @@ def take_back(layer: nn.Module) -> None:
             hook.take_back(layer)
 
 
-def emptied(memos: Iterable[tuple[nn.Module, str]]) -> list[Entry]:
+def emptied(memos: Iterable[tuple[nn.Module, str]]) -> list[Assignment]:
     """Entries that empty ``memos``, for the compiler and for replicas, where no record is kept."""
     return [(Attributes(layer), name, {}) for layer, name in memos]
 

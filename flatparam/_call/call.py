@@ -9,27 +9,27 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._layers.intercept import Intercept, Route
+from .._layers.intercept import InterceptMode, WeightHandler
 from .._layers.norms import refuse_synchronised
 from .._torch import modes
 from .._torch.computed_weights import recurrent_weights
 from .._torch.engine import next_node_number, running_node_number
 from .._torch.transforms import beyond_reverse_mode, transformed, version
-from .._undo import Changes, Entry, undoing
+from .._undo import Assignment, UndoStack, run_with_undo
 from . import scope
 from .buffers import note_adapted, starting_values, warn_of_adapted, working_copies, write_back
-from .lock import Turn
+from .lock import ModuleLock
 from .slots import Slots
 
 # For the latest calls with a supplied vector: the model's key, and the numbers of the graph nodes that they made.
 _made_nodes: deque[tuple[object, range]] = deque(maxlen=4096)
 
 
-class Overlay(Protocol):
+class CallHook(Protocol):
     """Something that changes every call of a model until it is removed."""
 
     # Overlays are bound in order of stage.
-    stage: int
+    priority: int
     # The buffers that it registered in the module. No call writes to them.
     constants: list[str]
 
@@ -47,22 +47,22 @@ class Call:
         self,
         key: object,
         slots: Slots,
-        turn: Turn,
+        lock: ModuleLock,
         paths: Mapping[str, str],
         weights: dict[str, Tensor],
         vector: Tensor | None,
     ) -> None:
         self.key, self.slots, self.vector = key, slots, vector
-        self._turn, self._paths = turn, dict(paths)
+        self._lock, self._paths = lock, dict(paths)
         self.step = scope.current().step
         # By parameter name: the weights as supplied, and as the layers are to get them.
         self.weights = weights
         self.replaced: dict[str, Tensor] = {}
-        self.routes: dict[str, Route] = {}
+        self.handlers: dict[str, WeightHandler] = {}
         # By slot path: everything else to put into the module, buffers above all.
         self.others: dict[str, Any] = {path: slots.read(path) for path in slots.computed}
         self.recalled: dict[str, Tensor] = {}  # in a replay: the constants of overlays, which may have gone since
-        self.entries: list[Callable[[], Entry]] = []
+        self.entries: list[Callable[[], Assignment]] = []
         self.finishers: list[Callable[[Any], Any]] = []
         self.pure = False
         self._buffers: MutableMapping[str, Tensor] = {}
@@ -98,7 +98,7 @@ class Call:
         return self.weights[name]
 
     @cached_property
-    def training_modes(self) -> list[Entry]:
+    def training_modes(self) -> list[Assignment]:
         return [(vars(layer), "training", layer.training) for layer in self.slots.module.modules()]
 
     def runs(self, layer: nn.Module) -> bool:
@@ -109,7 +109,7 @@ class Call:
         return list({w.grad_fn or id(w): w for w in self.weights.values() if w.requires_grad}.values())
 
     def run(self, function: Callable[[], Any]) -> Any:
-        output = undoing(self._run, function)
+        output = run_with_undo(self._run, function)
         if self._buffers and not (self.step and self.step.replaying):
             write_back(self._buffers, self.others)
             if self.step and self.step.differentiable:
@@ -118,10 +118,10 @@ class Call:
             output = finish(output)
         return output
 
-    def _run(self, changes: Changes, function: Callable[[], Any]) -> Any:
-        self.enter(changes)
+    def _run(self, undo: UndoStack, function: Callable[[], Any]) -> Any:
+        self.enter(undo)
         if not is_dynamo_compiling():
-            changes.defer(partial(self._note_run, next_node_number(), self._buffer_states()))
+            undo.callback(partial(self._note_run, next_node_number(), self._buffer_states()))
         output = function()
         self.others = {path: self.slots.read(path) for path in self.others}
         self.others.update({path: self.others[path].detach() for path in self.slots.computed})
@@ -137,31 +137,31 @@ class Call:
         states = zip(self.slots.buffers, buffers, self._buffer_states(), strict=False)
         self.restored.update(layer for (_, layer), before, after in states if before != after)
 
-    def enter(self, changes: Changes) -> None:
-        """Put the tensors into the module, and switch this call's modes on, until ``changes`` are undone."""
-        self.install(changes)
+    def enter(self, undo: UndoStack) -> None:
+        """Put the tensors into the module, and switch this call's modes on, until ``undo`` is unwound."""
+        self.install(undo)
         outer = scope.current()
         higher_order = outer.higher_order or transformed() or beyond_reverse_mode()
         if higher_order and self.slots.synchronised:
             refuse_synchronised(self.slots.synchronised)
-        scope.enter(changes, scope.Scope(higher_order, outer.step, (*outer.calls, self), outer.shortcuts))
-        if routes := [route for route in self.routes.values() if outer.shortcuts or not route.is_shortcut]:
-            modes.enter(changes, Intercept(routes))
+        scope.enter(undo, scope.Scope(higher_order, outer.step, (*outer.calls, self), outer.shortcuts))
+        if handlers := [handler for handler in self.handlers.values() if outer.shortcuts or not handler.is_shortcut]:
+            modes.enter(undo, InterceptMode(handlers))
 
-    def install(self, changes: Changes) -> None:
+    def install(self, undo: UndoStack) -> None:
         if not is_dynamo_compiling():
             if self is latest(self.key, self.slots.module):
                 return  # the model differentiates inside its own forward pass
-            self._turn.take(changes)
+            self._lock.acquire(undo)
             if self not in scope.running:
-                changes.defer(partial(scope.running.pop, self, None))
+                undo.callback(partial(scope.running.pop, self, None))
                 scope.running[self] = None
         weights, places = self.weights | self.replaced, self.slots.places
         tensors = {path: weights[name] for path, name in self._paths.items()} | self.others
         entries = [(*places[path], tensor) for path, tensor in tensors.items()]
         for path, layer in self.slots.recurrent:
             entries += recurrent_weights(layer, path, tensors)
-        changes.set(entries + [entry() for entry in self.entries])
+        undo.set(entries + [entry() for entry in self.entries])
 
 
 def latest(key: object, module: nn.Module) -> Call | None:

@@ -10,7 +10,7 @@ from .._layers.refusal import refuse_backward
 from .._torch.deferred import is_declared_once_differentiable
 from .._torch.engine import accumulating, is_once_differentiable, next_node_number
 from .._torch.transforms import is_batched_gradient, tensors_in, traced
-from .._undo import Changes, undoing
+from .._undo import UndoStack, run_with_undo
 
 _NO_GRAPH = (
     "{}.backward gives gradients that have no graph, so the second derivative would lack their terms. Write it in "
@@ -36,14 +36,14 @@ def checked_backward(backward: Callable[..., Any], function: Any, scope: Any, *u
             "use_reentrant=False."
         )
 
-    def run(changes: Changes) -> Any:
+    def run(undo: UndoStack) -> Any:
         for source in sources:
             if source.grad_fn is not None:
-                changes.defer(source.grad_fn.register_prehook(refuse_nested).remove)
+                undo.callback(source.grad_fn.register_prehook(refuse_nested).remove)
         return backward(*upstream)
 
     keeps_graph, first_node = torch.is_grad_enabled(), next_node_number()
-    result = undoing(run)
+    result = run_with_undo(run)
     attached = [t for t in tensors_in(upstream) if t.requires_grad]
     might_depend = attached or next_node_number() > first_node or is_declared_once_differentiable(function)
     if not (keeps_graph and might_depend and _cut_off(tensors_in(result))):

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._layers.unfused import Unfused
+from .._layers.unfused import HigherOrderMode
 from .._torch import deferred, modes
 from .._torch.transforms import traced
-from .._undo import Changes, during, undoing
+from .._undo import UndoStack, run_with_undo, undo_context
 from .custom_backward import checked_backward, refuse_once_differentiable
 
 
 @dataclass
-class InnerStep:
+class StepContext:
     """One step of ``unroll``."""
 
     differentiable: bool
@@ -52,7 +52,7 @@ class InnerStep:
 
 class Scope(NamedTuple):
     higher_order: bool = False
-    step: InnerStep | None = None
+    step: StepContext | None = None
     calls: tuple[Any, ...] = ()  # each a Call, outermost first
     # False in a custom backward, which may ask for the gradient of a whole weight.
     shortcuts: bool = True
@@ -75,21 +75,21 @@ def current() -> Scope:
     return _EMPTY if is_dynamo_compiling() else _thread.scope
 
 
-def enter(changes: Changes, scope: Scope) -> None:
-    """Make ``scope`` the current one until ``changes`` are undone."""
-    if scope.higher_order and not modes.is_active(Unfused):  # each layer of modes costs every operation a call
-        modes.enter(changes, Unfused())
+def enter(undo: UndoStack, scope: Scope) -> None:
+    """Make ``scope`` the current one until ``undo`` is unwound."""
+    if scope.higher_order and not modes.is_active(HigherOrderMode):  # each layer of modes costs every operation a call
+        modes.enter(undo, HigherOrderMode())
     if not is_dynamo_compiling():
         _carry_into_backward()
-        changes.set([(vars(_thread), "scope", scope)])
+        undo.set([(vars(_thread), "scope", scope)])
 
 
 def within(scope: Scope, function: Callable[..., Any], *args: Any) -> Any:
-    def run(changes: Changes) -> Any:
-        enter(changes, scope)
+    def run(undo: UndoStack) -> Any:
+        enter(undo, scope)
         return function(*args)
 
-    return undoing(run)
+    return run_with_undo(run)
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def higher_order() -> Iterator[None]:
     >>> grad.square().sum().backward()
     """
     scope = current()
-    with during(enter, Scope(True, scope.step, scope.calls, scope.shortcuts)):
+    with undo_context(enter, Scope(True, scope.step, scope.calls, scope.shortcuts)):
         yield
 
 
@@ -122,16 +122,16 @@ def _capture(function: Callable[..., Any], checkpointed: bool = True) -> Callabl
     # model.eval() may well come before the backward pass.
     training = [entry for call in scope.calls for entry in call.training_modes] if checkpointed else []
 
-    def resume(changes: Changes, args: Any, kwargs: Any) -> Any:
-        changes.set(training)
-        enter(changes, Scope(scope.higher_order, scope.step, (), checkpointed and scope.shortcuts))
+    def resume(undo: UndoStack, args: Any, kwargs: Any) -> Any:
+        undo.set(training)
+        enter(undo, Scope(scope.higher_order, scope.step, (), checkpointed and scope.shortcuts))
         for call in foreign:
-            call.install(changes)
+            call.install(undo)
         for call in scope.calls:
-            call.enter(changes)
+            call.enter(undo)
         return function(*args, **kwargs)
 
-    return lambda *args, **kwargs: undoing(resume, args, kwargs)
+    return lambda *args, **kwargs: run_with_undo(resume, args, kwargs)
 
 
 def _capture_backward(backward: Callable[..., Any], function: Any) -> Callable[..., Any] | None:
@@ -155,11 +155,11 @@ def _own_checkpoint() -> Callable[..., Any] | None:
     if step is None or (checkpoint := step.checkpoint) is None or traced() or not torch.is_grad_enabled():
         return None
 
-    def run(changes: Changes, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        changes.set([(vars(step), "forks", None)])  # its later runs could not make them
+    def run(undo: UndoStack, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        undo.set([(vars(step), "forks", None)])  # its later runs could not make them
         return checkpoint(function, _capture(function), args, kwargs)
 
-    return partial(undoing, run)
+    return partial(run_with_undo, run)
 
 
 @cache

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch.modes import Mode, autocast_dtype, in_autograd_function
 from .._torch.transforms import tensors_in
-from .parsers import PARSERS, Use
+from .parsers import PARSERS, LayerCall
 
 # Methods that read only the dtype, device or shape of their second argument.
 _TAKE_A_TEMPLATE = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
@@ -17,7 +17,7 @@ _ABOUT_THE_OBJECT = {"__get__", "__set__", "size", "dim", "numel", "stride", "is
 _PROPERTIES_OF_THE_VALUES = {"T", "mT", "H", "mH", "real", "imag", "data", "_version"}
 
 
-class Route(Protocol):
+class WeightHandler(Protocol):
     """What to do with the calls that use one weight."""
 
     # The tensor in the module's slot. Its own history covers every use that is not intercepted.
@@ -25,54 +25,54 @@ class Route(Protocol):
     # Whether it only saves work, so that the gradient is the same without it.
     is_shortcut: bool
 
-    def apply(self, use: Use) -> Tensor:
-        """Compute ``use``, whose weight is ``tensor`` and whose input and bias autocast has already cast."""
+    def apply(self, layer_call: LayerCall) -> Tensor:
+        """Compute ``layer_call``, whose weight is ``tensor`` and whose input and bias autocast has already cast."""
 
-    def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+    def check_other_use(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
         """Learn that ``tensor`` went into another kind of operation, or into a custom autograd function."""
 
 
-class Intercept(Mode):
-    def __init__(self, routes: Iterable[Route]) -> None:
+class InterceptMode(Mode):
+    def __init__(self, handlers: Iterable[WeightHandler]) -> None:
         super().__init__()
-        self._all = list(routes)
-        self._by_id = {} if is_dynamo_compiling() else {id(route.tensor): route for route in self._all}
+        self._all = list(handlers)
+        self._by_id = {} if is_dynamo_compiling() else {id(handler.tensor): handler for handler in self._all}
         self._recording = torch.is_grad_enabled()
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         involved = self._involved((*args, *kwargs.values()))
         if not involved or not (torch.is_grad_enabled() or (self._recording and in_autograd_function())):
             return func(*args, **kwargs)
-        use = PARSERS[func](*args, **kwargs) if func in PARSERS and torch.is_grad_enabled() else None
-        if use is not None and (route := self._route_of(use.weight)) is not None:
-            del involved[next(i for i, other in enumerate(involved) if other is route)]
-            result = routed(route, use)
+        layer_call = PARSERS[func](*args, **kwargs) if func in PARSERS and torch.is_grad_enabled() else None
+        if layer_call is not None and (handler := self._handler_of(layer_call.weight)) is not None:
+            del involved[next(i for i, other in enumerate(involved) if other is handler)]
+            result = run_handler(handler, layer_call)
         else:
             result = func(*args, **kwargs)
-        for route in involved:
-            route.stray(func, args, result)
+        for handler in involved:
+            handler.check_other_use(func, args, result)
         return result
 
-    def _involved(self, values: Iterable[Any]) -> list[Route]:
+    def _involved(self, values: Iterable[Any]) -> list[WeightHandler]:
         found = []
         for value in values:
             if isinstance(value, list | tuple):
                 found += self._involved(value)
-            elif (route := self._route_of(value)) is not None:
-                found.append(route)
+            elif (handler := self._handler_of(value)) is not None:
+                found.append(handler)
         return found
 
-    def _route_of(self, value: Any) -> Route | None:
+    def _handler_of(self, value: Any) -> WeightHandler | None:
         if not is_dynamo_compiling():
             return self._by_id.get(id(value))
         # torch 2.11 traces no id().
-        found = [route for route in self._all if route.tensor is value] if isinstance(value, Tensor) else []
+        found = [handler for handler in self._all if handler.tensor is value] if isinstance(value, Tensor) else []
         return found[0] if found else None
 
 
-def routed(route: Route, use: Use) -> Tensor:
-    result = route.apply(use._replace(input=_cast(use.input), bias=_cast(use.bias)))
-    return result.squeeze(0) if use.unbatched else result
+def run_handler(handler: WeightHandler, layer_call: LayerCall) -> Tensor:
+    result = handler.apply(layer_call._replace(input=_cast(layer_call.input), bias=_cast(layer_call.bias)))
+    return result.squeeze(0) if layer_call.unbatched else result
 
 
 def _cast(tensor: Any) -> Any:

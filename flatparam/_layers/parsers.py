@@ -11,7 +11,7 @@ from torch import Tensor
 from .operations import Convolution, Embedding, Linear, Operation
 
 
-class Use(NamedTuple):
+class LayerCall(NamedTuple):
     """One call of an operation."""
 
     operation: Operation
@@ -21,15 +21,15 @@ class Use(NamedTuple):
     unbatched: bool = False  # the input was given a batch dimension, which the output must lose
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Use | None:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> LayerCall | None:
     ordinary = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
-    return Use(Linear(), input, weight, bias) if ordinary else None
+    return LayerCall(Linear(), input, weight, bias) if ordinary else None
 
 
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Use | None:
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> LayerCall | None:
     """As in GPT-2's ``Conv1D``."""
     ordinary = not scales and isinstance(mat1, Tensor) and input.shape == mat2.shape[1:]
-    return Use(Linear(transposed=True), mat1, mat2, input) if ordinary else None
+    return LayerCall(Linear(transposed=True), mat1, mat2, input) if ordinary else None
 
 
 def _convolution(
@@ -41,7 +41,7 @@ def _convolution(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Use | None:
+) -> LayerCall | None:
     stride, dilation = _per_dim(stride, dims), _per_dim(dilation, dims)
     if padding == "same" and set(stride) == {1}:
         totals = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
@@ -66,7 +66,7 @@ def _transposed(
     output_padding: Any = 0,
     groups: int = 1,
     dilation: Any = 1,
-) -> Use:
+) -> LayerCall:
     stride, padding, dilation, extra = (_per_dim(x, dims) for x in (stride, padding, dilation, output_padding))
     return _batched(Convolution(stride, padding, dilation, True, extra, groups), dims, input, weight, bias)
 
@@ -76,9 +76,9 @@ def _per_dim(option: int | Sequence[int], dims: int) -> list[int]:
     return values * dims if len(values) == 1 else values
 
 
-def _batched(operation: Operation, dims: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> Use:
+def _batched(operation: Operation, dims: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> LayerCall:
     unbatched = input.dim() == dims + 1
-    return Use(operation, input.unsqueeze(0) if unbatched else input, weight, bias, unbatched)
+    return LayerCall(operation, input.unsqueeze(0) if unbatched else input, weight, bias, unbatched)
 
 
 def _embedding(
@@ -89,12 +89,12 @@ def _embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Use | None:
-    return Use(Embedding(padding_idx, scale_grad_by_freq), input, weight, None) if max_norm is None else None
+) -> LayerCall | None:
+    return LayerCall(Embedding(padding_idx, scale_grad_by_freq), input, weight, None) if max_norm is None else None
 
 
 # By torch function: read its arguments, or give None for a form that is not handled.
-PARSERS: dict[Any, Callable[..., Use | None]] = {
+PARSERS: dict[Any, Callable[..., LayerCall | None]] = {
     F.linear: _linear,
     torch.addmm: _addmm,
     F.conv1d: partial(_convolution, 1),

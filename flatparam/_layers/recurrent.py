@@ -13,32 +13,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-State = tuple[Tensor, ...]
+HiddenState = tuple[Tensor, ...]
 # (the input's share of the gates, the hidden state's share, the state) -> the next state
-Cell = Callable[[Tensor, Tensor, State], State]
+Cell = Callable[[Tensor, Tensor, HiddenState], HiddenState]
 
 
-def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _lstm(from_input: Tensor, from_hidden: Tensor, state: HiddenState) -> HiddenState:
     write, keep, candidate, read = (from_input + from_hidden).chunk(4, -1)
     memory = keep.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
     return read.sigmoid() * memory.tanh(), memory
 
 
-def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _gru(from_input: Tensor, from_hidden: Tensor, state: HiddenState) -> HiddenState:
     (reset_x, keep_x, new_x), (reset_h, keep_h, new_h) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
     candidate = (new_x + (reset_x + reset_h).sigmoid() * new_h).tanh()
     return (candidate + (keep_x + keep_h).sigmoid() * (state[0] - candidate),)
 
 
-def _tanh(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _tanh(from_input: Tensor, from_hidden: Tensor, state: HiddenState) -> HiddenState:
     return ((from_input + from_hidden).tanh(),)
 
 
-def _relu(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _relu(from_input: Tensor, from_hidden: Tensor, state: HiddenState) -> HiddenState:
     return ((from_input + from_hidden).relu(),)
 
 
-def _as_state(hx: Tensor | Sequence[Tensor]) -> State:
+def _as_state(hx: Tensor | Sequence[Tensor]) -> HiddenState:
     return (hx,) if isinstance(hx, Tensor) else tuple(hx)
 
 
@@ -93,8 +93,8 @@ def _layers(
 
 
 def _pass(
-    cell: Cell, data: Tensor, batch_sizes: list[int], state: State, weights: list[Any], reverse: bool
-) -> tuple[Tensor, State]:
+    cell: Cell, data: Tensor, batch_sizes: list[int], state: HiddenState, weights: list[Any], reverse: bool
+) -> tuple[Tensor, HiddenState]:
     w_ih, w_hh, b_ih, b_hh, *projection = weights
     order = slice(None, None, -1 if reverse else 1)
     outputs = []

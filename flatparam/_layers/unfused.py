@@ -59,7 +59,7 @@ def _with_plain_mask(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, 
     return [plain_mask(value, device) for value in args], {key: plain_mask(v, device) for key, v in kwargs.items()}
 
 
-class Unfused(Mode):
+class HigherOrderMode(Mode):
     """Correct second derivatives for attention, RNNs, norm layers, weight norm and hardsigmoid. Faster ones too."""
 
     def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,9 +10,9 @@ from .._call import scope
 from .._call.buffers import check_buffers
 from .._messages import describe, did_you_mean
 from .._torch.modules import buffer_slots, place_of
-from .._undo import Changes, undoing
-from .flat_module import FlatModule, core_of, runnable_of
-from .state import Core, Request
+from .._undo import UndoStack, run_with_undo
+from .flat_module import FlatModule, runnable_of, state_of
+from .state import CallRequest, FlatState
 
 
 def call(
@@ -40,7 +40,7 @@ def call(
     tensor([213.])
     """
     net = _flat_module_in(model)
-    core_of(net).check_vector(vector)
+    state_of(net).check_vector(vector)
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(
             f"kwargs must be a dict, got {describe(kwargs)}. Several inputs go in one tuple: "
@@ -49,26 +49,26 @@ def call(
     args, kwargs = args if isinstance(args, tuple) else () if args is None else (args,), kwargs or {}
     if scope.current().step is not None and isinstance(model, DistributedDataParallel):
         model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
-    return undoing(_ask, model, net, Request(vector, True, buffers, method), args, kwargs)
+    return run_with_undo(_ask, model, net, CallRequest(vector, True, buffers, method), args, kwargs)
 
 
-def _ask(changes: Changes, model: nn.Module, net: FlatModule, request: Request, args: Any, kwargs: Any) -> Any:
-    core = core_of(net)
-    core.turn.take(changes)
+def _ask(undo: UndoStack, model: nn.Module, net: FlatModule, request: CallRequest, args: Any, kwargs: Any) -> Any:
+    flat_state = state_of(net)
+    flat_state.lock.acquire(undo)
     if request.buffers is not None:
-        check_buffers(core.module, request.buffers)
+        check_buffers(flat_state.module, request.buffers)
     owner = runnable_of(net)
     if request.method is not None:
         _check_method(owner, request.method)
-    changes.set([(core.requests, "pending", request), (core.requests, "claimed", None)])
+    undo.set([(flat_state.requests, "pending", request), (flat_state.requests, "claimed", None)])
     if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
-        _register_for_replicas(changes, core, request)
+        _register_for_replicas(undo, flat_state, request)
     elif request.method is not None and model is net:
-        return core.run(Request(), owner, args, kwargs)  # forward hooks are not for other methods
+        return flat_state.run(CallRequest(), owner, args, kwargs)  # forward hooks are not for other methods
     return model(*args, **kwargs)
 
 
-def _register_for_replicas(changes: Changes, core: Core, request: Request) -> None:
+def _register_for_replicas(undo: UndoStack, flat_state: FlatState, request: CallRequest) -> None:
     """DataParallel broadcasts what is registered, so the vector and buffers are registered for the while."""
     step = scope.current().step
     if step is not None and step.journal is not None:
@@ -76,10 +76,10 @@ def _register_for_replicas(changes: Changes, core: Core, request: Request) -> No
             "mode='recompute' cannot replay DataParallel's threads exactly. Use mode='full', or "
             "DistributedDataParallel."
         )
-    changes.set([(core.requests, "broadcast", request), (core.registry, "flat_param", request.vector)])
+    undo.set([(flat_state.requests, "broadcast", request), (flat_state.registry, "flat_param", request.vector)])
     for name, buffer in (request.buffers or {}).items():
-        owner, key = place_of(core.module, name)
-        changes.set([(buffer_slots(owner), key, buffer)])
+        owner, key = place_of(flat_state.module, name)
+        undo.set([(buffer_slots(owner), key, buffer)])
 
 
 def _flat_module_in(model: object) -> FlatModule:

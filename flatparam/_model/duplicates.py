@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .weight import Weight, owner_of
+from .weight import WeightView, owner_of
 
 
 @cache
@@ -20,7 +20,7 @@ def _drop_duplicates(optimizer: Optimizer, *_: Any) -> None:
     if is_dynamo_compiling():
         return
     held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-    weights = {key: owner_of(p) for key, p in held.items() if type(p) is Weight}
+    weights = {key: owner_of(p) for key, p in held.items() if type(p) is WeightView}
     if twice := {key: name for key, (name, owner) in weights.items() if _any_in(held, owner.sources(name))}:
         for group in optimizer.param_groups:
             group["params"][:] = [p for p in group["params"] if id(p) not in twice]

@@ -11,17 +11,17 @@ from .._slices.pieces import check_disjoint
 from .._slices.selectors import Selector, as_mask, resolve
 from .._stored import format_1
 from .._stored.names import stored
-from .._torch.module_wrapper import Shell
+from .._torch.module_wrapper import ModuleWrapper
 from .._torch.modules import child_slots, is_whole, parameter_slots
-from .._undo import Changes, undoing
+from .._undo import UndoStack, run_with_undo
 from .flattenable import check_module, check_parameters
 from .grad_mask import GradMask
-from .split import Split
-from .state import Core, Request
+from .split import VectorSplit
+from .state import CallRequest, FlatState
 
 
 @stored("FlatModule")
-class FlatModule(Shell):
+class FlatModule(ModuleWrapper):
     """A module whose trainable parameters are one vector, ``flat_param``. Make one with ``flatten``.
 
     It runs, moves, copies and pickles as any module does, and its ``state_dict`` is the original model's.
@@ -32,7 +32,7 @@ class FlatModule(Shell):
     """
 
     # None until there is a module: a subclass of compat.ReparamModule builds its layers first.
-    _flat_core: Core | None = None
+    _flat_core: FlatState | None = None
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -43,8 +43,8 @@ class FlatModule(Shell):
         parameters = {name: p for name, p in module.named_parameters() if self._takes(p)}
         check_parameters(module, parameters)
         child_slots(self)["module"], self.training = module, module.training
-        self._flat_core = core = Core(child_slots(self), parameter_slots(self))
-        core.take_over(parameters)
+        self._flat_core = flat_state = FlatState(child_slots(self), parameter_slots(self))
+        flat_state.take_over(parameters)
 
     @staticmethod
     def _takes(parameter: Tensor) -> bool:
@@ -57,30 +57,30 @@ class FlatModule(Shell):
         An ``nn.Parameter``. After ``split`` it is the same memory as a function of the leaves, so gradients
         that reach it go on to them.
         """
-        return core_of(self).vector()
+        return state_of(self).vector()
 
     @property
     def layout(self) -> Layout:
         """Where each parameter lies in the vector."""
-        return core_of(self).storage.layout
+        return state_of(self).storage.layout
 
     @property
     def module(self) -> nn.Module:
         """The wrapped module. It gives the current weights' results; a backward pass through it raises."""
-        core_of(self).sync()
-        return core_of(self).module
+        state_of(self).sync()
+        return state_of(self).module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return undoing(self.__claiming, args, kwargs)
+        return run_with_undo(self.__claiming, args, kwargs)
 
-    def __claiming(self, changes: Changes, args: Any, kwargs: Any) -> Any:
-        core_of(self).claim(changes)
+    def __claiming(self, undo: UndoStack, args: Any, kwargs: Any) -> Any:
+        state_of(self).claim(undo)
         return nn.Module.__call__(self, *args, **kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Exactly the wrapped module's forward pass, buffer updates included."""
-        core = core_of(self)
-        return core.run(Request(), core.module, args, kwargs)
+        flat_state = state_of(self)
+        return flat_state.run(CallRequest(), flat_state.module, args, kwargs)
 
     def mask(self, *selectors: Selector) -> Tensor:
         """A bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``.
@@ -92,8 +92,10 @@ class FlatModule(Shell):
         >>> net.mask("bias", fp.select("weight")[0, 0])
         tensor([ True, False,  True])
         """
-        core = core_of(self)
-        return as_mask(resolve(selectors, self.layout, core.module), self.layout.numel, core.storage.vector.device)
+        flat_state = state_of(self)
+        return as_mask(
+            resolve(selectors, self.layout, flat_state.module), self.layout.numel, flat_state.storage.vector.device
+        )
 
     def mask_grad(self, *selectors: Selector) -> None:
         """From now on, keep ``flat_param.grad`` exactly zero outside the selection. ``"*"`` lifts the mask.
@@ -109,8 +111,8 @@ class FlatModule(Shell):
         >>> net.flat_param.grad
         tensor([0., 0., 1.])
         """
-        core_of(self).check_usable("mask_grad", split=False)
-        frozen, storage = ~self.mask(*selectors), core_of(self).storage
+        state_of(self).check_usable("mask_grad", split=False)
+        frozen, storage = ~self.mask(*selectors), state_of(self).storage
         if storage.grad_mask is not None:
             storage.grad_mask.detach()
         storage.grad_mask = GradMask(frozen) if frozen.any() else None
@@ -130,12 +132,12 @@ class FlatModule(Shell):
         >>> [tuple(leaf.shape) for leaf in net.split(fp.select("weight")[:2], "bias")]
         [(2, 4), (6,)]
         """
-        core = core_of(self)
-        core.check_usable("split")
-        pieces = resolve(selectors, self.layout, core.module)
+        flat_state = state_of(self)
+        flat_state.check_usable("split")
+        pieces = resolve(selectors, self.layout, flat_state.module)
         check_disjoint(pieces)
-        split = Split.of(core.storage.vector, self.layout, pieces)
-        core.in_turn(core.storage.set_split, split)
+        split = VectorSplit.of(flat_state.storage.vector, self.layout, pieces)
+        flat_state.run_locked(flat_state.storage.set_split, split)
         return [split.parameters[key] for key in split.leaf_keys]
 
     def merge(self) -> None:
@@ -147,8 +149,8 @@ class FlatModule(Shell):
         >>> [name for name, _ in net.named_parameters()]
         ['flat_param']
         """
-        core = core_of(self)
-        core.in_turn(core.storage.set_split, None)
+        flat_state = state_of(self)
+        flat_state.run_locked(flat_state.storage.set_split, None)
 
     def unflatten(self) -> nn.Module:
         """Hand the module back as an ordinary one, with the current weights. This object cannot run again.
@@ -156,38 +158,38 @@ class FlatModule(Shell):
         >>> fp.flatten(nn.Linear(2, 1)).unflatten()
         Linear(in_features=2, out_features=1, bias=True)
         """
-        core = core_of(self)
-        core.check_usable("unflatten")
-        core.in_turn(core.hand_back)
-        return core.module
+        flat_state = state_of(self)
+        flat_state.check_usable("unflatten")
+        flat_state.run_locked(flat_state.hand_back)
+        return flat_state.module
 
     def extra_repr(self) -> str:
         if self._flat_core is None:
             return ""
-        storage = core_of(self).storage
+        storage = state_of(self).storage
         split = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
         return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{split}"
 
     def _runnable(self) -> nn.Module:
         """The module whose ``forward`` and other methods ``fp.call`` runs."""
-        return core_of(self).module
+        return state_of(self).module
 
     def _walking(self) -> None:
         if self._flat_core is not None:
-            core_of(self).sync()
+            state_of(self).sync()
 
-    def _settle(self, changes: Changes) -> None:
+    def _settle(self, undo: UndoStack) -> None:
         if self._flat_core is not None:
-            core_of(self).settle(changes)
+            state_of(self).settle(undo)
 
     def _manages(self, key: str) -> bool:
         if self._flat_core is None:
             return False
-        split = core_of(self).storage.split
+        split = state_of(self).storage.split
         return key == "flat_param" or (split is not None and key in split.pieces)
 
     def _prepare_replica(self, replica: Self) -> None:
-        replica._flat_core = undoing(core_of(self).replica, child_slots(replica), parameter_slots(replica))
+        replica._flat_core = run_with_undo(state_of(self).replica, child_slots(replica), parameter_slots(replica))
 
     def __getattr__(self, name: str) -> Any:
         if name == "accepts_loss_kwargs" and type(self).forward.__module__.startswith("flatparam."):
@@ -200,11 +202,11 @@ class FlatModule(Shell):
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._manages(name):
             super().__setattr__(name, value)
-        elif core_of(self).replica_scope:
+        elif state_of(self).replica_scope:
             parameter_slots(self)[name] = value  # DataParallel is filling in a replica's parameters
         # The same object comes back after -=.
         elif value is not (
-            core_of(self).storage.vector if name == "flat_param" else getattr(self, name)
+            state_of(self).storage.vector if name == "flat_param" else getattr(self, name)
         ):  # as after -=
             raise AttributeError(
                 f"{name} cannot be replaced or sharded, because the module's layers share its memory. Copy into "
@@ -218,12 +220,12 @@ class FlatModule(Shell):
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         super().__setstate__(state)
         if "_flat_core" not in state:
-            self._flat_core = Core.waiting_for(partial(format_1.upgrade, self))
+            self._flat_core = FlatState.waiting_for(partial(format_1.upgrade, self))
         if is_whole(self):  # it is not if pickling began at a layer that refers to this object
-            core_of(self)
+            state_of(self)
 
 
-def core_of(net: FlatModule) -> Core:
+def state_of(net: FlatModule) -> FlatState:
     if net._flat_core is None:
         raise RuntimeError(
             f"{type(net).__name__} has no vector yet: it is made when __init__ returns. Until then, use the layers' "

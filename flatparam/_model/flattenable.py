@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from .._messages import describe
 from .._torch.computed_weights import computed_weights
 from .._torch.engine import has_hooks
-from .._torch.module_wrapper import Shell
+from .._torch.module_wrapper import ModuleWrapper
 from .._torch.modules import INTERNALS, join, parameter_slots
 from .._torch.overrides import is_hiding
 from .._torch.transforms import tensors_in
-from .weight import Weight
+from .weight import WeightView
 
 _FREEZE = "or freeze it with requires_grad_(False) so that it stays out of the vector"
 
@@ -24,7 +24,7 @@ def check_module(module: object) -> None:
         raise TypeError(f"module must be an nn.Module instance, got {describe(module)}.")
     for path, owner in module.named_modules():
         where = f"submodule {path!r}" if path else "module"
-        if isinstance(owner, Shell) or is_hiding(owner):
+        if isinstance(owner, ModuleWrapper) or is_hiding(owner):
             raise ValueError(f"{where} is already flattened. Use that FlatModule, or call its unflatten() first.")
         if isinstance(owner, nn.DataParallel | nn.parallel.DistributedDataParallel):
             kind = type(owner).__name__
@@ -34,7 +34,7 @@ def check_module(module: object) -> None:
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name!r} is lazy and has no shape yet. Run one batch through the module first.")
-        if isinstance(parameter, Weight):
+        if isinstance(parameter, WeightView):
             raise ValueError(
                 f"{name!r} already belongs to another FlatModule. Flatten one module that holds both models."
             )

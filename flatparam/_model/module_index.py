@@ -8,25 +8,25 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._call.caches import Leftovers
+from .._call.caches import CacheTracker
 from .._call.call import Call
 from .._call.slots import Slots
 from .._layers import weight_norm
-from .._slices.split_parameter import Sliced, slices_of
+from .._slices.split_parameter import SplitParameter, split_of
 from .._torch import overrides
 from .._torch.computed_weights import refresh_recurrent_weights
 from .._torch.modules import census, join, parameter_slots
 from .._undo import assign
-from .storage import Storage
-from .weight import Weight, attributes
+from .storage import VectorStorage
+from .weight import WeightView, attributes
 
 
-class Host:
+class ModuleIndex:
     """Knows which slots hold which weight, and notices when the module's parts have changed."""
 
-    def __init__(self, storage: Storage, module: nn.Module) -> None:
+    def __init__(self, storage: VectorStorage, module: nn.Module) -> None:
         self._storage = storage
-        self.leftovers = Leftovers()
+        self.caches = CacheTracker()
         # By slot path: the name of the weight there.
         self.paths: dict[str, str] = {}
         self._survey(Slots(module))
@@ -67,9 +67,9 @@ class Host:
         storage.places = {name: [] for name in storage.weights}
         for path, name in paths.items():
             storage.places[name].append(self.slots.places[path])
-        storage.slices = [slices_of(p) for p in slots.module.parameters() if type(p) is Sliced]
+        storage.slices = [split_of(p) for p in slots.module.parameters() if type(p) is SplitParameter]
         self._registries, self._keys = zip(*(self.slots.places[path] for path in paths), strict=True)
-        self.leftovers.watch(list(slots.layers.values()))
+        self.caches.watch(list(slots.layers.values()))
         self._attributes = [vars(layer) for layer in slots.layers.values()]
         self._census = census(self._attributes)
 
@@ -86,7 +86,7 @@ class Host:
                 "or keep the new value in a variable."
             )
         storage = self._storage
-        copied = storage.forms.copied(storage.vector)
+        copied = storage.specs.copied(storage.vector)
         if copied or any(map(vars, lent)) or list(map(Tensor.data_ptr, lent)) != addresses:
             for name, tensor, address in zip(self.paths.values(), lent, addresses, strict=True):
                 if tensor is call.weights[name]:
@@ -95,7 +95,7 @@ class Host:
         return output
 
 
-def _keep(storage: Storage, name: str, tensor: Tensor, assigned: bool, copied: bool) -> None:
+def _keep(storage: VectorStorage, name: str, tensor: Tensor, assigned: bool, copied: bool) -> None:
     for key, value in attributes(tensor).items():
         setattr(storage.weights[name], key, value)
     if assigned:
@@ -105,7 +105,7 @@ def _keep(storage: Storage, name: str, tensor: Tensor, assigned: bool, copied: b
         torch.where(stored.to(tensor.dtype) == tensor.data, stored, tensor.data, out=stored)
 
 
-def lend_attributes(storage: Storage, weights: dict[str, Tensor]) -> None:
+def lend_attributes(storage: VectorStorage, weights: dict[str, Tensor]) -> None:
     """Give the tensors of a call what the user has set on the weights that they stand for."""
     for name, own in storage.attributes.items():
         if is_dynamo_compiling():  # it follows attributes only on the result of an operation of its own
@@ -114,10 +114,10 @@ def lend_attributes(storage: Storage, weights: dict[str, Tensor]) -> None:
             setattr(weights[name], key, value)
 
 
-def hand_back(storage: Storage, module: nn.Module) -> None:
+def hand_back(storage: VectorStorage, module: nn.Module) -> None:
     """Leave no trace in ``module``, however far the taking over has got. Safe to repeat."""
     storage.release()
     for layer in module.modules():
-        if not any(isinstance(p, Weight) for p in parameter_slots(layer).values()):  # another model's
+        if not any(isinstance(p, WeightView) for p in parameter_slots(layer).values()):  # another model's
             overrides.reveal(layer)
             weight_norm.fuse(layer)

@@ -15,7 +15,7 @@ _STRICT_DEVICES = {"cuda"}
 _HALVES_PER_BLOCK = 8
 
 
-class Form(NamedTuple):
+class WeightSpec(NamedTuple):
     dtype: torch.dtype
     channels_last: bool
 
@@ -38,14 +38,14 @@ def _channels_last(tensor: Tensor) -> torch.memory_format:
     return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
 
 
-class Forms:
+class WeightSpecs:
     """The form of every weight in ``layout``. Immutable."""
 
-    def __init__(self, layout: Layout, by_name: Mapping[str, Form]) -> None:
+    def __init__(self, layout: Layout, by_name: Mapping[str, WeightSpec]) -> None:
         self._layout, self.by_name = layout, dict(by_name)
-        self.dtype = reduce(torch.promote_types, {form.dtype for form in by_name.values()})
-        self.has_halves = any(form.dtype.itemsize <= 2 for form in by_name.values())
-        self._unusual = {name: None for name, form in by_name.items() if form != (self.dtype, False)}
+        self.dtype = reduce(torch.promote_types, {spec.dtype for spec in by_name.values()})
+        self.has_halves = any(spec.dtype.itemsize <= 2 for spec in by_name.values())
+        self._unusual = {name: None for name, spec in by_name.items() if spec != (self.dtype, False)}
         odd = [name for name in by_name if self.dtype.itemsize == 2 and start_of(layout, name) % _HALVES_PER_BLOCK]
         self._unusual_or_odd = self._unusual | dict.fromkeys(odd)
 
@@ -61,12 +61,12 @@ class Forms:
             weights[name] = self.by_name[name].copy_of(weights[name])
         return weights
 
-    def after(self, convert: Callable[[Tensor], Tensor], names: Collection[str], device: torch.device) -> "Forms":
+    def after(self, convert: Callable[[Tensor], Tensor], names: Collection[str], device: torch.device) -> "WeightSpecs":
         """What ``.to()`` would make of the weights ``names``, found by trying it on tiny ones."""
 
         @cache
-        def converted(form: Form, dims: int) -> Form:
-            return Form.of(convert(form.copy_of(torch.zeros((2,) * min(dims, 6), device=device))))
+        def converted(spec: WeightSpec, dims: int) -> WeightSpec:
+            return WeightSpec.of(convert(spec.copy_of(torch.zeros((2,) * min(dims, 6), device=device))))
 
         changed = {name: converted(self.by_name[name], len(self._layout.shapes[name])) for name in names}
-        return Forms(self._layout, self.by_name | changed)
+        return WeightSpecs(self._layout, self.by_name | changed)

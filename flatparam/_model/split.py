@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._layers.intercept import Route
+from .._layers.intercept import WeightHandler
 from .._layers.regions import region_of
-from .._slices.gradients import Attach, SliceRoute
+from .._slices.gradients import Attach, SliceHandler
 from .._slices.layout import Layout, start_of
-from .._slices.leaves import Leaves, newest
+from .._slices.leaves import LinkedTensors, newest
 from .._slices.pieces import Piece
-from .specs import Forms
+from .specs import WeightSpecs
 
 
-class Split:
+class VectorSplit:
     """``parameters`` holds the leaves, then frozen views of the stretches between them.
 
     Together they cover the vector, so that DDP, DataParallel and weight averaging need not know of it.
@@ -39,7 +39,7 @@ class Split:
         }
 
     @classmethod
-    def of(cls, vector: Tensor, layout: Layout, selected: Sequence[Piece]) -> "Split":
+    def of(cls, vector: Tensor, layout: Layout, selected: Sequence[Piece]) -> "VectorSplit":
         pieces = {f"leaf{i}_{piece.name.replace('.', '_')}": piece for i, piece in enumerate(selected)}
         gaps = {f"frozen{i}": gap for i, gap in enumerate(_gaps(selected, layout.numel))}
         split = cls(layout, pieces | gaps, vector.requires_grad)
@@ -49,7 +49,7 @@ class Split:
     def link(self, vector: Tensor, anchor: Tensor | None) -> None:
         """Give the parameters the values of ``vector``, and their places in it."""
         # The gaps keep the vector's storage, so that a pickle does not hold them a second time.
-        self.leaves = Leaves(vector, self.pieces, self.parameters, anchor, self.leaf_keys)
+        self.leaves = LinkedTensors(vector, self.pieces, self.parameters, anchor, self.leaf_keys)
         self._regions = {key: region.to(vector.device) for key, region in self.regions.items()}
 
     def is_whole(self, name: str) -> bool:
@@ -66,23 +66,23 @@ class Split:
             return vector
         return Attach.apply(vector, [self.leaves.pieces[key] for key in keys], *map(self.parameters.get, keys))
 
-    def weights(self, vector: Tensor, forms: Forms) -> tuple[dict[str, Tensor], dict[str, Route]]:
+    def weights(self, vector: Tensor, specs: WeightSpecs) -> tuple[dict[str, Tensor], dict[str, WeightHandler]]:
         """Each weight as a function of its own leaves, and the routes of those that train in part."""
-        weights, copied, holds = forms.weights(vector.detach()), forms.copied(vector), not is_dynamo_compiling()
-        routes: dict[str, Route] = {}
+        weights, copied, holds = specs.weights(vector.detach()), specs.copied(vector), not is_dynamo_compiling()
+        handlers: dict[str, WeightHandler] = {}
         for name, all_keys in self.keys.items():
             if not (keys := self.training(all_keys) if holds else all_keys):
                 continue
             leaves = [self.parameters[key] if holds else self._unmerged(key, vector) for key in keys]
             if self.is_whole(name):
                 # Its gradient is then ready as early as the plain model's.
-                weights[name] = forms.by_name[name].copy_of(leaves[0]) if name in copied else leaves[0]
+                weights[name] = specs.by_name[name].copy_of(leaves[0]) if name in copied else leaves[0]
                 continue
-            route = SliceRoute(weights[name], [self._regions[key] for key in keys], leaves, holds=holds)
-            weights[name] = route.tensor = route.whole()
-            if route.tensor.dim() > 1:
-                routes[name] = route
-        return weights, routes
+            handler = SliceHandler(weights[name], [self._regions[key] for key in keys], leaves, holds=holds)
+            weights[name] = handler.tensor = handler.whole()
+            if handler.tensor.dim() > 1:
+                handlers[name] = handler
+        return weights, handlers
 
     def _unmerged(self, key: str, vector: Tensor) -> Tensor:
         """A leaf as merging would leave it, for the compiler, which cannot merge."""

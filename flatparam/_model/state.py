@@ -10,11 +10,11 @@ from torch.compiler import is_dynamo_compiling
 
 from .._call import scope
 from .._call.caches import emptied, memos_of
-from .._call.call import Call, Overlay, latest
+from .._call.call import Call, CallHook, latest
 from .._call.ddp_check import check_synchronised, watch_ddp
-from .._call.lock import Turn
+from .._call.lock import ModuleLock
 from .._call.slots import Slots
-from .._layers.intercept import Route
+from .._layers.intercept import WeightHandler
 from .._messages import describe
 from .._slices.layout import layout_of
 from .._stored.names import stored
@@ -22,17 +22,17 @@ from .._torch.ddp import keep_hidden_parameters_from_ddp
 from .._torch.modes import autocast_is_half
 from .._torch.modules import attribute_at, place_of
 from .._torch.transforms import beyond_reverse_mode, never_compiled, set_compiler, traced, transformed, version
-from .._undo import Changes, assign, completing, undoing
+from .._undo import UndoStack, assign, run_to_completion, run_with_undo
 from .duplicates import watch_optimizers
 from .gather import gather
-from .module_index import Host, hand_back, lend_attributes
+from .module_index import ModuleIndex, hand_back, lend_attributes
 from .pickling import FORMAT, as_plain_data, from_plain_data
-from .specs import Form, Forms
-from .split import Split
-from .storage import Storage
+from .specs import WeightSpec, WeightSpecs
+from .split import VectorSplit
+from .storage import VectorStorage
 
 
-class Request(NamedTuple):
+class CallRequest(NamedTuple):
     """What a caller has to say. It cannot go in ``forward``'s arguments, which DataParallel cuts up."""
 
     vector: Tensor | None = None  # None: the model's own weights
@@ -42,19 +42,19 @@ class Request(NamedTuple):
 
 
 @stored("Core")
-class Core:
+class FlatState:
     """``children`` and ``registry`` are the FlatModule's own. Holding them, and not it, makes no cycle."""
 
-    storage: Storage
-    host: Host
+    storage: VectorStorage
+    index: ModuleIndex
     # Set in a DataParallel replica: the scope of the thread that made it.
     replica_scope: scope.Scope | None = None
     # Set from unpickling until the module is whole: gives the stored state.
     _unopened: Callable[[], Mapping[str, Any]] | None = None
 
-    def __init__(self, children: dict[str, Any], registry: dict[str, Any], overlays: Sequence[Overlay] = ()) -> None:
-        self.children, self.registry, self.overlays = children, registry, list(overlays)
-        self.turn = Turn()
+    def __init__(self, children: dict[str, Any], registry: dict[str, Any], hooks: Sequence[CallHook] = ()) -> None:
+        self.children, self.registry, self.hooks = children, registry, list(hooks)
+        self.lock = ModuleLock()
         # A request waits as "pending" until the FlatModule is called, and is "claimed" from then until it runs.
         self.requests: dict[str, Any] = {"pending": None, "claimed": None, "broadcast": None}
 
@@ -64,27 +64,27 @@ class Core:
 
     def take_over(self, parameters: Mapping[str, Tensor]) -> None:
         layout = layout_of(self.module, parameters)
-        forms = Forms(layout, {name: Form.of(parameter) for name, parameter in parameters.items()})
-        storage = self.storage = Storage(self.registry, layout, forms, parameters)
+        specs = WeightSpecs(layout, {name: WeightSpec.of(parameter) for name, parameter in parameters.items()})
+        storage = self.storage = VectorStorage(self.registry, layout, specs, parameters)
         try:
-            storage.link(nn.Parameter(gather(parameters, layout, forms.dtype)))
+            storage.link(nn.Parameter(gather(parameters, layout, specs.dtype)))
             self._move_in()
         except BaseException:
-            completing(partial(hand_back, storage, self.module))
+            run_to_completion(partial(hand_back, storage, self.module))
             raise
 
     def _move_in(self) -> None:
         keep_hidden_parameters_from_ddp()
         watch_ddp(self)
         watch_optimizers()
-        self.host = Host(self.storage, self.module)
+        self.index = ModuleIndex(self.storage, self.module)
 
     def hand_back(self) -> None:
         self.storage.set_split(None)
-        self.host.leftovers.take_back()
-        for overlay in list(self.overlays):
-            self.remove_overlay(overlay)
-        completing(partial(hand_back, self.storage, self.module))
+        self.index.caches.take_back()
+        for hook in list(self.hooks):
+            self.remove_hook(hook)
+        run_to_completion(partial(hand_back, self.storage, self.module))
 
     def check_usable(self, action: str, *, split: bool = True) -> None:
         if self.storage.released:
@@ -115,12 +115,12 @@ class Core:
                 f"{argument}.to('{own.device}') or net.to('{vector.device}')."
             )
 
-    def settle(self, changes: Changes) -> None:
-        """Keep other threads out until ``changes`` are undone, and bring the module up to date."""
-        self.turn.take(changes)
+    def settle(self, undo: UndoStack) -> None:
+        """Keep other threads out until ``undo`` is unwound, and bring the module up to date."""
+        self.lock.acquire(undo)
         if self.storage.released or traced() or self.replica_scope or self.running():
             return
-        self.host.check(self.module)
+        self.index.check(self.module)
         registered = None if self.requests["broadcast"] else self.registry["flat_param"]
         if type(registered) is nn.Parameter and registered is not self.storage.vector:
             self.check_vector(registered, "flat_param")  # some loaders write to the registry themselves
@@ -146,49 +146,51 @@ class Core:
         elif self.storage.behind:
             torch.compiler.disable(self.storage.sync)()
 
-    def _assembles(self, split: Split) -> bool:
+    def _assembles(self, split: VectorSplit) -> bool:
         return transformed() or beyond_reverse_mode() or split.is_substituted(self.registry)
 
-    def in_turn(self, function: Callable[..., Any], *args: Any) -> None:
-        def run(changes: Changes) -> None:
-            self.turn.take(changes)
+    def run_locked(self, function: Callable[..., Any], *args: Any) -> None:
+        def run(undo: UndoStack) -> None:
+            self.lock.acquire(undo)
             function(*args)
 
-        undoing(run)
+        run_with_undo(run)
 
-    def claim(self, changes: Changes) -> None:
+    def claim(self, undo: UndoStack) -> None:
         """Keep a pending request for this call of the FlatModule. A hook that calls it again gets the own weights."""
-        self.turn.take(changes)
+        self.lock.acquire(undo)
         requests = self.requests
         if requests["pending"] is not None or requests["claimed"] is not None:
-            changes.set([(requests, "claimed", requests["pending"]), (requests, "pending", None)])
+            undo.set([(requests, "claimed", requests["pending"]), (requests, "pending", None)])
 
-    def run(self, default: Request, owner: nn.Module, args: Any, kwargs: Any) -> Any:
+    def run(self, default: CallRequest, owner: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run ``owner`` with the weights that a caller has asked for, or else as ``default`` says."""
         if is_dynamo_compiling():
-            if self.overlays:  # the compiler would drop the rules
+            if self.hooks:  # the compiler would drop the rules
                 return torch.compiler.disable(self.run)(default, owner, args, kwargs)
-            return undoing(self._run, default, owner, args, kwargs, None)
+            return run_with_undo(self._run, default, owner, args, kwargs, None)
         # After a graph break the compiler would take on each function below by itself, and so skip half the set-up.
         compiler = set_compiler(None)
         try:
-            return undoing(self._run, default, owner, args, kwargs, compiler)
+            return run_with_undo(self._run, default, owner, args, kwargs, compiler)
         finally:
             set_compiler(compiler)
 
     run = never_compiled(run, nor_callees=False)
 
-    def _run(self, changes: Changes, default: Request, owner: nn.Module, args: Any, kwargs: Any, compiler: Any) -> Any:
-        self.turn.take(changes)
+    def _run(
+        self, undo: UndoStack, default: CallRequest, owner: nn.Module, args: Any, kwargs: Any, compiler: Any
+    ) -> Any:
+        self.lock.acquire(undo)
         request = self.requests["claimed"] or self.requests["pending"]
         if request is None:
             request = default
         else:
-            changes.set([(self.requests, "claimed", None), (self.requests, "pending", None)])  # not for nested calls
+            undo.set([(self.requests, "claimed", None), (self.requests, "pending", None)])  # not for nested calls
             if self.replica_scope is not None:  # DataParallel has put copies of its tensors on this device
                 buffers = request.buffers and {name: self.module.get_buffer(name) for name in request.buffers}
                 request = request._replace(vector=self.registry["flat_param"], buffers=buffers)
-        call = self.bind(changes, request, (args, kwargs))
+        call = self.bind(undo, request, (args, kwargs))
 
         if (method := request.method or default.method) is not None:
             function = attribute_at(owner, method)
@@ -196,7 +198,7 @@ class Core:
             function = owner if owner is self.module else partial(nn.Module.__call__, owner)
 
         def forward() -> Any:
-            if compiler is None or self.overlays or call.routes:
+            if compiler is None or self.hooks or call.handlers:
                 return function(*args, **kwargs)
             try:
                 set_compiler(compiler)
@@ -210,7 +212,7 @@ class Core:
         vector = self.storage.vector if call.vector is None else call.vector
         before = version(vector)
         try:
-            output = call.run(partial(self.host.keeping_edits, call, forward) if own else forward)
+            output = call.run(partial(self.index.keeping_edits, call, forward) if own else forward)
         except RuntimeError as error:
             if version(vector) != before and "modified inplace" in str(error):
                 raise RuntimeError(_WROTE) from error
@@ -221,92 +223,94 @@ class Core:
             assign([(*call.slots.places[path], call.others[path]) for path in call.slots.computed])
         return output
 
-    def bind(self, changes: Changes, request: Request, inputs: Any) -> Call:
-        """A call that is ready to enter, for as long as ``changes`` last."""
+    def bind(self, undo: UndoStack, request: CallRequest, inputs: Any) -> Call:
+        """A call that is ready to enter, for as long as ``undo`` last."""
         self.check_usable("run")
-        self.turn.take(changes)
-        storage, host, constants = self.storage, self.host, self.constants()
+        self.lock.acquire(undo)
+        storage, index, constants = self.storage, self.index, self.constants()
         tracked = not is_dynamo_compiling() and self.replica_scope is None and not self.running()
         if tracked:
-            host.check(self.module)
+            index.check(self.module)
         if self.replica_scope is None:
             check_synchronised(self)
         else:
-            scope.enter(changes, self.replica_scope)
+            scope.enter(undo, self.replica_scope)
         vector = request.vector
-        routes: dict[str, Route] = {}
+        handlers: dict[str, WeightHandler] = {}
         if vector is None or storage.behind:  # a supplied one may be the model's own
             self.sync()
         if vector is None:
             split, registered = storage.split, self.registry["flat_param"]
             if split is not None and not self._assembles(split):
-                weights, routes = split.weights(storage.vector, storage.forms)
+                weights, handlers = split.weights(storage.vector, storage.specs)
             else:
                 own = registered if split is None else split.assemble(self.registry)
-                weights = storage.forms.weights(own)
+                weights = storage.specs.weights(own)
                 # Such a stand-in counts as a supplied vector.
                 vector = own if (split.is_substituted(self.registry) if split else own is not storage.vector) else None
         else:
             weights = self._supplied(vector)
         lend_attributes(storage, weights)
-        slots = Slots(self.module) if is_dynamo_compiling() or self.replica_scope else host.slots
-        for path in host.paths if self.replica_scope else ():
+        slots = Slots(self.module) if is_dynamo_compiling() or self.replica_scope else index.slots
+        for path in index.paths if self.replica_scope else ():
             slots.include(path)
-        call = Call(storage.key, slots, self.turn, host.paths, weights, vector)
-        call.routes = routes
+        call = Call(storage.key, slots, self.lock, index.paths, weights, vector)
+        call.handlers = handlers
         if tracked:
             recording = torch.is_grad_enabled() and (storage.vector if vector is None else vector).requires_grad
-            host.leftovers.track(changes, vector, call.restored, recording)
+            index.caches.track(undo, vector, call.restored, recording)
         elif vector is not None:
-            changes.set(emptied(memos_of(slots.layers.values()) if self.replica_scope else host.leftovers.memos))
+            undo.set(emptied(memos_of(slots.layers.values()) if self.replica_scope else index.caches.memos))
         call.use_buffers(request.buffers, pure=request.pure, constants=constants, inputs=inputs)
-        overlays = self.overlays
+        hooks = self.hooks
         if call.step is not None:
-            call.step.half_precision |= autocast_is_half(storage.vector) or storage.forms.has_halves
-            if recalled := call.step.recall(
-                "overlays", lambda: (list(overlays), {n: slots.read(n) for n in constants})
-            ):
-                overlays, call.recalled = recalled
-        for overlay in overlays:
-            overlay.bind(call)
+            call.step.half_precision |= autocast_is_half(storage.vector) or storage.specs.has_halves
+            if recalled := call.step.recall("overlays", lambda: (list(hooks), {n: slots.read(n) for n in constants})):
+                hooks, call.recalled = recalled
+        for hook in hooks:
+            hook.bind(call)
         return call
 
     def _supplied(self, vector: Tensor) -> dict[str, Tensor]:
         """Under a mask, the tensors that it touches get their own node, so the inner gradient can skip the rest."""
-        forms, step = self.storage.forms, scope.current().step
-        if step is None or step.touched is None or step.forks is None or vector is not step.point or self.overlays:
-            return forms.weights(vector)
+        specs, step = self.storage.specs, scope.current().step
+        if step is None or step.touched is None or step.forks is None or vector is not step.point or self.hooks:
+            return specs.weights(vector)
         step.forks.append((vector.view_as(vector), vector.view_as(vector)))
-        touched, others = map(forms.weights, step.forks[-1])
+        touched, others = map(specs.weights, step.forks[-1])
         return others | {name: touched[name] for name in step.touched(self.storage.layout)}
 
     def constants(self) -> list[str]:
-        return [name for overlay in self.overlays for name in overlay.constants]
+        return [name for hook in self.hooks for name in hook.constants]
 
-    def remove_overlay(self, overlay: Overlay) -> None:
-        if overlay in self.overlays:
-            self.overlays.remove(overlay)
-            for name in overlay.constants:
+    def remove_hook(self, hook: CallHook) -> None:
+        if hook in self.hooks:
+            self.hooks.remove(hook)
+            for name in hook.constants:
                 delattr(*place_of(self.module, name))
 
-    def replica(self, changes: Changes, children: dict[str, Any], registry: dict[str, Any]) -> "Core":
+    def replica(self, undo: UndoStack, children: dict[str, Any], registry: dict[str, Any]) -> "FlatState":
         self.check_usable("run")
         if self.storage.slices:
             raise RuntimeError(
                 "DataParallel cannot run a model that was flattened after fp.split. Use DistributedDataParallel, or "
                 "flatten first and call net.split(...)."
             )
-        self.turn.take(changes)  # a request that is still there is this thread's
+        self.lock.acquire(undo)  # a request that is still there is this thread's
         if not (self.replica_scope or self.running()):
-            self.host.check(self.module)
-        core = Core(children, registry, self.overlays)
-        core.storage, core.host, core.requests["pending"] = self.storage, self.host, self.requests["pending"]
-        core.replica_scope = scope.current()._replace(calls=())
-        return core
+            self.index.check(self.module)
+        flat_state = FlatState(children, registry, self.hooks)
+        flat_state.storage, flat_state.index, flat_state.requests["pending"] = (
+            self.storage,
+            self.index,
+            self.requests["pending"],
+        )
+        flat_state.replica_scope = scope.current()._replace(calls=())
+        return flat_state
 
     def __getstate__(self) -> dict[str, Any]:
-        undoing(self.opened().settle)
-        parts = {"children": self.children, "registry": self.registry, "overlays": self.overlays}
+        run_with_undo(self.opened().settle)
+        parts = {"children": self.children, "registry": self.registry, "overlays": self.hooks}
         return {"format": FORMAT, "weights": as_plain_data(self.storage), "released": self.storage.released, **parts}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
@@ -315,15 +319,15 @@ class Core:
         self._unopened = lambda: state
 
     @classmethod
-    def waiting_for(cls, state: Callable[[], Mapping[str, Any]]) -> "Core":
-        core = object.__new__(cls)
-        core._unopened = state
-        return core
+    def waiting_for(cls, state: Callable[[], Mapping[str, Any]]) -> "FlatState":
+        flat_state = object.__new__(cls)
+        flat_state._unopened = state
+        return flat_state
 
-    def opened(self) -> "Core":
+    def opened(self) -> "FlatState":
         if self._unopened is not None:
             state, self._unopened = self._unopened(), None
-            Core.__init__(self, state["children"], state["registry"], state["overlays"])
+            FlatState.__init__(self, state["children"], state["registry"], state["overlays"])
             self.storage = from_plain_data(state["weights"], None if state["released"] else self.module, self.registry)
             if not state["released"]:
                 self._move_in()

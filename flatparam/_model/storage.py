@@ -15,31 +15,33 @@ from .._call.caches import take_back
 from .._messages import describe
 from .._slices import optimizer_hooks
 from .._slices.layout import Layout, start_of, whole
-from .._slices.leaves import Leaves
-from .._slices.split_parameter import Slices
+from .._slices.leaves import LinkedTensors
+from .._slices.split_parameter import ParameterSplit
 from .._torch.memory import anchor, carve, has_views
 from .._torch.modules import with_values
 from .._torch.overrides import hidden_in
 from .._torch.transforms import untransformed, version
-from .._undo import Changes, completing
+from .._undo import UndoStack, run_to_completion
 from .grad_mask import GradMask
-from .specs import Forms
-from .split import Split
+from .specs import WeightSpecs
+from .split import VectorSplit
 from .weight import adopt, attributes, owner_of, release
 
 
-class Storage:
+class VectorStorage:
     """The vector, and everything that shows part of it: the layers' weights, and the leaves of a split.
 
     Any of them may be written to, or be given other memory by ``.data = ...``. After ``sync`` they all agree again.
     It holds registries and never modules, so that the layers can hold it.
     """
 
-    def __init__(self, registry: dict[str, Any], layout: Layout, forms: Forms, weights: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, registry: dict[str, Any], layout: Layout, specs: WeightSpecs, weights: Mapping[str, Tensor]
+    ) -> None:
         self.key = object()  # stands for the model where a reference would keep it alive
-        self.layout, self.forms, self.weights = layout, forms, dict(weights)
+        self.layout, self.specs, self.weights = layout, specs, dict(weights)
         self.frozen = {name for name, weight in weights.items() if not weight.requires_grad}
-        self.split: Split | None = None
+        self.split: VectorSplit | None = None
         self.grad_mask: GradMask | None = None
         self.released = False
         # The FlatModule's parameters and, by name, the slots that hold each weight.
@@ -48,7 +50,7 @@ class Storage:
         # What the user has set on weights, where the compiler can read it without taking them for inputs.
         self.attributes = {name: own for name, weight in weights.items() if (own := attributes(weight))}
         # If the module was split before it was flattened: the slices, whose leaves are among the weights.
-        self.slices: list[Slices] = []
+        self.slices: list[ParameterSplit] = []
         # Whether a weight has been assigned since the last sync. Compiled code can test nothing else.
         self.behind = False
         self._handed_out: Tensor | None = None
@@ -63,7 +65,7 @@ class Storage:
         pieces = {name: whole(self.layout, name) for name in self.weights}
         # Each shares the vector's version counter, so that a write to it invalidates the graphs that saved it.
         aliases = {name: vector.detach() for name in pieces}
-        self._aliases = Leaves(vector, pieces, aliases, self._anchor, pieces)
+        self._aliases = LinkedTensors(vector, pieces, aliases, self._anchor, pieces)
         for name in pieces:
             self._show(name)
         if self.split is not None:
@@ -118,12 +120,12 @@ class Storage:
                 f"flat_param.data was given {found}, but must have shape ({self.layout.numel},). The earlier "
                 "weights are back. To change the architecture, call net.unflatten() first."
             )
-        if vector.dtype != self.forms.dtype:
-            self.forms = self.forms.after(lambda tensor: tensor.to(vector.dtype), self.weights, vector.device)
+        if vector.dtype != self.specs.dtype:
+            self.specs = self.specs.after(lambda tensor: tensor.to(vector.dtype), self.weights, vector.device)
         vector.data = vector.data.contiguous()
         self.link(vector, private=(vector.is_cpu and vector.is_shared()) or not has_views(vector))
 
-    def _fetch(self, moved: list[tuple[Leaves, str]]) -> None:
+    def _fetch(self, moved: list[tuple[LinkedTensors, str]]) -> None:
         for leaves, key in moved:
             if (found := leaves.tensors[key]).shape != (piece := leaves.pieces[key]).shape:
                 found, leaves.tensors[key].data = found.data, piece.read(self._memory)
@@ -133,7 +135,7 @@ class Storage:
                 )
         if all(leaves.vacate(key) for leaves, key in moved):
             for leaves, key in moved:
-                completing(partial(self._fetch_in_place, leaves, key))
+                run_to_completion(partial(self._fetch_in_place, leaves, key))
             return
         # Old values may have been kept, as in a backup of ``p.data``, and cannot leave. So the vector does.
         if self.split is not None:
@@ -144,7 +146,7 @@ class Storage:
         self.vector.data = values
         self.link(self.vector)
 
-    def _fetch_in_place(self, leaves: Leaves, key: str) -> None:
+    def _fetch_in_place(self, leaves: LinkedTensors, key: str) -> None:
         leaves.fetch(key)
         if leaves is self._aliases:
             self._show(key)
@@ -164,7 +166,7 @@ class Storage:
         self._handed_out = None if vector is self.vector else vector
         return vector
 
-    def set_split(self, split: Split | None) -> None:
+    def set_split(self, split: VectorSplit | None) -> None:
         self.sync()
         old = self.split
 
@@ -184,14 +186,14 @@ class Storage:
 
         if old is not None and split is not None:
             split.was_trainable = old.was_trainable
-        completing(commit)
+        run_to_completion(commit)
 
     def release(self) -> None:
         """Give each weight memory of its own, as an ordinary parameter."""
         self.released = True
         for name, weight in self.weights.items():
             release(weight)
-            weight.data = self.forms.by_name[name].copy_of(weight.detach())
+            weight.data = self.specs.by_name[name].copy_of(weight.detach())
             weight.requires_grad_(name not in self.frozen)
 
     # What a weight asks.
@@ -207,14 +209,14 @@ class Storage:
 
     def assign(self, name: str, values: Tensor) -> None:
         """``weight.data = values``. The vector follows at the next sync, so that a loop over all weights is linear."""
-        alias, form = self.current(name), self.forms.by_name[name]
+        alias, spec = self.current(name), self.specs.by_name[name]
         if not isinstance(values, Tensor) or (values.shape, values.device) != (alias.shape, alias.device):
             raise ValueError(
                 f"{name!r} is part of net.flat_param, so its data must stay a tensor of shape {tuple(alias.shape)} on "
                 f"{alias.device}, got {describe(values)}. Resize layers before flatten, or between net.unflatten() "
                 "and a new fp.flatten(...). Move them with net.to(...)."
             )
-        if values.dtype not in (form.dtype, alias.dtype):
+        if values.dtype not in (spec.dtype, alias.dtype):
             self._convert([name], lambda tensor: tensor.to(values.dtype))
         self.behind = True
         self._aliases.tensors[name].data = values.detach().to(self.vector.dtype).contiguous()
@@ -264,7 +266,7 @@ class Storage:
         """Memory that holds the weight, and where. Within a whole model's pickle that is the vector, stored once."""
         if self._pickling() is not None:
             return self.vector, start_of(self.layout, name)
-        return self.forms.by_name[name].copy_of(self.current(name).detach()), 0
+        return self.specs.by_name[name].copy_of(self.current(name).detach()), 0
 
     def start_pickling(self) -> set[Any]:
         """A token for the pickle, which keeps it alive until it is written."""
@@ -276,13 +278,13 @@ class Storage:
     def saved(self, parameter: Any) -> Tensor:
         name, owner = owner_of(parameter)
         values = owner.current(name).detach()
-        return (carve(values) if self._anchor is None else values).to(owner.forms.by_name[name].dtype)
+        return (carve(values) if self._anchor is None else values).to(owner.specs.by_name[name].dtype)
 
     def check_assignable(self, layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
         for path, part in layer.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
             for key, weight in hidden_in(part).items():
                 found = state.get(label := f"{path}.{key}".removeprefix("."))
-                kind = self.forms.by_name[owner_of(weight)[0]].dtype, weight.device
+                kind = self.specs.by_name[owner_of(weight)[0]].dtype, weight.device
                 if isinstance(found, Tensor) and (found.dtype, found.device) != kind:
                     raise RuntimeError(
                         f"assign=True cannot make {label!r} {found.dtype} on {found.device}, because it is part of a "
@@ -293,15 +295,15 @@ class Storage:
     def tidy(self, layer: nn.Module) -> None:
         take_back(layer)
 
-    def convert(self, changes: Changes, parameters: Iterable[Any], convert: Callable[[Tensor], Tensor]) -> None:
+    def convert(self, undo: UndoStack, parameters: Iterable[Any], convert: Callable[[Tensor], Tensor]) -> None:
         if not self._converting and (names := {owner_of(weight)[0] for weight in parameters}):
             self._convert(names, convert)
-            changes.set([(vars(self), "_converting", True)])  # the layers below ask too
+            undo.set([(vars(self), "_converting", True)])  # the layers below ask too
 
     def _convert(self, names: Collection[str], convert: Callable[[Tensor], Tensor]) -> None:
         self.sync()
         vector, split = self.vector, self.split
-        forms = self.forms.after(convert, names, vector.device)
+        specs = self.specs.after(convert, names, vector.device)
         rounded = []
         if len(names) < len(self.weights):
             device = convert(vector.new_zeros(1)).device
@@ -310,17 +312,17 @@ class Storage:
                     f"{min(names)!r} cannot go to the meta device without the rest of net.flat_param. Move all of "
                     "net, or call net.unflatten() first."
                 )
-            rounded = [name for name in names if forms.by_name[name].dtype != self.forms.by_name[name].dtype]
-            convert = partial(Tensor.to, device=device, dtype=forms.dtype)
+            rounded = [name for name in names if specs.by_name[name].dtype != self.specs.by_name[name].dtype]
+            convert = partial(Tensor.to, device=device, dtype=specs.dtype)
         parameters = {"": vector} | (split.parameters if split else {})
         values = convert(vector.data)
         grads = {key: None if p.grad is None else convert(p.grad.data) for key, p in parameters.items()}
 
         def commit() -> None:
-            self.forms = forms
+            self.specs = specs
             for name in rounded:
                 place = whole(self.layout, name).read(values)
-                place.copy_(place.to(forms.by_name[name].dtype))
+                place.copy_(place.to(specs.by_name[name].dtype))
             if values.data_ptr() == self._address and (values.dtype, values.device) == (vector.dtype, vector.device):
                 return
             for key, piece in split.pieces.items() if split else ():
@@ -328,7 +330,7 @@ class Storage:
                 split.parameters[key] = with_values(parameters[key], piece.to(values.device).read(values), grads[key])
             self.link(with_values(vector, values, grads[""]))
 
-        completing(commit)
+        run_to_completion(commit)
 
 
 def _in_the_open(function: Callable[..., Any], *args: Any) -> None:

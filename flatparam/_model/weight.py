@@ -24,18 +24,18 @@ from .._stored.names import reduced, stored
 from .._torch.engine import remove_hooks
 from .._torch.memory import can_hold
 from .._torch.modes import no_subclasses, no_torch_function
-from .._torch.overrides import Hidden
+from .._torch.overrides import HiddenParameter
 from .._torch.transforms import compiling, for_real
-from .specs import Forms
+from .specs import WeightSpecs
 
 _LINK = "_flatparam_link"
 
 
-class Owner(Protocol):
+class WeightStorage(Protocol):
     """What a weight asks of the storage."""
 
     key: object
-    forms: Forms
+    specs: WeightSpecs
     attributes: dict[str, dict[str, Any]]
 
     def current(self, name: str) -> Tensor: ...
@@ -51,16 +51,16 @@ class _Link(NamedTuple):
     owner: Callable[[], Any]  # weak, or a dropped model would wait for the collector
 
 
-class Weight(Hidden):
+class WeightView(HiddenParameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if compiling() or is_about_the_object(func):
             with no_subclasses():
                 return func(*args, **(kwargs or {}))
-        used: list[tuple[Weight, Tensor]] = []
+        used: list[tuple[WeightView, Tensor]] = []
         operation, replace = operation_name(func), partial(_stand_in, used)
-        args = replaced(args, Weight, replace)
-        kwargs = {key: replaced(value, Weight, replace) for key, value in (kwargs or {}).items()}
+        args = replaced(args, WeightView, replace)
+        kwargs = {key: replaced(value, WeightView, replace) for key, value in (kwargs or {}).items()}
         for weight, _ in used:
             _check_operation(weight, func)
         with nullcontext() if used else no_subclasses():  # a weight in a container of another kind stays as it is
@@ -174,7 +174,7 @@ class _Gradient(Tensor):
         return self.clone()
 
 
-def adopt(parameter: Tensor, name: str, owner: Owner, values: Tensor) -> Weight:
+def adopt(parameter: Tensor, name: str, owner: WeightStorage, values: Tensor) -> WeightView:
     """Make ``parameter`` a window on ``values``; in place where torch allows, so references to it stay current."""
     with no_subclasses():
         if not can_hold(parameter, values):
@@ -182,13 +182,13 @@ def adopt(parameter: Tensor, name: str, owner: Owner, values: Tensor) -> Weight:
             vars(parameter).update(attributes(old))
             release(old)
         Tensor.data.__set__(parameter, values)  # type: ignore[attr-defined]
-    if not isinstance(parameter, Weight):
+    if not isinstance(parameter, WeightView):
         parameter.grad = None
         # For a gradient that comes by no operation, such as from an extension's kernel.
         parameter.requires_grad_().register_hook(unserializable_hook(partial(_refuse_gradient, name)))
         vars(parameter)[_LINK] = _Link(name, weakref.ref(owner, partial(_orphan, weakref.ref(parameter))))
-        parameter.__class__ = Weight
-    return cast(Weight, parameter)
+        parameter.__class__ = WeightView
+    return cast(WeightView, parameter)
 
 
 def release(parameter: Tensor) -> None:
@@ -199,7 +199,7 @@ def release(parameter: Tensor) -> None:
 
 
 def _note_attributes(weight: Tensor) -> None:
-    if type(weight) is Weight:
+    if type(weight) is WeightView:
         name, owner = owner_of(weight)
         if (own := attributes(weight)) or name in owner.attributes:
             owner.attributes[name] = own
@@ -210,7 +210,7 @@ def _orphan(weight: Callable[[], Tensor | None], _: Any, exiting: Callable[[], b
         release(survivor)
 
 
-def owner_of(weight: Tensor) -> tuple[str, Owner]:
+def owner_of(weight: Tensor) -> tuple[str, WeightStorage]:
     name, owner = vars(weight)[_LINK]
     return name, owner()
 
@@ -220,7 +220,7 @@ def attributes(weight: Tensor) -> dict[str, Any]:
     return {key: value for key, value in vars(weight).items() if not key.startswith((_LINK, "_dynamo"))}
 
 
-def _stand_in(used: list[tuple[Weight, Tensor]], weight: Weight) -> Tensor:
+def _stand_in(used: list[tuple[WeightView, Tensor]], weight: WeightView) -> Tensor:
     name, owner = owner_of(weight)
     stand_in = owner.current(name).detach()
     if torch.is_grad_enabled() and (sources := owner.sources(name)):
@@ -230,13 +230,13 @@ def _stand_in(used: list[tuple[Weight, Tensor]], weight: Weight) -> Tensor:
     return stand_in
 
 
-def _check_operation(weight: Weight, func: Any) -> None:
+def _check_operation(weight: WeightView, func: Any) -> None:
     name, owner = owner_of(weight)
     if func in (torch.autograd.grad, torch.autograd.backward):
         raise RuntimeError(_lost(name))
-    if func in PARSERS and (form := owner.forms.by_name[name]).dtype != weight.dtype:
+    if func in PARSERS and (spec := owner.specs.by_name[name]).dtype != weight.dtype:
         raise RuntimeError(
-            f"{name!r} is stored as {weight.dtype} and becomes {form.dtype} only in a call. Run the model as "
+            f"{name!r} is stored as {weight.dtype} and becomes {spec.dtype} only in a call. Run the model as "
             "net(...) or fp.call(net, ...), not through net.module."
         )
 

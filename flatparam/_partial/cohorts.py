@@ -15,12 +15,12 @@ from torch import Tensor
 from .._slices.pieces import Piece, piece_at
 from .._torch.optimizers import COUNTERS
 
-State = dict[str, Any]
+OptimizerState = dict[str, Any]
 
 
 class Cohort(NamedTuple):
     piece: Piece
-    state: State  # empty: as in a fresh optimizer
+    state: OptimizerState  # empty: as in a fresh optimizer
 
 
 class _Source(NamedTuple):
@@ -96,7 +96,7 @@ def _part(piece: Piece, positions: Tensor, members: Tensor) -> Piece:
     return piece_at(piece.name, chosen.view(block) if torch.Size(block).numel() == len(chosen) else chosen)
 
 
-def _gather(part: Piece, members: Tensor, sources: Sequence[_Source]) -> State:
+def _gather(part: Piece, members: Tensor, sources: Sequence[_Source]) -> OptimizerState:
     first, place = sources[0].cohort, members.cumsum(0) - 1
     state = {}
     for key, value in first.state.items():

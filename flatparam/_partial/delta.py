@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from .._layers.regions import ALL, Block, Region, is_all, listed, region_of
 from .._messages import describe, did_you_mean
-from .._model.flat_module import FlatModule, core_of
-from .._slices.split_parameter import Sliced, slices_of
+from .._model.flat_module import FlatModule, state_of
+from .._slices.split_parameter import SplitParameter, split_of
 from .._torch.modules import join, parameter_slots
-from .split import records_in, weights_of
+from .split import splits_in, weights_of
 
 FORMAT = 1
 _HEADER = "flatparam_delta"
@@ -44,11 +44,11 @@ def delta(model: nn.Module) -> dict[str, Tensor]:
 def _selection(model: nn.Module) -> Iterator[tuple[str, torch.Size, Region, Tensor]]:
     if isinstance(model, FlatModule):
         net, model = model, model.module
-        if (split := core_of(net).storage.split) is not None:
+        if (split := state_of(net).storage.split) is not None:
             for name, keys in split.keys.items():
                 yield from ((name, net.layout.shapes[name], split.regions[key], split.parameters[key]) for key in keys)
             return
-    for path, record in records_in(model):
+    for path, record in splits_in(model):
         whole = set(record.whole)
         for name, weight in weights_of(record.module).items():
             if name in whole or weight.requires_grad:  # such as a head that was added after the split
@@ -98,8 +98,8 @@ def load_delta(model: nn.Module, delta: Mapping[str, Tensor]) -> None:
         writes.append((weight, _region(name, weight, fields).to(weight.device), fields["values"].to(weight.device)))
     with torch.no_grad():
         for weight, region, values in writes:
-            if type(weight) is Sliced:
-                slices_of(weight).write(weight, region, values)
+            if type(weight) is SplitParameter:
+                split_of(weight).write(weight, region, values)
             else:
                 region.write(weight, values.to(weight.dtype))
 

@@ -8,12 +8,12 @@ from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._slices import optimizer_hooks
-from .._slices.split_parameter import Sliced, Slices, disown
+from .._slices.split_parameter import ParameterSplit, SplitParameter, disown
 from .._stored.names import stored
 from .._torch.modules import drop_hooks, hooks_of, parameter_slots
 
 
-def install(slices: Slices) -> None:
+def install(slices: ParameterSplit) -> None:
     layer = slices.layer()
     slices.adopt(parameter_slots(layer)[slices.key])
     parameter_slots(layer).update(zip(slices.keys, slices.leaves, strict=True))
@@ -24,10 +24,10 @@ def install(slices: Slices) -> None:
     layer.register_load_state_dict_post_hook(_Hook(slices, "loaded"))
 
 
-def remove(slices: Slices) -> None:
+def remove(slices: ParameterSplit) -> None:
     if (layer := slices.layer()) is None:
         return
-    if type(weight := parameter_slots(layer).get(slices.key)) is Sliced:
+    if type(weight := parameter_slots(layer).get(slices.key)) is SplitParameter:
         slices.merge(weight)
         disown(weight)
     for key, leaf in zip(slices.keys, slices.leaves, strict=True):
@@ -55,36 +55,36 @@ class _Retired:
 _retired = WeakTensorKeyDictionary()
 
 
-def _drop_hooks(slices: Slices) -> None:
+def _drop_hooks(slices: ParameterSplit) -> None:
     for hook in hooks_of(slices.layer()):
         if isinstance(hook, _Hook) and hook.slices is slices:
             drop_hooks(slices.layer(), hook)
 
 
-def check_in_place(slices: Slices, layer: nn.Module | None, *_: Any) -> None:
+def check_in_place(slices: ParameterSplit, layer: nn.Module | None, *_: Any) -> None:
     # A DataParallel replica has no parameters.
-    if layer is None or ((slots := parameter_slots(layer)) and type(slots.get(slices.key)) is not Sliced):
+    if layer is None or ((slots := parameter_slots(layer)) and type(slots.get(slices.key)) is not SplitParameter):
         raise RuntimeError(
             f"{slices.name!r} or its layer was replaced after fp.split, so its leaves would no longer count. Call "
             "fp.split again. To functional_call, pass only the parameters that require grad."
         )
 
 
-def _saved(slices: Slices, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _saved(slices: ParameterSplit, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for key in slices.keys:
         state.pop(prefix + key, None)
 
 
-def _loading(slices: Slices, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _loading(slices: ParameterSplit, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Each leaf is given itself to load. It follows the weight afterwards."""
     slots = parameter_slots(layer)
-    if type(weight := slots[slices.key]) is Sliced:
+    if type(weight := slots[slices.key]) is SplitParameter:
         slices.merge(weight)
         slices.before_loading = weight
     state.update({prefix + key: slots[key] for key in slices.keys})
 
 
-def _loaded(slices: Slices, layer: nn.Module, *_: Any) -> None:
+def _loaded(slices: ParameterSplit, layer: nn.Module, *_: Any) -> None:
     old, new, slices.before_loading = slices.before_loading, parameter_slots(layer)[slices.key], None
     if old is None:
         return
@@ -106,7 +106,7 @@ _HOOKS: dict[str, Callable[..., None]] = {
 
 @stored("split hook")
 class _Hook:
-    def __init__(self, slices: Slices, kind: str) -> None:
+    def __init__(self, slices: ParameterSplit, kind: str) -> None:
         self.slices, self.kind = slices, kind
 
     def __call__(self, *args: Any) -> None:

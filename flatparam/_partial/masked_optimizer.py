@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from .._messages import describe
-from .._model.flat_module import FlatModule, core_of
+from .._model.flat_module import FlatModule, state_of
 from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
@@ -19,7 +19,7 @@ from .._torch.optimizers import ScalerAwareOptimizer, allowing_new_tensors, inne
 from . import stored_selection
 from .cohorts import Cohort, carry
 
-Group = Selector | Sequence[Selector] | Mapping[str, Any]
+GroupSpec = Selector | Sequence[Selector] | Mapping[str, Any]
 Options = dict[str, Any]
 
 
@@ -50,7 +50,7 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         self,
         net: FlatModule,
         optimizer_class: Callable[..., Optimizer],
-        groups: Sequence[Group] | Group,
+        groups: Sequence[GroupSpec] | GroupSpec,
         **defaults: Any,
     ) -> None:
         if not isinstance(net, FlatModule):
@@ -76,9 +76,9 @@ class MaskedOptimizer(ScalerAwareOptimizer):
 
     @property
     def _vector(self) -> Tensor:
-        return core_of(self._net).storage.vector
+        return state_of(self._net).storage.vector
 
-    def reselect(self, groups: Sequence[Group] | Group) -> None:
+    def reselect(self, groups: Sequence[GroupSpec] | GroupSpec) -> None:
         """Train ``groups`` from now on.
 
         Entries that stay keep their state, those that leave stop at once, and those that join start as in a
@@ -88,7 +88,7 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         >>> opt = fp.MaskedOptimizer(net, torch.optim.AdamW, ["weight"], lr=0.1)
         >>> opt.reselect([fp.select("weight")[0], "bias"])
         """
-        core_of(self._net).check_usable("MaskedOptimizer", split=False)
+        state_of(self._net).check_usable("MaskedOptimizer", split=False)
         parsed = self._parse(groups if isinstance(groups, list | tuple) else [groups])
         if not parsed:
             raise ValueError("groups is empty. Give at least one selector; '*' selects everything.")
@@ -155,7 +155,7 @@ class MaskedOptimizer(ScalerAwareOptimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the selected entries from ``net.flat_param.grad``."""
-        core_of(self._net).check_usable("MaskedOptimizer", split=False)
+        state_of(self._net).check_usable("MaskedOptimizer", split=False)
         if self._scaler_found_overflow(self._vector):
             return None
         self._share_with_inner()

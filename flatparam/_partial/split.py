@@ -14,12 +14,12 @@ from .._model.flat_module import FlatModule
 from .._slices.layout import Layout, layout_of, start_of
 from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
-from .._slices.split_parameter import Sliced, Slices, slices_of
+from .._slices.split_parameter import ParameterSplit, SplitParameter, split_of
 from .._stored.names import stored
 from .._torch.engine import has_hooks
 from .._torch.modules import drop_hooks, place_of
 from .._torch.overrides import is_hiding
-from .._undo import completing
+from .._undo import run_to_completion
 from . import hooks
 
 _RECORD = "_flatparam_split"
@@ -60,14 +60,14 @@ def split(model: nn.Module, *selectors: Selector, dtype: torch.dtype | None = No
     layout = layout_of(model, weights)
     pieces = Resolver(layout, model, "model.named_parameters()").pieces(selectors)
     check_disjoint(pieces)
-    merged = {id(p) for _, record in records_in(model) for slices in record.slices for p in slices.leaves}
+    merged = {id(p) for _, record in splits_in(model) for slices in record.slices for p in slices.leaves}
     for name, weight in weights.items():
-        if type(weight) is Sliced and id(slices_of(weight).leaves[0]) not in merged:
+        if type(weight) is SplitParameter and id(split_of(weight).leaves[0]) not in merged:
             raise ValueError(f"{name!r} was split as part of a larger model. Split or merge that model instead.")
     record, leaves = _plan(model, weights, layout, pieces, dtype)
     merge(model)
     record.was_trainable = {name: p.requires_grad for name, p in weights.items()}
-    completing(partial(record.install, weights))
+    run_to_completion(partial(record.install, weights))
     return leaves
 
 
@@ -88,8 +88,8 @@ def merge(model: nn.Module) -> None:
     if isinstance(model, FlatModule):
         return model.merge()
     _check_model(model)
-    for _, record in records_in(model):
-        completing(record.remove)
+    for _, record in splits_in(model):
+        run_to_completion(record.remove)
     return None
 
 
@@ -106,7 +106,7 @@ def _check_model(model: object) -> None:
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
     """The parameters that can be selected: those that can have a gradient, and are no leaves of a split."""
-    leaves = {id(leaf) for p in model.parameters() if type(p) is Sliced for leaf in slices_of(p).leaves}
+    leaves = {id(leaf) for p in model.parameters() if type(p) is SplitParameter for leaf in split_of(p).leaves}
     if lazy := [name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no shape yet. Run one batch through the model first.")
     named = model.named_parameters()
@@ -115,7 +115,7 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 
 def _plan(
     model: nn.Module, weights: Mapping[str, Any], layout: Layout, pieces: Sequence[Piece], dtype: torch.dtype | None
-) -> tuple["Record", list[nn.Parameter]]:
+) -> tuple["ModuleSplit", list[nn.Parameter]]:
     """The split and its leaves, with nothing changed yet."""
     by_name: dict[str, list[Piece]] = {}
     for piece in pieces:
@@ -132,15 +132,15 @@ def _plan(
         layer, key = place_of(model, name)
         places = {f"{key}_slice{i}": part.where for i, part in enumerate(parts)}
         _check_sliceable(name, weight, layer, places)
-        sliced.append(slices := Slices(layer, key, name, places, dtype))
+        sliced.append(slices := ParameterSplit(layer, key, name, places, dtype))
         for leaf, part in zip(slices.leaves, parts, strict=True):
             leaf.data = leaf.data.view(part.shape)
         leaves[name] = iter(slices.leaves)
-    return Record(model, whole, sliced), [next(leaves[piece.name]) for piece in pieces]
+    return ModuleSplit(model, whole, sliced), [next(leaves[piece.name]) for piece in pieces]
 
 
 def _check_sliceable(name: str, weight: Tensor, layer: nn.Module, keys: Mapping[str, Any]) -> None:
-    if type(weight) not in (nn.Parameter, Sliced) or weight.layout != torch.strided:
+    if type(weight) not in (nn.Parameter, SplitParameter) or weight.layout != torch.strided:
         raise TypeError(
             f"{name!r} is a {type(weight).__name__} with layout {weight.layout}, and only a plain dense "
             "nn.Parameter can be sliced. Select it whole."
@@ -151,16 +151,16 @@ def _check_sliceable(name: str, weight: Tensor, layer: nn.Module, keys: Mapping[
         raise ValueError(f"{name!r} is offloaded by Accelerate, so it cannot train. Keep its layer in memory.")
     if has_hooks(weight):
         raise ValueError(f"{name!r} has a gradient hook, which would no longer run. Register it on the leaf instead.")
-    earlier = slices_of(weight).keys if type(weight) is Sliced else []
+    earlier = split_of(weight).keys if type(weight) is SplitParameter else []
     if taken := [key for key in keys if hasattr(layer, key) and key not in earlier]:
         raise ValueError(f"the layer of {name!r} has an attribute {taken[0]!r}, which a leaf needs. Rename it.")
 
 
 @stored("split")
-class Record:
+class ModuleSplit:
     """One split, kept on the model that it was made on. As a forward pre-hook, it checks that the split still holds."""
 
-    def __init__(self, model: nn.Module, whole: list[str], slices: list[Slices]) -> None:
+    def __init__(self, model: nn.Module, whole: list[str], slices: list[ParameterSplit]) -> None:
         self._model: Any = weakref.ref(model)
         self.whole, self.slices = whole, slices
         self.was_trainable: dict[str, bool] = {}
@@ -207,7 +207,7 @@ class Record:
         return {"model": self.module, "whole": self.whole, "slices": self.slices, "was_trainable": self.was_trainable}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        Record.__init__(self, state["model"], state["whole"], state["slices"])
+        ModuleSplit.__init__(self, state["model"], state["whole"], state["slices"])
         self.was_trainable = state["was_trainable"]
 
 
@@ -215,6 +215,6 @@ def is_hiding_any(model: nn.Module) -> bool:
     return any(map(is_hiding, model.modules()))
 
 
-def records_in(model: nn.Module) -> list[tuple[str, Record]]:
+def splits_in(model: nn.Module) -> list[tuple[str, ModuleSplit]]:
     """Each split within ``model``, with the path of the module that it was made on."""
     return [(path, vars(layer)[_RECORD]) for path, layer in model.named_modules() if _RECORD in vars(layer)]

@@ -40,8 +40,8 @@ def donating(tensors: Iterable[Tensor | None]) -> Iterator[None]:
 def suits(vector: Tensor, *others: Tensor) -> bool:
     if traced() or in_forward_mode() or vector.numel() < SHORTEST or vector.dtype not in (torch.float32, torch.float64):
         return False
-    form = vector.shape, vector.dtype, vector.device
-    return all(_is_plain(t) and (t.shape, t.dtype, t.device) == form for t in (vector, *others))
+    spec = vector.shape, vector.dtype, vector.device
+    return all(_is_plain(t) and (t.shape, t.dtype, t.device) == spec for t in (vector, *others))
 
 
 class Coefficients(NamedTuple):

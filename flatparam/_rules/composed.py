@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from .._messages import describe
-from .._model.flat_module import FlatModule, core_of
+from .._model.flat_module import FlatModule, state_of
 from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .._unroll.distributed.shard import summed
-from .._unroll.distributed.sync import Ranks
+from .._unroll.distributed.sync import RankGroup
 from .muon import Muon
 from .optimizers import Rule, check_rule
 from .safe_math import length
-from .schedules import Hyperparameter, Scheduled, State, check, is_counting, steps_taken, value_at, with_count
+from .schedules import Hyperparameter, RuleState, Scheduled, check, is_counting, steps_taken, value_at, with_count
 
 
 def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
@@ -40,7 +40,7 @@ def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
 class Clipped:
     rule: Rule
     max_norm: Any
-    ranks: Ranks | None = None  # if the gradient is sharded
+    ranks: RankGroup | None = None  # if the gradient is sharded
 
     def _total(self, squares: Tensor) -> Tensor:
         return squares if self.ranks is None else summed(self.ranks, squares, "a norm")
@@ -86,7 +86,7 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
         raise TypeError(f"net must be a FlatModule, got {describe(net)}. Use fp.flatten(model).")
     if not (isinstance(groups, list | tuple) and groups and all(_is_pair(group) for group in groups)):
         raise TypeError(f"groups must be a list of (selector, rule) pairs, got {describe(groups)}.")
-    resolver, device, parts = Resolver(net.layout, net.module), core_of(net).storage.vector.device, []
+    resolver, device, parts = Resolver(net.layout, net.module), state_of(net).storage.vector.device, []
     for selector, rule in groups:
         check_rule(rule, f"the rule for {selector!r}")
         for piece in resolver.pieces([selector]):
@@ -152,11 +152,13 @@ class Grouped:
             for _, shape, where, _ in self.parts
         ]
 
-    def init(self, vector: Tensor) -> State:
+    def init(self, vector: Tensor) -> RuleState:
         pairs = zip(self.parts, self._cut(vector)[1], strict=True)
         return {"parts": {label: rule.init(values) for (label, _, _, rule), values in pairs}}
 
-    def step(self, vector: Tensor, grad: Tensor, state: State, others: Tensor | None = None) -> tuple[Tensor, State]:
+    def step(
+        self, vector: Tensor, grad: Tensor, state: RuleState, others: Tensor | None = None
+    ) -> tuple[Tensor, RuleState]:
         """The entries that are in no part come from ``others``, or else from ``vector``."""
         (stretches, before), (_, grads) = self._cut(vector), self._cut(grad)
         stretches = stretches if others is None else self._cut(others)[0]

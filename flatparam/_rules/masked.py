@@ -53,7 +53,7 @@ def unlabelled(state: Any) -> Any:
 
 
 @dataclass
-class Selected:
+class MaskedRule:
     rule: Rule
     index: Tensor
 

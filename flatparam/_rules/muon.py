@@ -12,7 +12,7 @@ from .._stored.names import stored
 from .._unroll.distributed.shard import Shard
 from .optimizers import Rule, descend
 from .safe_math import length
-from .schedules import Hyperparameter, Scheduled, State, check
+from .schedules import Hyperparameter, RuleState, Scheduled, check
 
 _ADJUSTMENTS = None, "original", "match_rms_adamw"
 
@@ -69,7 +69,7 @@ class Muon(Scheduled):
     shard: Shard | None = None
     needs = ("momentum_buffer",)
 
-    def start(self, vector: Tensor) -> State:
+    def start(self, vector: Tensor) -> RuleState:
         if vector.dim() != 2 or vector.is_complex():
             raise ValueError(
                 f"muon works on real matrices, got {describe(vector)}. Select those for it with "
@@ -77,7 +77,7 @@ class Muon(Scheduled):
             )
         return {"momentum_buffer": torch.zeros_like(vector)}
 
-    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
         mean = self.momentum * state["momentum_buffer"] + (1 - self.momentum) * grad
         direction = self.momentum * mean + (1 - self.momentum) * grad if self.nesterov else mean
         direction = direction if self.shard is None else self.shard.gather(direction)

@@ -12,7 +12,7 @@ from .._stored.names import stored
 from .._torch.transforms import batch_levels
 from .chunked_adam import AdamStep, Coefficients, suits
 from .safe_math import root
-from .schedules import Hyperparameter, Scheduled, State, check, used
+from .schedules import Hyperparameter, RuleState, Scheduled, check, used
 
 
 @runtime_checkable
@@ -176,10 +176,10 @@ class _SGD(Scheduled):
     nesterov: bool
     maximize: bool
 
-    def start(self, vector: Tensor) -> State:
+    def start(self, vector: Tensor) -> RuleState:
         return {}
 
-    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
         grad = _descent_gradient(vector, grad, self.weight_decay, self.maximize)
         if used(self.momentum):
             buffer = grad
@@ -204,11 +204,11 @@ class _Adam(Scheduled):
     eps_root: Any = 0
     needs = "step", "exp_avg", "exp_avg_sq"
 
-    def start(self, vector: Tensor) -> State:
+    def start(self, vector: Tensor) -> RuleState:
         # In double precision, as torch.optim computes the bias corrections.
         return {"step": torch.zeros((), dtype=torch.float64, device="cpu")} | _zeros(vector, "exp_avg", "exp_avg_sq")
 
-    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
         grad = _descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
         step, moments = state["step"] + 1, (state["exp_avg"], state["exp_avg_sq"])
         constant = not any(isinstance(value, Tensor) for value in (self.beta1, self.beta2, self.eps, self.eps_root))
@@ -226,7 +226,7 @@ class _Adam(Scheduled):
     def _decayed(self, vector: Tensor) -> Tensor:
         return vector * (1 - self.lr * self.weight_decay) if self.decoupled and used(self.weight_decay) else vector
 
-    def _in_chunks(self, vector: Tensor, grad: Tensor, step: Tensor, moments: Any) -> tuple[Tensor, State]:
+    def _in_chunks(self, vector: Tensor, grad: Tensor, step: Tensor, moments: Any) -> tuple[Tensor, RuleState]:
         first, second = (1 - beta ** float(step) for beta in (self.beta1, self.beta2))
         decay = self.weight_decay if self.decoupled else 0
         shared = self.beta1, self.beta2, self.eps_root * second, self.eps * second**0.5
@@ -253,10 +253,10 @@ class _RMSprop(Scheduled):
     eps_root: Any = 0
     needs = ("square_avg",)
 
-    def start(self, vector: Tensor) -> State:
+    def start(self, vector: Tensor) -> RuleState:
         return _zeros(vector, "square_avg")
 
-    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
         grad = _descent_gradient(vector, grad, self.weight_decay, self.maximize)
         spread = self.alpha * state["square_avg"] + (1 - self.alpha) * grad * grad
         new = {"square_avg": spread}
@@ -275,7 +275,7 @@ def _as_factor(value: Tensor, vector: Tensor) -> Tensor:
     return value.to(vector.dtype) if is_scalar else value.to(vector)
 
 
-def _zeros(vector: Tensor, *names: str) -> State:
+def _zeros(vector: Tensor, *names: str) -> RuleState:
     if vector.is_complex():
         raise TypeError(f"adaptive rules need a real vector, got {describe(vector)}. Use fp.sgd.")
     return {name: torch.zeros_like(vector) for name in names}

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from .._messages import describe
 
 Hyperparameter = float | Tensor | Callable[[int], float | Tensor]
-State = dict[str, Any]
+RuleState = dict[str, Any]
 
 # An empty tensor with one row per step. Unlike a value, a shape stays a Python int under vmap and the compiler.
 # A sharded state has the int itself.
@@ -51,7 +51,7 @@ def is_counting(state: Mapping[str, Any]) -> bool:
     return isinstance(state, Mapping) and COUNT in state
 
 
-def with_count(state: Mapping[str, Any], count: int) -> State:
+def with_count(state: Mapping[str, Any], count: int) -> RuleState:
     return {**state, COUNT: torch.empty(count, 0, device="cpu")}
 
 
@@ -87,10 +87,10 @@ class Scheduled:
 
     needs: ClassVar[tuple[str, ...]] = ()  # in its state
 
-    def start(self, vector: Tensor) -> State:
+    def start(self, vector: Tensor) -> RuleState:
         raise NotImplementedError
 
-    def update(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
         raise NotImplementedError
 
     def fields(self) -> dict[str, Any]:
@@ -109,10 +109,10 @@ class Scheduled:
     def _has_schedule(self) -> bool:
         return any(callable(value) for value in self.fields().values())
 
-    def init(self, vector: Tensor) -> State:
+    def init(self, vector: Tensor) -> RuleState:
         return with_count(self.start(vector), 0) if self._has_schedule() else self.start(vector)
 
-    def step(self, vector: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    def step(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
         if self.needs and (not isinstance(state, Mapping) or any(key not in state for key in self.needs)):
             found = f"the keys {list(state)}" if isinstance(state, Mapping) else describe(state)
             raise ValueError(

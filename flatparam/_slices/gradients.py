@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._layers.intercept import like_input
-from .._layers.parsers import Use
+from .._layers.parsers import LayerCall
 from .._layers.regions import Region
 from .._torch.transforms import beyond_reverse_mode, transformed
 
 
-class SliceRoute:
+class SliceHandler:
     """A weight of which only some ``regions`` train. Its layers compute the gradient of those alone.
 
     If the weight ``holds`` the leaves' values already, it is used as it is. Otherwise, and under transforms and the
@@ -34,29 +34,29 @@ class SliceRoute:
             weight = region.put(weight, leaf.reshape(region.shape).to(weight.dtype))
         return weight
 
-    def apply(self, use: Use) -> Tensor:
-        operation, input, regions = use.operation, use.input, self._regions
+    def apply(self, layer_call: LayerCall) -> Tensor:
+        operation, input, regions = layer_call.operation, layer_call.input, self._regions
         real = not self._weight.is_complex()
         if real and not self._holds and all(operation.corrects(region) for region in regions):
-            return self._corrected(use)
+            return self._corrected(layer_call)
         plain = not self._holds and (transformed() or beyond_reverse_mode())
         if plain or not (real and all(operation.isolates(region) for region in regions)):
-            return operation.forward(input, like_input(self.whole(), input), use.bias)
+            return operation.forward(input, like_input(self.whole(), input), layer_call.bias)
         weight = like_input(self._weight if self._holds else self.whole().detach(), input)
         parts = [operation.needed(input, region) for region in regions]
         # A view would keep all of the input alive.
         needed = [None if part is input else part.contiguous() for part in parts]
-        return _SliceGradients.apply(operation, regions, input, weight, use.bias, *needed, *self._leaves)
+        return _SliceGradients.apply(operation, regions, input, weight, layer_call.bias, *needed, *self._leaves)
 
-    def _corrected(self, use: Use) -> Tensor:
-        weight = like_input(self._weight, use.input)
-        output = use.operation.forward(use.input, weight, use.bias)
+    def _corrected(self, layer_call: LayerCall) -> Tensor:
+        weight = like_input(self._weight, layer_call.input)
+        output = layer_call.operation.forward(layer_call.input, weight, layer_call.bias)
         for region, leaf in zip(self._regions, self._leaves, strict=True):
             change = leaf.reshape(region.shape).to(self._weight.dtype).to(weight.dtype) - region.read(weight)
-            output = use.operation.corrected(output, use.input, weight, region, change)
+            output = layer_call.operation.corrected(output, layer_call.input, weight, region, change)
         return output
 
-    def stray(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+    def check_other_use(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
         if func is torch.autograd.grad:  # whole() covers every other use
             raise RuntimeError(
                 "the model differentiates by a weight of which only a slice trains, and the rest of its gradient is "

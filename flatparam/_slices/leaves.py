@@ -14,7 +14,7 @@ from .pieces import Piece
 _address = Tensor.data_ptr
 
 
-class Leaves:
+class LinkedTensors:
     """``tensors`` that show ``pieces`` of the contiguous ``base``, whichever of the two is written to.
 
     One whose entries lie side by side is the base's own memory. If it is among the ``carved``, it has a storage of

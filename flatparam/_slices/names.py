@@ -10,7 +10,7 @@ from torch import nn
 from .._messages import did_you_mean
 
 
-class Names:
+class NameIndex:
     """An index over ``aliases``, which maps every name of a parameter of ``module`` to its first."""
 
     def __init__(self, aliases: Mapping[str, str], module: nn.Module, listing: str = "net.layout.shapes") -> None:

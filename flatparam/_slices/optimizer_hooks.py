@@ -11,15 +11,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 
-class Owner(Protocol):
+class StepListener(Protocol):
     def before_step(self) -> None: ...
     def after_step(self) -> None: ...
 
 
-_ids: weakref.WeakKeyDictionary[Owner, set[int]] = weakref.WeakKeyDictionary()
+_ids: weakref.WeakKeyDictionary[StepListener, set[int]] = weakref.WeakKeyDictionary()
 
 
-def follow(owner: Owner, parameters: Iterable[Tensor]) -> None:
+def follow(owner: StepListener, parameters: Iterable[Tensor]) -> None:
     """Have every optimizer that holds one of ``parameters`` tell ``owner`` of its steps."""
     _hook_all_optimizers()
     _ids[owner] = set(map(id, parameters))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._messages import describe
 from .._stored.names import stored
 from .layout import Layout, aliases, start_of, whole
-from .names import Names
+from .names import NameIndex
 from .pieces import Piece, piece_at
 
 
@@ -66,7 +66,7 @@ class Resolver:
 
     def __init__(self, layout: Layout, module: nn.Module, listing: str = "net.layout.shapes") -> None:
         self._layout = layout
-        self._names = Names(aliases(layout), module, listing)
+        self._names = NameIndex(aliases(layout), module, listing)
 
     def pieces(self, selectors: Sequence[Any]) -> list[Piece]:
         if not selectors:
@@ -87,7 +87,7 @@ class Resolver:
         return pieces
 
 
-def _indexed(selection: Selection, layout: Layout, names: Names) -> Iterator[Piece]:
+def _indexed(selection: Selection, layout: Layout, names: NameIndex) -> Iterator[Piece]:
     for name in names.matching(selection._pattern):
         if not selection._indices:
             yield whole(layout, name)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from .._layers.intercept import is_about_the_object, operation_name, replaced, routed
+from .._layers.intercept import is_about_the_object, operation_name, replaced, run_handler
 from .._layers.parsers import PARSERS
 from .._layers.regions import Region, region_of
 from .._messages import describe
@@ -26,14 +26,14 @@ from .._torch.modes import is_attention, no_subclasses, open_attention
 from .._torch.modules import parameter_slots
 from .._torch.transforms import beyond_reverse_mode, compiling, traced
 from . import optimizer_hooks
-from .gradients import SliceRoute
+from .gradients import SliceHandler
 from .leaves import merge, newest
 
 _LINK = "_flatparam_slices"
 
 
 @stored("Slices")
-class Slices:
+class ParameterSplit:
     """The leaves of the parameter ``key`` of ``layer``, by their own keys there. Each has a copy of its entries."""
 
     before_loading: Tensor | None = None  # the weight, while a checkpoint may be replacing it
@@ -61,10 +61,10 @@ class Slices:
         return self._moved[device]
 
     def adopt(self, weight: Tensor) -> None:
-        substitute_inputs(Sliced, _stand_in)
+        substitute_inputs(SplitParameter, _stand_in)
         optimizer_hooks.follow(self, self.leaves)
         weight.requires_grad_(False)
-        vars(weight)[_LINK], weight.__class__ = self, Sliced
+        vars(weight)[_LINK], weight.__class__ = self, SplitParameter
 
     def merge(self, weight: Tensor) -> None:
         """Carry changes between ``weight`` and the leaves. Where both have changed, the weight wins."""
@@ -83,7 +83,7 @@ class Slices:
     def sync(self) -> None:
         """Merge, for compiled code and flat models' calls, which never do."""
         layer = self.layer()
-        if layer is not None and type(weight := parameter_slots(layer).get(self.key)) is Sliced:
+        if layer is not None and type(weight := parameter_slots(layer).get(self.key)) is SplitParameter:
             self.merge(weight)
 
     def before_step(self) -> None:
@@ -110,7 +110,7 @@ class Slices:
         pairs = zip(self.leaves, self._shared, strict=True)
         return weight.is_cpu and all(torch.equal(a.data.view(b.shape).to(b.dtype), b) for a, b in pairs)
 
-    def route(self, weight: Tensor) -> SliceRoute | None:
+    def handler(self, weight: Tensor) -> SliceHandler | None:
         """How to compute with ``weight`` now, or None if it is right as it is."""
         if not is_dynamo_compiling() and (function := function_that_took(weight)):
             raise RuntimeError(
@@ -128,7 +128,7 @@ class Slices:
                 newest(region.read(base), leaf.reshape(region.shape), shared.to(base)) if is_own else leaf
                 for region, leaf, shared, is_own in zip(regions, leaves, self._shared, own, strict=True)
             ]
-            return SliceRoute(base, regions, leaves, holds=False)
+            return SliceHandler(base, regions, leaves, holds=False)
         training = [i for i, leaf in enumerate(leaves) if leaf.requires_grad and torch.is_grad_enabled()]
         # A compiled backward pass comes here too, and needs the weight as its forward pass saw it.
         if training or not (running_node_number() is not None or self._is_written(base)):
@@ -136,7 +136,7 @@ class Slices:
             self.just_merged = True
         if not training:
             return None
-        return SliceRoute(base, [regions[i] for i in training], [leaves[i] for i in training], holds=True)
+        return SliceHandler(base, [regions[i] for i in training], [leaves[i] for i in training], holds=True)
 
     def __getstate__(self) -> dict[str, Any]:
         layer = self.layer()
@@ -152,7 +152,7 @@ class Slices:
         self.adopt(weight)
 
 
-class Sliced(nn.Parameter):
+class SplitParameter(nn.Parameter):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # as in type(p)(values)
         return nn.Parameter(*args, **kwargs)
 
@@ -165,30 +165,36 @@ class Sliced(nn.Parameter):
             tracing_function()
         elif compiling() or is_about_the_object(func) or func is Tensor.requires_grad_:
             return _on_the_object(func, args, kwargs)
-        use = PARSERS[func](*args, **kwargs) if func in PARSERS else None
-        if use is not None and type(use.weight) is Sliced and (route := slices_of(use.weight).route(use.weight)):
-            return routed(route, use._replace(input=_resolved(use.input), bias=_resolved(use.bias)))
+        layer_call = PARSERS[func](*args, **kwargs) if func in PARSERS else None
+        if (
+            layer_call is not None
+            and type(layer_call.weight) is SplitParameter
+            and (handler := split_of(layer_call.weight).handler(layer_call.weight))
+        ):
+            return run_handler(
+                handler, layer_call._replace(input=_resolved(layer_call.input), bias=_resolved(layer_call.bias))
+            )
         first = next(iter((*args, *kwargs.values())))
-        writes = not is_dynamo_compiling() and type(first) is Sliced and _writes(func)
+        writes = not is_dynamo_compiling() and type(first) is SplitParameter and _writes(func)
         used: list[tuple[Tensor, Tensor]] = []
 
         def stand_in(weight: Tensor) -> Tensor:
             if writes and weight is first:
                 # The leaves follow at the next use. A loop over all parameters is about to edit them in the same way.
-                slices_of(weight).merge(weight)
+                split_of(weight).merge(weight)
                 used.append((weight, _plain(weight)))
             else:
                 used.append((weight, _stand_in(weight)))
             return used[-1][1]
 
-        plain_args = replaced(args, Sliced, stand_in)
-        plain_kwargs = {key: replaced(value, Sliced, stand_in) for key, value in kwargs.items()}
+        plain_args = replaced(args, SplitParameter, stand_in)
+        plain_kwargs = {key: replaced(value, SplitParameter, stand_in) for key, value in kwargs.items()}
         with nullcontext() if used else no_subclasses():  # a weight in a container of another kind stays as it is
             result = func(*plain_args, **plain_kwargs)
         return next((weight for weight, plain in used if result is plain), result)
 
     def _as_parameter(self) -> nn.Parameter:
-        slices_of(self).merge(self)
+        split_of(self).merge(self)
         parameter = nn.Parameter(_plain(self), False)
         vars(parameter).update({key: value for key, value in vars(self).items() if key != _LINK})
         return parameter
@@ -205,7 +211,7 @@ class Sliced(nn.Parameter):
         return repr(self._as_parameter())
 
 
-def slices_of(weight: Any) -> Slices:
+def split_of(weight: Any) -> ParameterSplit:
     return getattr(weight, _LINK)
 
 
@@ -221,14 +227,14 @@ def _plain(weight: Tensor) -> Tensor:
 
 
 def _stand_in(weight: Tensor) -> Tensor:
-    route = slices_of(weight).route(weight)
+    handler = split_of(weight).handler(weight)
     if not is_dynamo_compiling():
-        slices_of(weight).just_merged = False
-    return _plain(weight) if route is None else route.whole()
+        split_of(weight).just_merged = False
+    return _plain(weight) if handler is None else handler.whole()
 
 
 def _resolved(tensor: Any) -> Any:
-    return _stand_in(tensor) if type(tensor) is Sliced else tensor
+    return _stand_in(tensor) if type(tensor) is SplitParameter else tensor
 
 
 def _writes(func: Any) -> bool:
@@ -240,7 +246,7 @@ def _on_the_object(func: Any, args: Any, kwargs: Any) -> Any:
     name = operation_name(func)
     value: Any = (*args, *kwargs.values(), True)[1]
     if func is Tensor.requires_grad_ or getattr(func, "__name__", "") == "__set__":
-        slices = slices_of(args[0])
+        slices = split_of(args[0])
         if name in ("requires_grad", "requires_grad_") and value:
             raise RuntimeError(
                 f"{slices.name!r} is split, so only its leaves can train. To train all of it, select it whole in "

@@ -13,7 +13,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from .._undo import Attributes, Entry, assign
+from .._undo import Assignment, Attributes, assign
 from .modules import join
 
 
@@ -33,7 +33,7 @@ def computed_weights(layer: nn.Module) -> list[str]:
     ]
 
 
-def recurrent_weights(layer: nn.RNNBase, path: str, tensors: Mapping[str, Tensor]) -> list[Entry]:
+def recurrent_weights(layer: nn.RNNBase, path: str, tensors: Mapping[str, Tensor]) -> list[Assignment]:
     """Entries that give an RNN's weight list the ``tensors``. Left to itself, the layer would hold on to them."""
     pairs = zip(layer._flat_weights_names, layer._flat_weights, strict=True)
     return _weight_list(layer, [tensors.get(join(path, key), old) for key, old in pairs])
@@ -46,8 +46,8 @@ def refresh_recurrent_weights(layer: nn.RNNBase) -> None:
     assign(_weight_list(layer, [layer._parameters.get(key, w if w is None else w.detach()) for key, w in pairs]))
 
 
-def _weight_list(layer: nn.RNNBase, weights: list[Any]) -> list[Entry]:
-    entries: list[Entry] = [(Attributes(layer), "_flat_weights", weights)]
+def _weight_list(layer: nn.RNNBase, weights: list[Any]) -> list[Assignment]:
+    entries: list[Assignment] = [(Attributes(layer), "_flat_weights", weights)]
     if not is_dynamo_compiling():
         entries.append((vars(layer), "_flat_weight_refs", [None if w is None else weakref.ref(w) for w in weights]))
     return entries

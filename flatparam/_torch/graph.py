@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._undo import Changes
+from .._undo import UndoStack
 
 Edge = tuple[Any, int]  # a node, and which of its outputs
 
@@ -88,10 +88,10 @@ def after_this_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def mute(changes: Changes, tensor: Tensor) -> None:
-    """Until ``changes`` are undone, keep gradients from the hooks of ``tensor`` and from its ``retain_grad``."""
+def mute(undo: UndoStack, tensor: Tensor) -> None:
+    """Until ``undo`` is unwound, keep gradients from the hooks of ``tensor`` and from its ``retain_grad``."""
     if hooks := tensor._backward_hooks:
-        changes.defer(partial(hooks.update, dict(hooks)))
+        undo.callback(partial(hooks.update, dict(hooks)))
         hooks.clear()
     if tensor.retains_grad:
-        changes.defer(partial(setattr, tensor, "grad", tensor.grad))
+        undo.callback(partial(setattr, tensor, "grad", tensor.grad))

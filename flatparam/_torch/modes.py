@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .._undo import Changes
+from .._undo import UndoStack
 
 # A mode is off while it handles a function, and this one function hides every projection and the attention
 # itself. The same code, told that no mode is active, runs with the mode back on. It comes from the module's
@@ -45,9 +45,9 @@ class Mode(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
 
-def enter(changes: Changes, mode: Mode) -> None:
-    """Switch ``mode`` on until ``changes`` are undone."""
-    changes.defer(partial(_leave, torch._C._len_torch_function_stack()))
+def enter(undo: UndoStack, mode: Mode) -> None:
+    """Switch ``mode`` on until ``undo`` is unwound."""
+    undo.callback(partial(_leave, torch._C._len_torch_function_stack()))
     torch._C._push_on_torch_function_stack(mode)
 
 

@@ -10,17 +10,17 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from .._undo import Changes, undoing
+from .._undo import UndoStack, run_with_undo
 
 
-class Shell(nn.Module):
+class ModuleWrapper(nn.Module):
     """Saves and loads the child ``module`` as if it stood in this module's place.
 
     Subclasses learn of torch's private protocols through the methods that are left open.
     """
 
-    def _settle(self, changes: Changes) -> None:
-        """Bring the wrapped module up to date, and keep other threads out of it until ``changes`` are undone."""
+    def _settle(self, undo: UndoStack) -> None:
+        """Bring the wrapped module up to date, and keep other threads out of it until ``undo`` is unwound."""
         raise NotImplementedError
 
     def _walking(self) -> None:
@@ -46,15 +46,15 @@ class Shell(nn.Module):
         return replica
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def apply(changes: Changes) -> None:
-            self._settle(changes)
+        def apply(undo: UndoStack) -> None:
+            self._settle(undo)
             for child in self._modules.values():  # the wrapped module converts the vector, so even without recurse
                 child._apply(fn)  # type: ignore[union-attr]
             managed = [key for key in self._parameters if self._manages(key)]
-            changes.set([(self._parameters, key, None) for key in managed])
+            undo.set([(self._parameters, key, None) for key in managed])
             nn.Module._apply(self, fn, False)
 
-        undoing(apply)
+        run_with_undo(apply)
         return self
 
     def _manages(self, key: str) -> bool:
@@ -63,15 +63,15 @@ class Shell(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The original model's keys, shapes and dtypes, as ``nn.Module.state_dict`` gives them."""
-        return undoing(self.__settled, nn.Module.state_dict, args, kwargs)
+        return run_with_undo(self.__settled, nn.Module.state_dict, args, kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load a checkpoint of the original model, as ``nn.Module.load_state_dict`` does."""
-        return undoing(self.__settled, nn.Module.load_state_dict, (state_dict, strict, assign), {})
+        return run_with_undo(self.__settled, nn.Module.load_state_dict, (state_dict, strict, assign), {})
 
-    def __settled(self, changes: Changes, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._settle(changes)
-        changes.set([(vars(self), "_modules", self._modules)])  # in case an interrupt leaves a detour open
+    def __settled(self, undo: UndoStack, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._settle(undo)
+        undo.set([(vars(self), "_modules", self._modules)])  # in case an interrupt leaves a detour open
         return method(self, *args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -91,7 +91,7 @@ class Shell(nn.Module):
         return {key: t for key, t in (self._parameters | self._buffers).items() if t is not None and key not in skipped}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *report: Any) -> None:
-        undoing(self._settle)
+        run_with_undo(self._settle)
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, *report)
         inner, others = self.__children()
@@ -115,7 +115,7 @@ class Shell(nn.Module):
         inner, _ = self.__children()
         for hook in inner._load_state_dict_post_hooks.values():
             hook(inner, incompatible_keys)
-        undoing(self._settle)
+        run_with_undo(self._settle)
 
 
 class _Detour(dict[str, Any]):
@@ -125,13 +125,13 @@ class _Detour(dict[str, Any]):
     closure looks each layer's checkpoint version up by its path.
     """
 
-    def __init__(self, shell: Shell, children: dict[str, Any], finish: Callable[[], None]) -> None:
-        super().__init__(shell._modules)
-        self._way = shell, shell._modules, children, finish
-        vars(shell)["_modules"] = self
+    def __init__(self, wrapper: ModuleWrapper, children: dict[str, Any], finish: Callable[[], None]) -> None:
+        super().__init__(wrapper._modules)
+        self._way = wrapper, wrapper._modules, children, finish
+        vars(wrapper)["_modules"] = self
 
     def items(self) -> Any:
-        shell, usual, children, finish = self._way
-        vars(shell)["_modules"] = usual
+        wrapper, usual, children, finish = self._way
+        vars(wrapper)["_modules"] = usual
         yield from children.items()
         finish()

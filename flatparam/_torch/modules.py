@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from .._undo import Attributes, Entry
+from .._undo import Assignment, Attributes
 from .memory import can_hold
 
 NormWithStatistics = _NormBase
@@ -77,7 +77,7 @@ def attribute_at(module: nn.Module, path: str) -> Any:
     return getattr(owner, key)
 
 
-def with_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Entry:
+def with_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Assignment:
     """An entry that adds ``hook``. DataParallel replicas share the dict that torch registers in."""
     return Attributes(module), "_forward_hooks", OrderedDict({**module._forward_hooks, -id(hook): hook})
 

@@ -14,15 +14,15 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from .._stored.names import stored
-from .._undo import Changes, undoing
+from .._undo import UndoStack, run_with_undo
 from .computed_weights import refresh_recurrent_weights
 
 
-class Hidden(nn.Parameter):
+class HiddenParameter(nn.Parameter):
     """The kind of parameter that is hidden."""
 
 
-class Keeper(Protocol):
+class ParameterOwner(Protocol):
     """The owner of the hidden parameters' memory."""
 
     def saved(self, parameter: Any) -> Tensor:
@@ -31,8 +31,8 @@ class Keeper(Protocol):
     def check_assignable(self, layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
         """Refuse a ``state`` that ``assign=True`` cannot load into ``layer`` and those below it."""
 
-    def convert(self, changes: Changes, parameters: Iterable[Any], convert: Callable[[Tensor], Tensor]) -> None:
-        """Follow ``.to()`` and its kin on a module that has these ``parameters``, until ``changes`` are undone."""
+    def convert(self, undo: UndoStack, parameters: Iterable[Any], convert: Callable[[Tensor], Tensor]) -> None:
+        """Follow ``.to()`` and its kin on a module that has these ``parameters``, until ``undo`` is unwound."""
 
     def tidy(self, layer: nn.Module) -> None:
         """Get ``layer`` ready to be copied or replicated."""
@@ -40,16 +40,16 @@ class Keeper(Protocol):
 
 class _HidingSlots(dict[str, Any]):
     def items(self) -> Any:
-        return [(key, None if isinstance(value, Hidden) else value) for key, value in dict.items(self)]
+        return [(key, None if isinstance(value, HiddenParameter) else value) for key, value in dict.items(self)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(dict.items(self))
 
 
-def hide(layer: nn.Module, keeper: Keeper, *, has_hidden: bool) -> None:
+def hide(layer: nn.Module, owner: ParameterOwner, *, has_hidden: bool) -> None:
     if has_hidden and not isinstance(layer._parameters, _HidingSlots):
         layer._parameters = _HidingSlots(layer._parameters)
-    overrides = _Overrides(layer, keeper)
+    overrides = _Overrides(layer, owner)
     vars(layer).update({name: getattr(overrides, method) for name, method in _METHODS.items()})
     if isinstance(layer, nn.RNNBase):  # cuDNN's would move the weights off the vector
         vars(layer)["flatten_parameters"] = _leave_in_place
@@ -66,7 +66,7 @@ def is_hiding(layer: nn.Module) -> bool:
 
 
 def hidden_in(layer: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in dict.items(layer._parameters) if isinstance(value, Hidden)}
+    return {key: value for key, value in dict.items(layer._parameters) if isinstance(value, HiddenParameter)}
 
 
 def _leave_in_place() -> None:
@@ -84,9 +84,9 @@ def _showing(layer: nn.Module, shown: dict[str, Any]) -> Any:
 
 @stored("layer methods")
 class _Overrides:
-    def __init__(self, layer: nn.Module, keeper: Keeper | None) -> None:
+    def __init__(self, layer: nn.Module, owner: ParameterOwner | None) -> None:
         self._layer: Callable[[], Any] = weakref.ref(layer)  # or every layer would wait for the collector
-        self._keeper: Any = keeper
+        self._owner: Any = owner
 
     def _own(self, name: str, *args: Any, **kwargs: Any) -> Any:
         layer = self._layer()
@@ -97,18 +97,18 @@ class _Overrides:
 
     def save(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         layer = self._layer()
-        shown = {key: p if keep_vars else self._keeper.saved(p) for key, p in hidden_in(layer).items()}
+        shown = {key: p if keep_vars else self._owner.saved(p) for key, p in hidden_in(layer).items()}
         type(layer)._save_to_state_dict(_showing(layer, shown), destination, prefix, keep_vars)
 
     def load(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *report: Any) -> None:
         layer = self._layer()
         hidden = hidden_in(layer)
-        if self._keeper and metadata.get("assign_to_params_buffers"):
-            self._keeper.check_assignable(layer, state, prefix)
+        if self._owner and metadata.get("assign_to_params_buffers"):
+            self._owner.check_assignable(layer, state, prefix)
 
-        def load_into_aliases(changes: Changes) -> None:
+        def load_into_aliases(undo: UndoStack) -> None:
             aliases = {key: nn.Parameter(parameter.detach(), False) for key, parameter in hidden.items()}
-            changes.set([(layer._parameters, key, alias) for key, alias in aliases.items()])
+            undo.set([(layer._parameters, key, alias) for key, alias in aliases.items()])
             self._own("_load_from_state_dict", state, prefix, metadata, *report)
             for key, parameter in hidden.items():
                 if (loaded := layer._parameters[key]).data_ptr() != parameter.data_ptr():  # it was assigned
@@ -116,31 +116,31 @@ class _Overrides:
             if isinstance(layer, nn.RNNBase):
                 layer._flat_weights = [hidden.get(key, getattr(layer, key)) for key in layer._flat_weights_names]
 
-        undoing(load_into_aliases)
+        run_with_undo(load_into_aliases)
 
     def apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def convert(changes: Changes) -> Any:
-            if self._keeper:
+        def convert(undo: UndoStack) -> Any:
+            if self._owner:
                 layers = self._layer().modules() if recurse else [self._layer()]
-                self._keeper.convert(changes, (p for layer in layers for p in hidden_in(layer).values()), fn)
+                self._owner.convert(undo, (p for layer in layers for p in hidden_in(layer).values()), fn)
             layer = self._own("_apply", fn) if recurse else self._own("_apply", fn, recurse)  # not every class takes it
             if isinstance(layer, nn.RNNBase):
                 refresh_recurrent_weights(layer)
             return layer
 
-        return undoing(convert)
+        return run_with_undo(convert)
 
     def replicate(self) -> Any:
-        if self._keeper:
-            self._keeper.tidy(self._layer())
+        if self._owner:
+            self._owner.tidy(self._layer())
         replica = self._own("_replicate_for_data_parallel")
         for name in _METHODS:
             del vars(replica)[name]
         return replica
 
     def state(self) -> Any:
-        if self._keeper:
-            self._keeper.tidy(self._layer())
+        if self._owner:
+            self._owner.tidy(self._layer())
         state = self._own("__getstate__")
         return {key: value for key, value in state.items() if key not in OVERRIDDEN} if type(state) is dict else state
 
@@ -149,7 +149,7 @@ class _Overrides:
         return {"layer": self._layer()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._layer, self._keeper = weakref.ref(state["layer"]), None
+        self._layer, self._owner = weakref.ref(state["layer"]), None
 
 
 _METHODS = {

@@ -36,7 +36,7 @@ def loss_and_gradient(
     batch: Any,
     *,
     differentiable: bool,
-    step: scope.InnerStep | None,
+    step: scope.StepContext | None,
     has_aux: bool = False,
 ) -> tuple[Tensor, Tensor, Any]:
     """The detached loss, its gradient with respect to ``loss_fn``'s first argument alone, and what else it returned."""
@@ -75,7 +75,7 @@ def loss_and_gradient(
     return loss.detach(), grad if differentiable else grad.detach(), aux
 
 
-def _touched_parts(loss: Tensor, point: Tensor, step: scope.InnerStep) -> list[Tensor]:
+def _touched_parts(loss: Tensor, point: Tensor, step: scope.StepContext) -> list[Tensor]:
     """The views of ``point`` that give the masked entries their gradient, unless ``loss`` has other uses of it."""
     forks, step.forks = step.forks, None
     if not forks or has_hooks(point) or point.retains_grad:

@@ -14,7 +14,7 @@ from .._layers.refusal import refuse_backward
 from .._torch.transforms import in_forward_mode, transformed
 from .distributed.checks import check_same
 from .distributed.shard import summed
-from .distributed.sync import Group, Ranks
+from .distributed.sync import GroupLike, RankGroup
 from .gradient import LossFunction, check_problem, loss_and_gradient
 from .solvers import Product, conjugate_gradient, neumann
 
@@ -29,7 +29,7 @@ def implicit(
     tolerance: float = 1e-5,
     max_steps: int = 100,
     lr: float | None = None,
-    group: Group = None,
+    group: GroupLike = None,
 ) -> Tensor:
     """Return ``vector``, a minimiser of ``loss_fn(vector, batch)``, with the implicit-function gradient.
 
@@ -72,11 +72,11 @@ def implicit(
     if not torch.is_grad_enabled():
         return vector.detach().clone()
     point = vector.detach().clone().requires_grad_()
-    ranks = None if group is None else Ranks(group, vector.device)
+    ranks = None if group is None else RankGroup(group, vector.device)
     with ranks.together() if ranks else nullcontext():
         _, grad, _ = loss_and_gradient(loss_fn, point, batch, differentiable=True, step=None)
     if ranks is not None:
-        ranks.meet(f"has {solver=}, {damping=}, {tolerance=}, {max_steps=} and {lr=}")
+        ranks.check_in_sync(f"has {solver=}, {damping=}, {tolerance=}, {max_steps=} and {lr=}")
         check_same(ranks, "vector", vector)
     method = conjugate_gradient if lr is None else partial(neumann, lr=lr)
     return _Minimiser.apply(grad, point, partial(_solve, method, damping, tolerance, max_steps), ranks)
@@ -108,7 +108,7 @@ class _Minimiser(torch.autograd.Function):
     """``point``, as a function of the inner gradient there."""
 
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, point: Tensor, solve: Callable[..., Tensor], ranks: Ranks | None) -> Tensor:
+    def forward(ctx: Any, grad: Tensor, point: Tensor, solve: Callable[..., Tensor], ranks: RankGroup | None) -> Tensor:
         ctx.save_for_backward(grad, point)
         ctx.solve, ctx.ranks = solve, ranks
         ctx.event = ranks and ranks.announce("a minimiser", point)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._call.scope import InnerStep
+from .._call.scope import StepContext
 from .._rules.composed import basic_rules, is_built_in, kind_of
 from .._rules.masked import compact_index, labelled, tensors_touched, unlabelled
 from .._rules.optimizers import Rule
@@ -30,10 +30,10 @@ from .._torch.transforms import (
 )
 from .distributed.checks import check_same, check_same_state, in_step, mean_loss, reporting
 from .distributed.shard import Shard
-from .distributed.state import opened, refuse_sharded, shown
-from .distributed.sync import Group, Ranks
+from .distributed.state import refuse_sharded, to_dtensor, to_local
+from .distributed.sync import GroupLike, RankGroup
 from .gradient import LossFunction, check_problem
-from .microstep import Carry, Problem, added, run_stage, stages_of
+from .microstep import Carry, Problem, added, microsteps_of, run_microstep
 from .options import check_long_run, check_options, check_precision, rule_at
 from .recompute.offload import Offload
 from .recompute.snapshots import Snapshots
@@ -87,7 +87,7 @@ def unroll(
     snapshots: int | None = None,
     offload: Offload = None,
     on_backward: Callable[[int], Any] | None = None,
-    group: Group = None,
+    group: GroupLike = None,
 ) -> Unrolled:
     """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
 
@@ -138,7 +138,7 @@ def unroll(
 
     differentiable = mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
     problem = Problem(loss_fn, mask, differentiable, has_aux)
-    ranks = None if group is None else Ranks(group, vector.device)
+    ranks = None if group is None else RankGroup(group, vector.device)
     with ranks.together() if ranks else nullcontext():
         check_options(vector, batches, rule, mask, mode, accumulate, on_step)
         check_long_run(mode, long_run)
@@ -153,7 +153,7 @@ def unroll(
             if ranks is None:
                 refuse_sharded(state, vector)
                 return _loop_alone(problem, vector, state, groups, rule, report, tape)
-            ranks.meet(f"has {mode=}, {accumulate=}, {snapshots=} and {'no' if state is None else 'a'} state")
+            ranks.check_in_sync(f"has {mode=}, {accumulate=}, {snapshots=} and {'no' if state is None else 'a'} state")
             return _loop_on_shards(ranks, problem, vector, state, groups, rule, report, tape)
 
 
@@ -177,20 +177,27 @@ def _loop_alone(
 
 
 def _loop_on_shards(
-    ranks: Ranks, problem: Problem, vector: Tensor, state: Any, groups: Any, rule: Any, report: Any, tape: Tape | None
+    ranks: RankGroup,
+    problem: Problem,
+    vector: Tensor,
+    state: Any,
+    groups: Any,
+    rule: Any,
+    report: Any,
+    tape: Tape | None,
 ) -> Unrolled:
     check_same(ranks, "vector", vector)
     check_same(ranks, "mask", problem.mask)
     check_same_state(ranks, state)
     shard, rules = Shard(ranks, vector.shape), partial(rule_at, rule)
     problem = problem._replace(mask=None if problem.mask is None else shard.cut(problem.mask), shard=shard)
-    own_state = None if state is None else opened(widened(state, vector), rules(0), shard)
+    own_state = None if state is None else to_local(widened(state, vector), rules(0), shard)
     groups, report = in_step(ranks, groups, rules), reporting(shard, report)
     own = _loop(problem, shard.cut(vector), own_state, groups, rule, report, tape)
     if not (steps := len(own.losses)):
         return Unrolled(vector, state, own.losses)
     result = _kept(tape, Unrolled(shard.gather(own.vector), own.state, mean_loss(ranks, own.losses), own.aux))
-    return replace(result, state=shown(result.state, rules(steps - 1), shard))
+    return replace(result, state=to_dtensor(result.state, rules(steps - 1), shard))
 
 
 def _loop(
@@ -198,7 +205,7 @@ def _loop(
 ) -> Unrolled:
     losses: list[Tensor] = []
     auxes, previous = [], None
-    run = run_stage if tape is None else tape.record
+    run = run_microstep if tape is None else tape.record
     for group in groups:
         current = rule_at(rule, len(losses))
         restart = state is None if previous is None else _drops_state(previous, current, state, len(losses))
@@ -206,18 +213,18 @@ def _loop(
         if tape is not None:
             tape.begin_step(vector, state)
         total, parts = None, []
-        for stage in stages_of(problem, group, current, restart):
-            marker = InnerStep(problem.differentiable)
-            if stage.rule is None:
-                _, _, grad, loss, aux = run(stage, Carry(vector, None, None), marker)
+        for microstep in microsteps_of(problem, group, current, restart):
+            step_context = StepContext(problem.differentiable)
+            if microstep.rule is None:
+                _, _, grad, loss, aux = run(microstep, Carry(vector, None, None), step_context)
                 total = added(total, grad)
             else:
-                vector, state, grad, loss, aux = run(stage, Carry(vector, state, total), marker)
+                vector, state, grad, loss, aux = run(microstep, Carry(vector, state, total), step_context)
             del grad
             parts.append(loss)
             auxes.append(aux)
         if previous is None and problem.differentiable and not is_dynamo_compiling():
-            check_precision(rule, vector, marker)
+            check_precision(rule, vector, step_context)
         losses.append(parts[0] if len(parts) == 1 else torch.stack(parts).mean())
         previous = current
         if report is not None and report(len(losses) - 1, losses[-1], vector.detach()):
@@ -250,10 +257,10 @@ def _stops(answer: object) -> bool:
 
 
 def _stacked(auxes: list[Any]) -> Any:
-    forms = [([leaf.shape for leaf in leaves], nest) for leaves, nest in map(tree_flatten, auxes)]
-    for i, form in enumerate(forms):
-        if form != forms[0]:
-            shapes = [[tuple(shape) for shape in each[0]] for each in (forms[0], form)]
+    specs = [([leaf.shape for leaf in leaves], nest) for leaves, nest in map(tree_flatten, auxes)]
+    for i, spec in enumerate(specs):
+        if spec != specs[0]:
+            shapes = [[tuple(shape) for shape in each[0]] for each in (specs[0], spec)]
             raise ValueError(
                 f"aux must have the same nesting and shapes for every batch, but has {shapes[0]} for the first and "
                 f"{shapes[1]} for number {i}. Reduce or pad what depends on the batch's size."

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._call.scope import InnerStep
+from .._call.scope import StepContext
 from .._messages import describe
 from .._rules.chunked_adam import donating, forked
-from .._rules.masked import Selected, is_entrywise
+from .._rules.masked import MaskedRule, is_entrywise
 from .._rules.optimizers import Rule
 from .._torch.transforms import tensors_in
 from .distributed.rules import sharded
@@ -26,7 +26,7 @@ class Problem(NamedTuple):
     touched: Any = None  # for the InnerStep
 
 
-class Stage(NamedTuple):
+class Microstep(NamedTuple):
     """The last of a step's ``count`` batches brings the ``rule``, which may ``restart`` its state."""
 
     problem: Problem
@@ -50,32 +50,34 @@ class Outcome(NamedTuple):
     aux: Any
 
 
-def stages_of(problem: Problem, batches: list[Any], rule: Rule, restart: bool) -> list[Stage]:
+def microsteps_of(problem: Problem, batches: list[Any], rule: Rule, restart: bool) -> list[Microstep]:
     last = len(batches) - 1
-    return [Stage(problem, batch, last + 1, rule if i == last else None, restart) for i, batch in enumerate(batches)]
+    return [
+        Microstep(problem, batch, last + 1, rule if i == last else None, restart) for i, batch in enumerate(batches)
+    ]
 
 
-def run_stage(stage: Stage, carry: Carry, marker: InnerStep, spare: bool = False) -> Outcome:
+def run_microstep(microstep: Microstep, carry: Carry, step_context: StepContext, spare: bool = False) -> Outcome:
     """With ``spare``, nothing else needs the state, and the rule may write over it."""
-    (vector, state, total), rule = carry, stage.rule
-    (loss_fn, mask, differentiable, has_aux, shard, selected, marker.touched) = stage.problem
+    (vector, state, total), rule = carry, microstep.rule
+    (loss_fn, mask, differentiable, has_aux, shard, selected, step_context.touched) = microstep.problem
     rule = rule if rule is None or shard is None else sharded(rule, shard)
-    rule = rule if rule is None or selected is None else Selected(rule, selected)
-    if rule is not None and stage.restart:
+    rule = rule if rule is None or selected is None else MaskedRule(rule, selected)
+    if rule is not None and microstep.restart:
         state = rule.init(vector)
     point, vector = forked(vector)
     point = point if shard is None else shard.gather(point)
     loss, grad, aux = loss_and_gradient(
-        loss_fn, point, stage.batch, differentiable=differentiable, step=marker, has_aux=has_aux
+        loss_fn, point, microstep.batch, differentiable=differentiable, step=step_context, has_aux=has_aux
     )
     del point
     grad = grad if shard is None else shard.scatter(grad, mean=True)
     if rule is None:
         return Outcome(None, None, grad, loss, aux)
-    mean = grad if total is None else (total + grad) / stage.count
+    mean = grad if total is None else (total + grad) / microstep.count
     mean = mean if mask is None else torch.where(mask, mean, 0)
     # Weight decay must not build up momentum for entries that do not train.
-    seen = torch.where(mask, vector, 0) if mask is not None and is_entrywise(stage.rule) else vector
+    seen = torch.where(mask, vector, 0) if mask is not None and is_entrywise(microstep.rule) else vector
     if spare:
         with donating(tensors_in(state)):
             moved, state = rule.step(seen, mean, state)

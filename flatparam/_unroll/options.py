@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._call.scope import InnerStep
+from .._call.scope import StepContext
 from .._messages import describe, did_you_mean
 from .._rules.composed import basic_rules
 from .._rules.optimizers import Rule, is_rule
@@ -21,7 +21,7 @@ from .._torch.transforms import transformed
 _MODES = ("full", "recompute", "first_order")
 
 
-def check_precision(rules: Any, vector: Tensor, step: InnerStep) -> None:
+def check_precision(rules: Any, vector: Tensor, step: StepContext) -> None:
     if not (step.half_precision or vector.element_size() <= 2):
         return
     every = [basic for rule in ([rules] if is_rule(rules) else rules) for basic in basic_rules(rule)]

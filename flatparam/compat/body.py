@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._model.flat_module import FlatModule, core_of
+from .._model.flat_module import FlatModule, state_of
 from .._stored.names import stored
 from .._torch.modules import INTERNALS, child_slots, has_member
 from .._torch.overrides import OVERRIDDEN
@@ -53,7 +53,7 @@ class Embodied(FlatModule):
         body, is_member = body_of(self), isinstance(value, nn.Module | nn.Parameter | nn.Buffer)
         if body is not None and name == "flat_w" and self._flat_core is not None:
             name = "flat_param"
-        replicating = name == "module" and self._flat_core is not None and core_of(self).replica_scope
+        replicating = name == "module" and self._flat_core is not None and state_of(self).replica_scope
         if body is None or replicating or self._manages(name) or not (is_member or _may_move(type(self), name)):
             super().__setattr__(name, value)
         else:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from .._call.buffers import check_buffers
 from .._model.call import call
-from .._model.flat_module import core_of
-from .._model.state import Request
+from .._model.flat_module import state_of
+from .._model.state import CallRequest
 from .._slices.layout import aliases
 from .._stored.names import stored
 from .._torch.modules import buffer_slots, child_slots, place_of
-from .._undo import Changes, during
+from .._undo import UndoStack, undo_context
 from .body import Body, Embodied, body_of
 from .initialisers import initialiser
 
@@ -79,7 +79,7 @@ class ReparamModule(Embodied):
     @property
     def flat_w(self) -> Tensor:
         """``flat_param`` or, within ``fp.call``, the vector that it was given."""
-        running = core_of(self).running()
+        running = state_of(self).running()
         return running.vector if running and running.pure and running.vector is not None else self.flat_param
 
     def get_param(self, clone: bool = False) -> Tensor:
@@ -103,7 +103,7 @@ class ReparamModule(Embodied):
 
         Under DataParallel, ``flat_param`` has one row per device. One of another dtype runs in that dtype.
         """
-        return self.__run(core_of(self).module, None, *args, flat_param=flat_param, buffers=buffers, **kwargs)
+        return self.__run(state_of(self).module, None, *args, flat_param=flat_param, buffers=buffers, **kwargs)
 
     def __run(
         self,
@@ -115,16 +115,18 @@ class ReparamModule(Embodied):
         buffers: Any = None,
         **kwargs: Any,
     ) -> Any:
-        core = core_of(self)
-        if flat_param is not None and core.replica_scope and not (args or kwargs):
+        flat_state = state_of(self)
+        if flat_param is not None and flat_state.replica_scope and not (args or kwargs):
             raise ValueError(
                 "the batch is shorter than the number of devices, so a row of flat_param came without an "
                 "input. Use fp.call(parallel_net, vector, x), which needs no rows."
             )
-        return core.run(Request(self._row(flat_param), False, self._named(buffers), method), owner, args, kwargs)
+        return flat_state.run(
+            CallRequest(self._row(flat_param), False, self._named(buffers), method), owner, args, kwargs
+        )
 
     def _through_overrides(self, inp: Any) -> Any:
-        running = core_of(self).running()
+        running = state_of(self).running()
         return self.forward_with_param(inp, running.vector if running and running.vector is not None else self.flat_w)
 
     def forward_with_param(self, inp: Any, new_w: Tensor) -> Any:
@@ -149,25 +151,25 @@ class ReparamModule(Embodied):
 
     def unflatten_weight(self, flat_w: Tensor) -> AbstractContextManager[None]:
         """A context in which the layers hold views of ``flat_w``."""
-        return during(self.__bind, Request(self._row(flat_w)))
+        return undo_context(self.__bind, CallRequest(self._row(flat_w)))
 
     def unflattened_param(self, flat_param: Tensor) -> AbstractContextManager[None]:
         """The wrapper's name for ``unflatten_weight``."""
         return self.unflatten_weight(flat_param)
 
-    def __bind(self, changes: Changes, request: Request) -> None:
-        core_of(self).bind(changes, request, ()).enter(changes)
+    def __bind(self, undo: UndoStack, request: CallRequest) -> None:
+        state_of(self).bind(undo, request, ()).enter(undo)
 
     def replaced_buffers(self, buffers: Buffers) -> AbstractContextManager[None]:
         """A context in which the layers hold ``buffers``, given in the order of ``module.buffers()``."""
-        return during(self.__replace_buffers, self._named(buffers))
+        return undo_context(self.__replace_buffers, self._named(buffers))
 
-    def __replace_buffers(self, changes: Changes, buffers: Mapping[str, Tensor]) -> None:
-        core = core_of(self)
-        core.turn.take(changes)
+    def __replace_buffers(self, undo: UndoStack, buffers: Mapping[str, Tensor]) -> None:
+        flat_state = state_of(self)
+        flat_state.lock.acquire(undo)
         for name, buffer in buffers.items():
-            owner, key = place_of(core.module, name)
-            changes.set([(buffer_slots(owner), key, buffer)])
+            owner, key = place_of(flat_state.module, name)
+            undo.set([(buffer_slots(owner), key, buffer)])
 
     @property
     def _buffer_infos(self) -> tuple[tuple[str, str, Tensor], ...]:
@@ -176,8 +178,8 @@ class ReparamModule(Embodied):
 
     def clear_views(self) -> None:
         """Drop what calls with other vectors have left on the layers. The views themselves never outlast a call."""
-        core = core_of(self)
-        core.in_turn(core.host.leftovers.take_back)
+        flat_state = state_of(self)
+        flat_state.run_locked(flat_state.index.caches.take_back)
 
     def trace(self, example_input: Tensor | Sequence[Any], **trace_kwargs: Any) -> Self:
         """Check that the model runs on ``example_input``, and return it unchanged.
@@ -202,20 +204,20 @@ class ReparamModule(Embodied):
             return None
         if isinstance(vector, Tensor) and vector.dim() == 2 and len(vector) == 1:
             vector = vector[0]
-        core_of(self).check_vector(vector, "flat_param", any_dtype=True)
+        state_of(self).check_vector(vector, "flat_param", any_dtype=True)
         return vector
 
     def _named(self, buffers: Buffers | None) -> dict[str, Tensor] | None:
         if buffers is None:
             return None
         if not isinstance(buffers, Mapping):
-            names, buffers = [name for name, _ in core_of(self).module.named_buffers()], list(buffers)
+            names, buffers = [name for name, _ in state_of(self).module.named_buffers()], list(buffers)
             if len(buffers) != len(names):
                 raise ValueError(
                     f"buffers must hold {len(names)} tensors, in the order of net.module.buffers(), got {len(buffers)}."
                 )
             buffers = dict(zip(names, buffers, strict=True))
-        check_buffers(core_of(self).module, named := dict(buffers))
+        check_buffers(state_of(self).module, named := dict(buffers))
         return named
 
     def _migrate(self, state: dict[str, Any]) -> dict[str, Any]:

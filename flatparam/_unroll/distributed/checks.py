@@ -13,16 +13,18 @@ from ..._rules.optimizers import is_rule
 from ..._torch.transforms import tree_flatten
 from .shard import Shard, summed
 from .state import is_dtensor
-from .sync import Ranks
+from .sync import RankGroup
 
 
-def check_same(ranks: Ranks, name: str, tensor: Tensor | None) -> None:
+def check_same(ranks: RankGroup, name: str, tensor: Tensor | None) -> None:
     if tensor is not None and (is_dtensor(tensor) or tensor.dim() == 0):
         raise ValueError(
             f"with group=, {name} must be a plain tensor that is whole on each rank and not a scalar, got "
             f"{describe(tensor)}. The loop shards it itself."
         )
-    ranks.meet(f"has no {name}" if tensor is None else f"has a {name} of shape {tuple(tensor.shape)} in {tensor.dtype}")
+    ranks.check_in_sync(
+        f"has no {name}" if tensor is None else f"has a {name} of shape {tuple(tensor.shape)} in {tensor.dtype}"
+    )
     if tensor is None:
         return
     bits = tensor.detach().contiguous().view(-1).view(torch.uint8).to(ranks.device)
@@ -34,28 +36,28 @@ def check_same(ranks: Ranks, name: str, tensor: Tensor | None) -> None:
         )
 
 
-def check_same_state(ranks: Ranks, state: Any) -> None:
+def check_same_state(ranks: RankGroup, state: Any) -> None:
     whole = [leaf for leaf in tree_flatten(state)[0] if not is_dtensor(leaf)]
-    if len(set(ranks.meet("compares the state", _fingerprint(*whole)))) > 1:
+    if len(set(ranks.check_in_sync("compares the state", _fingerprint(*whole)))) > 1:
         raise ValueError(
             "with group=, what is not sharded in state must be the same on all ranks, but it differs. Take it from a "
             "loop with group=, or from one checkpoint."
         )
 
 
-def in_step(ranks: Ranks, groups: Iterator[list[Any]], rule_at: Callable[[int], Any]) -> Iterator[list[Any]]:
+def in_step(ranks: RankGroup, groups: Iterator[list[Any]], rule_at: Callable[[int], Any]) -> Iterator[list[Any]]:
     """``groups``, as long as every rank has such a one, and the same rule for it."""
     index, previous, settings = 0, None, 0
     for index, batches in enumerate(groups, 1):
         if (rule := rule_at(index - 1)) is not previous:
             previous, settings = rule, _fingerprint(rule)
-        if len(set(ranks.meet(f"has {len(batches)} more of its batches for step {index - 1}", settings))) > 1:
+        if len(set(ranks.check_in_sync(f"has {len(batches)} more of its batches for step {index - 1}", settings))) > 1:
             raise ValueError(
                 f"with group=, rule must be the same on all ranks, but differs at step {index - 1}. Give every rank "
                 "the same rule, with the same values and requires_grad, and keep learned ones under DDP."
             )
         yield batches
-    ranks.meet(f"has no batch for step {index}")
+    ranks.check_in_sync(f"has no batch for step {index}")
 
 
 def _fingerprint(*values: Any) -> int:
@@ -72,7 +74,7 @@ def _settings(value: Any) -> Any:
     return value if isinstance(value, int | float) else type(value).__name__
 
 
-def mean_loss(ranks: Ranks, losses: Tensor) -> Tensor:
+def mean_loss(ranks: RankGroup, losses: Tensor) -> Tensor:
     return summed(ranks, losses.to(ranks.device, torch.float64) / ranks.count, "the losses").to(losses)
 
 

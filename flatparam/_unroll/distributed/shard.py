@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._torch.collectives import gather_into, scatter_into
 from ..._torch.pool import empty
-from .sync import Ranks, communicating
+from .sync import RankGroup, communicating
 
 Exchange = Callable[[Tensor], Tensor]
 
@@ -19,7 +19,7 @@ Exchange = Callable[[Tensor], Tensor]
 class Shard:
     """The rows are dealt as ``torch.chunk`` deals them, so the last ranks may have fewer, or none."""
 
-    def __init__(self, ranks: Ranks, shape: torch.Size) -> None:
+    def __init__(self, ranks: RankGroup, shape: torch.Size) -> None:
         self.ranks, self.shape = ranks, shape
         self._most = -(-shape[0] // ranks.count)
         self._start = min(ranks.rank * self._most, shape[0])
@@ -59,24 +59,24 @@ class Shard:
         return own[: self._rows].detach()
 
 
-def summed(ranks: Ranks, tensor: Tensor, what: str) -> Tensor:
+def summed(ranks: RankGroup, tensor: Tensor, what: str) -> Tensor:
     return _Collective.apply(tensor, ranks, ranks.announce(f"summing {what}", tensor), ranks.add_up, ranks.add_up)
 
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, ranks: Ranks, event: str, there: Exchange, back: Exchange) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, ranks: RankGroup, event: str, there: Exchange, back: Exchange) -> Tensor:
         result = there(tensor)
         ctx.set_materialize_grads(False)
         ctx.ranks, ctx.event, ctx.reverse = ranks, event, (back, there)
-        ctx.form = result.shape, result.dtype, result.device
+        ctx.spec = result.shape, result.dtype, result.device
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if not ctx.ranks.announce_backward(ctx.event, grad):
             return (None,) * 5
-        shape, dtype, device = ctx.form
+        shape, dtype, device = ctx.spec
         grad = torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
         event = ctx.event
         if torch.is_grad_enabled():

@@ -28,12 +28,12 @@ def refuse_sharded(state: Any, vector: Tensor) -> None:
         raise ValueError("state is sharded. Pass its group= too, or call full_tensor() on each of its tensors.")
 
 
-def opened(state: Any, rule: Any, shard: Shard) -> Any:
+def to_local(state: Any, rule: Any, shard: Shard) -> Any:
     """This rank's share of a state that is whole or sharded."""
     return _mapped(state, rule, shard, _own_rows)
 
 
-def shown(state: Any, rule: Any, shard: Shard) -> Any:
+def to_dtensor(state: Any, rule: Any, shard: Shard) -> Any:
     mesh = DeviceMesh.from_group(shard.ranks.group, shard.ranks.device.type)
     return _mapped(state, rule, shard, partial(_as_dtensor, mesh))
 

@@ -20,7 +20,7 @@ from ..._torch.collectives import gather_into
 from ..._torch.graph import after_this_pass, pass_keeps_graph, pass_number
 from ..._torch.transforms import in_forward_mode, is_batched, transformed
 
-Group = dist.ProcessGroup | DeviceMesh | None
+GroupLike = dist.ProcessGroup | DeviceMesh | None
 
 _MESSAGE = struct.Struct("248sq")  # where a rank is, and a number
 _latest = {"loop": 0}  # so that no two loops of a process have one number
@@ -33,7 +33,7 @@ _ADVICE = (
 )
 
 
-class Ranks:
+class RankGroup:
     def __init__(self, group: Any, device: torch.device) -> None:
         if transformed() or in_forward_mode():
             raise RuntimeError(
@@ -43,9 +43,9 @@ class Ranks:
         self.group, self.device = _process_group(group), device
         self.rank, self.count = dist.get_rank(self.group), dist.get_world_size(self.group)
         self._events, self._passes = 0, set[int]()
-        self._loop = _latest["loop"] = max(self.meet("starts a loop", _latest["loop"])) + 1
+        self._loop = _latest["loop"] = max(self.check_in_sync("starts a loop", _latest["loop"])) + 1
 
-    def meet(self, place: str, value: int = 0) -> list[int]:
+    def check_in_sync(self, place: str, value: int = 0) -> list[int]:
         """Each rank's ``value``, if all of them are at ``place``."""
         places, values = self._exchange(place, value)
         if len(set(places)) == 1:
@@ -65,7 +65,7 @@ class Ranks:
         return [text.rstrip(b"\0").decode(errors="ignore") for text, _ in messages], [value for _, value in messages]
 
     def any(self, place: str, condition: bool) -> bool:
-        return any(self.meet(place, condition))
+        return any(self.check_in_sync(place, condition))
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -82,7 +82,7 @@ class Ranks:
         self._events += 1
         history = "with" if tensor.requires_grad and torch.is_grad_enabled() else "without"
         event = f"{action} (exchange {self._events} of loop {self._loop})"
-        self.meet(f"is at {event}, in {tensor.dtype} and {history} history")
+        self.check_in_sync(f"is at {event}, in {tensor.dtype} and {history} history")
         return event
 
     def announce_backward(self, event: str, grad: Tensor | None) -> bool:
@@ -98,7 +98,7 @@ class Ranks:
 
     def _end_pass(self, number: int) -> None:
         self._passes.remove(number)
-        self.meet(f"has finished its backward pass through loop {self._loop}")
+        self.check_in_sync(f"has finished its backward pass through loop {self._loop}")
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """The bare collective, for after a meeting."""

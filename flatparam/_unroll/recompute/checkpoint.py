@@ -19,31 +19,41 @@ from ..._torch.transforms import (
     tree_unflatten,
     version,
 )
-from .fingerprint import agree, sketch
-from .forward_context import Conditions
-from .function import Gradients, Request, Run, Watcher, captured_by, collapsed, differentiable, in_this_thread, put_in
+from .fingerprint import agree, fingerprint
+from .forward_context import ForwardContext
+from .function import (
+    Gradients,
+    Subgraph,
+    VJPRequest,
+    Watcher,
+    captured_by,
+    collapsed,
+    differentiable,
+    in_this_thread,
+    put_in,
+)
 
 
 def checkpointed(function: Callable[..., Any], again: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """``function(*args, **kwargs)``. ``again`` is the same, in the surroundings that it has now."""
-    return _Block(again, (args, kwargs)).as_one_node(function, (args, kwargs), attached=True)
+    return _CheckpointedBlock(again, (args, kwargs)).as_one_node(function, (args, kwargs), attached=True)
 
 
-class _Block:
+class _CheckpointedBlock:
     def __init__(self, again: Callable[..., Any], inputs: Any) -> None:
         self._again, self._places = again, differentiable(tree_flatten(inputs)[0])
         self._inputs = tree_map_only(Tensor, lambda t: t.detach() if t.requires_grad else t, inputs)
         self._versions = list(map(version, tensors := tensors_in(inputs)))
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-        self._conditions = Conditions(device, None)
+        self._conditions = ForwardContext(device, None)
 
     def _values(self, inputs: Any) -> list[Tensor]:
         leaves = tree_flatten(inputs)[0]
         return [leaves[place] for place in self._places]
 
-    def _run(self, function: Callable[..., Any], sources: Sequence[Tensor] | None) -> tuple[Run, Any]:
+    def _run(self, function: Callable[..., Any], sources: Sequence[Tensor] | None) -> tuple[Subgraph, Any]:
         torch.clear_autocast_cache()  # or the run would use the casts of another
-        run = Run()
+        run = Subgraph()
         args, kwargs = put_in(iter(run.start(self._values(self._inputs), sources)), self._inputs, self._places)
         output = function(*args, **kwargs)
         run.finish([tensor for tensor in tensors_in(output) if tensor.requires_grad])
@@ -59,7 +69,7 @@ class _Block:
         if found is None or not places:
             return output if attached else self._run(function, sources)[1]
         values = [leaves[place].detach() for place in places]
-        self._evidence = [(sketch(value)[None], value.dtype) for value in values if value.layout == torch.strided]
+        self._evidence = [(fingerprint(value)[None], value.dtype) for value in values if value.layout == torch.strided]
         tree = tree_unflatten([None if place in places else leaf for place, leaf in enumerate(leaves)], nest)
         del run, output, leaves
         self._held = list(watcher.seen.values())  # a captured tensor that has gone would be taken for the run's own
@@ -67,21 +77,21 @@ class _Block:
         return put_in(outputs, tree, places)
 
     def _is_as_before(self, output: Any) -> bool:
-        found = [sketch(t)[None] for t in tensors_in(output) if t.requires_grad and t.layout == torch.strided]
+        found = [fingerprint(t)[None] for t in tensors_in(output) if t.requires_grad and t.layout == torch.strided]
         pairs = zip(found, self._evidence, strict=False)
         return len(found) == len(self._evidence) and all(agree(new, old, dtype) for new, (old, dtype) in pairs)
 
-    def _answer(self, request: Request) -> Gradients:
+    def _answer(self, request: VJPRequest) -> Gradients:
         if list(map(version, tensors_in(self._inputs))) != self._versions:
             raise RuntimeError("an input of a checkpointed block was modified in place. Give the block a copy of it.")
 
-        def pull_back(sources: Sequence[Tensor] | None, grads: Gradients) -> Gradients:
+        def vjp(sources: Sequence[Tensor] | None, grads: Gradients) -> Gradients:
             with self._conditions.restored(), outside_batched_gradients():
                 run, output = self._run(self._again, sources)
             same = self._is_as_before(output)
             del output
             with in_this_thread():
-                gradients = run.pull_back(request._replace(gradients=grads)) if same else None
+                gradients = run.vjp(request._replace(gradients=grads)) if same else None
             if gradients is None:
                 raise RuntimeError(
                     "a checkpointed block gave another result when it ran again, so the gradient would be wrong. "
@@ -91,8 +101,8 @@ class _Block:
             return gradients
 
         if not torch.is_grad_enabled():
-            return pull_back(None, request.gradients)
-        inputs: Any = (Run().start(self._values(self._inputs), request.sources), request.gradients), {}
+            return vjp(None, request.gradients)
+        inputs: Any = (Subgraph().start(self._values(self._inputs), request.sources), request.gradients), {}
         if any(map(is_batched, tensors_in(request.gradients))):
-            return pull_back(*inputs[0])
-        return _Block(pull_back, inputs).as_one_node(pull_back, inputs, attached=False)
+            return vjp(*inputs[0])
+        return _CheckpointedBlock(vjp, inputs).as_one_node(vjp, inputs, attached=False)

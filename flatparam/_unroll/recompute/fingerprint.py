@@ -19,7 +19,7 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return bool((close | diverged).all())
 
 
-def sketch(vector: Tensor, origin: Tensor | None = None) -> Tensor:
+def fingerprint(vector: Tensor, origin: Tensor | None = None) -> Tensor:
     """The length of ``vector - origin`` and then, for its direction, the sums of its entries in some buckets."""
     wide, lengths, sums = torch.promote_types(vector.dtype, torch.float32), [], []
     if vector.numel() < SHORTEST:  # then each operation's overhead counts, and not the memory

@@ -13,16 +13,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..._call import scope
 from ..._torch.modules import buffer_slots
-from ..._undo import Changes, during
+from ..._undo import UndoStack, undo_context
 
 
-class Conditions:
+class ForwardContext:
     """The random number generators, autocast, flatparam's scope and the modules' modes, as they are now.
 
     What has not changed since the ``previous`` ones is shared with them.
     """
 
-    def __init__(self, device: torch.device, previous: "Conditions | None") -> None:
+    def __init__(self, device: torch.device, previous: "ForwardContext | None") -> None:
         self._device = device
         self._generators = self._generator_states()
         if previous is not None and previous._generators[0] == self._generators[0]:
@@ -73,8 +73,8 @@ class Conditions:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             stack.enter_context(torch.enable_grad())
             modes = [(vars(module), "training", mode) for module, mode in self._modes.items()]
-            stack.enter_context(during(Changes.set, modes))
-            stack.enter_context(during(scope.enter, self._scope))
+            stack.enter_context(undo_context(UndoStack.set, modes))
+            stack.enter_context(undo_context(scope.enter, self._scope))
             yield
 
 

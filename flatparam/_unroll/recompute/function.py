@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..._torch.engine import has_hooks, next_node_number
 from ..._torch.graph import Edge, Outline, is_wanted, leaf_of, mute, node_number, outline
 from ..._torch.transforms import tree_flatten, tree_unflatten
-from ..._undo import Changes, undoing
+from ..._undo import UndoStack, run_with_undo
 
 Gradients = Sequence[Tensor | None]
 
@@ -39,7 +39,7 @@ def in_this_thread() -> Any:
     return torch.autograd.set_multithreading_enabled(False)
 
 
-class Run:
+class Subgraph:
     """The graph that some code builds from ``start`` to ``finish``. It holds no tensor."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Run:
     def edges_in(self) -> list[Edge]:
         return [(edge.node, edge.output_nr) for edge in self._inputs]
 
-    def pull_back(self, request: "Request") -> Gradients | None:
+    def vjp(self, request: "VJPRequest") -> Gradients | None:
         """The gradients that the node owes, or None if this run's graph is not the one that it stands for."""
         captured = request.captured
         exits: list[Edge] = []
@@ -88,18 +88,18 @@ class Run:
         given = [(edge, grad) for edge, grad in zip(self._outputs, request.gradients, strict=True) if grad is not None]
         inner = [node for node, _ in exits if leaf_of(node) is None]
 
-        def differentiate(changes: Changes) -> Gradients:
+        def differentiate(undo: UndoStack) -> Gradients:
             # The outer pass takes each gradient on from here, and shows it to the hooks.
             for node in {*inner, *[edge.node for edge in self._inputs]}:
-                changes.defer(node.register_prehook(lambda grads: (None,) * len(grads)).remove)
+                undo.callback(node.register_prehook(lambda grads: (None,) * len(grads)).remove)
             for reference in captured.tensors:
                 if reference is not None and (tensor := reference()) is not None:
-                    mute(changes, tensor)
+                    mute(undo, tensor)
             outputs, grads = zip(*given, strict=True)
             keeps = torch.is_grad_enabled()
             return torch.autograd.grad(outputs, asked, grads, keeps or bool(inner), keeps, allow_unused=True)
 
-        found = iter(undoing(differentiate) if asked else ())
+        found = iter(run_with_undo(differentiate) if asked else ())
         return [next(found) if wanted else None for wanted in request.wanted]
 
 
@@ -146,7 +146,7 @@ class Captured(NamedTuple):
     tensors: list[Callable[[], Tensor | None] | None]
 
 
-def captured_by(run: Run, watcher: Watcher | None) -> tuple[Captured, list[Tensor]] | None:
+def captured_by(run: Subgraph, watcher: Watcher | None) -> tuple[Captured, list[Tensor]] | None:
     """What ``run`` captured, if all of it can be had, and those of the tensors that must be held for the node."""
     nodes, exits, reentrant = run.outline()
     seen = {} if watcher is None else watcher.seen
@@ -157,7 +157,7 @@ def captured_by(run: Run, watcher: Watcher | None) -> tuple[Captured, list[Tenso
     return Captured(len(nodes), list(map(weakref.ref, tensors))), [t for t in tensors if not t.is_leaf or has_hooks(t)]
 
 
-class Request(NamedTuple):
+class VJPRequest(NamedTuple):
     """What backward asks of the node."""
 
     gradients: Gradients  # of its outputs
@@ -168,7 +168,7 @@ class Request(NamedTuple):
 
 
 def collapsed(
-    outputs: list[Tensor], inputs: list[Tensor], captured: Captured, answer: Callable[[Request], Gradients]
+    outputs: list[Tensor], inputs: list[Tensor], captured: Captured, answer: Callable[[VJPRequest], Gradients]
 ) -> Sequence[Tensor]:
     """``outputs``, as those of one node. Call it when the run's graph has gone, and with it the run's own leaves."""
     tensors = [reference and reference() for reference in captured.tensors]
@@ -176,10 +176,10 @@ def collapsed(
     # Held as a saved tensor is, so that a pass which frees the graph frees all that ``answer`` refers to.
     with saved_tensors_hooks(lambda _: answer, lambda _: torch.empty(0)):
         task = weakref.ref(answer), len(inputs), Captured(captured.size, list(references))
-        return _Collapsed.apply(task, outputs, *inputs, *[tensor for tensor in tensors if tensor is not None])
+        return RecomputeFunction.apply(task, outputs, *inputs, *[tensor for tensor in tensors if tensor is not None])
 
 
-class _Collapsed(torch.autograd.Function):
+class RecomputeFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, task: Any, outputs: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.task = task
@@ -193,4 +193,4 @@ class _Collapsed(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * (2 + len(sources))
         nodes = [node for node, _ in ctx.next_functions]
-        return None, None, *answer()(Request(grads, sources[:count], nodes, list(map(is_wanted, nodes)), captured))
+        return None, None, *answer()(VJPRequest(grads, sources[:count], nodes, list(map(is_wanted, nodes)), captured))

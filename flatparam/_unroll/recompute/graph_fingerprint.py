@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from ..._torch.graph import Edge, Outline, node_number, saved_by
-from .fingerprint import agree, sketch
+from .fingerprint import agree, fingerprint
 from .saved import held_by
 
 _PLAIN = Tensor, torch.nn.Parameter
 _MOST = 2**16  # entries; what is larger is as a rule an activation, and the results speak for those
 
 
-class Wiring(NamedTuple):
+class GraphFingerprint(NamedTuple):
     settings: int  # a hash of the nodes' kinds, edges and numbers
     indices: list[Tensor]
     values: list[Tensor]
 
-    def matches(self, first: "Wiring", dtype: torch.dtype, settings: bool) -> bool:
+    def matches(self, first: "GraphFingerprint", dtype: torch.dtype, settings: bool) -> bool:
         if (settings and self.settings != first.settings) or list(map(len, self[1:])) != list(map(len, first[1:])):
             return False
         dtype = dtype if dtype.itemsize < 4 else torch.float32
@@ -31,7 +31,7 @@ class Wiring(NamedTuple):
         return same_indices and all(agree(*pair, dtype) for pair in zip(self.values, first.values, strict=True))
 
 
-def wiring(graph: Outline, vectors: Collection[Edge], point: Any, device: torch.device) -> Wiring:
+def wiring(graph: Outline, vectors: Collection[Edge], point: Any, device: torch.device) -> GraphFingerprint:
     """``vectors`` are the edges to the vector and the state. ``point`` is the node of the vector that the loss got."""
     main, settings, tensors = {None, point}, [], []
     for node in sorted(graph.nodes, key=node_number):
@@ -46,8 +46,10 @@ def wiring(graph: Outline, vectors: Collection[Edge], point: Any, device: torch.
     indices = [_checksum(t) for t in tensors if not (t.is_floating_point() or t.is_complex())]
     values = [t.reshape(-1).to(device, torch.float32) for t in tensors if t.is_floating_point() and t.numel() <= _MOST]
     # asinh keeps the largest values, such as a mask's, from hiding the others.
-    sketches = [sketch(torch.cat(values).nan_to_num().asinh())[None]] if values else []
-    return Wiring(hash(tuple(settings)), [torch.stack([t.to(device) for t in indices])] if indices else [], sketches)
+    sketches = [fingerprint(torch.cat(values).nan_to_num().asinh())[None]] if values else []
+    return GraphFingerprint(
+        hash(tuple(settings)), [torch.stack([t.to(device) for t in indices])] if indices else [], sketches
+    )
 
 
 def _checksum(indices: Tensor) -> Tensor:

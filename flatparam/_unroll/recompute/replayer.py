@@ -11,19 +11,19 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..._call.scope import InnerStep
+from ..._call.scope import StepContext
 from ..._rules.chunked_adam import donating
 from ..._rules.composed import is_built_in
 from ..._torch.graph import after_this_pass, pass_keeps_graph, pass_number
 from ..._torch.heap import Trimmer
 from ..._torch.pool import Pool, pooling
 from ..._torch.transforms import outside_batched_gradients, tensors_in, tree_flatten, tree_map_only
-from ..distributed.sync import Ranks
-from ..microstep import Carry, Outcome, Stage, added, run_stage
-from .fingerprint import agree, sketch
-from .forward_context import Conditions, buffers_restored
-from .function import Gradients, Request, Run, differentiable, in_this_thread, put_in
-from .graph_fingerprint import Wiring, wiring
+from ..distributed.sync import RankGroup
+from ..microstep import Carry, Microstep, Outcome, added, run_microstep
+from .fingerprint import agree, fingerprint
+from .forward_context import ForwardContext, buffers_restored
+from .function import Gradients, Subgraph, VJPRequest, differentiable, in_this_thread, put_in
+from .graph_fingerprint import GraphFingerprint, wiring
 from .saved import Shelf
 from .snapshots import Snapshots, Start
 
@@ -35,51 +35,51 @@ def outputs_of(outcome: Outcome) -> tuple[Any, Any]:
 
 def evidence(start: Tensor, outcome: Outcome) -> Tensor:
     """What a replay must match: a row each for the gradient, the step, the loss and each tensor of aux."""
-    rows = [sketch(outcome.grad)]
+    rows = [fingerprint(outcome.grad)]
     if outcome.vector is not None:
-        rows.append(sketch(outcome.vector, start))
+        rows.append(fingerprint(outcome.vector, start))
     others = [outcome.loss, *[tensor for tensor in tensors_in(outcome.aux) if tensor.requires_grad]]
-    return torch.stack(rows + [sketch(tensor).to(rows[0]) for tensor in others])
+    return torch.stack(rows + [fingerprint(tensor).to(rows[0]) for tensor in others])
 
 
-class Take:
+class MicrostepRecord:
     """A stage, and what was noted when it first ran."""
 
     evidence: Tensor
     shelf: Callable[[], Shelf | None]  # it outlives the run if some of the graph does
     cpu_bytes: int
-    wiring: Wiring | None = None  # if gradients leave it by other ways than the vector and the state
+    wiring: GraphFingerprint | None = None  # if gradients leave it by other ways than the vector and the state
     exits: list[Any] | None = None  # the nodes below its graph, if that stays
 
-    def __init__(self, stage: Stage, step: int, conditions: Conditions, journal: Any, carry: Carry) -> None:
-        self.stage = stage._replace(batch=_own_containers(stage.batch))  # the loss may pop its labels
+    def __init__(self, microstep: Microstep, step: int, conditions: ForwardContext, journal: Any, carry: Carry) -> None:
+        self.microstep = microstep._replace(batch=_own_containers(microstep.batch))  # the loss may pop its labels
         self.step, self.conditions, self.journal = step, conditions, journal
-        self.built_in = stage.rule is not None and is_built_in(stage.rule)
-        self._places = [differentiable(tree_flatten(tree)[0]) for tree in (carry, stage.batch)]
+        self.built_in = microstep.rule is not None and is_built_in(microstep.rule)
+        self._places = [differentiable(tree_flatten(tree)[0]) for tree in (carry, microstep.batch)]
 
     def inputs(self, carry: Carry) -> list[Tensor]:
         """The tensors that required grad the first time."""
         inputs: list[Any] = []
-        for tree, places in zip((carry, self.stage.batch), self._places, strict=True):
+        for tree, places in zip((carry, self.microstep.batch), self._places, strict=True):
             leaves = tree_flatten(tree)[0] if places else []
             inputs += [leaves[place] if place < len(leaves) else None for place in places]
         return inputs if all(isinstance(tensor, Tensor) for tensor in inputs) else self.differs()
 
     def run(
-        self, carry: Carry, batch: Any, marker: InnerStep, sources: Sequence[Tensor] | None, spare: bool
-    ) -> tuple[Run, Outcome]:
+        self, carry: Carry, batch: Any, step_context: StepContext, sources: Sequence[Tensor] | None, spare: bool
+    ) -> tuple[Subgraph, Outcome]:
         torch.clear_autocast_cache()  # or one stage would use another's casts
-        run = Run()
+        run = Subgraph()
         entered = iter(run.start(self.inputs(carry), sources))
         carry, batch = map(partial(put_in, entered), (carry, batch), self._places)
         with in_this_thread():
-            spare = self.built_in and (spare or self.stage.restart)
-            outcome = run_stage(self.stage._replace(batch=batch), carry, marker, spare)
+            spare = self.built_in and (spare or self.microstep.restart)
+            outcome = run_microstep(self.microstep._replace(batch=batch), carry, step_context, spare)
         run.finish([tensor for tensor in tensors_in(outputs_of(outcome)) if tensor.requires_grad])
-        run.point, marker.point_node = marker.point_node, None
+        run.point, step_context.point_node = step_context.point_node, None
         return run, outcome
 
-    def wiring_of(self, run: Run, device: torch.device, older: Sequence[Any] = ()) -> Wiring | None:
+    def wiring_of(self, run: Subgraph, device: torch.device, older: Sequence[Any] = ()) -> GraphFingerprint | None:
         graph, edges, carried = run.outline(older), run.edges_in(), len(self._places[0])
         if len(edges) == carried and all(node is run.point for node, _ in graph.exits):
             return None
@@ -102,8 +102,8 @@ def _own_containers(batch: Any) -> Any:
 class Replayer:
     """Lets one stage at a time hold its activations."""
 
-    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None, ranks: Ranks | None) -> None:
-        self.steps: list[list[Take]] = []
+    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None, ranks: RankGroup | None) -> None:
+        self.steps: list[list[MicrostepRecord]] = []
         self.snapshots, self._trimmer = snapshots, Trimmer()
         self.pool: Pool = {}
         self._on_backward, self._together = on_backward, nullcontext if ranks is None else ranks.together
@@ -126,7 +126,7 @@ class Replayer:
             finally:
                 self._depth -= 1
 
-    def tidy(self, take: Take) -> None:
+    def tidy(self, take: MicrostepRecord) -> None:
         """Count a run's activations as freed. A graph that stays keeps far more of the heap from being used again."""
         self._trimmer.freed(take.cpu_bytes if take.shelf() is not None else take.cpu_bytes // 16)
 
@@ -161,7 +161,7 @@ class Replayer:
         with self.working(), pooling({}), ExitStack() as cleanup:
             return self._replay(step, part, None, self.steps[step][part].exits, cleanup)[2]
 
-    def answer(self, step: int, part: int, request: Request) -> Gradients:
+    def answer(self, step: int, part: int, request: VJPRequest) -> Gradients:
         """The gradients of a stage that has become one node."""
         take, attached = self.steps[step][part], torch.is_grad_enabled()
         with self.working(), ExitStack() as cleanup:
@@ -169,12 +169,12 @@ class Replayer:
             # The state's gradients come from the next step, which is done with them. The last step's are the user's.
             spare += request.gradients[1:] if step + 1 < len(self.steps) else ()
             with in_this_thread(), donating(spare if take.built_in and not attached else ()):
-                gradients = run.pull_back(request)
+                gradients = run.vjp(request)
             return take.differs() if gradients is None else gradients
 
     def _replay(
         self, step: int, part: int, sources: Any, older: Any, cleanup: ExitStack
-    ) -> tuple[Run, list[Any], list[Tensor]]:
+    ) -> tuple[Subgraph, list[Any], list[Tensor]]:
         """The run, the tensors of the state that it made, and all that it saved."""
         take = self.steps[step][part]
         self._empty_shelf()
@@ -193,7 +193,9 @@ class Replayer:
             self._filled = weakref.ref(shelf)
         return run, tensors_in(outcome.state), saved
 
-    def _run_again(self, take: Take, carry: Carry, sources: Any, cleanup: ExitStack) -> tuple[Run, Outcome, Any]:
+    def _run_again(
+        self, take: MicrostepRecord, carry: Carry, sources: Any, cleanup: ExitStack
+    ) -> tuple[Subgraph, Outcome, Any]:
         journal = {kind: list(entries) for kind, entries in take.journal.items()}
         saved: list[Tensor] = []
         with ExitStack() as stack:
@@ -208,33 +210,38 @@ class Replayer:
                 if sources is None:
                     cleanup.callback(shelf.empty)
             spare = not self.snapshots.shares_memory(take.step)
-            marker, batch = InnerStep(True, journal=journal, replaying=True), _own_containers(take.stage.batch)
+            step_context, batch = (
+                StepContext(True, journal=journal, replaying=True),
+                _own_containers(take.microstep.batch),
+            )
             try:
-                return *take.run(carry, batch, marker, sources, spare), saved
+                return *take.run(carry, batch, step_context, sources, spare), saved
             except Exception as error:
                 error.add_note(f"mode='recompute' was running step {take.step} again, for the backward pass.")
                 raise
 
     def _carry(self, step: int, part: int) -> Carry:
         takes = self.steps[step]
-        if takes[part].stage.rule is None and self._vector is not None and self._vector[0] == step:
+        if takes[part].microstep.rule is None and self._vector is not None and self._vector[0] == step:
             return Carry(self._vector[1], None, None)
         self._vector = None
         vector, state = self.snapshots.reach(step, self._advance, _is_last_pass())
         self._vector = (step, vector) if len(takes) > 1 else None
-        return Carry(vector, None, None) if takes[part].stage.rule is None else self._last_carry(step, (vector, state))
+        return (
+            Carry(vector, None, None) if takes[part].microstep.rule is None else self._last_carry(step, (vector, state))
+        )
 
     def _last_carry(self, step: int, start: Start) -> Carry:
         total = None
         for take in self.steps[step][:-1]:
             total = added(total, self._values(take, Carry(start[0], None, None)))
-        return Carry(start[0], None if self.steps[step][-1].stage.restart else start[1], total)
+        return Carry(start[0], None if self.steps[step][-1].microstep.restart else start[1], total)
 
     def _advance(self, step: int, start: Start) -> Start:
         self.tidy(self.steps[step][-1])
         return self._values(self.steps[step][-1], self._last_carry(step, start))
 
-    def _values(self, take: Take, carry: Carry) -> Any:
+    def _values(self, take: MicrostepRecord, carry: Carry) -> Any:
         """With a graph, as the first time, for without one torch picks kernels that round differently."""
         with ExitStack() as cleanup:
             outcome = self._run_again(take, carry, None, cleanup)[1]

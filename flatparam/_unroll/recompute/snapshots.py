@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._torch.transforms import tensors_in, tree_flatten, tree_map_only
-from ..distributed.sync import Ranks
+from ..distributed.sync import RankGroup
 from .offload import InFile, InPlace, Offload, Snapshot, place_for
 from .revolve import first_pass, stride
 
@@ -22,7 +22,9 @@ _BUDGET, _FEWEST, _MOST = 256 * 2**20, 8, 128  # for the default number
 
 
 class Snapshots:
-    def __init__(self, limit: int | None, expected_steps: int, offload: Offload, ranks: Ranks | None = None) -> None:
+    def __init__(
+        self, limit: int | None, expected_steps: int, offload: Offload, ranks: RankGroup | None = None
+    ) -> None:
         self._ranks = ranks
         self._limit, self._expected_steps = limit, expected_steps
         self._place = place_for(offload)
@@ -39,8 +41,8 @@ class Snapshots:
         if self._plan is None:  # only now is there a state to measure
             size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(start))
             if self._ranks is not None:  # all must run the same steps again
-                size = max(self._ranks.meet("measures a snapshot", size))
-                self._expected_steps = max(self._ranks.meet("counts its batches", self._expected_steps))
+                size = max(self._ranks.check_in_sync("measures a snapshot", size))
+                self._expected_steps = max(self._ranks.check_in_sync("counts its batches", self._expected_steps))
             if (hidden := _hiding_tensors(start[1])) is not None:
                 self._hold_all(hidden)
             self._limit = self._limit or max(_FEWEST, min(_BUDGET // max(size, 1), _MOST))

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._call.scope import InnerStep
+from ..._call.scope import StepContext
 from ..._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
-from ..distributed.sync import Ranks
-from ..microstep import Carry, Outcome, Stage
-from .forward_context import Conditions
-from .function import Gradients, Request, Watcher, captured_by, collapsed, differentiable
-from .replayer import Replayer, Take, evidence, outputs_of
+from ..distributed.sync import RankGroup
+from ..microstep import Carry, Microstep, Outcome
+from .forward_context import ForwardContext
+from .function import Gradients, VJPRequest, Watcher, captured_by, collapsed, differentiable
+from .replayer import MicrostepRecord, Replayer, evidence, outputs_of
 from .saved import Shelf
 from .snapshots import Snapshots
 
@@ -31,10 +31,10 @@ class Tape:
     a tensor's own node. So the results' nodes hold the tape, and the rest of the graph only refers to it weakly.
     """
 
-    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None, ranks: Ranks | None) -> None:
+    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None, ranks: RankGroup | None) -> None:
         self._replayer, self._ranks = Replayer(snapshots, on_backward, ranks), ranks
         self._link = _Link(self._replayer)
-        self._conditions: Conditions | None = None
+        self._conditions: ForwardContext | None = None
         self._watching = False  # it slows every operation, so it waits for the first stage that needs it
 
     @contextmanager
@@ -47,16 +47,16 @@ class Tape:
         self._replayer.snapshots.offer(len(self._replayer.steps), (vector, state))
         self._replayer.steps.append([])
 
-    def record(self, stage: Stage, carry: Carry, marker: InnerStep) -> Outcome:
+    def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> Outcome:
         steps = self._replayer.steps
         step, part = len(steps) - 1, len(steps[-1])
-        self._conditions, marker.journal = Conditions(carry.vector.device, self._conditions), {}
-        take = Take(stage, step, self._conditions, marker.journal, carry)
+        self._conditions, step_context.journal = ForwardContext(carry.vector.device, self._conditions), {}
+        take = MicrostepRecord(microstep, step, self._conditions, step_context.journal, carry)
         steps[-1].append(take)
         shelf, watcher = Shelf(partial(self._link.refill, step, part)), Watcher() if self._watching else None
         inputs, spare = take.inputs(carry), step > 0 and not self._replayer.snapshots.shares_memory(step)
         with self._conditions.watching_modules(), shelf.storing(), watcher or nullcontext():
-            run, outcome = take.run(carry, stage.batch, marker, inputs, spare)
+            run, outcome = take.run(carry, microstep.batch, step_context, inputs, spare)
         take.evidence, take.shelf, take.cpu_bytes = evidence(carry.vector, outcome), weakref.ref(shelf), shelf.cpu_bytes
         take.wiring = take.wiring_of(run, carry.vector.device)
         shelf.empty()
@@ -86,7 +86,7 @@ class Tape:
 
         result, aux = tree_unflatten(leaves, nest)
         aux = tree_map_only(Tensor, Tensor.clone, aux)  # a view would hold all of its base, at every step
-        if stage.rule is None:
+        if microstep.rule is None:
             return Outcome(None, None, result, loss, aux)
         return Outcome(result[0], result[1], grad, loss, aux)
 
@@ -112,7 +112,7 @@ class _Link:
     def refill(self, step: int, part: int) -> list[Tensor]:
         return self._replayer().refill(step, part)
 
-    def answer(self, step: int, part: int, request: Request) -> Gradients:
+    def answer(self, step: int, part: int, request: VJPRequest) -> Gradients:
         return self._replayer().answer(step, part, request)
 
 
