@@ -1,38 +1,33 @@
-"""Changes that neither an exception nor Ctrl-C can leave half done.
+"""Temporary changes that neither an exception nor Ctrl-C can leave half done.
 
-An interrupt can land anywhere, also inside a ``finally`` block or an ``__exit__`` method. So each way back is
-recorded before its change is made, is safe to take twice, and is taken again after any exception.
+``contextlib.ExitStack`` is not enough: an interrupt can land anywhere, also between a change and the registration of
+its undoing, or inside ``__exit__``. So here each undoing is registered before its change is made, is safe to run
+twice, and runs again after an interrupt.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
-# A dict or something indexed like one, a key that it has, and a value.
-Assignment = tuple[Any, str, Any]
 
 
-class UndoStack:
-    def __init__(self) -> None:
-        self._ways_back: list[Callable[[], Any]] = []
+class Namespace(Protocol):
+    """A dict with string keys, or anything that is indexed like one."""
 
-    def callback(self, way_back: Callable[[], Any]) -> None:
-        self._ways_back.append(way_back)
+    def __getitem__(self, key: str, /) -> Any: ...
 
-    def set(self, entries: Sequence[Assignment]) -> None:
-        self.callback(partial(assign, [(place, key, place[key]) for place, key, _ in entries]))
-        assign(entries)
+    def __setitem__(self, key: str, value: Any, /) -> None: ...
 
-    def unwind(self) -> None:
-        while self._ways_back:
-            self._ways_back[-1]()
-            self._ways_back.pop()
+
+# Stands for ``namespace[key] = value``, where the key exists already.
+Assignment = tuple[Namespace, str, object]
 
 
 class Attributes:
-    """An object's attributes as a place for entries. The compiler does not follow writes to ``vars()``."""
+    """An object's attributes as a ``Namespace``. ``vars()`` will not do where ``torch.compile`` must see the write."""
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
@@ -40,39 +35,63 @@ class Attributes:
     def __getitem__(self, key: str) -> Any:
         return getattr(self._owner, key)
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         setattr(self._owner, key, value)
 
 
-def assign(entries: Sequence[Assignment]) -> None:
-    for place, key, value in entries:
-        place[key] = value
+def assign(assignments: Sequence[Assignment]) -> None:
+    for namespace, key, value in assignments:
+        namespace[key] = value
 
 
-def run_with_undo(function: Callable[..., T], *args: Any) -> T:
-    """``function(changes, *args)``, after which the ``undo`` that it made are undone."""
+class UndoStack:
+    """Callbacks that undo changes, last in, first out. ``run_with_undo`` makes one and unwinds it."""
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[], object]] = []
+
+    def callback(self, undo: Callable[[], object]) -> None:
+        """Register ``undo``. It must be harmless if the change was never made, and if it runs twice."""
+        self._callbacks.append(undo)
+
+    def set(self, assignments: Sequence[Assignment]) -> None:
+        """Make the ``assignments`` now, and put the old values back when the stack is unwound."""
+        self.callback(partial(assign, [(namespace, key, namespace[key]) for namespace, key, _ in assignments]))
+        assign(assignments)
+
+    def unwind(self) -> None:
+        while self._callbacks:
+            self._callbacks[-1]()
+            self._callbacks.pop()
+
+
+def run_with_undo(function: Callable[Concatenate[UndoStack, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Return ``function(undo, *args, **kwargs)``, and unwind ``undo`` however the function ends."""
     undo = UndoStack()
     try:
-        result = function(undo, *args)
-        undo.unwind()
+        try:
+            return function(undo, *args, **kwargs)
+        finally:
+            undo.unwind()
     except BaseException:
-        run_to_completion(undo.unwind)
+        undo.unwind()  # an interrupt may have cut the first attempt short
         raise
-    return result
 
 
 @contextmanager
-def undo_context(function: Callable[..., Any], *args: Any) -> Iterator[None]:
-    """``run_with_undo`` as a context, for the user's blocks. An interrupt as the block ends can put the undoing off."""
+def undo_context(
+    function: Callable[Concatenate[UndoStack, P], object], /, *args: P.args, **kwargs: P.kwargs
+) -> Iterator[None]:
+    """``run_with_undo`` for a ``with`` block. An interrupt as the block ends delays the unwinding until collection."""
     undo = UndoStack()
     try:
-        function(undo, *args)
+        function(undo, *args, **kwargs)
         yield
     finally:
         run_to_completion(undo.unwind)
 
 
-def run_to_completion(function: Callable[[], Any]) -> None:
+def run_to_completion(function: Callable[[], object]) -> None:
     """Run ``function``, which is safe to repeat, to its end even if it is interrupted."""
     try:
         function()

@@ -159,7 +159,7 @@ def _own_checkpoint() -> Callable[..., Any] | None:
         undo.set([(vars(step), "forks", None)])  # its later runs could not make them
         return checkpoint(function, _capture(function), args, kwargs)
 
-    return partial(run_with_undo, run)
+    return lambda function, args, kwargs: run_with_undo(run, function, args, kwargs)
 
 
 @cache

@@ -162,7 +162,7 @@ class ReparamModule(Embodied):
 
     def replaced_buffers(self, buffers: Buffers) -> AbstractContextManager[None]:
         """A context in which the layers hold ``buffers``, given in the order of ``module.buffers()``."""
-        return undo_context(self.__replace_buffers, self._named(buffers))
+        return undo_context(self.__replace_buffers, self._named(buffers) or {})
 
     def __replace_buffers(self, undo: UndoStack, buffers: Mapping[str, Tensor]) -> None:
         flat_state = state_of(self)
