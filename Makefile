@@ -13,7 +13,7 @@ test: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
-	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/model tests/rules tests/unroll tests/backward
+	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/layers tests/model tests/rules tests/unroll tests/backward
 
 # timm needs torchvision, which needs the torch that it was built with.
 sweep: $(VENV)-sweep/.sweep

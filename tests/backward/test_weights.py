@@ -25,7 +25,7 @@ from tests.helpers import (
     probe,
     randn,
 )
-from tests.layers import layers
+from tests.layer_cases import layers
 
 same_padding = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

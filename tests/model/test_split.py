@@ -26,7 +26,7 @@ from tests.helpers import (
     randn,
     trainable,
 )
-from tests.layers import layers
+from tests.layer_cases import layers
 from tests.zoo import Checkpointed
 
 ROWS, COLUMNS = fp.select("0.weight")[1:3], fp.select("2.weight")[:, ::2]

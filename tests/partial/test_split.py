@@ -33,7 +33,7 @@ from tests.helpers import (
     train,
     trainable,
 )
-from tests.layers import layers
+from tests.layer_cases import layers
 from tests.parallel.devices import data_parallel, stand_in
 from tests.zoo import First
 
