@@ -20,7 +20,7 @@ from .._torch.engine import has_hooks
 from .._torch.modules import drop_hooks, place_of
 from .._torch.overrides import is_hiding
 from .._undo import run_to_completion
-from . import hooks
+from . import layer_hooks
 
 _RECORD = "_flatparam_split"
 
@@ -172,14 +172,14 @@ class ModuleSplit:
             weight.requires_grad_(name in whole)
             weight.grad = weight.grad if name in whole else None
         for slices in self.slices:
-            hooks.install(slices)
+            layer_hooks.install(slices)
         vars(self.module)[_RECORD] = self
         drop_hooks(self.module, self)
         self.module.register_forward_pre_hook(self, prepend=True)
 
     def remove(self) -> None:
         for slices in self.slices:
-            hooks.remove(slices)
+            layer_hooks.remove(slices)
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(self.was_trainable.get(name, parameter.requires_grad))
         drop_hooks(self.module, self)
@@ -187,7 +187,7 @@ class ModuleSplit:
 
     def __call__(self, model: nn.Module, args: Any) -> None:
         for slices in self.slices:  # a layer's own check runs only if the layer does
-            hooks.check_in_place(slices, slices.layer())
+            layer_hooks.check_in_place(slices, slices.layer())
         check_synchronised(self)
 
     # What the check of DDP asks.

@@ -16,15 +16,15 @@ from .._slices.layout import aliases
 from .._stored.names import stored
 from .._torch.modules import buffer_slots, child_slots, place_of
 from .._undo import UndoStack, undo_context
-from .body import Body, Embodied, body_of
 from .initialisers import initialiser
+from .layer_container import ContainerBackedModule, LayerContainer, container_of
 
 _STEPS_OF_A_CALL = "forward_with_param", "unflatten_weight"
 Buffers = Sequence[Tensor] | Mapping[str, Tensor]
 
 
 @stored("ReparamModule")
-class ReparamModule(Embodied):
+class ReparamModule(ContainerBackedModule):
     """A FlatModule with the interface of the ``ReparamModule`` wrapper and of the dataset-distillation base class.
 
     As there, the vector holds frozen parameters too, and a call with another vector still updates the model's
@@ -51,7 +51,7 @@ class ReparamModule(Embodied):
             super().__init__(module)  # type: ignore[arg-type]
         else:
             nn.Module.__init__(self)
-            child_slots(self)["module"] = Body()
+            child_slots(self)["module"] = LayerContainer()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -60,7 +60,7 @@ class ReparamModule(Embodied):
         @wraps(initialise)
         def initialise_and_flatten(self: ReparamModule, /, *args: Any, **kwargs: Any) -> None:
             initialise(self, *args, **kwargs)
-            if type(self).__init__ is initialise_and_flatten and (body := body_of(self)) is not None:
+            if type(self).__init__ is initialise_and_flatten and (body := container_of(self)) is not None:
                 # dataset-distillation passes its options first, and expects the model on their device.
                 device = getattr(next(iter((*args, *kwargs.values())), None), "device", None)
                 self._take_over(body.to(device) if isinstance(device, str | torch.device) else body)
@@ -88,7 +88,7 @@ class ReparamModule(Embodied):
         return vector.detach().clone().requires_grad_(vector.requires_grad) if clone else vector
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if body_of(self) is None:
+        if container_of(self) is None:
             return super().__call__(*args, **kwargs)
         if self._flat_core is None:  # as to find a layer's size
             return nn.Module.__call__(self, *args, **kwargs)
@@ -131,7 +131,7 @@ class ReparamModule(Embodied):
 
     def forward_with_param(self, inp: Any, new_w: Tensor) -> Any:
         """``self(inp, flat_param=new_w)``."""
-        if body_of(self) is None:
+        if container_of(self) is None:
             return self(inp, flat_param=new_w)
         if type(self).unflatten_weight is ReparamModule.unflatten_weight:
             return self.__run(self, None, inp, flat_param=new_w)
@@ -192,7 +192,7 @@ class ReparamModule(Embodied):
 
     def unflatten(self) -> nn.Module:
         """As for any FlatModule. A subclass that builds its own layers has no module to hand back."""
-        if body_of(self) is not None:
+        if container_of(self) is not None:
             raise RuntimeError(
                 f"{type(self).__name__} defines its own forward, so there is no module to hand back. Load its "
                 "state_dict into a class that has the same layers and subclasses nn.Module."

@@ -16,13 +16,13 @@ _TORCHS = INTERNALS | OVERRIDDEN | {"_is_replica", "_former_parameters"}
 
 
 @stored("Body")
-class Body(nn.Module):
+class LayerContainer(nn.Module):
     """Holds such layers, so that they are flattened, saved and replicated as any wrapped module is. It never runs."""
 
 
-def body_of(net: nn.Module) -> Body | None:
+def container_of(net: nn.Module) -> LayerContainer | None:
     body = child_slots(net).get("module") if is_dynamo_compiling() or vars(net) else None  # none before __init__
-    return body if isinstance(body, Body) else None
+    return body if isinstance(body, LayerContainer) else None
 
 
 class _Yielding:
@@ -32,11 +32,11 @@ class _Yielding:
         self._name, self._method = name, method
 
     def __get__(self, net: Any, kind: type) -> Any:
-        body = None if net is None else body_of(net)
+        body = None if net is None else container_of(net)
         return getattr(body, self._name) if body and _holds(body, self._name) else self._method.__get__(net, kind)
 
 
-class Embodied(FlatModule):
+class ContainerBackedModule(FlatModule):
     """If it has a body, it keeps its layers, tensors and other attributes there, and reaches them as its own."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -46,11 +46,11 @@ class Embodied(FlatModule):
                 setattr(cls, name, _Yielding(name, getattr(cls, name)))
 
     def __getattr__(self, name: str) -> Any:
-        body = body_of(self)
+        body = container_of(self)
         return getattr(body, name) if body is not None and _holds(body, name) else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        body, is_member = body_of(self), isinstance(value, nn.Module | nn.Parameter | nn.Buffer)
+        body, is_member = container_of(self), isinstance(value, nn.Module | nn.Parameter | nn.Buffer)
         if body is not None and name == "flat_w" and self._flat_core is not None:
             name = "flat_param"
         replicating = name == "module" and self._flat_core is not None and state_of(self).replica_scope
@@ -60,16 +60,16 @@ class Embodied(FlatModule):
             setattr(self.__home_of(name), name, value)
 
     def __delattr__(self, name: str) -> None:
-        if (body := body_of(self)) is not None and _holds(body, name):
+        if (body := container_of(self)) is not None and _holds(body, name):
             delattr(body, name)
         else:
             super().__delattr__(name)
 
     def _runnable(self) -> nn.Module:
-        return super()._runnable() if body_of(self) is None else self
+        return super()._runnable() if container_of(self) is None else self
 
     def __home_of(self, name: str) -> nn.Module:
-        if (body := body_of(self)) is None:
+        if (body := container_of(self)) is None:
             return self
         if not _may_move(type(self), name):
             raise ValueError(f"{name!r} cannot name a layer or tensor: {type(self).__name__} uses it. Rename it.")
@@ -85,16 +85,16 @@ class Embodied(FlatModule):
         nn.Module.register_buffer(self.__home_of(name), name, tensor, persistent)
 
     def get_buffer(self, target: str) -> Tensor:
-        body = body_of(self)
+        body = container_of(self)
         return nn.Module.get_buffer(body if body and has_member(body, target) else self, target)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        return nn.Module.named_children(body_of(self) or self)
+        return nn.Module.named_children(container_of(self) or self)
 
 
 def _may_move(kind: type, name: str) -> bool:
     return name not in _TORCHS and (name in _YIELDING or not hasattr(kind, name))
 
 
-def _holds(body: Body, name: str) -> bool:
+def _holds(body: LayerContainer, name: str) -> bool:
     return has_member(body, name) or (name in vars(body) and name not in _TORCHS)
