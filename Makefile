@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test sweep bench docs
+.PHONY: demo test test-slow sweep bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/distill.py
@@ -14,6 +14,9 @@ test: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
 	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/layers tests/model tests/rules tests/unroll tests/backward
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -q -n 2 --slow -k "interrupts or leaks"
 
 # timm needs torchvision, which needs the torch that it was built with.
 sweep: $(VENV)-sweep/.sweep

@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device-thread", action="store_true", help="run backward passes on another thread, as a GPU does"
     )
+    parser.addoption("--slow", action="store_true", help="interrupt at every line, and look longer for leaks")
+
+
+@pytest.fixture
+def slow(request):
+    return request.config.getoption("--slow")
 
 
 @pytest.fixture(autouse=True)

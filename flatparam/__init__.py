@@ -10,9 +10,11 @@ from ._model.flat_module import FlatModule, flatten
 from ._partial.delta import delta, load_delta
 from ._partial.masked_optimizer import MaskedOptimizer
 from ._partial.split import merge, split
-from ._rules.composed import clip, grouped
+from ._rules.base import Rule
+from ._rules.clip import clip
+from ._rules.grouped import grouped
 from ._rules.muon import muon
-from ._rules.optimizers import Rule, adam, adamw, rmsprop, sgd
+from ._rules.optimizers import adam, adamw, rmsprop, sgd
 from ._slices.layout import Layout
 from ._slices.selectors import select
 from ._stored import format_1 as _format_1

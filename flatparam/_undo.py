@@ -54,6 +54,10 @@ class UndoStack:
         """Register ``undo``. It must be harmless if the change was never made, and if it runs twice."""
         self._callbacks.append(undo)
 
+    def save(self, places: Sequence[tuple[Namespace, str]]) -> None:
+        """Put the present values of these keys back when the stack is unwound."""
+        self.callback(partial(assign, [(namespace, key, namespace[key]) for namespace, key in places]))
+
     def set(self, assignments: Sequence[Assignment]) -> None:
         """Make the ``assignments`` now, and put the old values back when the stack is unwound."""
         self.callback(partial(assign, [(namespace, key, namespace[key]) for namespace, key, _ in assignments]))

@@ -1,4 +1,4 @@
-"""Ctrl-C before every line that an action runs, in turn."""
+"""Ctrl-C before the lines that an action runs, in turn: every eleventh, or with ``--slow`` every one."""
 
 import copy
 import itertools
@@ -10,21 +10,24 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import _named_member_accessor, stateless
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
 from tests.helpers import probe, randn
 
-PACKAGE = str(Path(fp.__file__).parent)
+# flatparam, and the parts of torch that functional_call is made of.
+TRACED = str(Path(fp.__file__).parent), stateless.__file__, _named_member_accessor.__file__
 X = torch.linspace(-1, 2, 8, dtype=torch.float64).view(4, 2)
 
 
 def interrupted(action, lines):
-    """Whether ``action`` was still running after that many lines of flatparam."""
+    """Whether ``action`` was still running after that many of the traced lines."""
     count = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        if not frame.f_code.co_filename.startswith(TRACED):
             return None
         # A signal cannot come between a block and the __exit__ of one of torch's C++ guards, as a trace function can.
         leaving = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
@@ -75,7 +78,18 @@ def assign_with_a_backup(net):
     net.module[0].bias.data = backup
 
 
+def checkpointed(net):
+    """The recomputation stops early, by an exception that is on its way out while the call leaves the module."""
+    layer = net.module[0]
+    layer.forward = lambda x: checkpoint(lambda x: nn.Linear.forward(layer, x).exp() + 1, x, use_reentrant=False)
+    try:
+        fp.call(net, net.flat_param * 2, X).sum().backward()
+    finally:
+        del layer.forward
+
+
 ACTIONS = {
+    "checkpoint": checkpointed,
     "forward": lambda net: net(X).sum().backward(),
     "unroll": lambda net: fp.unroll(lambda w, x: fp.call(net, w, x).sin().sum(), net.flat_param * 2, [X], fp.sgd()),
     "save and load": lambda net: net.load_state_dict(net.state_dict(), assign=True),
@@ -88,8 +102,8 @@ ACTIONS = {
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", ACTIONS)
-def test_the_model_survives(name):
-    for lines in itertools.count():
+def test_the_model_survives(name, slow):
+    for lines in itertools.count(step=1 if slow else 11):
         net = fp.flatten(model())
         if not interrupted(lambda net=net: ACTIONS[name](net), lines):
             break
@@ -100,9 +114,9 @@ def test_the_model_survives(name):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_flatten_and_unflatten_lose_no_weight():
+def test_flatten_and_unflatten_lose_no_weight(slow):
     twin = model()
-    for lines in itertools.count():
+    for lines in itertools.count(step=1 if slow else 11):
         module, nets = copy.deepcopy(twin), []
         if not interrupted(lambda: nets.append(fp.flatten(module)) or nets[0].unflatten(), lines):  # noqa: B023
             break

@@ -1,1 +1,1 @@
-"""Another weight, or another rule, in the backward pass."""
+"""Change a model's backward pass: substitute weights, custom gradient rules and feedback alignment."""

@@ -1,8 +1,9 @@
-"""What ``substitute`` and ``custom_backward`` do to each call."""
+"""The call hooks behind ``substitute``, ``custom_backward`` and ``feedback_alignment``."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
+import torch
 from torch import Tensor
 
 from .._call.call import Call
@@ -12,66 +13,84 @@ from .._torch.ddp import unaffected_by_broadcast
 from .rule_handler import BackwardHandler, BackwardRule
 from .straight_through import straight_through
 
+Direction = Literal["forward", "backward"]
 Substitute = Tensor | Callable[[Tensor], Tensor]
 
 
-class _Weights:
-    """An overlay on some weights. ``source`` is a function of the weight, or None for a stored tensor."""
+class WeightHook:
+    """Base class of the call hooks that act on chosen weights. Pickles hold the names of its instance attributes.
 
-    direction: str
+    Args:
+        paths: For each weight's name, the paths of all the slots that hold it.
+        source: The user's function, or None if each weight's substitute is kept in a buffer.
+    """
 
-    def __init__(self, paths: dict[str, list[str]], source: Callable[..., Any] | None) -> None:
-        self.paths = paths  # by parameter name, the slots that hold it
-        self.source = source
-        self.constants = [self.stored_as(name) for name in paths] if source is None else []
+    direction: Direction
 
-    def stored_as(self, name: str) -> str:
+    def __init__(self, paths: dict[str, list[str]], source: Callable[[Tensor], Tensor] | BackwardRule | None) -> None:
+        self.paths = paths
+        self.source: Callable[..., object] | None = source
+        self.constants = [self.buffer_name(name) for name in paths] if source is None else []
+
+    def buffer_name(self, name: str) -> str:
+        """Return the name of the buffer that holds the substitute for the weight ``name``."""
         return f"{name}_{self.direction}"
 
-    def _substitute(self, call: Call, name: str, weight: Tensor) -> Tensor:
+    def _substitute_for(self, call: Call, name: str, weight: Tensor) -> Tensor:
         if self.source is None:
-            return unaffected_by_broadcast(call.lookup(self.stored_as(name)))
-        found = self.source(weight)
-        check_like(found, weight.shape, f"the result of {self.direction}", name)
-        return found
+            return unaffected_by_broadcast(call.lookup(self.buffer_name(name)))
+        return check_shape(self.source(weight), weight.shape, f"the result of {self.direction}", name)
 
 
 @stored("forward weights")
-class ForwardWeights(_Weights):
-    direction = "forward"
+class ForwardWeights(WeightHook):
+    """Makes the layers compute with substitutes, whose gradients go straight through to the weights."""
+
+    direction: Direction = "forward"
     priority = 0
 
     def bind(self, call: Call) -> None:
         for name, paths in self.paths.items():
             weight = call.weight(name, paths)
-            value = self._substitute(call, name, weight.detach()).to(weight.dtype)
+            value = self._substitute_for(call, name, weight.detach()).to(weight.dtype)
             call.replaced[name] = straight_through(value, weight)
-            call.handlers.pop(name, None)
+            call.handlers.pop(name, None)  # a split's handler would compute with the original weight
 
 
 @stored("backward weights")
-class BackwardWeights(_Weights):
-    direction = "backward"
-    priority = 1
+class BackwardWeights(WeightHook):
+    """Makes the layers compute their input gradients with substitutes."""
+
+    direction: Direction = "backward"
+    priority = 1  # after ForwardWeights, whose result it wraps
 
     def bind(self, call: Call) -> None:
         for name, paths in self.paths.items():
             weight = call.weight(name, paths)
-            handler = call.handlers[name] = self._handler(call, name, weight, call.replaced.get(name, weight))
+            forward_weight = call.replaced.get(name, weight)
+            handler = self._make_handler(call, name, weight, forward_weight)
+            call.handlers[name] = handler
             call.replaced[name] = handler.tensor
 
-    def _handler(self, call: Call, name: str, weight: Tensor, forward: Tensor) -> BackwardHandler:
-        return BackwardHandler(name, forward, self._substitute(call, name, weight), None, call.step)
+    def _make_handler(self, call: Call, name: str, weight: Tensor, forward_weight: Tensor) -> BackwardHandler:
+        backward_weight = self._substitute_for(call, name, weight)
+        return BackwardHandler(name, forward_weight, call.step, backward_weight=backward_weight)
 
 
 @stored("custom backward")
 class CustomBackward(BackwardWeights):
+    """Makes the layers compute all their gradients with the user's rule."""
+
     source: BackwardRule
 
-    def _handler(self, call: Call, name: str, weight: Tensor, forward: Tensor) -> BackwardHandler:
-        return BackwardHandler(name, forward, None, self.source, call.step)
+    def _make_handler(self, call: Call, name: str, weight: Tensor, forward_weight: Tensor) -> BackwardHandler:
+        return BackwardHandler(name, forward_weight, call.step, rule=self.source)
 
 
-def check_like(found: object, shape: Any, what: str, name: str) -> None:
-    if not isinstance(found, Tensor) or found.shape != shape:
-        raise ValueError(f"{what} must be a tensor of shape {tuple(shape)}, as {name!r} is, got {describe(found)}.")
+def check_shape(value: object, shape: torch.Size, description: str, name: str) -> Tensor:
+    """Return ``value``, or raise unless it is a tensor with the ``shape`` of the weight ``name``."""
+    if not isinstance(value, Tensor) or value.shape != shape:
+        raise ValueError(
+            f"{description} must be a tensor of shape {tuple(shape)}, as {name!r} is, got {describe(value)}."
+        )
+    return value

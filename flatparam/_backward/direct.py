@@ -1,27 +1,35 @@
-"""Direct feedback alignment: the output's error goes straight to each chosen layer."""
+"""Direct feedback alignment: the error at the model's output goes straight to each chosen layer.
 
+A forward hook on each chosen layer blocks the gradient that backpropagation would bring to its output. When the call
+ends, the model's output is connected to each of those outputs by a node that projects the error onto it.
+"""
+
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._call.call import Call
-from .._call.scope import StepContext
+from .._call.step_context import StepContext
 from .._messages import describe, did_you_mean
 from .._model.flat_module import FlatModule, state_of
 from .._stored.names import stored
 from .._torch.modules import join, with_forward_hook
 from .._torch.transforms import untransformed
+from .._torch.types import Args, Context, Gradients
 from .._undo import Assignment
-from .handle import Handle, check_net
-from .second_order import guarded, rule_applies
+from .handle import Handle, check_generator, check_net
+from .second_order import refuse_second_derivative, rule_applies
+
+_SEED_BUFFER = "feedback_seed"
 
 
 def direct_feedback(net: FlatModule, *module_names: str, generator: torch.Generator | None = None) -> Handle:
-    """Give each named submodule's output the model's output error through a fixed random matrix (Nøkland, 2016).
+    """Send the model's output error to each named submodule's output through a fixed random matrix (Nøkland, 2016).
 
-    That takes the place of the backpropagated error there; below it, backpropagation goes on as usual. The
+    This replaces the backpropagated error there; below that point, backpropagation goes on as usual. The
     model and these submodules must each return one tensor, with the batch first. A matrix is uniform with
     variance ``1 / outputs``. Its size is known only in a call, so the ``state_dict`` holds its seed, as
     ``<name>.feedback_seed``.
@@ -36,88 +44,119 @@ def direct_feedback(net: FlatModule, *module_names: str, generator: torch.Genera
     >>> net(torch.randn(5, 4)).square().sum().backward()
     """
     check_net(net)
-    if not module_names:
+    check_generator(generator)
+    hook = _DirectFeedback(_resolve_submodules(net.module, module_names))
+    seed_device = "cpu" if generator is None else generator.device
+    seeds = torch.randint(2**31, (len(hook.names),), generator=generator, device=seed_device)
+    device = state_of(net).storage.vector.device
+    buffers = {name: seed.to(device, copy=True) for name, seed in zip(hook.constants, seeds, strict=True)}
+    return Handle(net, [hook], buffers)
+
+
+def _resolve_submodules(model: nn.Module, names: Sequence[str]) -> list[str]:
+    """Check ``names``, and return one for each distinct submodule."""
+    if not names:
         raise ValueError(
             "module_names is empty. Name the submodules whose outputs get feedback, such as the activations."
         )
-    modules = dict(net.module.named_modules(remove_duplicate=False))
+    modules = dict(model.named_modules(remove_duplicate=False))
     del modules[""]
-    for name in module_names:
+    for name in names:
         if not isinstance(name, str) or name not in modules:
             raise ValueError(f"no submodule is named {describe(name)}.{did_you_mean(str(name), modules)}")
-    names = list({modules[name]: name for name in reversed(module_names)}.values())[::-1]
-    if taken := [name for name in names if hasattr(modules[name], "feedback_seed")]:
-        raise ValueError(f"{taken[0]!r} already gets direct feedback. Call remove() on its handle first.")
-    hook = _DirectFeedback(names)
-    seeds = torch.randint(2**31, (len(names),), generator=generator, device=generator.device if generator else "cpu")
-    device = state_of(net).storage.vector.device
-    constants = {name: seed.to(device, copy=True) for name, seed in zip(hook.constants, seeds, strict=True)}
-    return Handle(net, [hook], constants)
+    # A submodule that is named twice keeps its first name and its last position.
+    name_of = {modules[name]: name for name in reversed(names)}
+    distinct = list(reversed(name_of.values()))
+    for name in distinct:
+        if hasattr(modules[name], _SEED_BUFFER):
+            raise ValueError(f"{name!r} already gets direct feedback. Call remove() on its handle first.")
+    return distinct
+
+
+class _MatrixSpec(NamedTuple):
+    """All that a feedback matrix depends on, apart from its seed."""
+
+    name: str
+    hidden_features: int
+    output_features: int
+    dtype: torch.dtype
+    device: torch.device
 
 
 @stored("direct feedback")
 class _DirectFeedback:
+    """The call hook of ``direct_feedback``. Pickles hold its attributes' names, and old ones its module and name."""
+
     priority = 2
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
-        self.constants = [join(name, "feedback_seed") for name in names]
-        self._matrices: dict[tuple[Any, ...], tuple[int, Tensor]] = {}
+        self.constants = [join(name, _SEED_BUFFER) for name in names]
+        self._matrices: dict[_MatrixSpec, tuple[int, Tensor]] = {}  # each with the seed that it was drawn from
 
     def bind(self, call: Call) -> None:
         if torch.is_grad_enabled():
-            taps = _Taps(self, call)
-            call.entries += [partial(taps.hook, name) for name in self.names]
-            call.finishers.append(taps.finish)
+            feedback_call = _FeedbackCall(self, call)
+            call.extra_assignments += [partial(feedback_call.hook_assignment, name) for name in self.names]
+            call.finishers.append(feedback_call.connect_output)
 
-    def matrix(self, name: str, seed: Tensor, inputs: int, outputs: int, like: Tensor) -> Tensor:
+    def matrix(self, spec: _MatrixSpec, seed_buffer: Tensor) -> Tensor:
+        """Return the feedback matrix. It is cached until its seed changes, as it does when a checkpoint is loaded."""
         with untransformed():
-            key, number = (name, inputs, outputs, like.dtype, like.device), int(seed)
-            if key not in self._matrices or self._matrices[key][0] != number:
-                # Integers from the CPU generator are the same on every rank, device and release.
-                draws = torch.randint(
-                    2**24, (outputs, inputs), generator=torch.Generator().manual_seed(number), device="cpu"
-                )
-                uniform = (draws.double() + 0.5) / 2**23 - 1
-                self._matrices[key] = number, (uniform * (3 / outputs) ** 0.5).to(like.device, like.dtype)
-            return self._matrices[key][1]
+            seed = int(seed_buffer)
+            cached_seed, matrix = self._matrices.get(spec, (None, None))
+            if matrix is None or cached_seed != seed:
+                matrix = _draw_matrix(spec, seed)
+                self._matrices[spec] = seed, matrix
+            return matrix
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_matrices": {}}
 
 
-class _Taps:
-    """Cuts the graph above each tapped output, and joins it to the model's output instead."""
+def _draw_matrix(spec: _MatrixSpec, seed: int) -> Tensor:
+    # Integers from the CPU generator are the same on every rank, device and release.
+    generator = torch.Generator().manual_seed(seed)
+    integers = torch.randint(2**24, (spec.output_features, spec.hidden_features), generator=generator, device="cpu")
+    uniform = (integers.double() + 0.5) / 2**23 - 1  # in (-1, 1), so with variance 1/3
+    return (uniform * (3 / spec.output_features) ** 0.5).to(spec.device, spec.dtype)
+
+
+class _FeedbackCall:
+    """Collects the chosen submodules' outputs during one call, and then connects them to the model's output."""
 
     def __init__(self, feedback: _DirectFeedback, call: Call) -> None:
         self._feedback = feedback
         self._module = call.slots.module
         self._step = call.step
         self._seeds = {name: call.lookup(path) for name, path in zip(feedback.names, feedback.constants, strict=True)}
-        self._taps: list[tuple[str, Tensor]] | None = []
+        # None once the call has ended. An activation checkpoint runs the hooks again after that.
+        self._hidden_outputs: list[tuple[str, Tensor]] | None = []
 
-    def hook(self, name: str) -> Assignment:
-        return with_forward_hook(self._module.get_submodule(name), partial(self._tap, name))
+    def hook_assignment(self, name: str) -> Assignment:
+        """Return the assignment that adds the forward hook to the submodule ``name``."""
+        return with_forward_hook(self._module.get_submodule(name), partial(self._forward_hook, name))
 
-    def _tap(self, name: str, module: nn.Module, args: Any, output: Any) -> Tensor:
+    def _forward_hook(self, name: str, module: nn.Module, args: Args, output: Tensor) -> Tensor:
         _check_output(output, f"submodule {name!r}")
-        if self._taps is not None:  # None when a checkpoint recomputes
-            self._taps.append((name, output))
-        return _Cut.apply(self._step, output)
+        if self._hidden_outputs is not None:
+            self._hidden_outputs.append((name, output))
+        return _BlockGradient.apply(self._step, output)
 
-    def finish(self, output: Any) -> Tensor:
-        taps, self._taps = self._taps or [], None
+    def connect_output(self, output: Tensor) -> Tensor:
+        """Return the model's ``output``, with a backward pass that also sends its error to the collected outputs."""
+        hidden_outputs = self._hidden_outputs or []
+        self._hidden_outputs = None
         _check_output(output, "the model")
-        for name, hidden in taps:
+        for name, hidden in hidden_outputs:
             if hidden.shape[0] != output.shape[0]:
                 raise ValueError(
                     f"direct_feedback needs the batch first, but {name!r} gives shape {tuple(hidden.shape)} and the "
                     f"model {tuple(output.shape)}. Name a submodule whose output has the batch as its first dimension."
                 )
-            sizes = hidden.shape[1:].numel(), output.shape[1:].numel()
-            output = _Project.apply(
-                self._step, output, hidden, self._feedback.matrix(name, self._seeds[name], *sizes, hidden)
-            )
+            spec = _MatrixSpec(name, hidden.shape[1:].numel(), output.shape[1:].numel(), hidden.dtype, hidden.device)
+            matrix = self._feedback.matrix(spec, self._seeds[name])
+            output = _ProjectError.apply(self._step, output, hidden, matrix)
         return output
 
 
@@ -128,7 +167,9 @@ def _check_output(output: object, source: str) -> None:
         )
 
 
-class _Cut(torch.autograd.Function):
+class _BlockGradient(torch.autograd.Function):
+    """The identity. It passes no gradient back while the rule applies."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -136,15 +177,19 @@ class _Cut(torch.autograd.Function):
         return hidden.clone()  # the next layer may work in place
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.step = inputs[0]
+    def setup_context(ctx: Context, inputs: tuple[StepContext | None, Tensor], output: Tensor) -> None:
+        ctx.step, _ = inputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, None if rule_applies(ctx.step) else grad
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        if rule_applies(ctx.step):
+            return None, None
+        return None, grad
 
 
-class _Project(torch.autograd.Function):
+class _ProjectError(torch.autograd.Function):
+    """The identity on ``output``. While the rule applies, it gives ``hidden`` the gradient ``error @ matrix``."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -152,14 +197,16 @@ class _Project(torch.autograd.Function):
         return output.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[StepContext | None, Tensor, Tensor, Tensor], output: Tensor) -> None:
         ctx.step, _, hidden, ctx.matrix = inputs
         ctx.save_for_backward(hidden)
 
     @staticmethod
-    def backward(ctx: Any, error: Tensor) -> Any:
+    def backward(ctx: Context, error: Tensor) -> Gradients:
         if not rule_applies(ctx.step):
             return None, error, None, None
         (hidden,) = ctx.saved_tensors
         feedback = (error.flatten(1).to(hidden.dtype) @ ctx.matrix).view(hidden.shape)
-        return None, guarded(error, ctx.step, hidden), guarded(feedback, ctx.step, hidden), None
+        grad_output = refuse_second_derivative(error, ctx.step, hidden)
+        grad_hidden = refuse_second_derivative(feedback, ctx.step, hidden)
+        return None, grad_output, grad_hidden, None

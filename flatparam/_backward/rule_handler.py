@@ -1,27 +1,30 @@
-"""Run a layer's operation with a backward pass that is not its own."""
+"""Run a linear or convolution call with a backward weight or a custom rule in place of its own backward pass."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._call.scope import StepContext
+from .._call.step_context import StepContext
 from .._layers.intercept import like_input, operation_name, uses_values
-from .._layers.operations import Embedding, Gradients, Needs, Operation
+from .._layers.operations import Embedding, Gradients, Operation
 from .._layers.parsers import LayerCall
 from .._layers.refusal import refuse_backward
 from .._messages import describe
 from .._torch.transforms import with_cached_signature
-from .second_order import guarded, rule_applies
+from .._torch.types import Args, Context, TorchFunction
+from .second_order import refuse_second_derivative, rule_applies
 
-BackwardRule = Callable[[Callable[[Tensor, Tensor, Tensor], Gradients], Tensor, Tensor, Tensor], Gradients]
+# native(grad_output, input, weight) and rule(native, grad_output, input, weight), as in ``custom_backward``.
+NativeBackward = Callable[[Tensor, Tensor, Tensor], Gradients]
+BackwardRule = Callable[[NativeBackward, Tensor, Tensor, Tensor], Gradients]
 
-_CUSTOM = "a custom autograd function"
+_CUSTOM_FUNCTION = "a custom autograd function"
 
 
 class BackwardHandler:
-    """A weight whose errors travel back through ``backward_weight``, or as ``rule`` says."""
+    """The ``WeightHandler`` of a weight that has either a ``backward_weight`` or a ``rule``."""
 
     is_shortcut = False
 
@@ -29,91 +32,107 @@ class BackwardHandler:
         self,
         name: str,
         weight: Tensor,
-        backward_weight: Tensor | None,
-        rule: BackwardRule | None,
         step: StepContext | None,
+        *,
+        backward_weight: Tensor | None = None,
+        rule: BackwardRule | None = None,
     ) -> None:
-        self.name, self.rule, self.step = name, rule, step
-        self._weight, self._backward_weight = weight, backward_weight
-        # An extension's kernel can take the weight unseen by the interception. Its gradient then ends here.
-        self.tensor = refuse_backward(weight, self._complaint(_CUSTOM))
+        self._name = name
+        self._weight = weight
+        self._step = step
+        self._backward_weight = backward_weight
+        self._rule = rule
+        # An extension's kernel can use the weight without being intercepted. Its backward pass then raises here.
+        self.tensor = refuse_backward(weight, self._unsupported_message(_CUSTOM_FUNCTION))
 
     def apply(self, layer_call: LayerCall) -> Tensor:
-        if isinstance(layer_call.operation, Embedding):  # no error travels on to token ids
-            if self.rule is not None:
-                raise RuntimeError(self._complaint("embedding"))
+        if isinstance(layer_call.operation, Embedding):
+            if self._rule is not None:
+                raise RuntimeError(self._unsupported_message("embedding"))
+            # Token ids get no gradient, so the backward weight is not needed.
             return layer_call.operation.forward(layer_call.input, self._weight, None)
         weight = like_input(self._weight, layer_call.input)
-        layer = _Layer(self.name, layer_call.operation, self.rule, self.step)
-        return _Ruled.apply(layer, layer_call.input, weight, layer_call.bias, self._backward_weight)
+        layer = _LayerSpec(self._name, layer_call.operation, self._rule, self._step)
+        return _LayerWithRule.apply(layer, layer_call.input, weight, layer_call.bias, self._backward_weight)
 
-    def check_other_use(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+    def check_other_use(self, func: TorchFunction, args: Args, result: object) -> None:
+        """Raise if ``func`` has computed with the weight, because its backward pass would ignore the rule."""
         name = operation_name(func)
-        if (
-            name not in ("detach", "data")
-            and result is not self.tensor
-            and uses_values(self.tensor, name, args, result)
-        ):
-            raise RuntimeError(self._complaint(name if torch.is_grad_enabled() else _CUSTOM))
+        if name in ("detach", "data") or result is self.tensor:
+            return
+        if uses_values(self.tensor, name, args, result):
+            raise RuntimeError(self._unsupported_message(name if torch.is_grad_enabled() else _CUSTOM_FUNCTION))
 
-    def _complaint(self, operation: str) -> str:
+    def _unsupported_message(self, operation: str) -> str:
         return (
-            f"{self.name!r} has a backward rule, but goes into {operation}, where the rule cannot be applied. "
+            f"{self._name!r} has a backward rule, but goes into {operation}, where the rule cannot be applied. "
             "Rules work in linear and convolution calls. Use F.linear there, detach the weight, or leave it out "
             "of the selectors."
         )
 
 
-class _Layer:
-    """All that the backward pass needs to know, without the route's tensors."""
+@dataclass(eq=False)
+class _LayerSpec:
+    """What the backward pass needs apart from tensors. Keeping the handler would keep its tensors alive too."""
 
-    def __init__(self, name: str, operation: Operation, rule: BackwardRule | None, step: StepContext | None) -> None:
-        self.name, self.operation, self.rule, self.step = name, operation, rule, step
+    name: str
+    operation: Operation
+    rule: BackwardRule | None
+    step: StepContext | None
 
-    def custom_gradients(self, grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Gradients:
+    def run_rule(self, grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Gradients:
+        """Return the gradients that the user's rule gives, after checking their number and shapes."""
         assert self.rule is not None
 
         def native(grad_output: Tensor, input: Tensor, weight: Tensor) -> Gradients:
             return self.operation.backward(grad_output, input, weight, (True, True, bias is not None))
 
-        found = self.rule(native, grad, input, weight)
-        if not isinstance(found, tuple | list) or len(found) != 3:
+        gradients = self.rule(native, grad, input, weight)
+        if not isinstance(gradients, tuple | list) or len(gradients) != 3:
             raise TypeError(
-                f"rule must return (grad_input, grad_weight, grad_bias) for {self.name!r}, got {describe(found)}."
+                f"rule must return (grad_input, grad_weight, grad_bias) for {self.name!r}, got {describe(gradients)}."
             )
-        for label, gradient, tensor in zip(("input", "weight", "bias"), found, (input, weight, bias), strict=True):
+        for label, gradient, tensor in zip(("input", "weight", "bias"), gradients, (input, weight, bias), strict=True):
             if gradient is not None and tensor is not None and gradient.shape != tensor.shape:
                 raise ValueError(
                     f"rule must give {self.name!r} a grad_{label} of shape {tuple(tensor.shape)}, "
                     f"got {describe(gradient)}."
                 )
-        return found[0], found[1], None if bias is None else found[2]
+        grad_input, grad_weight, grad_bias = gradients
+        return grad_input, grad_weight, None if bias is None else grad_bias
 
 
 @with_cached_signature
-class _Ruled(torch.autograd.Function):
+class _LayerWithRule(torch.autograd.Function):
+    """A layer's operation, whose backward pass uses ``layer.rule`` or else ``backward_weight``."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(layer: _Layer, input: Tensor, weight: Tensor, bias: Tensor | None, backward_weight: Any) -> Tensor:
-        # Detached, because autograd forbids in-place operations on a view made in here.
+    def forward(
+        layer: _LayerSpec, input: Tensor, weight: Tensor, bias: Tensor | None, backward_weight: Tensor | None
+    ) -> Tensor:
+        # The result may be a view, and autograd forbids in-place operations on a view that a Function has made.
         return layer.operation.forward(input, weight, bias).detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.layer = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
+    def setup_context(
+        ctx: Context, inputs: tuple[_LayerSpec, Tensor, Tensor, Tensor | None, Tensor | None], output: Tensor
+    ) -> None:
+        ctx.layer, input, weight, bias, backward_weight = inputs
+        ctx.save_for_backward(input, weight, bias, backward_weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        layer: _Layer = ctx.layer
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        layer: _LayerSpec = ctx.layer
         input, weight, bias, backward_weight = ctx.saved_tensors
-        needs: Needs = ctx.needs_input_grad[1:4]
+        _, needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        needs = needs_input, needs_weight, needs_bias
         if not rule_applies(layer.step):
             gradients = layer.operation.backward(grad, input, weight, needs)
         elif layer.rule is None:
-            # The weight's own gradient does not depend on the weight, so one call gives all three.
+            # Only the input's gradient depends on the weight, so one call gives all three.
             gradients = layer.operation.backward(grad, input, backward_weight.to(weight.dtype), needs)
         else:
-            gradients = layer.custom_gradients(grad, input, weight, bias)
-        return None, *(guarded(gradient, layer.step, input, weight) for gradient in gradients), None
+            gradients = layer.run_rule(grad, input, weight, bias)
+        return None, *(refuse_second_derivative(gradient, layer.step, input, weight) for gradient in gradients), None

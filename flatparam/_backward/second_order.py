@@ -1,14 +1,14 @@
-"""What a backward rule means when its result is differentiated.
+"""Decide what happens when a gradient that a backward rule made is differentiated again.
 
-In ``unroll`` the rule gives the inner gradient, and nothing else. Backward passes that come later are
-differentiating that step, so they use the layer's true derivative. Anywhere else there is no telling the two
-kinds of pass apart, and the second derivative is refused.
+In ``unroll``, the rule computes only the inner step's gradient. Any later backward pass differentiates that step, so
+it uses the layer's true derivative. Outside ``unroll`` the two kinds of pass cannot be told apart, so the second
+derivative raises an error.
 """
 
 import torch
 from torch import Tensor
 
-from .._call.scope import StepContext
+from .._call.step_context import StepContext
 from .._layers.refusal import refuse_backward
 
 _MESSAGE = (
@@ -18,12 +18,12 @@ _MESSAGE = (
 
 
 def rule_applies(step: StepContext | None) -> bool:
-    """Whether the running backward pass should use the rule of a call made in ``step``."""
-    return step is None or step.open
+    """Return whether the running backward pass should use the rule of a call made in ``step``."""
+    return step is None or step.is_inner_pass
 
 
-def guarded(gradient: Tensor | None, step: StepContext | None, *sources: Tensor) -> Tensor | None:
-    """``gradient``, which a rule made from ``sources``."""
+def refuse_second_derivative(gradient: Tensor | None, step: StepContext | None, *sources: Tensor) -> Tensor | None:
+    """Return ``gradient``, which a rule made from ``sources``. Outside ``unroll``, differentiating it will raise."""
     if gradient is None or step is not None or not torch.is_grad_enabled():
         return gradient
     return refuse_backward(gradient, _MESSAGE, *sources)

@@ -1,16 +1,15 @@
-"""One tensor's value with another's gradient."""
-
-from typing import Any
+"""The straight-through estimator: one tensor's value with another's gradient."""
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._messages import describe
+from .._torch.types import Context, Gradients
 
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
-    """Exactly ``value``, with the gradient of ``surrogate``.
+    """Return exactly ``value``, with the gradient of ``surrogate``.
 
     The usual ``surrogate + (value - surrogate).detach()`` rounds, so its signs are not exactly 1 and -1.
 
@@ -24,9 +23,11 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
             f"value and surrogate must be tensors of one shape, got {describe(value)} and {describe(surrogate)}."
         )
     if not (value.is_floating_point() or value.is_complex()):
-        value = value.to(surrogate.dtype)  # a comparison's result could carry no gradient
-    value, surrogate = value.detach(), surrogate.to(value.dtype)
-    if is_dynamo_compiling():  # the compiler differentiates a Function only once
+        value = value.to(surrogate.dtype)  # a bool or integer tensor cannot have a gradient
+    value = value.detach()
+    surrogate = surrogate.to(value.dtype)
+    if is_dynamo_compiling():
+        # The compiler can differentiate a Function only once. Subtracting an exact zero does not round.
         finite = surrogate.nan_to_num()
         return value - (finite.detach() - finite)
     return _StraightThrough.apply(value, surrogate)
@@ -37,17 +38,17 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(value: Tensor, surrogate: Tensor) -> Tensor:
-        # Under vmap, the result must be batched wherever either is.
+        # Under vmap, the result must be batched if either input is, which a clone of value would not be.
         return torch.where(value.new_ones((), dtype=torch.bool), value, surrogate)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
         return None, grad
 
     @staticmethod
-    def jvp(ctx: Any, value_tangent: Tensor, surrogate_tangent: Tensor) -> Tensor:
+    def jvp(ctx: Context, value_tangent: Tensor, surrogate_tangent: Tensor) -> Tensor:
         return surrogate_tangent

@@ -1,4 +1,4 @@
-"""Other weights, or other gradients, for the layers that a model already has."""
+"""The public functions that give a model's existing layers substitute weights or custom gradients."""
 
 import torch
 from torch import Tensor
@@ -6,10 +6,10 @@ from torch import Tensor
 from .._call.call import CallHook
 from .._messages import describe
 from .._model.flat_module import FlatModule
-from .call_hooks import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_like
-from .handle import Handle, check_net
+from .call_hooks import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_shape
+from .handle import Handle, check_generator, check_net
 from .rule_handler import BackwardRule
-from .targets import Targets
+from .targets import WeightFinder
 
 
 def substitute(
@@ -37,22 +37,24 @@ def substitute(
     check_net(net)
     if forward is None and backward is None:
         raise ValueError("forward and backward are both None. Give at least one.")
-    targets = Targets(net)
+    finder = WeightFinder(net)
     hooks: list[CallHook] = []
-    constants = {}
-    for kind, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
+    buffers = {}
+    for hook_class, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
         if source is None:
             continue
+        direction = hook_class.direction
         if not (isinstance(source, Tensor) or callable(source)):
-            raise TypeError(f"{kind.direction} must be a tensor or a function of the weight, got {describe(source)}.")
-        paths = targets.selected(selectors, direction=kind.direction)
-        hook = kind(paths, None if isinstance(source, Tensor) else source)
+            raise TypeError(f"{direction} must be a tensor or a function of the weight, got {describe(source)}.")
+        paths = finder.select(selectors, direction=direction)
+        hook = hook_class(paths, None if isinstance(source, Tensor) else source)
         hooks.append(hook)
         if isinstance(source, Tensor):
             for name in paths:
-                check_like(source, targets.weights[name].shape, kind.direction, name)
-                constants[hook.stored_as(name)] = source.detach().to(targets.weights[name], copy=True)
-    return Handle(net, hooks, constants)
+                weight = finder.weights[name]
+                check_shape(source, weight.shape, direction, name)
+                buffers[hook.buffer_name(name)] = source.detach().to(weight, copy=True)
+    return Handle(net, hooks, buffers)
 
 
 def custom_backward(net: FlatModule, *selectors: str, rule: BackwardRule) -> Handle:
@@ -78,7 +80,8 @@ def custom_backward(net: FlatModule, *selectors: str, rule: BackwardRule) -> Han
     check_net(net)
     if not callable(rule):
         raise TypeError(f"rule must be a function of (native, grad_output, input, weight), got {describe(rule)}.")
-    return Handle(net, [CustomBackward(Targets(net).selected(selectors, direction="backward"), rule)], {})
+    paths = WeightFinder(net).select(selectors, direction="backward")
+    return Handle(net, [CustomBackward(paths, rule)], buffers={})
 
 
 def feedback_alignment(net: FlatModule, *selectors: str, generator: torch.Generator | None = None) -> Handle:
@@ -100,11 +103,16 @@ def feedback_alignment(net: FlatModule, *selectors: str, generator: torch.Genera
     ['weight', 'bias', 'weight_backward']
     """
     check_net(net)
-    targets = Targets(net)
-    hook = BackwardWeights(targets.selected(selectors or targets.layer_weights(), direction="backward"), None)
-    constants = {}
-    for name in hook.paths:
-        weight = targets.weights[name]
-        noise = torch.randn(weight.shape, generator=generator, device=generator.device if generator else weight.device)
-        constants[hook.stored_as(name)] = (noise * (3 * weight.shape[1:].numel()) ** -0.5).to(weight)
-    return Handle(net, [hook], constants)
+    check_generator(generator)
+    finder = WeightFinder(net)
+    paths = finder.select(selectors or finder.linear_and_conv_weights(), direction="backward")
+    hook = BackwardWeights(paths, source=None)
+    buffers = {hook.buffer_name(name): _draw_feedback(finder.weights[name], generator) for name in paths}
+    return Handle(net, [hook], buffers)
+
+
+def _draw_feedback(weight: Tensor, generator: torch.Generator | None) -> Tensor:
+    device = weight.device if generator is None else generator.device
+    noise = torch.randn(weight.shape, generator=generator, device=device)
+    fan_in = weight.shape[1:].numel()
+    return (noise * (3 * fan_in) ** -0.5).to(weight)

@@ -1,8 +1,7 @@
-"""Keep a call away from the model's buffers, and bring the caller's own up to date."""
+"""Keep a call away from the module's buffers, and bring the caller's own up to date."""
 
 import warnings
 from collections.abc import Collection, Mapping, MutableMapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +11,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._messages import describe, did_you_mean
 from .._torch.modules import NormWithStatistics
 from .._torch.transforms import batch_levels, beyond_reverse_mode, constant_copy, outside_grad, tensors_in, transformed
-from .scope import StepContext
+from .._torch.types import Context, PyTree
 from .slots import Slots
 
+# The running statistics that a differentiable inner step has updated. It is used as a set.
 _adapted = WeakTensorKeyDictionary()
 
 
@@ -31,71 +31,46 @@ def check_buffers(module: nn.Module, buffers: object) -> None:
             raise ValueError(f"buffers[{name!r}] must be like {describe(own[name])}, got {describe(value)}.")
 
 
-def starting_values(buffers: Mapping[str, Tensor], step: StepContext | None) -> Mapping[str, Tensor]:
-    """The caller's ``buffers`` or, when a step is replayed, what they held the first time."""
-    if not buffers or step is None:
-        return buffers
-    return step.recall("buffers", lambda: {name: buffer.clone() for name, buffer in buffers.items()}) or buffers
+def copy_buffers(
+    slots: Slots, given: Mapping[str, Tensor], constants: Collection[str], inputs: PyTree
+) -> dict[str, Tensor]:
+    """Return a copy for each buffer slot: of the ``given`` tensor if there is one, else of the module's.
 
-
-def note_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
-    """Learn that a step which is being differentiated has updated ``buffers``."""
-    _adapted.update({buffers[path]: None for path, layer in _statistics(slots, buffers) if layer.training})
-
-
-def warn_of_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
-    for path, layer in _statistics(slots, buffers):
-        if not layer.training and buffers[path] in _adapted:
-            warnings.warn(
-                f"{path!r} holds running statistics that an unroll has updated, and torch keeps no gradient through "
-                "those updates. So the meta-gradient lacks their terms. Evaluate in training mode, or pass clones of "
-                "the buffers to treat them as constants on purpose.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-            return
-
-
-def _statistics(slots: Slots, buffers: Mapping[str, Tensor]) -> list[tuple[str, nn.Module]]:
-    return [(path, layer) for path, layer in slots.buffers if path in buffers and isinstance(layer, NormWithStatistics)]
-
-
-def working_copies(
-    slots: Slots, given: Mapping[str, Tensor], constants: Collection[str], inputs: Any
-) -> dict[str, Any]:
-    """A copy for each buffer slot: of the ``given`` tensor if there is one, else of the module's."""
-    copies: dict[str, Tensor | None] = {}
-    tied: dict[int, Tensor] = {}
+    The ``constants`` are never written to, so they are not copied. ``inputs`` are those of the call.
+    """
+    copies = {}
+    by_id: dict[int, Tensor] = {}  # tied buffers get one copy
     for path, layer in slots.buffers:
-        if (buffer := slots.read(path)) is None:
-            copies[path] = None  # what the call stores there is dropped afterwards
+        buffer = slots.read(path)
+        if buffer is None:
+            copies[path] = buffer  # so that what the call stores there is dropped afterwards
         elif path in constants:
             copies[path] = given.get(path, buffer)
         else:
-            if id(buffer) not in tied:
-                tied[id(buffer)] = _copy(given.get(path, buffer), layer, inputs)
-            copies[path] = tied[id(buffer)]
+            if id(buffer) not in by_id:
+                by_id[id(buffer)] = _copy(given.get(path, buffer), layer, inputs)
+            copies[path] = by_id[id(buffer)]
     return copies
 
 
-def _copy(buffer: Tensor, owner: nn.Module, inputs: Any) -> Tensor:
-    updated = isinstance(owner, NormWithStatistics) and owner.training and buffer.is_floating_point()
-    if updated and beyond_reverse_mode():
-        # Under vmap each task has its own statistics, so the copy must be batched as the inputs are.
-        return buffer + sum(t.new_zeros((), dtype=buffer.dtype).to(buffer.device) for t in tensors_in(inputs))
-    if isinstance(owner, NormWithStatistics) and not owner.training and buffer.is_floating_point():
-        return constant_copy(buffer)
+def _copy(buffer: Tensor, layer: nn.Module, inputs: PyTree) -> Tensor:
+    if isinstance(layer, NormWithStatistics) and buffer.is_floating_point():
+        if not layer.training:
+            return constant_copy(buffer)  # a frozen layer keeps its fused kernel only if its inputs are constants
+        if beyond_reverse_mode():
+            # Under vmap each task has its own statistics. Adding a zero like each input batches the copy as they are.
+            return buffer + sum(t.new_zeros((), dtype=buffer.dtype).to(buffer.device) for t in tensors_in(inputs))
     return buffer.clone()
 
 
 def write_back(buffers: MutableMapping[str, Tensor], results: Mapping[str, Tensor]) -> None:
-    """Update ``buffers`` in place, or replace an entry that cannot hold its new value."""
-    for name in list(buffers):
-        old, new = buffers[name], results[name]
+    """Update ``buffers`` to the ``results`` in place, or replace an entry that cannot hold its new value."""
+    for name, old in list(buffers.items()):
+        new = results[name]
         if new is old:
             continue
         if old.requires_grad or new.requires_grad or old.shape != new.shape:
-            buffers[name] = new.clone()  # a checkpoint may go on to update the call's own
+            buffers[name] = new.clone()  # a checkpoint's recomputation may go on to update the call's own
         elif not transformed():
             old.copy_(new)
         elif is_dynamo_compiling():
@@ -110,7 +85,7 @@ def write_back(buffers: MutableMapping[str, Tensor], results: Mapping[str, Tenso
 
 
 class _Overwrite(torch.autograd.Function):
-    """``torch.func.grad`` forbids writing to a tensor from outside it, but a Function runs beneath it."""
+    """``old.copy_(new)``. ``torch.func.grad`` forbids writing to a tensor from outside it, except in a Function."""
 
     generate_vmap_rule = True
 
@@ -120,5 +95,28 @@ class _Overwrite(torch.autograd.Function):
         return new.new_empty(0)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         ctx.mark_non_differentiable(output)
+
+
+def note_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
+    """Remember that a step which is being differentiated has updated the running statistics among ``buffers``."""
+    _adapted.update({buffers[path]: None for path, layer in _statistics(slots, buffers) if layer.training})
+
+
+def warn_if_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
+    """Warn if a layer in eval mode is about to use such statistics."""
+    for path, layer in _statistics(slots, buffers):
+        if not layer.training and buffers[path] in _adapted:
+            warnings.warn(
+                f"{path!r} holds running statistics that an unroll has updated, and torch keeps no gradient through "
+                "those updates. So the meta-gradient lacks their terms. Evaluate in training mode, or pass clones of "
+                "the buffers to treat them as constants on purpose.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return
+
+
+def _statistics(slots: Slots, buffers: Mapping[str, Tensor]) -> list[tuple[str, nn.Module]]:
+    return [(path, layer) for path, layer in slots.buffers if path in buffers and isinstance(layer, NormWithStatistics)]

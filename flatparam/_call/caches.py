@@ -1,245 +1,260 @@
-"""Keep what one run leaves in a layer's plain attributes away from a run with other weights.
+"""Keep what one run caches in a layer's plain attributes away from a run with other weights.
 
-A layer may keep a tensor that it computed from its weights, or a number that describes one of its buffers.
-Programs also read what a call has left, such as an auxiliary loss. So all of it stays until the module runs
-again. It is then taken back if it may be stale, which goes for all that a run changed on a layer if:
+A layer may keep a tensor that it computed from its weights, or a number that describes one of its buffers. Programs
+also read what a call has left there, such as an auxiliary loss. So all of it stays until the module runs again.
+Before a run with other weights, a layer's edits are reverted if:
 
 - the run stored a tensor on that layer where there was none, and it may come from the weights, or
-- the run changed one of that layer's buffers, and the buffer was put back.
+- the run changed its copy of one of that layer's buffers.
 
-Where a run records gradients, a tensor without one is a constant or a statistic, unless it is called a cache. In any
-run that draws random numbers, it may be one of them, and must not be drawn again.
+A tensor may come from the weights if it has a gradient. If the run recorded no gradients, any tensor may, unless the
+run drew random numbers: those must not be drawn again. An attribute with "cache" in its name is taken for a cache
+whatever it holds. That is a guess, so there is a warning where it proves doubtful.
 """
 
-import ctypes
+import warnings
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain
-from operator import is_, itemgetter
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.computed_weights import pre_hooks
-from .._torch.modules import INTERNALS
-from .._torch.overrides import OVERRIDDEN
-from .._torch.transforms import tensors_in, version
+from .._torch.rng import RandomState
+from .._torch.transforms import tensors_in, transformed, version
 from .._undo import Assignment, Attributes, UndoStack
 from . import scope
+from .attribute_edits import (
+    MISSING,
+    AttributeIndex,
+    AttributeSnapshot,
+    Edit,
+    Edits,
+    Location,
+    apply_edits,
+    revert_edits,
+)
+from .call import Call
 
-_MISSING: Any = object()
-_NOT_STATE = INTERNALS | OVERRIDDEN
-# By attribute, or by attribute and key in a dict: the value before, and the value after.
-Edits = dict[tuple[Any, ...], tuple[Any, Any]]
+
+class _Run(NamedTuple):
+    """What was noted when a run began."""
+
+    call: Call
+    records_gradients: bool  # for all its weights
+    snapshot: AttributeSnapshot
+    random_state: RandomState | None
+    hidden: dict[nn.Module, Edits]  # what the model's own weights had cached, and this run does not see
 
 
 class CacheTracker:
-    """The record for one module. ``watch`` must be told of its layers."""
+    """Tracks the caches of one module. ``watch`` must be told of its layers."""
 
     def __init__(self) -> None:
-        self._own: dict[nn.Module, Edits] = {}  # by runs with the model's own weights
-        self._supplied: dict[nn.Module, _Leftover] = {}
-        self._last: tuple[Any, ...] = ()
+        self._own_caches: dict[nn.Module, Edits] = {}  # filled by runs with the model's own weights
+        self._supplied_caches: dict[nn.Module, _SuppliedCache] = {}  # filled by runs with a supplied vector
+        self._last_vector: weakref.ref[Tensor] | None = None
+        self._last_settings = 0, False  # that vector's version, and the grad mode
+        self._guessed: dict[tuple[nn.Module, Location], Tensor] = {}  # the last values that only a name made caches
+        self._warnings: list[str] = []
         self.watch([])
 
     def watch(self, layers: list[nn.Module]) -> None:
-        self._layers = layers
-        self._attributes = [vars(layer) for layer in layers]
-        self._count = sum(map(len, self._attributes))
-        self._tables = [
-            (layer, name)
-            for layer in layers
-            for name, value in vars(layer).items()
-            if name not in _NOT_STATE and (value is None or isinstance(value, dict))
-        ]
-        self.memos = list(memos_of(layers))
+        self._attributes = AttributeIndex(layers)
+        self.named_caches = list(named_caches(layers))
 
-    def track(self, undo: UndoStack, vector: Tensor | None, restored: Collection[nn.Module], recording: bool) -> None:
-        """Follow a run with ``vector``, or with the own weights, that ends when ``undo`` is unwound.
-
-        By then ``restored`` is to hold the layers that have had a changed buffer put back. It is ``recording``
-        if all its weights get a gradient.
-        """
-        if self._supplied:
+    def track(self, undo: UndoStack, call: Call, own_vector: Tensor) -> None:
+        """Clear the caches that ``call`` must not see, and note the ones that it fills until ``undo`` is unwound."""
+        if self._supplied_caches:
             # Under the same weights nothing is stale, and a layer may be carrying its state from call to call.
-            last = self._last
-            same = vector is not None and last[0]() is vector and last[1:] == (version(vector), torch.is_grad_enabled())
-            self.take_back([layer for layer, left in self._supplied.items() if not (same and left.lasts)])
-        if self._count != sum(map(len, self._attributes)):
-            self.watch(self._layers)
-        hidden = {} if vector is None else self._to_hide()
-        if vector is not None:
-            self._last = weakref.ref(vector), version(vector), torch.is_grad_enabled()
-        for layer, edits in hidden.items():
-            undo.callback(partial(_replay, layer, edits))
-            _revert(layer, edits)
-        tables = [
-            (layer, name, table) for layer, name in self._tables if isinstance(table := vars(layer).get(name), dict)
-        ]
-        dicts = [*self._attributes, *map(itemgetter(2), tables)]
-        before = list(map(dict.copy, dicts))
-        generator = None if recording else _generator_state()
+            same = self._is_last_vector(call.vector)
+            self.revert_supplied(
+                [layer for layer, cache in self._supplied_caches.items() if not (same and cache.reusable)]
+            )
+        if self._attributes.is_outdated():
+            self.watch(self._attributes.layers)
+        hidden = {}
+        if call.vector is not None:
+            self._last_vector = weakref.ref(call.vector)
+            self._last_settings = version(call.vector), torch.is_grad_enabled()
+            hidden = self._caches_of_own_weights()
+            for layer, edits in hidden.items():
+                undo.callback(partial(apply_edits, layer, edits))
+                revert_edits(layer, edits)
+        vector = own_vector if call.vector is None else call.vector
+        records_gradients = torch.is_grad_enabled() and vector.requires_grad
+        random_state = RandomState(vector.device) if self._guessed or not records_gradients else None
+        undo.callback(
+            partial(self._finish, _Run(call, records_gradients, self._attributes.snapshot(), random_state, hidden))
+        )
 
-        def record() -> None:
-            if not _same(before, dicts):
-                places = [*((layer, ()) for layer in self._layers), *((layer, (name,)) for layer, name, _ in tables)]
-                telling = generator is None or generator != _generator_state()
-                for layer, edits in _edits(places, before, dicts).items():
-                    stale = any(_fills(path, *edit, needs_gradient=telling) for path, edit in edits.items())
-                    if stale or layer in restored or self._recorded(layer, vector is not None).keys() & edits.keys():
-                        self._record(layer, edits, vector is not None, hidden.get(layer, {}), layer in restored)
+    def revert_supplied(self, layers: Iterable[nn.Module] | None = None) -> None:
+        """Revert what runs with a supplied vector have cached, on ``layers`` or on all."""
+        for layer in list(self._supplied_caches if layers is None else layers):
+            if layer in self._supplied_caches:
+                self._supplied_caches[layer].revert(layer)
+                del self._supplied_caches[layer]
 
-        undo.callback(record)
+    def issue_warnings(self) -> None:
+        """Warn of doubtful guesses. ``track`` cannot: a warning may be an exception, and would stop the unwinding."""
+        while self._warnings:
+            warnings.warn(self._warnings.pop(), RuntimeWarning, stacklevel=1)
 
-    def take_back(self, layers: Iterable[nn.Module] | None = None) -> None:
-        """Undo what runs with supplied weights have left."""
-        for layer in list(self._supplied if layers is None else layers):
-            if layer in self._supplied:
-                self._supplied[layer].take_back(layer)
-                del self._supplied[layer]
+    def _is_last_vector(self, vector: Tensor | None) -> bool:
+        if vector is None or self._last_vector is None or self._last_vector() is not vector:
+            return False
+        return self._last_settings == (version(vector), torch.is_grad_enabled())
 
-    def _left_on(self, layer: nn.Module) -> Edits:
-        return self._supplied[layer].edits if layer in self._supplied else {}
-
-    def _recorded(self, layer: nn.Module, supplied: bool) -> Edits:
-        return self._left_on(layer) if supplied else self._own.get(layer, {})
-
-    def _to_hide(self) -> dict[nn.Module, Edits]:
-        hidden = {
-            layer: live
-            for layer, edits in self._own.items()
-            if (live := {path: edit for path, edit in edits.items() if _read(layer, path) is edit[1]})
-        }
-        self._own = {layer: dict(edits) for layer, edits in hidden.items()}
-        for layer, name in self.memos:
-            left = self._left_on(layer)
+    def _caches_of_own_weights(self) -> dict[nn.Module, Edits]:
+        for layer, edits in list(self._own_caches.items()):  # forget those that have been cleared since
+            self._own_caches[layer] = {at: edit for at, edit in edits.items() if at.read(layer) is edit.after}
+        found = {layer: dict(edits) for layer, edits in self._own_caches.items() if edits}
+        for layer, name in self.named_caches:
+            supplied = self._known_edits(layer, supplied=True)
             for key, value in (vars(layer).get(name) or {}).items():
-                if (name, key) not in left and isinstance(value, Tensor):
-                    hidden.setdefault(layer, {})[name, key] = _MISSING, value
-        return hidden
+                if isinstance(value, Tensor) and Location(name, key) not in supplied:
+                    found.setdefault(layer, {})[Location(name, key)] = Edit(MISSING, value)
+        return found
 
-    def _record(self, layer: nn.Module, edits: Edits, supplied: bool, hidden: Edits, restored: bool) -> None:
-        earlier = self._recorded(layer, supplied)
-        edits = {
-            path: edit for path, edit in edits.items() if restored or path in earlier or not _counts(layer, path, *edit)
-        }
-        for path, (before, after) in edits.items():
-            if path in earlier and earlier[path][1] is before:
-                before = earlier[path][0]
-            edits[path] = hidden[path][1] if path in hidden else before, after
+    def _known_edits(self, layer: nn.Module, *, supplied: bool) -> Edits:
         if not supplied:
-            self._own[layer] = earlier | edits
+            return self._own_caches.get(layer, {})
+        return self._supplied_caches[layer].edits if layer in self._supplied_caches else {}
+
+    def _finish(self, run: _Run) -> None:
+        self._check_hidden_by_name(run)
+        edits_by_layer = run.snapshot.edits_since()
+        if not edits_by_layer:
             return
-        if not self._left_on(layer):
-            self._supplied[layer] = _Leftover(layer)
-        self._supplied[layer].add(edits, lasts=not restored)
+        drew_numbers = run.random_state is not None and run.random_state.has_advanced()
+        needs_gradient = run.records_gradients or drew_numbers
+        for layer, edits in edits_by_layer.items():
+            known = self._known_edits(layer, supplied=run.call.vector is not None)
+            fills_cache = any(_fills_cache(at, edit, needs_gradient=needs_gradient) for at, edit in edits.items())
+            if fills_cache or layer in run.call.layers_with_changed_buffers or known.keys() & edits.keys():
+                self._check_filled_by_name(layer, edits, drew_numbers)
+                self._record(run, layer, edits, known)
+
+    def _record(self, run: _Run, layer: nn.Module, edits: Edits, known: Edits) -> None:
+        changed_buffers = layer in run.call.layers_with_changed_buffers
+        hidden = run.hidden.get(layer, {})
+        recorded = {}
+        for location, (before, after) in edits.items():
+            if _is_counter(layer, location, before, after) and not (changed_buffers or location in known):
+                continue
+            # Reverting must lead to the value before the first of these runs.
+            if location in hidden:
+                before = hidden[location].after
+            elif location in known and known[location].after is before:
+                before = known[location].before
+            recorded[location] = Edit(before, after)
+        if run.call.vector is None:
+            self._own_caches[layer] = known | recorded
+            return
+        if not known:
+            self._supplied_caches[layer] = _SuppliedCache(layer)
+        self._supplied_caches[layer].add(recorded, reusable=not changed_buffers)
+
+    def _check_hidden_by_name(self, run: _Run) -> None:
+        """A real cache gets filled again. A dict that stays empty may hold constants that the run has missed."""
+        for layer, name in self.named_caches if run.hidden else ():
+            guessed = run.hidden.get(layer, {}).keys() - self._own_caches.get(layer, {}).keys()
+            if any(location.attribute == name for location in guessed) and not tensors_in(vars(layer).get(name)):
+                self._warnings.append(
+                    f"{type(layer).__name__}.{name} is named as a cache, so this call did not see its tensors, but it "
+                    "was not filled again. If it holds constants, rename it or make them buffers. If it is a cache, "
+                    "clear it before flatten."
+                )
+
+    def _check_filled_by_name(self, layer: nn.Module, edits: Edits, drew_numbers: bool) -> None:
+        """A tensor without a gradient that comes out differently, in a run that draws numbers, may be one of them."""
+        for location, (_, value) in edits.items():
+            if (
+                "cache" not in location.attribute
+                or not isinstance(value, Tensor)
+                or value.requires_grad
+                or transformed()
+            ):
+                continue
+            previous = self._guessed.get((layer, location), value)
+            self._guessed[layer, location] = value
+            comparable = previous is not value and (previous.shape, previous.device) == (value.shape, value.device)
+            if drew_numbers and comparable and not torch.equal(previous, value):
+                self._warnings.append(
+                    f"{type(layer).__name__}.{location.attribute} is named as a cache, so each vector computes it "
+                    "anew, and it has changed. If it is a random constant, rename it or make it a buffer."
+                )
 
 
-class _Leftover:
-    """What supplied weights left on a layer. As a hook, it takes that back if the layer runs outside any call."""
+class _SuppliedCache:
+    """What runs with a supplied vector have cached on one layer.
+
+    It is also a forward pre-hook of that layer, and reverts those edits if the layer runs outside any call.
+    """
 
     def __init__(self, layer: nn.Module) -> None:
         self.edits: Edits = {}
-        self.lasts = True
+        self.reusable = True  # by another run with the same vector
         self._handle = layer.register_forward_pre_hook(self, prepend=True)
 
-    def add(self, edits: Edits, *, lasts: bool) -> None:
+    def add(self, edits: Edits, *, reusable: bool) -> None:
         self.edits |= edits
-        self.lasts = lasts
-        expire = weakref.WeakMethod(self._expire)
-        for tensor in tensors_in([after for _, after in edits.values()]):
-            if tensor.grad_fn is not None:  # a backward pass frees its graph
-                tensor.grad_fn.register_prehook(lambda _: (method := expire()) and method())
+        self.reusable = reusable
+        for tensor in tensors_in([edit.after for edit in edits.values()]):
+            if tensor.grad_fn is not None:  # a backward pass through it frees its graph
+                tensor.grad_fn.register_prehook(partial(_expire, weakref.ref(self)))
 
-    def _expire(self) -> None:
-        self.lasts = False
-
-    def take_back(self, layer: nn.Module) -> None:
-        _revert(layer, self.edits)
+    def revert(self, layer: nn.Module) -> None:
+        revert_edits(layer, self.edits)
         self._handle.remove()
         self.edits = {}
 
-    def __call__(self, layer: nn.Module, args: Any) -> None:
-        if not is_dynamo_compiling() and not any(call.runs(layer) for call in list(scope.running)):
-            self.take_back(layer)
+    def __call__(self, layer: nn.Module, args: object) -> None:
+        if not is_dynamo_compiling() and not any(layer in call.slots.layers.values() for call in list(scope.running)):
+            self.revert(layer)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, ({}, "get")  # in a copy, a hook that does nothing
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, ({}, "get")  # a copy of the layer gets a hook that does nothing, and needs no flatparam
 
 
-def take_back(layer: nn.Module) -> None:
-    """Leave ``layer`` as if no call with supplied weights had run."""
+def _expire(reference: weakref.ref[_SuppliedCache], grads: object) -> None:
+    if (cache := reference()) is not None:
+        cache.reusable = False
+
+
+def revert_supplied_caches(layer: nn.Module) -> None:
+    """Leave ``layer`` as if no call with a supplied vector had run."""
     for hook in pre_hooks(layer):
-        if isinstance(hook, _Leftover):
-            hook.take_back(layer)
+        if isinstance(hook, _SuppliedCache):
+            hook.revert(layer)
 
 
-def emptied(memos: Iterable[tuple[nn.Module, str]]) -> list[Assignment]:
-    """Entries that empty ``memos``, for the compiler and for replicas, where no record is kept."""
-    return [(Attributes(layer), name, {}) for layer, name in memos]
-
-
-def memos_of(layers: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
-    """Dicts that are called a cache. They may have been filled unseen: before ``flatten``, or by a direct run."""
+def named_caches(layers: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+    """Yield the dicts that are named as a cache. They may have been filled untracked, such as before ``flatten``."""
     for layer in layers:
         for name, value in vars(layer).items():
             if "cache" in name and isinstance(value, dict):
                 yield layer, name
 
 
-def _same(before: list[dict[Any, Any]], after: list[dict[Any, Any]]) -> bool:
-    old, new = (chain.from_iterable(map(dict.values, dicts)) for dicts in (before, after))
-    return list(map(len, before)) == list(map(len, after)) and all(map(is_, old, new))
+def with_empty_dicts(caches: Iterable[tuple[nn.Module, str]]) -> list[Assignment]:
+    """Return assignments that empty these ``named_caches``. Under the compiler and in replicas, nothing is tracked."""
+    return [(Attributes(layer), name, {}) for layer, name in caches]
 
 
-def _edits(places: list[Any], before: list[dict[Any, Any]], after: list[dict[Any, Any]]) -> dict[nn.Module, Edits]:
-    found: dict[nn.Module, Edits] = {}
-    for (layer, table), old, new in zip(places, before, after, strict=True):
-        for key in () if _same([old], [new]) else old.keys() | new.keys():
-            edit = old.get(key, _MISSING), new.get(key, _MISSING)
-            if edit[0] is not edit[1] and (table or key not in _NOT_STATE):
-                found.setdefault(layer, {})[*table, key] = edit
-    return found
-
-
-def _fills(path: tuple[Any, ...], before: Any, after: Any, *, needs_gradient: bool) -> bool:
-    if isinstance(before, int | float) or any(tensor.numel() for tensor in tensors_in(before)):
+def _fills_cache(location: Location, edit: Edit, *, needs_gradient: bool) -> bool:
+    """Whether ``edit`` stores a tensor that may come from the weights, where there was no tensor or number."""
+    if isinstance(edit.before, int | float) or any(tensor.numel() for tensor in tensors_in(edit.before)):
         return False
-    needs_gradient = needs_gradient and "cache" not in path[0]
-    return any(tensor.requires_grad if needs_gradient else tensor.numel() for tensor in tensors_in(after))
+    if needs_gradient and "cache" not in location.attribute:
+        return any(tensor.requires_grad for tensor in tensors_in(edit.after))
+    return any(tensor.numel() for tensor in tensors_in(edit.after))
 
 
-def _generator_state() -> bytes:
-    state = torch.get_rng_state()
-    return ctypes.string_at(state.data_ptr(), 32)  # the seed and the position, read with no operation to be traced
-
-
-def _counts(layer: nn.Module, path: tuple[Any, ...], before: Any, after: Any) -> bool:
-    before = getattr(type(layer), path[0], None) if before is _MISSING else before
-    return type(before) is type(after) is int and after == before + 1
-
-
-def _container(layer: nn.Module, path: tuple[Any, ...]) -> dict[Any, Any]:
-    container = vars(layer).get(path[0]) if path[1:] else vars(layer)
-    return container if isinstance(container, dict) else {}
-
-
-def _read(layer: nn.Module, path: tuple[Any, ...]) -> Any:
-    return _container(layer, path).get(path[-1], _MISSING)
-
-
-def _replay(layer: nn.Module, edits: Edits) -> None:
-    """Make each edit, unless something else has been stored in its place since."""
-    for path, (before, after) in edits.items():
-        if _read(layer, path) is before and after is not before:
-            if after is _MISSING:
-                del _container(layer, path)[path[-1]]
-            else:
-                _container(layer, path)[path[-1]] = after
-
-
-def _revert(layer: nn.Module, edits: Edits) -> None:
-    _replay(layer, {path: (after, before) for path, (before, after) in edits.items()})
+def _is_counter(layer: nn.Module, location: Location, before: object, after: object) -> bool:
+    if before is MISSING:
+        before = getattr(type(layer), location.attribute, None)
+    return type(before) is int and type(after) is int and after == before + 1

@@ -1,9 +1,8 @@
 """One run of a module with given tensors."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from functools import cached_property, partial
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,36 +10,39 @@ from torch.compiler import is_dynamo_compiling
 
 from .._layers.intercept import InterceptMode, WeightHandler
 from .._layers.norms import refuse_synchronised
-from .._torch import modes
+from .._torch import modes, patches
 from .._torch.computed_weights import recurrent_weights
-from .._torch.engine import next_node_number, running_node_number
-from .._torch.transforms import beyond_reverse_mode, transformed, version
+from .._torch.engine import next_node_number
+from .._torch.parametrize import without_cached_weights
+from .._torch.transforms import beyond_reverse_mode, tensors_in, transformed, version
+from .._torch.types import PyTree
 from .._undo import Assignment, UndoStack, run_with_undo
-from . import scope
-from .buffers import note_adapted, starting_values, warn_of_adapted, working_copies, write_back
+from . import read_guard, scope
+from .buffers import copy_buffers, note_adapted, warn_if_adapted, write_back
 from .lock import ModuleLock
 from .slots import Slots
 
-# For the latest calls with a supplied vector: the model's key, and the numbers of the graph nodes that they made.
-_made_nodes: deque[tuple[object, range]] = deque(maxlen=4096)
+T = TypeVar("T")
 
 
 class CallHook(Protocol):
-    """Something that changes every call of a model until it is removed."""
+    """Changes every call of a model until it is removed. Backward rules are made of these."""
 
-    # Overlays are bound in order of stage.
-    priority: int
-    # The buffers that it registered in the module. No call writes to them.
-    constants: list[str]
+    priority: int  # hooks run from the lowest to the highest
+    constants: list[str]  # the paths of the buffers that it added to the module, to which no call writes
 
-    def bind(self, call: "Call") -> None: ...
+    def bind(self, call: "Call") -> None:
+        """Change ``call``, which has not run yet."""
 
 
 class Call:
     """The tensors of one run. They are in the module while it runs, and again whenever its backward pass needs them.
 
-    ``key`` stands for the model and its replicas. ``paths`` gives the name of the weight for each slot, and
-    ``vector`` is None if the ``weights`` are the model's own.
+    Args:
+        key: Identifies the model, and is the same for its DataParallel replicas.
+        paths: The name of the weight that goes into each slot.
+        weights: The weights by name.
+        vector: What the weights were cut from, or None if they are the model's own.
     """
 
     def __init__(
@@ -52,44 +54,52 @@ class Call:
         weights: dict[str, Tensor],
         vector: Tensor | None,
     ) -> None:
-        self.key, self.slots, self.vector = key, slots, vector
-        self._lock, self._paths = lock, dict(paths)
-        self.step = scope.current().step
-        # By parameter name: the weights as supplied, and as the layers are to get them.
+        self.key = key
+        self.slots = slots
+        self._lock = lock
+        self._paths = dict(paths)
         self.weights = weights
-        self.replaced: dict[str, Tensor] = {}
-        self.handlers: dict[str, WeightHandler] = {}
-        # By slot path: everything else to put into the module, buffers above all.
-        self.others: dict[str, Any] = {path: slots.read(path) for path in slots.computed}
-        self.recalled: dict[str, Tensor] = {}  # in a replay: the constants of overlays, which may have gone since
-        self.entries: list[Callable[[], Assignment]] = []
-        self.finishers: list[Callable[[Any], Any]] = []
-        self.pure = False
-        self._buffers: MutableMapping[str, Tensor] = {}
-        # The layers with a buffer that the run has changed, and that the model will not see changed.
-        self.restored: set[nn.Module] = set()
+        self.vector = vector
+        self.step = scope.current().step
+
+        # By slot path: what else goes into the module, which is buffers and computed weights.
+        self.other_tensors = {path: slots.read(path) for path in slots.computed}
+        self.pure = False  # whether it works on copies of all the module's buffers
+        self._given_buffers: MutableMapping[str, Tensor] = {}
+        # The layers for which the run changed such a copy, and so not the module's own buffer.
+        self.layers_with_changed_buffers: set[nn.Module] = set()
+        self._training_modes: dict[str, bool] | None = None
+
+        # These are for call hooks and splits to fill in.
+        self.replaced: dict[str, Tensor] = {}  # by name: what the layers get in place of a weight
+        self.handlers: dict[str, WeightHandler] = {}  # by name: who computes the layers that use a weight
+        self.extra_assignments: list[
+            Callable[[], Assignment]
+        ] = []  # more to assign in the module while the call is in it
+        self.finishers: list[Callable[[PyTree], PyTree]] = []  # functions of the output
+        self.constants: dict[str, Tensor] = {}  # by path: the call hooks' buffers
 
     def use_buffers(
-        self, buffers: MutableMapping[str, Tensor] | None, *, pure: bool, constants: Sequence[str], inputs: Any
+        self, buffers: MutableMapping[str, Tensor] | None, *, pure: bool, constants: Collection[str], inputs: PyTree
     ) -> None:
-        """Run with the caller's ``buffers`` and update them. A ``pure`` call leaves all the model's own alone."""
-        self.pure, self._buffers = pure, {} if buffers is None else buffers
+        """Run with the caller's ``buffers`` and update them. A ``pure`` call leaves all the module's own alone."""
+        self.pure = pure
+        self._given_buffers = start = {} if buffers is None else buffers
         if buffers and not is_dynamo_compiling() and torch.is_grad_enabled() and self.sources():
-            warn_of_adapted(self.slots, buffers)
-        if pure:
-            given = starting_values(self._buffers, self.step)
-            self.others.update(working_copies(self.slots, given, set(constants), (self.vector, inputs)))
-        else:
-            self.others.update(self._buffers)
+            warn_if_adapted(self.slots, buffers)
+        if not pure:
+            self.other_tensors.update(start)
+            return
+        if buffers and self.step is not None:
+            start = self.step.record_or_replay("buffers", start, _cloned)
+        self.other_tensors.update(copy_buffers(self.slots, start, constants, (self.vector, inputs)))
 
-    def lookup(self, path: str) -> Any:
-        """The tensor at ``path``, as this call sees it."""
-        if path in self.others:
-            return self.others[path]
-        return self.recalled[path] if path in self.recalled else self.slots.read(path)
+    def lookup(self, path: str) -> Tensor:
+        """Return a call hook's buffer, as this call sees it."""
+        return self.other_tensors[path] if path in self.other_tensors else self.constants[path]
 
     def weight(self, name: str, paths: Sequence[str]) -> Tensor:
-        """The weight ``name``, ready to be replaced. If it is frozen, and so not in the vector, at ``paths``."""
+        """Return the weight ``name``. A frozen one is not in the vector, so it is taken from its slots, ``paths``."""
         if name not in self.weights:
             for path in paths:
                 self.slots.include(path)
@@ -97,86 +107,100 @@ class Call:
             self.weights[name] = self.slots.read(paths[0])
         return self.weights[name]
 
-    @cached_property
-    def training_modes(self) -> list[Assignment]:
-        return [(vars(layer), "training", layer.training) for layer in self.slots.module.modules()]
-
-    def runs(self, layer: nn.Module) -> bool:
-        return any(layer is own for own in self.slots.layers.values())
-
     def sources(self) -> list[Tensor]:
-        """One weight for each graph node that the weights come from."""
+        """Return one weight for each graph node, or leaf, that the weights' gradients go to."""
         return list({w.grad_fn or id(w): w for w in self.weights.values() if w.requires_grad}.values())
 
-    def run(self, function: Callable[[], Any]) -> Any:
-        output = run_with_undo(self._run, function)
-        if self._buffers and not (self.step and self.step.replaying):
-            write_back(self._buffers, self.others)
-            if self.step and self.step.differentiable:
-                note_adapted(self.slots, self._buffers)
+    def training_modes(self) -> dict[str, bool]:
+        """Return whether each layer is in training mode, by path, as it was when this was first asked."""
+        if self._training_modes is None:
+            self._training_modes = {path: layer.training for path, layer in self.slots.layers.items()}
+        return self._training_modes
+
+    def run(self, forward: Callable[[], PyTree]) -> PyTree:
+        """Run the forward pass with this call's tensors, and update the caller's buffers."""
+        first_number = 0 if is_dynamo_compiling() else next_node_number()
+        output = run_with_undo(self.with_tensors, lambda: run_with_undo(self._forward, forward))
+        if not is_dynamo_compiling():
+            numbers = range(first_number, next_node_number())
+            if numbers and self.vector is not None:
+                read_guard.note_nodes(self.key, numbers, [next(iter(self.weights.values())), *tensors_in(output)])
+            patches.check_checkpoint_patches()
+        if self._given_buffers and not (self.step is not None and self.step.replaying):
+            write_back(self._given_buffers, self.other_tensors)
+            if self.step is not None and self.step.differentiable:
+                note_adapted(self.slots, self._given_buffers)
         for finish in self.finishers:
             output = finish(output)
         return output
 
-    def _run(self, undo: UndoStack, function: Callable[[], Any]) -> Any:
-        self.enter(undo)
-        if not is_dynamo_compiling():
-            undo.callback(partial(self._note_run, next_node_number(), self._buffer_states()))
-        output = function()
-        self.others = {path: self.slots.read(path) for path in self.others}
-        self.others.update({path: self.others[path].detach() for path in self.slots.computed})
+    def _forward(self, undo: UndoStack, forward: Callable[[], T]) -> T:
+        self.enter_scope(undo)
+        if self.pure and not is_dynamo_compiling():
+            undo.callback(partial(self._note_changed_buffers, self._buffer_versions()))
+        output = forward()
+        # The run may have put new tensors into these slots.
+        self.other_tensors = {path: self.slots.read(path) for path in self.other_tensors}
+        self.other_tensors.update({path: self.other_tensors[path].detach() for path in self.slots.computed})
         return output
 
-    def _buffer_states(self) -> list[tuple[int, int]]:
-        buffers = [self.slots.read(path) for path, _ in self.slots.buffers] if self.pure else []
+    def _buffer_versions(self) -> list[tuple[int, int]]:
+        buffers = [self.slots.read(path) for path, _ in self.slots.buffers]
         return [(id(buffer), 0 if buffer is None else version(buffer)) for buffer in buffers]
 
-    def _note_run(self, first_node: int, buffers: list[tuple[int, int]]) -> None:
-        if self.vector is not None and next_node_number() > first_node:
-            _made_nodes.append((self.key, range(first_node, next_node_number())))
-        states = zip(self.slots.buffers, buffers, self._buffer_states(), strict=False)
-        self.restored.update(layer for (_, layer), before, after in states if before != after)
+    def _note_changed_buffers(self, versions_before: list[tuple[int, int]]) -> None:
+        for (_, layer), before, after in zip(self.slots.buffers, versions_before, self._buffer_versions(), strict=True):
+            if before != after:
+                self.layers_with_changed_buffers.add(layer)
+
+    def with_tensors(self, undo: UndoStack, function: Callable[[], T]) -> T:
+        """Return ``function()``, run while the module holds this call's tensors."""
+        if not is_dynamo_compiling() and self is latest(self.key, self.slots.module):
+            return function()  # they are there already: the model takes a gradient inside its own forward pass
+        return self.slots.functional_call(undo, self._prepare_module(undo), function)
 
     def enter(self, undo: UndoStack) -> None:
-        """Put the tensors into the module, and switch this call's modes on, until ``undo`` is unwound."""
-        self.install(undo)
-        outer = scope.current()
-        higher_order = outer.higher_order or transformed() or beyond_reverse_mode()
-        if higher_order and self.slots.synchronised:
-            refuse_synchronised(self.slots.synchronised)
-        scope.enter(undo, scope.Scope(higher_order, outer.step, (*outer.calls, self), outer.shortcuts))
-        if handlers := [handler for handler in self.handlers.values() if outer.shortcuts or not handler.is_shortcut]:
-            modes.enter(undo, InterceptMode(handlers))
+        """Put the tensors into the module until ``undo`` is unwound.
 
-    def install(self, undo: UndoStack) -> None:
+        This is for ReparamModule's context managers alone: a ``with`` block is no function for ``functional_call``.
+        """
+        undo.set([(*self.slots.places[path], tensor) for path, tensor in self._prepare_module(undo).items()])
+        self.enter_scope(undo)
+
+    def _prepare_module(self, undo: UndoStack) -> dict[str, Tensor]:
+        """Lock the module, set what lies outside its slots, and return the tensor for each slot."""
         if not is_dynamo_compiling():
-            if self is latest(self.key, self.slots.module):
-                return  # the model differentiates inside its own forward pass
             self._lock.acquire(undo)
             if self not in scope.running:
                 undo.callback(partial(scope.running.pop, self, None))
                 scope.running[self] = None
-        weights, places = self.weights | self.replaced, self.slots.places
-        tensors = {path: weights[name] for path, name in self._paths.items()} | self.others
-        entries = [(*places[path], tensor) for path, tensor in tensors.items()]
+        weights = self.weights | self.replaced
+        tensors = {path: weights[name] for path, name in self._paths.items()} | self.other_tensors
+        assignments = [make_assignment() for make_assignment in self.extra_assignments]
         for path, layer in self.slots.recurrent:
-            entries += recurrent_weights(layer, path, tensors)
-        undo.set(entries + [entry() for entry in self.entries])
+            assignments += recurrent_weights(layer, path, tensors)
+        if self.vector is not None:
+            assignments += without_cached_weights(self.slots.layers.values())
+        undo.set(assignments)
+        return tensors
+
+    def enter_scope(self, undo: UndoStack) -> None:
+        """Add this call to the thread's scope, and switch its handlers on, until ``undo`` is unwound."""
+        outer = scope.current()
+        higher_order = outer.higher_order or transformed() or beyond_reverse_mode()
+        if higher_order and self.slots.sync_batch_norms:
+            refuse_synchronised(self.slots.sync_batch_norms)
+        scope.enter(undo, scope.Scope(higher_order, outer.step, (*outer.calls, self), outer.shortcuts))
+        handlers = [handler for handler in self.handlers.values() if outer.shortcuts or not handler.is_shortcut]
+        if handlers:
+            modes.enter(undo, InterceptMode(handlers))
 
 
-def latest(key: object, module: nn.Module) -> Call | None:
-    """The call whose tensors are in this module now, whichever thread made it."""
+def latest(key: object, module: nn.Module) -> scope.RunningCall | None:
+    """Return the call whose tensors are in ``module`` now, whichever thread made it."""
     calls = [call for call in list(scope.running) if call.key is key and call.slots.module is module]
     return calls[-1] if calls else None
 
 
-def bypasses_call(key: object) -> bool:
-    """Whether reading the stored weights of the model ``key`` now, forward or backward, would falsify a call.
-
-    They have the wrong values if a vector was supplied, and inside a custom Function their gradient goes unguarded.
-    """
-    for call in reversed(scope.current().calls):
-        if call.key is key:
-            return call.vector is not None or (modes.in_autograd_function() and bool(call.sources()))
-    node = running_node_number()
-    return node is not None and any(owner is key and node in nodes for owner, nodes in list(_made_nodes))
+def _cloned(buffers: MutableMapping[str, Tensor]) -> MutableMapping[str, Tensor]:
+    return {name: buffer.clone() for name, buffer in buffers.items()}

@@ -1,16 +1,21 @@
-"""Guards around the ``backward`` of a custom Function in the model, which may drop terms without a word."""
+"""Guards around the ``backward`` of a user's custom Function, which can drop terms of a derivative silently."""
 
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from .._layers.refusal import refuse_backward
-from .._torch.deferred import is_declared_once_differentiable
 from .._torch.engine import accumulating, is_once_differentiable, next_node_number
+from .._torch.functions import function_of, is_declared_once_differentiable, tensors_kept_by
+from .._torch.graph import node_number, walk
 from .._torch.transforms import is_batched_gradient, tensors_in, traced
+from .._torch.types import Args, Context, PyTree, TorchFunction
 from .._undo import UndoStack, run_with_undo
+from .step_context import StepContext
 
 _NO_GRAPH = (
     "{}.backward gives gradients that have no graph, so the second derivative would lack their terms. Write it in "
@@ -19,46 +24,119 @@ _NO_GRAPH = (
 )
 
 
-def refuse_once_differentiable(name: str, *upstream: Any) -> NoReturn:
+def refuse_once_differentiable(name: str, *grad_outputs: Tensor | None) -> NoReturn:
     raise RuntimeError(_NO_GRAPH.format(name))
 
 
-def checked_backward(backward: Callable[..., Any], function: Any, scope: Any, *upstream: Any) -> Any:
-    """``backward(*upstream)``, for a custom ``function`` that was applied in ``scope``."""
-    if accumulating() or traced():
-        return backward(*upstream)
-    name, sources = function.__name__, [source for call in scope.calls for source in call.sources()]
+class GuardedBackward:
+    """Runs ``backward`` for ``node``, and checks it where the pass is more than a plain ``loss.backward()``.
 
-    def refuse_nested(_: Any) -> NoReturn:
-        raise RuntimeError(
-            f"{name}.backward calls .backward() on the weights, which reaches them only in a plain loss.backward(). "
-            "Pass the weights to apply() and return their gradients, or use torch.utils.checkpoint with "
-            "use_reentrant=False."
-        )
+    ``sources`` returns the weights of the calls in which the Function was applied.
+    """
 
-    def run(undo: UndoStack) -> Any:
-        for source in sources:
+    def __init__(
+        self, node: Context, backward: TorchFunction, sources: Callable[[], list[Tensor]], step: StepContext | None
+    ) -> None:
+        self._node = weakref.proxy(node)  # the node holds this object
+        self._function = function_of(node)
+        self._backward = backward
+        self._sources = sources
+        self._step = step
+
+    def __call__(self, *grad_outputs: Tensor | None) -> PyTree:
+        if accumulating() or traced():
+            return self._run(grad_outputs)
+        differentiable_outputs = [grad for grad in tensors_in(grad_outputs) if grad.requires_grad]
+        first_number = next_node_number()
+        grad_inputs = run_with_undo(self._run_without_nested_backward, grad_outputs)
+        if not torch.is_grad_enabled():  # create_graph=False
+            return grad_inputs
+
+        gradients = tensors_in(grad_inputs)
+        new_numbers = range(first_number, next_node_number())
+        # Otherwise a gradient without a graph may be just right: that of a linear function is a constant.
+        needs_graph = differentiable_outputs or new_numbers or is_declared_once_differentiable(self._function)
+        if needs_graph and _have_no_graph(gradients):
+            return self._refusing_backward(grad_inputs, differentiable_outputs)
+        if not _depend_on_others(gradients, new_numbers, differentiable_outputs):
+            self._warn_if_made_in_forward(gradients)
+        return grad_inputs
+
+    def _run(self, grad_outputs: Args) -> PyTree:
+        try:
+            return self._backward(*grad_outputs)
+        except Exception as error:
+            name = self._function.__name__
+            if "differentiated Tensors does not require grad" in str(error):
+                raise RuntimeError(
+                    f"{name}.backward asks for the gradient of a tensor that has none, such as a weight that a split "
+                    "has frozen. Give autograd.grad only those that require grad. If it is a hand-written checkpoint, "
+                    "use torch.utils.checkpoint with use_reentrant=False, or train with net.mask_grad."
+                ) from error
+            error.add_note(f"This was raised in {name}.backward.")
+            raise
+
+    def _run_without_nested_backward(self, undo: UndoStack, grad_outputs: Args) -> PyTree:
+        """A ``.backward()`` in there would add to ``.grad``, where the pass around it never looks."""
+
+        def refuse(_: object) -> NoReturn:
+            raise RuntimeError(
+                f"{self._function.__name__}.backward calls .backward() on the weights, which reaches them only in a "
+                "plain loss.backward(). Pass the weights to apply() and return their gradients, or use "
+                "torch.utils.checkpoint with use_reentrant=False."
+            )
+
+        for source in self._sources():
             if source.grad_fn is not None:
-                undo.callback(source.grad_fn.register_prehook(refuse_nested).remove)
-        return backward(*upstream)
+                undo.callback(source.grad_fn.register_prehook(refuse).remove)
+        return self._run(grad_outputs)
 
-    keeps_graph, first_node = torch.is_grad_enabled(), next_node_number()
-    result = run_with_undo(run)
-    attached = [t for t in tensors_in(upstream) if t.requires_grad]
-    might_depend = attached or next_node_number() > first_node or is_declared_once_differentiable(function)
-    if not (keeps_graph and might_depend and _cut_off(tensors_in(result))):
-        return result
-    message = _NO_GRAPH.format(name)
+    def _refusing_backward(self, grad_inputs: PyTree, differentiable_outputs: list[Tensor]) -> PyTree:
+        """Return ``grad_inputs``, made to raise if they are differentiated by anything that they may depend on."""
+        sources = [*differentiable_outputs, *self._sources()]
+        if self._step is not None and self._step.vector is not None:
+            sources.append(self._step.vector)
+        message = _NO_GRAPH.format(self._function.__name__)
 
-    start = [] if scope.step is None or scope.step.point is None else [scope.step.point]
+        def refusing(grad: Tensor | None) -> Tensor | None:
+            return refuse_backward(grad, message, *sources) if isinstance(grad, Tensor) else grad
 
-    def guard(value: Any) -> Any:
-        return refuse_backward(value, message, *attached, *sources, *start) if isinstance(value, Tensor) else value
+        return tuple(map(refusing, grad_inputs)) if isinstance(grad_inputs, tuple) else refusing(grad_inputs)
 
-    return tuple(map(guard, result)) if isinstance(result, tuple) else guard(result)
+    def _warn_if_made_in_forward(self, gradients: Sequence[Tensor]) -> None:
+        """Warn of a Function that computes its gradient in ``forward`` and keeps it, as fused losses do.
+
+        What it keeps has no history, so it looks just like a constant, which would be right. Hence only a warning.
+        """
+        shapes = {grad.shape for grad in gradients}
+        for kept in tensors_kept_by(self._node):
+            if kept.is_floating_point() and not kept.requires_grad and kept.shape in shapes and not _is_mask(kept):
+                name = self._function.__name__
+                warnings.warn(
+                    f"{name}.backward makes its gradient from a tensor that {name}.forward kept, which has no graph. "
+                    "If that tensor depends on the input, as in a fused loss, the second derivative lacks its terms. "
+                    "Use the unfused operation, or compute that tensor in backward from the saved inputs.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+                return
 
 
-def _cut_off(gradients: Sequence[Tensor]) -> bool:
-    if any(t.requires_grad and not is_once_differentiable(t) for t in gradients):
+def _have_no_graph(gradients: Sequence[Tensor]) -> bool:
+    if any(grad.requires_grad and not is_once_differentiable(grad) for grad in gradients):
         return False
-    return any(is_batched_gradient(t) or t.any() for t in gradients)  # zeros stop the gradient on purpose
+    return any(is_batched_gradient(grad) or grad.any() for grad in gradients)  # zeros stop the gradient on purpose
+
+
+def _depend_on_others(gradients: Sequence[Tensor], new_numbers: range, grad_outputs: Sequence[Tensor]) -> bool:
+    """Whether the nodes that ``backward`` made lead to any tensor other than the ``grad_outputs``."""
+    roots = [
+        grad.grad_fn for grad in gradients if grad.grad_fn is not None and node_number(grad.grad_fn) in new_numbers
+    ]
+    exits = walk(roots, lambda edge: node_number(edge[0]) in new_numbers).exits
+    return not {node for node, _ in exits} <= {torch.autograd.graph.get_gradient_edge(t).node for t in grad_outputs}
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """Whether ``tensor`` has many entries but only two values, so that its derivative is zero almost everywhere."""
+    return tensor.numel() > 2 and bool(((tensor == tensor.min()) | (tensor == tensor.max())).all())

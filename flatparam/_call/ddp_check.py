@@ -1,36 +1,42 @@
-"""Refuse to run under a DDP wrapper that would let the ranks drift apart."""
+"""Refuse to run under a DDP wrapper that does not know all of a model's tensors, so that the ranks would drift."""
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.ddp import running_ddp, unsynchronised
-from .._torch.transforms import run_while_compiling
+from .._torch.compiler import run_while_compiling
+from .._torch.ddp import running_ddp, unknown_to
 
 
 class Model(Protocol):
-    @property
-    def registry(self) -> dict[str, Any]: ...
+    """A flat model, or an ordinary one that has been split."""
 
     @property
     def module(self) -> nn.Module: ...
 
-    def constants(self) -> Sequence[str]: ...
+    @property
+    def registry(self) -> Mapping[str, Tensor | None]:
+        """The parameters that may train, by name."""
+
+    def constants(self) -> Sequence[str]:
+        """Return the paths of the buffers that flatparam has added."""
 
 
-# By model: the wrapper and the tensors that were last found in order.
+# By model: the ids of the wrapper and the tensors that last passed the check.
 _checked: weakref.WeakKeyDictionary[Model, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
 
 def watch_ddp(model: Model) -> None:
+    """Register ``model``, which ``check_synchronised`` needs once."""
     _checked[model] = ()
 
 
 def check_synchronised(model: Model) -> None:
-    if name := _first_unknown_in_any() if is_dynamo_compiling() else _first_unknown(model):
+    name = _first_unknown_in_any_model() if is_dynamo_compiling() else _first_unknown(model)
+    if name:
         raise RuntimeError(
             f"DistributedDataParallel does not know of {name!r}, so the ranks would drift apart. It was built "
             "before a split, a merge, a requires_grad_() or a backward weight. Make such changes first, or wrap "
@@ -39,21 +45,26 @@ def check_synchronised(model: Model) -> None:
 
 
 def _first_unknown(model: Model) -> str:
-    if (ddp := running_ddp()) is None:
+    """Return the name of a tensor of ``model`` that the running DDP wrapper should know and does not, or ""."""
+    ddp = running_ddp()
+    if ddp is None:
         return ""
-    trainable = {key: p for key, p in model.registry.items() if p is not None and p.requires_grad}
-    buffers = {name: model.module.get_buffer(name) for name in model.constants()}
-    state = (id(ddp), *map(id, trainable.values()), *map(id, buffers.values()))
-    if state != _checked[model]:
-        wrapped = any(module is model.module for module in ddp.modules())
-        if wrapped and (names := unsynchronised(ddp, trainable, buffers)):
-            return names[0]
-        _checked[model] = state
+    tensors = {key: p for key, p in model.registry.items() if p is not None and p.requires_grad}
+    tensors |= {path: model.module.get_buffer(path) for path in model.constants()}
+    ids = (id(ddp), *map(id, tensors.values()))
+    if ids != _checked[model]:
+        is_wrapped = any(module is model.module for module in ddp.modules())
+        unknown = unknown_to(ddp, tensors) if is_wrapped else []
+        if unknown:
+            return unknown[0]
+        _checked[model] = ids
     return ""
 
 
 @run_while_compiling
-def _first_unknown_in_any() -> str:
-    """Each of those changes makes the compiler trace again, so a check at that time is enough."""
-    inside = set(ddp.modules()) if (ddp := running_ddp()) else set()
-    return next(filter(None, (_first_unknown(model) for model in list(_checked) if model.module in inside)), "")
+def _first_unknown_in_any_model() -> str:
+    """Each change that matters makes the compiler trace again, so a check at that time is enough."""
+    ddp = running_ddp()
+    wrapped = set() if ddp is None else set(ddp.modules())
+    names = [_first_unknown(model) for model in list(_checked) if model.module in wrapped]
+    return next(filter(None, names), "")

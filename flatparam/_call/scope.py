@@ -1,74 +1,69 @@
-"""What flatparam has set up around the running code, and how to set it up again elsewhere.
+"""What flatparam has set up around the running code, and how to set it up again later.
 
-Checkpoints and custom backward functions run later, and DataParallel replicas run in other threads. All need the
-scope that their caller had.
+``functional_call`` puts the module's own weights back when the forward pass returns. But two kinds of model code run
+after that: a checkpointed function, and a custom Function's ``backward``. Left alone, they would silently compute with
+the wrong weights. So when one is made, ``capture`` notes the current ``Scope``, and in the backward pass it runs
+that code inside the same calls again, each through ``functional_call``.
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple, ParamSpec, Protocol, TypeVar
 
-import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._layers.unfused import HigherOrderMode
-from .._torch import deferred, modes
-from .._torch.transforms import traced
+from .._torch import functions, modes, patches
+from .._torch.transforms import transformed
+from .._torch.types import Context, TorchFunction
 from .._undo import UndoStack, run_with_undo, undo_context
-from .custom_backward import checked_backward, refuse_once_differentiable
+from .custom_backward import GuardedBackward, refuse_once_differentiable
+from .slots import Slots
+from .step_context import StepContext
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-@dataclass
-class StepContext:
-    """One step of ``unroll``."""
+class RunningCall(Protocol):
+    """The part of ``Call`` that a scope needs. ``call.py`` documents it, and imports this file."""
 
-    differentiable: bool
-    # True until the inner gradient is taken. Later backward passes differentiate the step itself.
-    open: bool = True
-    point: Any = None  # the vector that it starts from, while it is open
-    half_precision: bool = False
-    # For a step that will be replayed: by kind, what each of its calls started from.
-    journal: dict[str, list[Any]] | None = None
-    replaying: bool = False
-    point_node: Any = None  # for such a step too: the node of ``point``
-    checkpoint: Callable[..., Any] | None = None  # runs in place of torch's
-    # With a mask: gives the names of a layout's tensors that it touches.
-    touched: Callable[[Any], Collection[str]] | None = None
-    forks: list[tuple[Any, Any]] | None = None  # for each call, ``point`` for those tensors and for the others
+    key: object
+    slots: Slots
+    vector: Tensor | None
+    pure: bool
 
-    def recall(self, kind: str, present: Callable[[], Any]) -> Any:
-        """In a replay, what ``present()`` gave at this point the first time. Otherwise None."""
-        if self.journal is None or not self.open:
-            return None
-        entries = self.journal.setdefault(kind, [])
-        if self.replaying:
-            return entries.pop(0) if entries else None
-        entries.append(present())
-        return None
+    def sources(self) -> list[Tensor]: ...
+
+    def training_modes(self) -> dict[str, bool]: ...
+
+    def with_tensors(self, undo: UndoStack, function: Callable[[], T]) -> T: ...
+
+    def enter_scope(self, undo: UndoStack) -> None: ...
 
 
 class Scope(NamedTuple):
-    higher_order: bool = False
-    step: StepContext | None = None
-    calls: tuple[Any, ...] = ()  # each a Call, outermost first
-    # False in a custom backward, which may ask for the gradient of a whole weight.
+    higher_order: bool = False  # layers run in twice-differentiable form
+    step: StepContext | None = None  # inside unroll
+    calls: tuple[RunningCall, ...] = ()  # outermost first
+    # Whether a split weight's layers may skip the gradient of its other entries. A custom backward may need it all.
     shortcuts: bool = True
 
 
 _EMPTY = Scope()
 
 
-class _PerThread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.scope = _EMPTY
 
 
-_thread = _PerThread()
-# The calls that have their tensors in a module now, in any thread. The keys are in the order of entry.
-running: dict[Any, None] = {}
+_thread = _ThreadState()
+# The calls that have their tensors in a module now, in any thread, in the order of entry. It is an ordered set.
+running: dict[RunningCall, None] = {}
 
 
 def current() -> Scope:
@@ -76,18 +71,22 @@ def current() -> Scope:
 
 
 def enter(undo: UndoStack, scope: Scope) -> None:
-    """Make ``scope`` the current one until ``undo`` is unwound."""
-    if scope.higher_order and not modes.is_active(HigherOrderMode):  # each layer of modes costs every operation a call
+    """Make ``scope`` this thread's current one until ``undo`` is unwound."""
+    if scope.higher_order and not modes.is_active(HigherOrderMode):  # each further mode slows every operation
         modes.enter(undo, HigherOrderMode())
-    if not is_dynamo_compiling():
-        _carry_into_backward()
-        undo.set([(vars(_thread), "scope", scope)])
+    if is_dynamo_compiling():
+        return
+    if _thread.scope == _EMPTY and scope != _EMPTY:
+        patches.wrap_checkpoint_recomputation(capture)
+        patches.keep_checkpoint_activations(_is_call_under_transform)
+        patches.observe_function_nodes(undo, _capture_custom_backward)
+    undo.set([(vars(_thread), "scope", scope)])
 
 
-def within(scope: Scope, function: Callable[..., Any], *args: Any) -> Any:
-    def run(undo: UndoStack) -> Any:
+def run_in(scope: Scope, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def run(undo: UndoStack) -> T:
         enter(undo, scope)
-        return function(*args)
+        return function(*args, **kwargs)
 
     return run_with_undo(run)
 
@@ -106,64 +105,70 @@ def higher_order() -> Iterator[None]:
     >>> (grad,) = torch.autograd.grad(loss, net.flat_param, create_graph=True)
     >>> grad.square().sum().backward()
     """
-    scope = current()
-    with undo_context(enter, Scope(True, scope.step, scope.calls, scope.shortcuts)):
+    outer = current()
+    with undo_context(enter, Scope(True, outer.step, outer.calls, outer.shortcuts)):
         yield
+    if not is_dynamo_compiling():
+        patches.check_checkpoint_patches()
 
 
-def _capture(function: Callable[..., Any], checkpointed: bool = True) -> Callable[..., Any]:
-    """``function``, made to run with the weights and the scope that hold now."""
+def capture(function: TorchFunction, *, is_recomputation: bool = True) -> TorchFunction:
+    """Return ``function``, made to run with the weights and the scope that hold now.
+
+    A recomputation also gets the layers' train or eval modes back, since ``model.eval()`` may well come before it.
+    """
     scope = current()
-    # A thread that a forward pass has started sees that call's weights, and none of its modes.
-    foreign = [] if scope.calls else list(running)
-    if scope == _EMPTY and not foreign:
+    # A thread that a forward pass has started has no scope, but sees the weights of that thread's calls.
+    calls = scope.calls or tuple(running)
+    if scope == _EMPTY and not calls:
         return function
+    training_modes = [(call.slots, call.training_modes()) for call in scope.calls] if is_recomputation else []
 
-    # model.eval() may well come before the backward pass.
-    training = [entry for call in scope.calls for entry in call.training_modes] if checkpointed else []
-
-    def resume(undo: UndoStack, args: Any, kwargs: Any) -> Any:
-        undo.set(training)
-        enter(undo, Scope(scope.higher_order, scope.step, (), checkpointed and scope.shortcuts))
-        for call in foreign:
-            call.install(undo)
+    def resume(undo: UndoStack, run: Callable[[], T]) -> T:
+        for slots, flags in training_modes:
+            slots.set_training_modes(undo, flags)
+        enter(undo, Scope(scope.higher_order, scope.step, (), scope.shortcuts and is_recomputation))
         for call in scope.calls:
-            call.enter(undo)
-        return function(*args, **kwargs)
+            call.enter_scope(undo)
+        return _with_tensors_of(calls, run)
 
-    return lambda *args, **kwargs: run_with_undo(resume, args, kwargs)
+    return lambda *args, **kwargs: run_with_undo(resume, partial(function, *args, **kwargs))
 
 
-def _capture_backward(backward: Callable[..., Any], function: Any) -> Callable[..., Any] | None:
-    """What is to run in place of the ``backward`` of a custom ``function``, if anything."""
+def _with_tensors_of(calls: Sequence[RunningCall], function: Callable[[], T]) -> T:
+    if not calls:
+        return function()
+    # Each call has its own undo stack, so that it has left the module before the call around it does.
+    return run_with_undo(calls[0].with_tensors, partial(_with_tensors_of, calls[1:], function))
+
+
+def _is_call_under_transform() -> bool:
+    return bool(current().calls) and transformed()
+
+
+def _capture_custom_backward(node: Context) -> None:
+    """Have the custom Function of ``node`` run its ``backward`` in the current scope, and guard its result."""
     scope = current()
-    if scope.calls and deferred.is_reentrant_checkpoint(function):
+    if scope == _EMPTY:
+        return
+    function = functions.function_of(node)
+    if scope.calls and functions.is_reentrant_checkpoint(function):
         raise RuntimeError(
             "the model uses reentrant checkpointing, which cannot send gradients to a supplied vector. "
             "Pass use_reentrant=False to torch.utils.checkpoint; for a Hugging Face model, call "
             "gradient_checkpointing_enable(gradient_checkpointing_kwargs={'use_reentrant': False})."
         )
-    if scope.step and scope.step.differentiable and (name := deferred.transformed_once_differentiable(function)):
-        return partial(refuse_once_differentiable, name)
-    if function.__module__.startswith(("torch.", "flatparam.")):
-        return None
-    return partial(checked_backward, _capture(backward, checkpointed=False), function, scope)
+    if scope.step is not None and scope.step.differentiable:
+        name = functions.transformed_once_differentiable(function)
+        if name is not None:
+            patches.wrap_backward(node, lambda _: partial(refuse_once_differentiable, name))
+            return
+    if functions.is_users_function(function):
+        patches.wrap_backward(node, partial(_guard, node, scope))
 
 
-def _own_checkpoint() -> Callable[..., Any] | None:
-    step = current().step
-    if step is None or (checkpoint := step.checkpoint) is None or traced() or not torch.is_grad_enabled():
-        return None
+def _guard(node: Context, scope: Scope, backward: TorchFunction) -> TorchFunction:
+    def sources() -> list[Tensor]:
+        return [source for call in scope.calls for source in call.sources()]
 
-    def run(undo: UndoStack, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        undo.set([(vars(step), "forks", None)])  # its later runs could not make them
-        return checkpoint(function, _capture(function), args, kwargs)
-
-    return lambda function, args, kwargs: run_with_undo(run, function, args, kwargs)
-
-
-@cache
-def _carry_into_backward() -> None:
-    deferred.carry_into_checkpoints(lambda: bool(current().calls), _capture)
-    deferred.replace_checkpoints(_own_checkpoint)
-    deferred.carry_into_functions(lambda: current() != _EMPTY, _capture_backward)
+    return GuardedBackward(node, capture(backward, is_recomputation=False), sources, scope.step)

@@ -1,47 +1,108 @@
-"""The places where a module keeps its tensors."""
+"""The places where a module keeps its tensors, and running it with other tensors there."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from .._torch.compiler import get_jit_trace, set_jit_trace
 from .._torch.computed_weights import computed_weights
 from .._torch.modules import buffer_slots, join, parameter_slots
-from .._undo import Attributes
+from .._undo import Attributes, Namespace, UndoStack, assign
+
+T = TypeVar("T")
 
 
 class Slots:
-    """One walk of ``module``, kept for as long as the module has the same parts.
+    """The result of one walk of ``module``, valid for as long as the module has the same parts.
 
-    A slot is a registry and a key. A tied weight has several; a reused module has its slots once.
+    A slot is a place where a layer keeps a tensor, and is named by its path, such as ``"fc.weight"``. A tied weight
+    has several slots. A layer that the module uses twice has its slots once.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.layers: dict[str, nn.Module] = dict(module.named_modules())
-        self.places: dict[str, tuple[Any, str]] = {}
-        self.buffers: list[tuple[str, nn.Module]] = []
-        # The paths of weights that are computed from parameters and kept as plain attributes.
+        self.places: dict[str, tuple[Namespace, str]] = {}  # by path: the dict that holds the tensor, and its key there
+        self.buffers: list[tuple[str, nn.Module]] = []  # each buffer's path and layer
+        # The paths of weights that are computed from parameters and kept as plain attributes, as by weight_norm.
         self.computed: list[str] = []
-        self.recurrent: list[tuple[str, nn.RNNBase]] = []
-        self.synchronised = {path: layer for path, layer in self.layers.items() if isinstance(layer, nn.SyncBatchNorm)}
+        self.recurrent = [(path, layer) for path, layer in self.layers.items() if isinstance(layer, nn.RNNBase)]
+        self.sync_batch_norms = {
+            path: layer for path, layer in self.layers.items() if isinstance(layer, nn.SyncBatchNorm)
+        }
+        self._parent = _Parent(self.layers)
+        self._parent_paths: dict[str, str] = {}  # by path: the same slot, as seen from the parent
         for path, layer in self.layers.items():
             for key in parameter_slots(layer):
-                self.places[join(path, key)] = parameter_slots(layer), key
+                self._add(path, parameter_slots(layer), key)
             for key in buffer_slots(layer):
-                self.places[join(path, key)] = buffer_slots(layer), key
+                self._add(path, buffer_slots(layer), key)
                 self.buffers.append((join(path, key), layer))
             for key in computed_weights(layer):
-                self.places[join(path, key)] = Attributes(layer), key
+                self._add(path, Attributes(layer), key)
                 self.computed.append(join(path, key))
-            if isinstance(layer, nn.RNNBase):
-                self.recurrent.append((path, layer))
 
-    def read(self, path: str) -> Any:
-        place, key = self.places[path]
-        return place[key]
+    def _add(self, layer_path: str, namespace: Namespace, key: str) -> None:
+        self.places[join(layer_path, key)] = namespace, key
+        self._parent_paths[join(layer_path, key)] = join(self._parent.names[layer_path], key)
+
+    def read(self, path: str) -> Tensor:
+        """Return what the slot holds now. That is None for a buffer that was registered empty."""
+        namespace, key = self.places[path]
+        return namespace[key]
 
     def include(self, path: str) -> None:
-        """Make a slot of a plain attribute, which is how a DataParallel replica keeps what it was given."""
+        """Count a plain attribute as a slot. That is how a DataParallel replica keeps its parameters."""
         if path not in self.places:
-            owner, _, key = path.rpartition(".")
-            self.places[path] = Attributes(self.layers[owner]), key
+            layer_path, _, key = path.rpartition(".")
+            self._add(layer_path, Attributes(self.layers[layer_path]), key)
+
+    def set_training_modes(self, undo: UndoStack, modes: Mapping[str, bool]) -> None:
+        """Put each layer into training or eval mode, by path, until ``undo`` is unwound."""
+        changed = [(path, layer) for path, layer in self.layers.items() if layer.training != modes[path]]
+        undo.set([(vars(layer), "training", modes[path]) for path, layer in changed])
+
+    def functional_call(self, undo: UndoStack, tensors: Mapping[str, Tensor], function: Callable[[], T]) -> T:
+        """Return ``function()``, run while the slots hold ``tensors``. Every run of a model comes through here."""
+        # An interrupt can leave torch's swapping half done, so the way to undo it is registered first.
+        undo.save([self.places[path] for path in tensors])
+        if is_dynamo_compiling():  # or torch's look at the slots would make the module's own weights graph inputs
+            assign([(*self.places[path], None) for path in tensors])
+        elif get_jit_trace() is not None:
+            function = _suspend_jit_trace(undo, function)
+        by_parent_path = {self._parent_paths[path]: tensor for path, tensor in tensors.items()}
+        # Each slot of a tied weight is in ``tensors`` already, so torch need not search for them.
+        return torch.func.functional_call(self._parent, by_parent_path, (function,), tie_weights=False)
+
+
+class _Parent(nn.Module):
+    """``functional_call`` can only call a module. This parent lets it run any function that uses the ``layers``.
+
+    Each layer is a plain attribute, so torch finds it in one fast lookup. That halves the cost of a swap.
+    """
+
+    def __init__(self, layers: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.names = {path: f"layer{number}" for number, path in enumerate(layers)}  # of those attributes, by path
+        for path, layer in layers.items():
+            object.__setattr__(self, self.names[path], layer)
+
+    def __call__(self, function: Callable[[], T]) -> T:  # not ``forward``, so that global module hooks do not see it
+        return function()
+
+
+def _suspend_jit_trace(undo: UndoStack, function: Callable[[], T]) -> Callable[[], T]:
+    """``functional_call`` refuses to start under ``torch.jit.trace``. Pause the trace until ``function`` begins."""
+    resume = partial(set_jit_trace, get_jit_trace())
+    undo.callback(resume)
+    set_jit_trace(None)
+
+    def resume_and_run() -> T:
+        resume()
+        return function()
+
+    return resume_and_run

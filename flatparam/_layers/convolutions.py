@@ -1,143 +1,153 @@
-"""Convolutions whose second derivatives are slow in torch.
+"""Faster second derivatives for grouped convolutions, and for pointwise ones on small images.
 
-Its double backward loops over the groups, where here each derivative is a grouped convolution again.
-A convolution under ``vmap`` has a group for each task.
+torch's double backward loops over the groups, whereas here each derivative is one grouped convolution again. That
+matters most under ``vmap``, where a convolution has a group for each task.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch.transforms import batch_levels, compiling, in_forward_mode, is_batched_gradient, with_cached_signature
-from .match_original import like_original, suits_kernels
-from .vmap_rules import folded, unfolded
-
-aten = torch.ops.aten
+from .._torch.compiler import compiling
+from .._torch.transforms import batch_levels, in_forward_mode, is_batched_gradient, with_cached_signature
+from .._torch.types import Args, Context, Gradients, Kwargs, TorchFunction, VmapInfo
+from .match_original import can_use_kernels, match_original
+from .operations import Convolution
+from .parsers import ConvolutionArguments
+from .vmap_rules import TaskDims, fold_tasks, unfold_tasks
 
 CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv3d}
-_DEFAULTS: dict[str, Any] = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-_ARGUMENTS = "input", "weight", "bias", *_DEFAULTS
-_UNMOVED = {count: ((1,) * count, (0,) * count) for count in (1, 2, 3)}  # the stride and the padding
-_FEW_POSITIONS = 64
+_SMALL_IMAGE_POSITIONS = 64
+
+# Whether the gradients of the input and of the weight are needed.
+_Needs = tuple[bool, bool]
 
 
-class Geometry(NamedTuple):
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-
-    def times(self, tasks: int) -> "Geometry":
-        return self._replace(groups=self.groups * tasks)
-
-    def arguments(self) -> tuple[Any, ...]:
-        return self.stride, self.padding, self.dilation, False, (0,) * len(self.stride), self.groups
-
-
-def faster(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """What is to run for this call of a convolution. For most dense ones, torch's own derivatives are the faster."""
+def convolve(func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
+    """Return ``func(*args, **kwargs)``, by the way with the fastest derivatives. Most dense calls keep torch's own."""
     if compiling():
         return func(*args, **kwargs)
-    given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    x, weight, groups = given["input"], given["weight"], given.get("groups", 1)
-    usual = x.dim() == weight.dim() and x.numel() and not isinstance(given.get("padding"), str)
-    if not (usual and suits_kernels(x, weight, given.get("bias"))):
-        return func(*args, **kwargs)
-    if batch_levels(weight) or (groups > 1 and (x.requires_grad or weight.requires_grad)):
-        return like_original(func, _grouped, args, kwargs)
-    small = x.is_cpu and x.shape[2:].numel() <= _FEW_POSITIONS
-    if small and groups == 1 and weight.shape[2:].numel() == 1 and _geometry(**given)[:2] == _UNMOVED[x.dim() - 2]:
-        return like_original(func, _pointwise, args, kwargs)
+    call = ConvolutionArguments(*args, **kwargs)
+    x, weight = call.input, call.weight
+    is_usual = x.dim() == weight.dim() and x.numel() > 0 and not isinstance(call.padding, str)
+    if is_usual and can_use_kernels(x, weight, call.bias):
+        if batch_levels(weight) or (call.groups > 1 and (x.requires_grad or weight.requires_grad)):
+            return match_original(func, args, kwargs, lambda: _convolve_grouped(call))
+        if _is_small_pointwise(call):
+            return match_original(func, args, kwargs, lambda: _convolve_pointwise(call))
     return func(*args, **kwargs)
 
 
-def _geometry(input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any) -> Geometry:
-    *sizes, groups = (_DEFAULTS | dict(zip(_DEFAULTS, args, strict=False)) | kwargs).values()
-    sizes = [tuple(size) if isinstance(size, list | tuple) else (size,) for size in sizes]
-    stride, padding, dilation = (size * (weight.dim() - 2) if len(size) == 1 else size for size in sizes)
-    return Geometry(stride, padding, dilation, groups)
+def _convolve_grouped(call: ConvolutionArguments) -> Tensor:
+    output = _Convolution.apply(call.input, call.weight, call.operation(call.weight.dim() - 2))
+    return output if call.bias is None else output + call.bias.view(-1, *[1] * (call.weight.dim() - 2))
 
 
-def _grouped(input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-    output = _Convolution.apply(input, weight, _geometry(input, weight, bias, *args, **kwargs))
-    return output if bias is None else output + bias.view(-1, *[1] * (weight.dim() - 2))
+def _is_small_pointwise(call: ConvolutionArguments) -> bool:
+    is_small = call.input.is_cpu and call.input.shape[2:].numel() <= _SMALL_IMAGE_POSITIONS
+    if not (is_small and call.groups == 1 and call.weight.shape[2:].numel() == 1):
+        return False
+    operation = call.operation(call.weight.dim() - 2)
+    return set(operation.stride) == {1} and not any(operation.padding)
 
 
-def _pointwise(input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-    """One matrix product for the batch, where torch's CPU kernel does one for each image."""
-    return torch.nn.functional.linear(input.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+def _convolve_pointwise(call: ConvolutionArguments) -> Tensor:
+    """Use one matrix product for the whole batch, where torch's CPU kernel uses one for each image."""
+    return F.linear(call.input.movedim(1, -1), call.weight.flatten(1), call.bias).movedim(-1, 1)
 
 
-def _save(ctx: Any, tensors: Any, geometry: Geometry) -> None:
-    ctx.geometry = geometry
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
+def _for_all_tasks(operation: Convolution, info: VmapInfo) -> Convolution:
+    return replace(operation, groups=operation.groups * info.batch_size)
+
+
+def _can_use_functions(*tensors: Tensor) -> bool:
+    """Return whether the Functions below apply. They have no rules for forward mode or ``is_grads_batched=True``."""
+    return not (in_forward_mode() or any(map(is_batched_gradient, tensors)))
+
+
+def _forward(x: Tensor, weight: Tensor, operation: Convolution) -> Tensor:
+    if _can_use_functions(x, weight):
+        return _Convolution.apply(x, weight, operation)
+    return operation.forward(x, weight, None)
+
+
+def _backward(grad: Tensor, x: Tensor, weight: Tensor, operation: Convolution, needs: _Needs) -> Gradients:
+    if _can_use_functions(grad, x, weight):
+        return _ConvolutionBackward.apply(grad, x, weight, operation, needs)
+    return _ConvolutionBackward.forward(grad, x, weight, operation, needs)
 
 
 @with_cached_signature
 class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-        return aten.convolution(x, weight, None, *geometry.arguments())
+    """A convolution without a bias."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        _save(ctx, inputs[:2], inputs[2])
+    def forward(x: Tensor, weight: Tensor, operation: Convolution) -> Tensor:
+        return operation.forward(x, weight, None)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, x: Tensor, weight: Tensor, geometry: Geometry) -> Any:
-        output = _Convolution.apply(*folded(info, (x, weight), dims[:2], (1, 0)), geometry.times(info.batch_size))
+    def setup_context(ctx: Context, inputs: tuple[Tensor, Tensor, Convolution], output: Tensor) -> None:
+        x, weight, operation = inputs
+        ctx.operation = operation
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight)
+
+    @staticmethod
+    def vmap(info: VmapInfo, dims: TaskDims, x: Tensor, weight: Tensor, operation: Convolution) -> tuple[Tensor, int]:
+        tensors = fold_tasks(info, (x, weight), dims[:2], channel_dims=(1, 0))
+        output = _Convolution.apply(*tensors, _for_all_tasks(operation, info))
         return output.unflatten(1, (info.batch_size, -1)), 1
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         if grad is None:
             return None, None, None
         x, weight = ctx.saved_tensors
-        return *_gradients(grad, x, weight, ctx.geometry, ctx.needs_input_grad[:2]), None
-
-
-def _is_plain(*tensors: Tensor) -> bool:
-    return not (in_forward_mode() or any(map(is_batched_gradient, tensors)))
-
-
-def _convolved(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    if _is_plain(x, weight):
-        return _Convolution.apply(x, weight, geometry)
-    return aten.convolution(x, weight, None, *geometry.arguments())
-
-
-def _gradients(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: tuple[bool, bool]) -> Any:
-    if _is_plain(grad, x, weight):
-        return _Gradients.apply(grad, x, weight, geometry, wanted)
-    return aten.convolution_backward(grad, x, weight, None, *geometry.arguments(), (*wanted, False))[:2]
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        return *_backward(grad, x, weight, ctx.operation, (needs_x, needs_weight)), None
 
 
 @with_cached_signature
-class _Gradients(torch.autograd.Function):
-    @staticmethod
-    def forward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Any) -> Any:
-        found = aten.convolution_backward(grad, x, weight, None, *geometry.arguments(), (*wanted, False))
-        return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=False))
+class _ConvolutionBackward(torch.autograd.Function):
+    """The gradients of a convolution's input and weight. Its own derivatives are these two Functions again."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        _save(ctx, inputs[:3], inputs[3])
+    def forward(grad: Tensor, x: Tensor, weight: Tensor, operation: Convolution, needs: _Needs) -> Gradients:
+        grad_x, grad_weight, _ = operation.backward(grad, x, weight, (*needs, False))
+        return grad_x, grad_weight
 
     @staticmethod
-    def vmap(info: Any, dims: Any, grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Any) -> Any:
-        tensors = folded(info, (grad, x, weight), dims[:3], (1, 1, 0))
-        return unfolded(info, _Gradients.apply(*tensors, geometry.times(info.batch_size), wanted), (1, 0))
+    def setup_context(ctx: Context, inputs: tuple[Tensor, Tensor, Tensor, Convolution, _Needs], output: object) -> None:
+        grad, x, weight, operation, _ = inputs
+        ctx.operation = operation
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(grad, x, weight)
 
     @staticmethod
-    def backward(ctx: Any, from_x: Tensor | None, from_weight: Tensor | None) -> Any:
-        (grad, x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        pairs = [(a, b) for a, b in ((from_x, weight), (x, from_weight)) if a is not None and b is not None]
-        parts = [_convolved(*pair, ctx.geometry) for pair in pairs if needs[0]]
-        # The gradient for the input does not depend on the input, nor the weight's on the weight.
-        wanted = needs[1] and from_weight is not None, needs[2] and from_x is not None
-        others = x if from_x is None else from_x, weight if from_weight is None else from_weight
-        to_x, to_weight = _gradients(grad, *others, ctx.geometry, wanted) if any(wanted) else (None, None)
-        to_grad = sum(parts[1:], parts[0]) if parts else None
-        return to_grad, to_x if wanted[0] else None, to_weight if wanted[1] else None, None, None
+    def vmap(
+        info: VmapInfo, dims: TaskDims, grad: Tensor, x: Tensor, weight: Tensor, operation: Convolution, needs: _Needs
+    ) -> tuple[Gradients, TaskDims]:
+        tensors = fold_tasks(info, (grad, x, weight), dims[:3], channel_dims=(1, 1, 0))
+        gradients = _ConvolutionBackward.apply(*tensors, _for_all_tasks(operation, info), needs)
+        return unfold_tasks(info, gradients, channel_dims=(1, 0))
+
+    @staticmethod
+    def backward(ctx: Context, grad_grad_x: Tensor | None, grad_grad_weight: Tensor | None) -> Gradients:
+        grad, x, weight = ctx.saved_tensors
+        needs_grad, needs_x, needs_weight, _, _ = ctx.needs_input_grad
+        grad_grad = grad_x = grad_weight = None
+        if needs_grad and grad_grad_x is not None:
+            grad_grad = _forward(grad_grad_x, weight, ctx.operation)
+        if needs_grad and grad_grad_weight is not None:
+            term = _forward(x, grad_grad_weight, ctx.operation)
+            grad_grad = term if grad_grad is None else grad_grad + term
+        # The input's gradient does not depend on the input, nor the weight's on the weight. So only the cross terms
+        # remain, and one call gives both. Where a term is missing, the saved tensor only supplies the shape.
+        needs = (needs_x and grad_grad_weight is not None, needs_weight and grad_grad_x is not None)
+        if any(needs):
+            as_x = x if grad_grad_x is None else grad_grad_x
+            as_weight = weight if grad_grad_weight is None else grad_grad_weight
+            grad_x, grad_weight = _backward(grad, as_x, as_weight, ctx.operation, needs)
+        return grad_grad, grad_x, grad_weight, None, None

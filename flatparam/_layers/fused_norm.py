@@ -1,156 +1,258 @@
-"""Batch and layer norm on torch's kernels, with a second derivative that can itself be differentiated.
+"""Batch and layer norm on torch's fused kernels, with a second derivative that can itself be differentiated.
 
-With ``z`` the normalised input and ``r`` the inverse deviation, the derivative of ``z`` is the symmetric map
-``project(v) = r * (v - mean(v) - z * mean(v * z))``.
+Throughout, ``rstd`` is the reciprocal standard deviation, and ``z = (x - mean) * rstd`` is the normalised input. The
+Jacobian of ``z`` is the symmetric map ``project(v) = rstd * (v - mean(v) - z * mean(v * z))``.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._torch.transforms import in_forward_mode, is_batched, is_batched_gradient, with_cached_signature
-from .vmap_rules import folded, unfolded
+from .._torch.types import Context, Gradients, VmapInfo
+from .vmap_rules import TaskDims, fold_tasks, unfold_tasks
 
-MaybeTensor = Tensor | None
 aten = torch.ops.aten
 
+# What a forward kernel returns: the output, the mean and rstd.
+_Outputs = tuple[Tensor, Tensor, Tensor]
 
-class Batch(NamedTuple):
+
+class BatchNormKernel(NamedTuple):
+    """Batch norm in training mode."""
+
     eps: float
     momentum: float
-    running: tuple[Tensor, Tensor] | None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
 
-    def dims(self, x: Tensor) -> list[int]:
+    def reduced_dims(self, x: Tensor) -> list[int]:
         return [0, *range(2, x.dim())]
 
-    def spread(self, values: Tensor, x: Tensor) -> Tensor:
-        """A weight or a statistic, shaped to broadcast."""
+    def align(self, values: Tensor, x: Tensor) -> Tensor:
+        """Reshape a weight or a statistic so that it broadcasts against ``x``."""
         return values.reshape(-1, *[1] * (x.dim() - 2))
 
-    def forward(self, x: Tensor, weight: MaybeTensor, bias: MaybeTensor) -> Any:
-        mean, var = self.running or (None, None)
-        return torch.native_batch_norm(x, weight, bias, mean, var, True, self.momentum, self.eps)
+    def supports_gradient(self, grad: Tensor) -> bool:
+        """Return whether ``_NormBackward`` can take ``grad``. Its ``vmap`` rule does not serve ``is_grads_batched``."""
+        return not is_batched_gradient(grad)
 
-    def backward(self, grad: Tensor, x: Tensor, weight: MaybeTensor, mean: Tensor, r: Tensor, wanted: Any) -> Any:
-        return aten.native_batch_norm_backward(grad, x, weight, None, None, mean, r, True, self.eps, wanted)
+    def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> _Outputs:
+        running = (self.running_mean, self.running_var)
+        return torch.native_batch_norm(x, weight, bias, *running, True, self.momentum, self.eps)
+
+    def backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, rstd: Tensor, needs: Sequence[bool]
+    ) -> Gradients:
+        return aten.native_batch_norm_backward(grad, x, weight, None, None, mean, rstd, True, self.eps, needs)
 
 
-class Layer(NamedTuple):
+class LayerNormKernel(NamedTuple):
+    """Layer norm, with the same methods. It cannot run under ``vmap``."""
+
     eps: float
     shape: tuple[int, ...]
 
-    def dims(self, x: Tensor) -> list[int]:
+    def reduced_dims(self, x: Tensor) -> list[int]:
         return list(range(-len(self.shape), 0))
 
-    def spread(self, values: Tensor, x: Tensor) -> Tensor:
+    def align(self, values: Tensor, x: Tensor) -> Tensor:
         return values
 
-    def forward(self, x: Tensor, weight: MaybeTensor, bias: MaybeTensor) -> Any:
+    def supports_gradient(self, grad: Tensor) -> bool:
+        return not is_batched(grad)
+
+    def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> _Outputs:
         return torch.native_layer_norm(x, self.shape, weight, bias, self.eps)
 
-    def backward(self, grad: Tensor, x: Tensor, weight: MaybeTensor, mean: Tensor, r: Tensor, wanted: Any) -> Any:
-        return aten.native_layer_norm_backward(grad, x, self.shape, mean, r, weight, weight, wanted)
+    def backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, rstd: Tensor, needs: Sequence[bool]
+    ) -> Gradients:
+        # The kernel does not read the bias's values, so the weight is passed in its place.
+        return aten.native_layer_norm_backward(grad, x, self.shape, mean, rstd, weight, weight, needs)
 
 
-def normalised(kind: Batch | Layer, x: Tensor, weight: MaybeTensor, bias: MaybeTensor) -> Tensor:
-    """For reverse mode in single or double precision. Batch norm may be under ``vmap`` too."""
-    return _Norm.apply(kind, x, torch.ones_like(bias) if weight is None and bias is not None else weight, bias)[0]
+Kernel = BatchNormKernel | LayerNormKernel
+
+
+def fused_norm(kernel: Kernel, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Normalise ``x``. This is for reverse mode in single or double precision. Batch norm may be under ``vmap`` too."""
+    if weight is None and bias is not None:
+        weight = torch.ones_like(bias)  # the backward pass takes the bias's shape from the weight
+    # Batch norm's backward kernel ignores the weight's stride. A weight has one if the vector is a matrix's column.
+    output, _, _ = _Norm.apply(kernel, x, None if weight is None else weight.contiguous(), bias)
+    return output
 
 
 @with_cached_signature
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(kind: Batch | Layer, x: Tensor, weight: MaybeTensor, bias: MaybeTensor) -> Any:
-        return kind.forward(x, weight, bias)
+    def forward(kernel: Kernel, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> _Outputs:
+        return kernel.forward(x, weight, bias)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.kind = inputs[0]
+    def setup_context(
+        ctx: Context, inputs: tuple[Kernel, Tensor, Tensor | None, Tensor | None], output: _Outputs
+    ) -> None:
+        kernel, x, weight, _ = inputs
+        _, mean, rstd = output
+        ctx.kernel = kernel
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.save_for_backward(*inputs[1:3], *output[1:])
+        ctx.mark_non_differentiable(mean, rstd)
+        ctx.save_for_backward(x, weight, mean, rstd)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, kind: Batch, *tensors: MaybeTensor) -> Any:
-        return unfolded(info, _Norm.apply(kind, *folded(info, tensors, dims[1:], (1, 0, 0))), (1, 0, 0))
+    def vmap(
+        info: VmapInfo, dims: TaskDims, kernel: BatchNormKernel, *tensors: Tensor | None
+    ) -> tuple[tuple[Tensor | None, ...], TaskDims]:
+        outputs = _Norm.apply(kernel, *fold_tasks(info, tensors, dims[1:], channel_dims=(1, 0, 0)))
+        return unfold_tasks(info, outputs, channel_dims=(1, 0, 0))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> Any:
+    def backward(ctx: Context, grad: Tensor | None, *_: None) -> Gradients:
         if grad is None:
             return None, None, None, None
-        (x, weight, mean, r), kind, wanted = ctx.saved_tensors, ctx.kind, ctx.needs_input_grad[1:]
-        if not (in_forward_mode() or (is_batched_gradient if isinstance(kind, Batch) else is_batched)(grad)):
-            return None, *_NormBackward.apply(kind, wanted, grad, x, weight, mean, r)
-        z, r = _standardised(kind, x)
-        to_x = _projected(kind.dims(x), grad if weight is None else grad * kind.spread(weight, x), z, r)
-        to_weight = _summed_to(kind, weight, grad * z) if wanted[1] else None
-        return None, to_x, to_weight, _summed_to(kind, weight, grad) if wanted[2] else None
+        kernel: Kernel = ctx.kernel
+        x, weight, mean, rstd = ctx.saved_tensors
+        needs = ctx.needs_input_grad[1:]
+        if not in_forward_mode() and kernel.supports_gradient(grad):
+            return None, *_NormBackward.apply(kernel, needs, grad, x, weight, mean, rstd)
+        needs_weight, needs_bias = needs[1:]
+        z, rstd = _standardise(kernel, x)
+        grad_z = grad if weight is None else grad * kernel.align(weight, x)
+        grad_x = _project(grad_z, z, rstd, kernel.reduced_dims(x))
+        grad_weight = _sum_to_weight(kernel, grad * z, weight) if needs_weight else None
+        grad_bias = _sum_to_weight(kernel, grad, weight) if needs_bias else None
+        return None, grad_x, grad_weight, grad_bias
 
 
 @with_cached_signature
 class _NormBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(kind: Any, wanted: Any, grad: Tensor, x: Tensor, weight: Any, mean: Tensor, r: Tensor) -> Any:
-        return kind.backward(grad, x, weight, mean, r, wanted)
+    """The gradients of a norm's input, weight and bias."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.kind = inputs[0]
+    def forward(
+        kernel: Kernel,
+        needs: Sequence[bool],
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        mean: Tensor,
+        rstd: Tensor,
+    ) -> Gradients:
+        return kernel.backward(grad, x, weight, mean, rstd, needs)
+
+    @staticmethod
+    def setup_context(
+        ctx: Context,
+        inputs: tuple[Kernel, Sequence[bool], Tensor, Tensor, Tensor | None, Tensor, Tensor],
+        output: Gradients,
+    ) -> None:
+        kernel, _, grad, x, weight, mean, rstd = inputs
+        ctx.kernel = kernel
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[2:])
+        ctx.save_for_backward(grad, x, weight, mean, rstd)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, kind: Batch, wanted: Any, *tensors: MaybeTensor) -> Any:
-        gradients = _NormBackward.apply(kind, wanted, *folded(info, tensors, dims[2:], (1, 1, 0, 0, 0)))
-        return unfolded(info, gradients, (1, 0, 0))
+    def vmap(
+        info: VmapInfo, dims: TaskDims, kernel: BatchNormKernel, needs: Sequence[bool], *tensors: Tensor | None
+    ) -> tuple[Gradients, TaskDims]:
+        folded = fold_tasks(info, tensors, dims[2:], channel_dims=(1, 1, 0, 0, 0))
+        return unfold_tasks(info, _NormBackward.apply(kernel, needs, *folded), channel_dims=(1, 0, 0))
 
     @staticmethod
-    def backward(ctx: Any, from_x: MaybeTensor, from_weight: MaybeTensor, from_bias: MaybeTensor) -> Any:
-        if not (given := [each for each in (from_x, from_weight, from_bias) if each is not None]):
+    def backward(ctx: Context, *grad_grads: Tensor | None) -> Gradients:
+        given = [each for each in grad_grads if each is not None]
+        if not given:
             return (None,) * 7
-        (grad, x, weight, *statistics), kind = ctx.saved_tensors, ctx.kind
-        # The kernel's statistics are constants, which will not do if this is to be differentiated.
-        last = not (torch.is_grad_enabled() or in_forward_mode() or any(map(is_batched, given)))
-        mean, r = (kind.spread(values, x) for values in statistics)
-        z, r = ((x - mean).mul_(r), r) if last else _standardised(kind, x)
-        dims, scale = kind.dims(x), 1 if weight is None else kind.spread(weight, x)
-
-        def project(v: Tensor) -> Tensor:
-            if last:
-                return kind.backward(v, x, None, *statistics, (True, False, False))[0]
-            return _projected(dims, v, z, r)
-
-        # Writing over what is no longer needed saves nine tensors of the input's size.
-        product: Any = partial(torch.mul, out=torch.empty_like(x)) if last else torch.mul
-        times, add_product = (Tensor.mul_, Tensor.addcmul_) if last else (Tensor.mul, Tensor.addcmul)
-
-        def scaled_mean(v: Tensor) -> Tensor:
-            return r * times(v, scale).mean(dims, keepdim=True)
-
-        on_weight, on_bias = (z.new_zeros(()) if t is None else kind.spread(t, x) for t in (from_weight, from_bias))
-        if from_x is None:
-            return None, None, torch.addcmul(on_bias, on_weight, z), project(grad * on_weight), None, None, None
-        moved = project(from_x)
-        to_x = project(product(grad, on_weight - r * product(from_x, z).mean(dims, keepdim=True) * scale))
-        to_x = add_product(to_x, moved, -scaled_mean(product(grad, z)))
-        along = product(grad, moved)
-        to_weight = None if weight is None else _summed_to(kind, weight, along).clone()
-        to_x = add_product(to_x, z, -scaled_mean(along))
-        to_grad = add_product(times(moved, scale), z, on_weight)
-        return None, None, to_grad.add_(on_bias) if last else to_grad + on_bias, to_x, to_weight, None, None
+        grad, x, weight, mean, rstd = ctx.saved_tensors
+        if torch.is_grad_enabled() or in_forward_mode() or any(map(is_batched, given)):
+            arithmetic = _differentiable_arithmetic(ctx.kernel, x)
+        else:
+            arithmetic = _inplace_arithmetic(ctx.kernel, x, mean, rstd)
+        return None, None, *_double_backward(ctx.kernel, arithmetic, grad, weight, grad_grads), None, None
 
 
-def _standardised(kind: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    centred = x - x.mean(kind.dims(x), keepdim=True)
-    r = (centred.square().mean(kind.dims(x), keepdim=True) + kind.eps).rsqrt()
-    return centred * r, r
+class _Arithmetic(NamedTuple):
+    """The values and operations in which the double backward is written."""
+
+    z: Tensor
+    rstd: Tensor
+    project: Callable[[Tensor], Tensor]
+    # Its result is only valid until its next call.
+    temporary_mul: Callable[[Tensor, Tensor], Tensor]
+    # These may overwrite their first argument.
+    mul: Callable[[Tensor, Tensor | int], Tensor]
+    add: Callable[[Tensor, Tensor], Tensor]
+    addcmul: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _projected(dims: list[int], v: Tensor, z: Tensor, r: Tensor) -> Tensor:
-    return r * (v - v.mean(dims, keepdim=True) - z * (v * z).mean(dims, keepdim=True))
+def _differentiable_arithmetic(kernel: Kernel, x: Tensor) -> _Arithmetic:
+    """Compute the statistics again, because the kernel's own are constants and would falsify a third derivative."""
+    z, rstd = _standardise(kernel, x)
+    project = partial(_project, z=z, rstd=rstd, dims=kernel.reduced_dims(x))
+    return _Arithmetic(z, rstd, project, torch.mul, Tensor.mul, Tensor.add, Tensor.addcmul)
 
 
-def _summed_to(kind: Any, weight: Tensor, values: Tensor) -> Tensor:
-    return values.sum_to_size(kind.spread(weight, values).shape).reshape(weight.shape)
+def _inplace_arithmetic(kernel: Kernel, x: Tensor, mean: Tensor, rstd: Tensor) -> _Arithmetic:
+    """For the last derivative, use the kernel and reuse memory. That saves nine tensors of the input's size."""
+
+    def project(v: Tensor) -> Tensor:
+        projected, _, _ = kernel.backward(v, x, None, mean, rstd, (True, False, False))
+        assert projected is not None
+        return projected
+
+    aligned_rstd = kernel.align(rstd, x)
+    z = (x - kernel.align(mean, x)).mul_(aligned_rstd)
+    temporary_mul = partial(torch.mul, out=torch.empty_like(x))
+    return _Arithmetic(z, aligned_rstd, project, temporary_mul, Tensor.mul_, Tensor.add_, Tensor.addcmul_)
+
+
+def _double_backward(
+    kernel: Kernel, arithmetic: _Arithmetic, grad: Tensor, weight: Tensor | None, grad_grads: Gradients
+) -> Gradients:
+    """Return the gradients of ``grad``, the input and the weight, given those of the backward pass's three results.
+
+    The results were ``project(grad * weight)``, ``sum(grad * z)`` and ``sum(grad)``.
+    """
+    z, rstd, project, temporary_mul, mul, add, addcmul = arithmetic
+    grad_grad_x, *of_parameters = grad_grads
+    grad_grad_weight, grad_grad_bias = (z.new_zeros(()) if t is None else kernel.align(t, z) for t in of_parameters)
+    if grad_grad_x is None:
+        return torch.addcmul(grad_grad_bias, grad_grad_weight, z), project(grad * grad_grad_weight), None
+
+    dims = kernel.reduced_dims(z)
+    scale = 1 if weight is None else kernel.align(weight, z)
+
+    def scaled_mean(v: Tensor) -> Tensor:
+        return rstd * mul(v, scale).mean(dims, keepdim=True)
+
+    projected = project(grad_grad_x)
+    along_z = rstd * temporary_mul(grad_grad_x, z).mean(dims, keepdim=True)
+    grad_x = project(temporary_mul(grad, grad_grad_weight - along_z * scale))
+    grad_x = addcmul(grad_x, projected, -scaled_mean(temporary_mul(grad, z)))
+    product = temporary_mul(grad, projected)
+    # Cloned, because a sum over no dimension returns ``product`` itself, which the next line may overwrite.
+    grad_weight = None if weight is None else _sum_to_weight(kernel, product, weight).clone()
+    grad_x = addcmul(grad_x, z, -scaled_mean(product))
+    grad_grad = add(addcmul(mul(projected, scale), z, grad_grad_weight), grad_grad_bias)
+    return grad_grad, grad_x, grad_weight
+
+
+def _standardise(kernel: Kernel, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ``z`` and ``rstd`` as differentiable functions of ``x``."""
+    dims = kernel.reduced_dims(x)
+    centred = x - x.mean(dims, keepdim=True)
+    rstd = (centred.square().mean(dims, keepdim=True) + kernel.eps).rsqrt()
+    return centred * rstd, rstd
+
+
+def _project(v: Tensor, z: Tensor, rstd: Tensor, dims: list[int]) -> Tensor:
+    return rstd * (v - v.mean(dims, keepdim=True) - z * (v * z).mean(dims, keepdim=True))
+
+
+def _sum_to_weight(kernel: Kernel, values: Tensor, weight: Tensor) -> Tensor:
+    return values.sum_to_size(kernel.align(weight, values).shape).reshape(weight.shape)

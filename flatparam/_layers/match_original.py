@@ -1,70 +1,96 @@
-"""Make a replacement refuse what its original refuses, and give the same dtypes and strides.
+"""Make the replacement of a torch function raise the same errors, and return the same dtypes and strides.
 
-Those differ between devices, kernels and releases. So the original is tried on zeros, once for each kind of arguments.
+Those differ between devices, kernels and releases. So the original runs on zeros, once for each signature: the
+tensors' shapes, strides, dtypes and devices, the other arguments, and the autocast dtype.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from .._torch.compiler import compiling
 from .._torch.modes import autocast_dtype
-from .._torch.transforms import compiling, functionalized, in_forward_mode, tensors_in, tree_map_only, untransformed
+from .._torch.transforms import functionalized, in_forward_mode, tensors_in, tree_map_only, untransformed
+from .._torch.types import Args, Kwargs, TorchFunction
 
-_MOST_KINDS = 4096
-_known: dict[Any, list[tuple[torch.dtype, list[int]]]] = {}
+ResultT = TypeVar("ResultT", bound=Tensor | tuple[Tensor, ...])
 
 
-def like_original(original: Any, replacement: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+class _Format(NamedTuple):
+    """How one result lies in memory."""
+
+    dtype: torch.dtype
+    dim_order: list[int]  # the outermost dimension first
+
+
+_MAX_SIGNATURES = 4096
+_formats_by_signature: dict[Hashable, list[_Format]] = {}
+
+
+def match_original(original: TorchFunction, args: Args, kwargs: Kwargs, replacement: Callable[[], ResultT]) -> ResultT:
+    """Return ``replacement()`` with the dtypes and strides of ``original(*args, **kwargs)``, or raise as that would."""
     if compiling():
-        return replacement(*args, **kwargs)
-    device = next(iter(tensors_in((args, kwargs)))).device
-    casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    kind = original, _kind(args), *kwargs, _kind([*kwargs.values()]), casting and torch.get_autocast_dtype(device.type)
-    if (forms := _known.get(kind)) is None:
-        if len(_known) > _MOST_KINDS:
-            _known.clear()
-        forms = _known[kind] = _try(original, args, kwargs, device)
-    result = replacement(*args, **kwargs)
+        return replacement()
+    formats = _original_formats(original, args, kwargs)
+    result = replacement()
     if isinstance(result, Tensor):
-        return _in_form(result, *forms[0])
-    return tuple(_in_form(tensor, *form) for tensor, form in zip(result, forms, strict=True))
+        return cast(ResultT, _convert(result, formats[0]))
+    return cast(ResultT, tuple(_convert(tensor, format) for tensor, format in zip(result, formats, strict=True)))
 
 
-def suits_kernels(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether this is uncompiled reverse mode on plain tensors of one full precision."""
+def can_use_kernels(first: Tensor, *others: Tensor | None) -> bool:
+    """Return whether this is uncompiled reverse mode, on plain tensors that are all float32 or all float64."""
     if compiling() or in_forward_mode() or functionalized():
         return False
     alike = all(t is None or (type(t) in (Tensor, Parameter) and t.dtype == first.dtype) for t in (first, *others))
     return alike and autocast_dtype(first) in (torch.float32, torch.float64)
 
 
-def _kind(value: Any) -> Any:
+def _original_formats(original: TorchFunction, args: Args, kwargs: Kwargs) -> list[_Format]:
+    device = tensors_in((args, kwargs))[0].device
+    is_casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    cast_dtype = torch.get_autocast_dtype(device.type) if is_casting else None
+    signature = (original, _signature(args), *kwargs, _signature([*kwargs.values()]), cast_dtype)
+    formats = _formats_by_signature.get(signature)
+    if formats is None:
+        if len(_formats_by_signature) > _MAX_SIGNATURES:
+            _formats_by_signature.clear()
+        formats = _run_on_zeros(original, args, kwargs, device)
+        _formats_by_signature[signature] = formats
+    return formats
+
+
+def _signature(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
-    return tuple(map(_kind, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else value
 
 
-def _try(original: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> list[tuple[torch.dtype, list[int]]]:
-    """Each result's dtype, and its dimensions from the outermost in memory."""
-    counts = {id(t): t.tolist() for t in tensors_in(args) if t.dtype == torch.long}  # a packed sequence's batch sizes
+def _run_on_zeros(original: TorchFunction, args: Args, kwargs: Kwargs, device: torch.device) -> list[_Format]:
+    """Return the format of each result of ``original``. The arguments and the random generators stay as they are."""
+    # A packed sequence's batch sizes must keep their values.
+    batch_sizes = {id(tensor): tensor.tolist() for tensor in tensors_in(args) if tensor.dtype == torch.long}
 
-    def blank(tensor: Tensor) -> Tensor:
-        if id(tensor) in counts:
-            return torch.tensor(counts[id(tensor)], device=tensor.device)
+    def placeholder(tensor: Tensor) -> Tensor:
+        if id(tensor) in batch_sizes:
+            return torch.tensor(batch_sizes[id(tensor)], device=tensor.device)
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).zero_()
 
-    devices = [] if device.type in ("cpu", "meta") else [device]
-    with untransformed(), torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
-        args, kwargs = tree_map_only(Tensor, blank, (args, kwargs))
+    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    with untransformed(), torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
+        args, kwargs = tree_map_only(Tensor, placeholder, (args, kwargs))
         results = tensors_in(original(*args, **kwargs))
-    return [(t.dtype, sorted(range(t.dim()), key=t.stride().__getitem__, reverse=True)) for t in results]
+    return [_Format(t.dtype, sorted(range(t.dim()), key=t.stride, reverse=True)) for t in results]
 
 
-def _in_form(tensor: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:
-    tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
+def _convert(tensor: Tensor, format: _Format) -> Tensor:
+    if tensor.dtype != format.dtype:
+        tensor = tensor.to(format.dtype)
+    order = format.dim_order
     if order == sorted(order):
         return tensor.contiguous()
-    return tensor.permute(order).contiguous().permute(sorted(range(len(order)), key=order.__getitem__))
+    inverse = [order.index(dim) for dim in range(len(order))]
+    return tensor.permute(order).contiguous().permute(inverse)

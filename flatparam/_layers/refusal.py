@@ -1,20 +1,21 @@
-"""A tensor that may be used, but not differentiated."""
+"""Let a tensor's values be used, but raise an error if a backward pass reaches it."""
 
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from .._torch.transforms import with_cached_signature
+from .._torch.types import Args, Context
 
 
 def refuse_backward(tensor: Tensor, message: str, *sources: Tensor) -> Tensor:
-    """``tensor``, with a backward pass towards it or towards ``sources`` raising ``message``."""
-    return _Refusal.apply(message, tensor, *sources)
+    """Return an alias of ``tensor``. A backward pass from it to ``tensor`` or to ``sources`` raises ``message``."""
+    return _RefuseBackward.apply(message, tensor, *sources)
 
 
 @with_cached_signature
-class _Refusal(torch.autograd.Function):
+class _RefuseBackward(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -22,9 +23,9 @@ class _Refusal(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: Args, output: Tensor) -> None:
         ctx.message = inputs[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Context, grad: Tensor) -> NoReturn:
         raise RuntimeError(ctx.message)

@@ -1,29 +1,33 @@
-"""Entries of one weight, in the forms that its gradient can be computed for."""
+"""Selected entries of one weight, described so that their gradient can be computed without the rest.
 
-import warnings
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+A region is a ``Block`` of rows and columns where possible, and ``Scattered`` otherwise. Both have the same methods.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from .sampled_product import define_sampled_product
+
+# Indices along one dimension: ``ALL``, a slice with a start and a stop, or a 1-D tensor.
 Axis = slice | Tensor
 ALL = slice(None)
 # Above this share of a matrix, the dense product is faster than the sampled one.
-_SAMPLED_SHARE = 0.1
-_ROWS_IN_CACHE = 256
+_MAX_SAMPLED_SHARE = 0.1
 
 
 @dataclass
 class Block:
-    """Some rows and some columns, which are the first two dimensions. Any further ones are whole."""
+    """Some rows and some columns, which are the weight's first two dimensions. Any further dimensions are whole."""
 
     rows: Axis
     columns: Axis
-    shape: torch.Size
+    shape: torch.Size  # of the block
 
-    def _index(self) -> tuple[Any, ...]:
+    def _index(self) -> tuple[Axis, ...]:
         if isinstance(self.rows, Tensor) and isinstance(self.columns, Tensor):
             return self.rows[:, None], self.columns
         return (self.rows, self.columns)[: len(self.shape)]
@@ -35,30 +39,44 @@ class Block:
         weight[self._index()] = values
 
     def put(self, weight: Tensor, values: Tensor) -> Tensor:
-        """A copy of ``weight`` that has ``values`` here."""
+        """Return ``weight`` with ``values`` in this region, out of place."""
         if is_all(self.columns):
-            return values if is_all(self.rows) else weight.index_put((listed(self.rows, weight, 0),), values)
-        return weight.index_put((listed(self.rows, weight, 0)[:, None], listed(self.columns, weight, 1)), values)
+            return values if is_all(self.rows) else weight.index_put((as_indices(self.rows, weight, 0),), values)
+        return weight.index_put(
+            (as_indices(self.rows, weight, 0)[:, None], as_indices(self.columns, weight, 1)), values
+        )
 
     def positions(self, shape: torch.Size) -> Tensor:
-        """The entries' row-major places in a weight of this ``shape``. For a block that is on the CPU."""
-        sizes = (*shape, 1, 1)[0], (*shape, 1, 1)[1], shape[2:].numel()
-        rows, columns, inner = (torch.arange(size, device="cpu") for size in sizes)
-        return ((rows[self.rows, None] * sizes[1] + columns[self.columns])[..., None] * sizes[2] + inner).flatten()
+        """Return the entries' row-major positions in a weight of this ``shape``. The block must be on the CPU."""
+        height, width, *_ = (*shape, 1, 1)  # a vector or a scalar counts as a matrix
+        rows = torch.arange(height, device="cpu")[self.rows]
+        columns = torch.arange(width, device="cpu")[self.columns]
+        return _block_positions(rows, columns, width, shape[2:].numel()).flatten()
 
     def to(self, device: torch.device) -> "Block":
         rows, columns = (axis.to(device) if isinstance(axis, Tensor) else axis for axis in (self.rows, self.columns))
         return Block(rows, columns, self.shape)
 
 
+class SparsePattern(NamedTuple):
+    """Entries of a matrix in compressed sparse row (CSR) format, which sorts them by position."""
+
+    row_starts: Tensor
+    columns: Tensor
+    unsort: Tensor | None  # the index that restores the region's own order, unless that is sorted
+
+    def to(self, device: torch.device) -> "SparsePattern":
+        unsort = None if self.unsort is None else self.unsort.to(device)
+        return SparsePattern(self.row_starts.to(device), self.columns.to(device), unsort)
+
+
 @dataclass
 class Scattered:
-    """Any entries, by their ``coordinates``: one row per dimension."""
+    """Any entries of a weight."""
 
-    coordinates: Tensor
-    shape: torch.Size
-    # For few entries of a matrix: where each row starts among them when sorted, their columns, and the way back.
-    compressed: tuple[Tensor, Tensor, Tensor | None] | None
+    coordinates: Tensor  # a row for each dimension of the weight, and a column for each entry
+    shape: torch.Size  # (the number of entries,)
+    pattern: SparsePattern | None  # only for a small share of a matrix
 
     def read(self, weight: Tensor) -> Tensor:
         return weight[self.coordinates.unbind()]
@@ -70,18 +88,18 @@ class Scattered:
         return weight.index_put(self.coordinates.unbind(), values)
 
     def positions(self, shape: torch.Size) -> Tensor:
-        return torch.stack([row * shape[dim + 1 :].numel() for dim, row in enumerate(self.coordinates)]).sum(0)
+        return torch.stack([index * shape[dim + 1 :].numel() for dim, index in enumerate(self.coordinates)]).sum(0)
 
     def to(self, device: torch.device) -> "Scattered":
-        compressed: Any = self.compressed and tuple(t if t is None else t.to(device) for t in self.compressed)
-        return replace(self, coordinates=self.coordinates.to(device), compressed=compressed)
+        pattern = None if self.pattern is None else self.pattern.to(device)
+        return Scattered(self.coordinates.to(device), self.shape, pattern)
 
-    def product(self, left: Tensor, right: Tensor) -> Tensor:
-        """These entries of ``left.T @ right``."""
-        assert self.compressed is not None
-        starts, columns, back = self.compressed
-        values = torch.ops.flatparam.sampled_product(left, right, starts, columns)
-        return values if back is None else values[back]
+    def sampled_product(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return these entries of ``left.T @ right``, without computing the others."""
+        assert self.pattern is not None
+        row_starts, columns, unsort = self.pattern
+        values = torch.ops.flatparam.sampled_product(left, right, row_starts, columns)
+        return values if unsort is None else values[unsort]
 
 
 Region = Block | Scattered
@@ -91,77 +109,75 @@ def is_all(axis: Axis) -> bool:
     return isinstance(axis, slice) and axis.start is None
 
 
-def listed(axis: Axis, tensor: Tensor, dim: int) -> Tensor:
+def as_indices(axis: Axis, tensor: Tensor, dim: int) -> Tensor:
+    """Return ``axis``, which indexes dimension ``dim`` of ``tensor``, as a tensor of indices."""
     return axis if isinstance(axis, Tensor) else torch.arange(tensor.shape[dim], device=tensor.device)[axis]
 
 
-def along(tensor: Tensor, dim: int, axis: Axis) -> Tensor:
+def select_along(tensor: Tensor, dim: int, axis: Axis) -> Tensor:
+    """Index dimension ``dim`` of ``tensor`` with ``axis``. For ``ALL``, return the very same tensor."""
     if isinstance(axis, Tensor):
         return tensor.index_select(dim, axis)
     return tensor if is_all(axis) else tensor.narrow(dim, axis.start, axis.stop - axis.start)
 
 
 def region_of(where: slice | Tensor, shape: torch.Size) -> Region:
-    """The entries at the row-major places ``where`` in a weight of this ``shape``, in that order."""
-    width, inner = shape[1:].numel(), shape[2:].numel()
+    """Return the region of the entries at the row-major positions ``where``, in order, of a weight of this shape."""
     if not shape:
         return Block(ALL, ALL, shape)
     if isinstance(where, slice):
         if where.stop - where.start == shape.numel():
             return Block(ALL, ALL, shape)
-        if not (where.start % width or where.stop % width):
-            rows = slice(where.start // width, where.stop // width)
+        row_size = shape[1:].numel()
+        if where.start % row_size == 0 and where.stop % row_size == 0:
+            rows = slice(where.start // row_size, where.stop // row_size)
             return Block(rows, ALL, torch.Size([rows.stop - rows.start, *shape[1:]]))
         where = torch.arange(where.start, where.stop, device="cpu")
-    where = where.cpu()
-    in_first_row = int((where // width == where[0] // width).sum())
-    if not (len(where) % in_first_row or in_first_row % inner):
-        grid = where.view(-1, in_first_row // inner, inner)
-        firsts, seconds = grid[:, 0, 0] // width, grid[0, :, 0] % width // inner
-        if torch.equal(
-            grid, (firsts[:, None] * width + seconds * inner)[..., None] + torch.arange(inner, device="cpu")
-        ):
-            size = torch.Size([len(firsts), len(seconds), *shape[2:]][: len(shape)])
-            return Block(_axis(firsts, shape[0]), _axis(seconds, width // inner), size)
-    coordinates = torch.stack([where // shape[dim + 1 :].numel() % size for dim, size in enumerate(shape)])
-    few = len(shape) == 2 and len(where) <= _SAMPLED_SHARE * shape.numel()
-    return Scattered(coordinates, where.shape, _compress(where, coordinates, shape) if few else None)
+    positions = where.cpu()
+    return _as_block(positions, shape) or _as_scattered(positions, shape)
 
 
-def _axis(indices: Tensor, size: int) -> Axis:
+def _as_block(positions: Tensor, shape: torch.Size) -> Block | None:
+    """Return the block that has exactly these ``positions`` in this order, if there is one."""
+    row_size = shape[1:].numel()
+    cell_size = shape[2:].numel()  # the entries that share a row and a column, such as a convolution's kernel
+    width = row_size // cell_size
+    per_row = int((positions // row_size == positions[0] // row_size).sum())
+    if len(positions) % per_row or per_row % cell_size:
+        return None
+    # Take the rows from the first column and the columns from the first row, and then check all the rest.
+    grid = positions.view(-1, per_row // cell_size, cell_size)
+    rows = grid[:, 0, 0] // row_size
+    columns = grid[0, :, 0] % row_size // cell_size
+    if not torch.equal(grid, _block_positions(rows, columns, width, cell_size)):
+        return None
+    block_shape = torch.Size([len(rows), len(columns), *shape[2:]][: len(shape)])
+    return Block(_as_axis(rows, shape[0]), _as_axis(columns, width), block_shape)
+
+
+def _block_positions(rows: Tensor, columns: Tensor, width: int, cell_size: int) -> Tensor:
+    cells = rows[:, None] * width + columns
+    return cells[..., None] * cell_size + torch.arange(cell_size, device="cpu")
+
+
+def _as_axis(indices: Tensor, size: int) -> Axis:
     if not (indices.diff() == 1).all():
         return indices
     return ALL if len(indices) == size else slice(int(indices[0]), int(indices[-1]) + 1)
 
 
-def _compress(where: Tensor, coordinates: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor, Tensor | None]:
+def _as_scattered(positions: Tensor, shape: torch.Size) -> Scattered:
+    coordinates = torch.stack([positions // shape[dim + 1 :].numel() % size for dim, size in enumerate(shape)])
+    is_sparse = len(shape) == 2 and len(positions) <= _MAX_SAMPLED_SHARE * shape.numel()
+    pattern = _sparse_pattern(positions, coordinates, shape[0]) if is_sparse else None
+    return Scattered(coordinates, positions.shape, pattern)
+
+
+def _sparse_pattern(positions: Tensor, coordinates: Tensor, height: int) -> SparsePattern:
     define_sampled_product()
-    starts = torch.nn.functional.pad(coordinates[0].bincount(minlength=shape[0]).cumsum(0), (1, 0))
-    if (where.diff() > 0).all():
-        return starts, coordinates[1], None
-    order = where.argsort()
-    return starts, coordinates[1][order], order.argsort()
-
-
-@cache
-def define_sampled_product() -> Any:
-    """An operator, because the compiler cannot trace sparse tensors."""
-    library = torch.library.Library("flatparam", "FRAGMENT")
-    library.define("sampled_product(Tensor left, Tensor right, Tensor starts, Tensor columns) -> Tensor")
-    library.impl("sampled_product", _sampled_product, "CompositeExplicitAutograd")
-    library.impl("sampled_product", lambda left, right, starts, columns: left.new_empty(columns.shape), "Meta")
-    with warnings.catch_warnings(action="ignore"):  # torch remarks once on sparse tensors, which the user never sees
-        one, starts = torch.ones(1, 1, device="cpu"), torch.arange(2, device="cpu")
-        _sampled_product(one, one, starts, starts[:1])
-    return library
-
-
-def _sampled_product(left: Tensor, right: Tensor, starts: Tensor, columns: Tensor) -> Tensor:
-    wide = torch.promote_types(left.dtype, torch.float32)  # it has no half-precision kernel
-    size, zeros = (left.shape[1], right.shape[1]), left.new_zeros(columns.shape, dtype=wide)
-    pattern = torch.sparse_csr_tensor(starts, columns, zeros, size, check_invariants=False)
-    # The kernel wants both transposed. On a CPU that is quickest in pieces, and three times as quick as its own way.
-    step = _ROWS_IN_CACHE if left.is_cpu else max(len(left), 1)
-    for a, b in zip(left.split(step), right.split(step), strict=True):
-        pattern = torch.sparse.sampled_addmm(pattern, a.to(wide).T.contiguous(), b.to(wide).T.contiguous().T)
-    return pattern.values().to(left.dtype)
+    rows, columns = coordinates
+    row_starts = F.pad(rows.bincount(minlength=height).cumsum(0), (1, 0))
+    if (positions.diff() > 0).all():
+        return SparsePattern(row_starts, columns, None)
+    order = positions.argsort()
+    return SparsePattern(row_starts, columns[order], order.argsort())

@@ -1,10 +1,9 @@
-"""Swap fused kernels whose higher derivatives are missing or wrong for plain operations.
+"""The mode behind ``higher_order()``, which replaces fused kernels whose higher derivatives are missing or wrong.
 
-This is done per thread, by a torch function mode, so no process-wide backend flag is touched. An active mode
-also turns off the fast paths of ``nn.MultiheadAttention`` and ``nn.TransformerEncoder``.
+A torch function mode holds for one thread, so no process-wide backend flag is touched. Any active mode also turns off
+the fast paths of ``nn.MultiheadAttention`` and ``nn.TransformerEncoder``.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,23 +11,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.kernels import fused_weight_norm, math_attention, plain_mask
+from .._torch.kernels import fused_weight_norm, materialize_causal_bias, math_attention
 from .._torch.modes import Mode, autocast_dtype
 from .._torch.transforms import are_constant, in_forward_mode, tensors_in
+from .._torch.types import Args, Kwargs, TorchFunction
 from . import convolutions, norms, recurrent
-from .match_original import like_original
+from .match_original import match_original
 from .weight_norm import weight_norm
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """The math backend of ``scaled_dot_product_attention``. The fused ones have no double backward."""
-    query, key, value = (t.to(autocast_dtype(t)) for t in (query, key, value))
+    """Run the math backend of ``scaled_dot_product_attention``. The fused backends have no double backward."""
+    query, key, value = (tensor.to(autocast_dtype(tensor)) for tensor in (query, key, value))
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
     with torch.autocast(query.device.type, enabled=False):
-        return math_attention(query, key, value, attn_mask, *args, **kwargs)[0]
+        output, _ = math_attention(query, key, value, attn_mask, *args, **kwargs)
+    return output
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -36,43 +37,49 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(output) if inplace else output
 
 
-def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean", **others: Any) -> Tensor:
-    """Forward mode fails on the backward pass of torch's, if the target has no tangent."""
-    if not in_forward_mode() or input.shape != target.shape or any(value is not None for value in others.values()):
-        return F.mse_loss(input, target, reduction=reduction, **others)
+def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
+    """Use plain operations in forward mode, which fails on torch's backward pass if the target has no tangent."""
+    if not in_forward_mode() or input.shape != target.shape or any(value is not None for value in options.values()):
+        return F.mse_loss(input, target, reduction=reduction, **options)
     squares = (input - target).square()
-    return squares.mean() if reduction == "mean" else squares.sum() if reduction == "sum" else squares
+    if reduction == "mean":
+        return squares.mean()
+    return squares.sum() if reduction == "sum" else squares
 
 
 _ATTENTION = F.scaled_dot_product_attention
-_PLAIN: dict[Any, Callable[..., Any]] = {
+_REPLACEMENTS: dict[TorchFunction, TorchFunction] = {
     _ATTENTION: attention,
     F.hardsigmoid: hardsigmoid,
     fused_weight_norm: weight_norm,
-    **norms.PLAIN,
-    **recurrent.PLAIN,
+    **norms.REPLACEMENTS,
+    **recurrent.REPLACEMENTS,
 }
 
 
-def _with_plain_mask(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    device = (args[0] if args else kwargs["query"]).device
-    return [plain_mask(value, device) for value in args], {key: plain_mask(v, device) for key, v in kwargs.items()}
-
-
 class HigherOrderMode(Mode):
-    """Correct second derivatives for attention, RNNs, norm layers, weight norm and hardsigmoid. Faster ones too."""
+    """Corrects the higher derivatives of the functions in ``_REPLACEMENTS``, and speeds up those of convolutions."""
 
-    def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if func is F.mse_loss:
-            func = mse_loss
-        elif func in convolutions.CONVOLUTIONS:
-            return convolutions.faster(func, args, kwargs)
-        elif func in _PLAIN:
-            tensors = tensors_in((args, kwargs))
-            # A frozen body below the trained layers keeps its fast kernels.
-            if not (are_constant(tensors) or any(t.is_nested or not t.numel() for t in tensors)):
-                args, kwargs = _with_plain_mask(args, kwargs) if func is _ATTENTION else (args, kwargs)
-                return like_original(func, _PLAIN[func], args, kwargs)
-        elif is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
+            return mse_loss(*args, **kwargs)
+        if func in convolutions.CONVOLUTIONS:
+            return convolutions.convolve(func, args, kwargs)
+        if func in _REPLACEMENTS and _needs_replacement(tensors_in((args, kwargs))):
+            return _run_replacement(func, args, kwargs)
+        if is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # the compiler cannot trace the method under a mode
         return func(*args, **kwargs)
+
+
+def _needs_replacement(tensors: list[Tensor]) -> bool:
+    """Return False for constants, so that frozen layers keep their fast kernels, and for nested or empty tensors."""
+    return not (are_constant(tensors) or any(tensor.is_nested or not tensor.numel() for tensor in tensors))
+
+
+def _run_replacement(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    if func is _ATTENTION:
+        device = (args[0] if args else kwargs["query"]).device
+        args = tuple(materialize_causal_bias(value, device) for value in args)
+        kwargs = {key: materialize_causal_bias(value, device) for key, value in kwargs.items()}
+    return match_original(func, args, kwargs, lambda: _REPLACEMENTS[func](*args, **kwargs))

@@ -1,11 +1,11 @@
 """Weight norm in plain operations.
 
-The fused kernel's second derivative treats the norm as a constant, and is wrong without an error. So a
-flattened module never uses it, in ``higher_order()`` or out of it. Its layers are given these classes, because
-the compiler does not show the kernel to a torch function mode.
+The fused kernel's second derivative treats the norm as a constant, and is silently wrong. So a flattened module never
+uses it, in ``higher_order()`` or out of it. A torch function mode cannot see that kernel under the compiler, so the
+module's parametrizations and hooks are given the subclasses here instead.
 """
 
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -17,41 +17,51 @@ from .._torch.transforms import beyond_reverse_mode
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    others = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]  # to torch, -1 means the whole tensor
-    plain = v * (g / (torch.linalg.vector_norm(v, dim=others, keepdim=True) if others else v.abs()))
+    """Return ``g * v / norm(v)``, with a norm for each index of ``dim``. As in torch, -1 means one norm for all."""
+    reduced_dims = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
+    norm = torch.linalg.vector_norm(v, dim=reduced_dims, keepdim=True) if reduced_dims else v.abs()
+    plain = v * (g / norm)
     if beyond_reverse_mode():
         return plain
-    # The fused value, to the bit, with the plain derivatives.
+    # The fused kernel's value, to the bit, with the derivatives of the plain formula.
     return fused_weight_norm(v.detach(), g.detach(), dim) + (plain - plain.detach())
 
 
-def _as_torchs_class(self: Any, protocol: Any) -> tuple[Any, ...]:
-    return object.__new__, (_FUSED[type(self)],), self.__getstate__()
+def _reduce_as_torch_class(self: object, protocol: SupportsIndex) -> tuple[object, ...]:
+    """Pickle and copy ``self`` as torch's own class, so that no file names the subclasses here."""
+    return object.__new__, (_TO_FUSED[type(self)],), self.__getstate__()
 
 
 class PlainWeightNorm(WeightNormParametrization):
-    __reduce_ex__ = _as_torchs_class
+    """For ``torch.nn.utils.parametrizations.weight_norm``."""
+
+    __reduce_ex__ = _reduce_as_torch_class
 
     def forward(self, weight_g: Tensor, weight_v: Tensor) -> Tensor:
         return weight_norm(weight_v, weight_g, self.dim)
 
 
 class PlainWeightNormHook(WeightNorm):
-    __reduce_ex__ = _as_torchs_class
+    """For the older ``torch.nn.utils.weight_norm``."""
 
-    def compute_weight(self, module: nn.Module) -> Any:
+    __reduce_ex__ = _reduce_as_torch_class
+
+    def compute_weight(self, module: nn.Module) -> Tensor:
         return weight_norm(getattr(module, self.name + "_v"), getattr(module, self.name + "_g"), self.dim)
 
 
-_FUSED: dict[type, type] = {PlainWeightNorm: WeightNormParametrization, PlainWeightNormHook: WeightNorm}
+_TO_FUSED: dict[type, type] = {PlainWeightNorm: WeightNormParametrization, PlainWeightNormHook: WeightNorm}
+_TO_PLAIN = {fused: plain for plain, fused in _TO_FUSED.items()}
 
 
 def unfuse(layer: nn.Module) -> None:
-    _swap_classes(layer, {fused: plain for plain, fused in _FUSED.items()})
+    """Switch ``layer`` to plain operations, if it is a weight norm parametrization or has a weight norm hook."""
+    _swap_classes(layer, _TO_PLAIN)
 
 
 def fuse(layer: nn.Module) -> None:
-    _swap_classes(layer, _FUSED)
+    """Undo ``unfuse``."""
+    _swap_classes(layer, _TO_FUSED)
 
 
 def _swap_classes(layer: nn.Module, swaps: dict[type, type]) -> None:

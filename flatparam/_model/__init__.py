@@ -1,1 +1,1 @@
-"""FlatModule, the owner of its memory, and what ``flatten`` refuses."""
+"""FlatModule: taking a module's parameters into one vector, keeping the two in sync, and running the module."""

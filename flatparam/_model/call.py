@@ -1,4 +1,4 @@
-"""Run a flat model with any vector."""
+"""``fp.call``: run a flat model with any vector."""
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -10,7 +10,8 @@ from .._call import scope
 from .._call.buffers import check_buffers
 from .._messages import describe, did_you_mean
 from .._torch.modules import buffer_slots, place_of
-from .._undo import UndoStack, run_with_undo
+from .._torch.types import Args, Kwargs
+from .._undo import Attributes, UndoStack, run_with_undo
 from .flat_module import FlatModule, runnable_of, state_of
 from .state import CallRequest, FlatState
 
@@ -25,6 +26,8 @@ def call(
     method: str | None = None,
 ) -> Any:
     """Run ``model`` with the weights in ``vector``, differentiably, and leave the model as it was.
+
+    It runs through ``torch.func.functional_call``, and so do the model's checkpoints and custom backwards later on.
 
     Args:
         model: A FlatModule, or DataParallel or DistributedDataParallel around one.
@@ -46,45 +49,49 @@ def call(
             f"kwargs must be a dict, got {describe(kwargs)}. Several inputs go in one tuple: "
             "fp.call(net, vector, (x, y))."
         )
-    args, kwargs = args if isinstance(args, tuple) else () if args is None else (args,), kwargs or {}
+    if not isinstance(args, tuple):
+        args = () if args is None else (args,)
     if scope.current().step is not None and isinstance(model, DistributedDataParallel):
         model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
-    return run_with_undo(_ask, model, net, CallRequest(vector, True, buffers, method), args, kwargs)
+    request = CallRequest(vector, True, buffers, method)
+    return run_with_undo(_call_with_request, model, net, request, args, dict(kwargs or {}))
 
 
-def _ask(undo: UndoStack, model: nn.Module, net: FlatModule, request: CallRequest, args: Any, kwargs: Any) -> Any:
+def _call_with_request(
+    undo: UndoStack, model: nn.Module, net: FlatModule, request: CallRequest, args: Args, kwargs: Kwargs
+) -> object:
+    """Leave ``request`` where ``net`` will find it, and call ``model``, so that its hooks and its wrapper run."""
     flat_state = state_of(net)
     flat_state.lock.acquire(undo)
     if request.buffers is not None:
         check_buffers(flat_state.module, request.buffers)
-    owner = runnable_of(net)
     if request.method is not None:
-        _check_method(owner, request.method)
-    undo.set([(flat_state.requests, "pending", request), (flat_state.requests, "claimed", None)])
+        _check_method(runnable_of(net), request.method)
+    flat_state.requests.set(undo, pending=request, claimed=None)
     if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
         _register_for_replicas(undo, flat_state, request)
     elif request.method is not None and model is net:
-        return flat_state.run(CallRequest(), owner, args, kwargs)  # forward hooks are not for other methods
+        return flat_state.run(CallRequest(), runnable_of(net), args, kwargs)  # forward hooks are not for other methods
     return model(*args, **kwargs)
 
 
 def _register_for_replicas(undo: UndoStack, flat_state: FlatState, request: CallRequest) -> None:
-    """DataParallel broadcasts what is registered, so the vector and buffers are registered for the while."""
+    """DataParallel broadcasts only registered tensors, so register the vector and the buffers for this call."""
     step = scope.current().step
-    if step is not None and step.journal is not None:
+    if step is not None and step.replay_log is not None:
         raise RuntimeError(
             "mode='recompute' cannot replay DataParallel's threads exactly. Use mode='full', or "
             "DistributedDataParallel."
         )
-    undo.set([(flat_state.requests, "broadcast", request), (flat_state.registry, "flat_param", request.vector)])
-    for name, buffer in (request.buffers or {}).items():
-        owner, key = place_of(flat_state.module, name)
-        undo.set([(buffer_slots(owner), key, buffer)])
+    undo.set([(Attributes(flat_state.requests), "broadcasting", True)])
+    undo.set([(flat_state.registry, "flat_param", request.vector)])
+    for path, buffer in (request.buffers or {}).items():
+        layer, key = place_of(flat_state.module, path)
+        undo.set([(buffer_slots(layer), key, buffer)])
 
 
 def _flat_module_in(model: object) -> FlatModule:
-    wrapped = isinstance(model, nn.DataParallel | DistributedDataParallel)
-    net = model.module if wrapped else model  # type: ignore[attr-defined]
+    net = model.module if isinstance(model, nn.DataParallel | DistributedDataParallel) else model
     if not isinstance(net, FlatModule):
         raise TypeError(
             f"model must be a FlatModule, or DataParallel or DistributedDataParallel around one, got "

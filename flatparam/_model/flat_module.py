@@ -1,8 +1,7 @@
-"""A module whose weights are one vector."""
+"""``flatten`` and ``FlatModule``: the public face of a module whose weights are one vector."""
 
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from torch import Tensor, nn
 
@@ -12,10 +11,12 @@ from .._slices.selectors import Selector, as_mask, resolve
 from .._stored import format_1
 from .._stored.names import stored
 from .._torch.module_wrapper import ModuleWrapper
-from .._torch.modules import child_slots, is_whole, parameter_slots
+from .._torch.modules import child_slots, is_fully_unpickled, parameter_slots
+from .._torch.types import Args, Kwargs
 from .._undo import UndoStack, run_with_undo
 from .flattenable import check_module, check_parameters
 from .grad_mask import GradMask
+from .pickling import PickledState
 from .split import VectorSplit
 from .state import CallRequest, FlatState
 
@@ -31,7 +32,8 @@ class FlatModule(ModuleWrapper):
     (torch.Size([3]), ['weight', 'bias'])
     """
 
-    # None until there is a module: a subclass of compat.ReparamModule builds its layers first.
+    # None until there is a module: a subclass of compat.ReparamModule builds its layers first. Read it through
+    # state_of. Pickles hold the attribute under this name, so it cannot be renamed.
     _flat_core: FlatState | None = None
 
     def __init__(self, module: nn.Module) -> None:
@@ -39,23 +41,26 @@ class FlatModule(ModuleWrapper):
         self._take_over(module)
 
     def _take_over(self, module: nn.Module) -> None:
+        """Wrap ``module``, and move its parameters into a new vector."""
         check_module(module)
         parameters = {name: p for name, p in module.named_parameters() if self._takes(p)}
         check_parameters(module, parameters)
-        child_slots(self)["module"], self.training = module, module.training
-        self._flat_core = flat_state = FlatState(child_slots(self), parameter_slots(self))
-        flat_state.take_over(parameters)
+        child_slots(self)["module"] = module
+        self.training = module.training
+        self._flat_core = FlatState(child_slots(self), parameter_slots(self))
+        self._flat_core.take_over(parameters)
 
     @staticmethod
     def _takes(parameter: Tensor) -> bool:
+        """Return whether ``parameter`` goes into the vector."""
         return parameter.requires_grad
 
     @property
     def flat_param(self) -> Tensor:
         """The trainable parameters in ``named_parameters()`` order, row-major, tied weights once.
 
-        An ``nn.Parameter``. After ``split`` it is the same memory as a function of the leaves, so gradients
-        that reach it go on to them.
+        It is an ``nn.Parameter``. After ``split`` it is a tensor on the same memory that is a function of the leaves,
+        so gradients that reach it go on to them.
         """
         return state_of(self).vector()
 
@@ -67,23 +72,25 @@ class FlatModule(ModuleWrapper):
     @property
     def module(self) -> nn.Module:
         """The wrapped module. It gives the current weights' results; a backward pass through it raises."""
-        state_of(self).sync()
-        return state_of(self).module
+        flat_state = state_of(self)
+        flat_state.sync()
+        return flat_state.module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return run_with_undo(self.__claiming, args, kwargs)
+        return run_with_undo(self.__claim_and_call, args, kwargs)
 
-    def __claiming(self, undo: UndoStack, args: Any, kwargs: Any) -> Any:
-        state_of(self).claim(undo)
+    def __claim_and_call(self, undo: UndoStack, args: Args, kwargs: Kwargs) -> object:
+        # The request from fp.call is claimed before the hooks run, because one of them may call the model too.
+        state_of(self).claim_request(undo)
         return nn.Module.__call__(self, *args, **kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Exactly the wrapped module's forward pass, buffer updates included."""
+        """Run exactly the wrapped module's forward pass, buffer updates included."""
         flat_state = state_of(self)
         return flat_state.run(CallRequest(), flat_state.module, args, kwargs)
 
     def mask(self, *selectors: Selector) -> Tensor:
-        """A bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``.
+        """Return a bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``.
 
         Args:
             selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
@@ -93,9 +100,8 @@ class FlatModule(ModuleWrapper):
         tensor([ True, False,  True])
         """
         flat_state = state_of(self)
-        return as_mask(
-            resolve(selectors, self.layout, flat_state.module), self.layout.numel, flat_state.storage.vector.device
-        )
+        pieces = resolve(selectors, self.layout, flat_state.module)
+        return as_mask(pieces, self.layout.numel, flat_state.storage.vector.device)
 
     def mask_grad(self, *selectors: Selector) -> None:
         """From now on, keep ``flat_param.grad`` exactly zero outside the selection. ``"*"`` lifts the mask.
@@ -111,8 +117,10 @@ class FlatModule(ModuleWrapper):
         >>> net.flat_param.grad
         tensor([0., 0., 1.])
         """
-        state_of(self).check_usable("mask_grad", split=False)
-        frozen, storage = ~self.mask(*selectors), state_of(self).storage
+        flat_state = state_of(self)
+        flat_state.check_usable("mask_grad", allow_split=False)
+        frozen = ~self.mask(*selectors)
+        storage = flat_state.storage
         if storage.grad_mask is not None:
             storage.grad_mask.detach()
         storage.grad_mask = GradMask(frozen) if frozen.any() else None
@@ -153,34 +161,36 @@ class FlatModule(ModuleWrapper):
         flat_state.run_locked(flat_state.storage.set_split, None)
 
     def unflatten(self) -> nn.Module:
-        """Hand the module back as an ordinary one, with the current weights. This object cannot run again.
+        """Return the wrapped module as an ordinary one, with the current weights. This object cannot run again.
 
         >>> fp.flatten(nn.Linear(2, 1)).unflatten()
         Linear(in_features=2, out_features=1, bias=True)
         """
         flat_state = state_of(self)
         flat_state.check_usable("unflatten")
-        flat_state.run_locked(flat_state.hand_back)
+        flat_state.run_locked(flat_state.unflatten)
         return flat_state.module
 
     def extra_repr(self) -> str:
         if self._flat_core is None:
             return ""
         storage = state_of(self).storage
-        split = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
-        return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{split}"
+        leaves = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
+        return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{leaves}"
 
     def _runnable(self) -> nn.Module:
-        """The module whose ``forward`` and other methods ``fp.call`` runs."""
+        """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
         return state_of(self).module
 
-    def _walking(self) -> None:
+    # The methods that ModuleWrapper asks for.
+
+    def _before_traversal(self) -> None:
         if self._flat_core is not None:
             state_of(self).sync()
 
-    def _settle(self, undo: UndoStack) -> None:
+    def _lock_and_sync(self, undo: UndoStack) -> None:
         if self._flat_core is not None:
-            state_of(self).settle(undo)
+            state_of(self).lock_and_sync(undo)
 
     def _manages(self, key: str) -> bool:
         if self._flat_core is None:
@@ -191,9 +201,12 @@ class FlatModule(ModuleWrapper):
     def _prepare_replica(self, replica: Self) -> None:
         replica._flat_core = run_with_undo(state_of(self).replica, child_slots(replica), parameter_slots(replica))
 
+    # Attributes and pickling.
+
     def __getattr__(self, name: str) -> Any:
+        # Only Trainer reads this attribute. A subclass with its own forward has a signature that Trainer can use.
         if name == "accepts_loss_kwargs" and type(self).forward.__module__.startswith("flatparam."):
-            raise TypeError(  # only Trainer asks for it
+            raise TypeError(
                 "transformers.Trainer chooses the loss's scale and labels by the model's class and signature, which a "
                 "FlatModule hides. Give it the ordinary model, and choose what trains with fp.split(model, ...)."
             )
@@ -202,39 +215,45 @@ class FlatModule(ModuleWrapper):
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._manages(name):
             super().__setattr__(name, value)
-        elif state_of(self).replica_scope:
+            return
+        flat_state = state_of(self)
+        if flat_state.replica_scope:
             parameter_slots(self)[name] = value  # DataParallel is filling in a replica's parameters
-        # The same object comes back after -=.
-        elif value is not (
-            state_of(self).storage.vector if name == "flat_param" else getattr(self, name)
-        ):  # as after -=
+            return
+        current = flat_state.storage.vector if name == "flat_param" else getattr(self, name)
+        if value is not current:  # net.flat_param -= x assigns the same object, which is allowed
             raise AttributeError(
                 f"{name} cannot be replaced or sharded, because the module's layers share its memory. Copy into "
                 "it under torch.no_grad(), or run another vector with fp.call(net, vector, ...). fully_shard "
                 "can take frozen submodules, or the result of net.unflatten()."
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_flat_core": self._flat_core} | super().__getstate__()  # first, so that the weights are stored once
+    def __getstate__(self) -> dict[str, object]:
+        # The FlatState is pickled first, so that the layers' weights can refer to the vector and are not stored again.
+        return {"_flat_core": self._flat_core} | super().__getstate__()
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, state: Mapping[str, object]) -> None:
         super().__setstate__(state)
         if "_flat_core" not in state:
-            self._flat_core = FlatState.waiting_for(partial(format_1.upgrade, self))
-        if is_whole(self):  # it is not if pickling began at a layer that refers to this object
+            self._flat_core = FlatState.to_be_unpickled(lambda: cast(PickledState, format_1.upgrade(self)))
+        # If pickling began at a layer that refers to this object, that layer is still empty, and first use finishes.
+        if is_fully_unpickled(self):
             state_of(self)
 
 
 def state_of(net: FlatModule) -> FlatState:
+    """Return the FlatState of ``net``, and first finish unpickling it if that is still to be done."""
     if net._flat_core is None:
         raise RuntimeError(
             f"{type(net).__name__} has no vector yet: it is made when __init__ returns. Until then, use the layers' "
             "own parameters."
         )
-    return net._flat_core.opened()
+    net._flat_core.finish_unpickling()
+    return net._flat_core
 
 
 def runnable_of(net: FlatModule) -> nn.Module:
+    """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
     return net._runnable()
 
 

@@ -7,25 +7,27 @@ from torch import Tensor
 
 from .._slices.layout import Layout, whole
 from .._torch.heap import Trimmer
-from .._torch.memory import can_hold
+from .._torch.memory import can_assign_data
 
 
 def gather(parameters: Mapping[str, Tensor], layout: Layout, dtype: torch.dtype) -> Tensor:
-    """The vector of ``parameters``, each of which gives up its memory as soon as it has been copied.
+    """Return a vector with the values of ``parameters``, and free each one's memory as soon as it has been copied.
 
-    The system hands out pages only as they are written. A GPU does not, so there the vector is put together on the
-    CPU, and goes back once the parameters have left.
+    The operating system allocates pages only as they are written, but a GPU allocates all at once. So the vector is
+    always built on the CPU, and moves to the parameters' device once their memory there is free.
     """
     first = next(iter(parameters.values()))
     device = first.device
-    vector = torch.empty(0, dtype=dtype, device="cpu")
-    vector = torch.empty(layout.numel, dtype=dtype, device="cpu" if can_hold(first, vector) else device)
-    trimmer = Trimmer(max(2**20, max(parameter.nbytes for parameter in parameters.values()) // 32))
+    can_use_cpu = can_assign_data(first, torch.empty(0, dtype=dtype, device="cpu"))
+    vector = torch.empty(layout.numel, dtype=dtype, device="cpu" if can_use_cpu else device)
+    largest = max(parameter.nbytes for parameter in parameters.values())
+    trimmer = Trimmer(max(2**20, largest // 32))
     try:
         for name, parameter in parameters.items():
-            size = parameter.nbytes
-            parameter.data, parameter.grad = whole(layout, name).read(vector).copy_(parameter.detach()), None
-            trimmer.freed(size)
+            nbytes = parameter.nbytes
+            parameter.data = whole(layout, name).read(vector).copy_(parameter.detach())
+            parameter.grad = None
+            trimmer.freed(nbytes)
         return vector.to(device)
     except BaseException:
         for parameter in parameters.values():

@@ -5,24 +5,29 @@ from torch.utils.hooks import RemovableHandle
 
 
 class GradMask:
-    """Acts on ``.grad`` after accumulation and before DDP reads it. ``autograd.grad`` is left alone."""
+    """Zeroes ``.grad`` where ``frozen`` is True, after accumulation and before DDP reads it.
+
+    The results of ``torch.autograd.grad`` are not masked.
+    """
 
     def __init__(self, frozen: Tensor) -> None:
         self.frozen = frozen
         self._handle: RemovableHandle | None = None
 
     def attach(self, parameter: Tensor) -> None:
+        """Mask the present and future gradients of ``parameter``, and no longer those of an earlier one."""
         self.detach()
         self.frozen = self.frozen.to(parameter.device)
-        trainable = parameter.requires_grad  # torch takes no hook on a frozen tensor
-        self._handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self._clear)
-        parameter.requires_grad_(trainable)
-        self._clear(parameter)
+        was_trainable = parameter.requires_grad
+        parameter.requires_grad_()  # torch refuses a hook on a frozen tensor
+        self._handle = parameter.register_post_accumulate_grad_hook(self._zero_frozen)
+        parameter.requires_grad_(was_trainable)
+        self._zero_frozen(parameter)
 
     def detach(self) -> None:
         if self._handle is not None:
             self._handle.remove()
 
-    def _clear(self, parameter: Tensor) -> None:
+    def _zero_frozen(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
-            parameter.grad.masked_fill_(self.frozen, 0)  # a product would turn inf into NaN
+            parameter.grad.masked_fill_(self.frozen, 0)  # multiplying by the mask would turn inf into NaN

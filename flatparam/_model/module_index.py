@@ -1,8 +1,8 @@
-"""The module that a vector has been put into."""
+"""Where a flat model's weights are in the wrapped module, and how changes to that module are noticed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import is_
-from typing import Any
+from typing import NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,111 +13,151 @@ from .._call.call import Call
 from .._call.slots import Slots
 from .._layers import weight_norm
 from .._slices.split_parameter import SplitParameter, split_of
-from .._torch import overrides
 from .._torch.computed_weights import refresh_recurrent_weights
-from .._torch.modules import census, join, parameter_slots
+from .._torch.modules import ParameterSlots, join, parameter_slots, structure_fingerprint
+from .._torch.overrides import install_overrides, remove_overrides
 from .._undo import assign
+from .parameter_owner import VectorParameterOwner
 from .storage import VectorStorage
-from .weight import WeightView, attributes
+from .weight import WeightView, user_attributes
+
+T = TypeVar("T")
 
 
 class ModuleIndex:
-    """Knows which slots hold which weight, and notices when the module's parts have changed."""
+    """Knows which slots of ``module`` hold which weight, and installs the overrides that hide the weights there."""
 
     def __init__(self, storage: VectorStorage, module: nn.Module) -> None:
         self._storage = storage
+        self._owner = VectorParameterOwner(storage)
         self.caches = CacheTracker()
-        # By slot path: the name of the weight there.
+        # The name of the weight in each slot, by the slot's path. A tied weight has several paths.
         self.paths: dict[str, str] = {}
-        self._survey(Slots(module))
+        self._rebuild(Slots(module))
+        # Weights that were computed before flatten still have graphs that lead to the layers' parameters.
         assign([(*self.slots.places[path], self.slots.read(path).detach()) for path in self.slots.computed])
         for _, layer in self.slots.recurrent:
             refresh_recurrent_weights(layer)
 
     def check(self, module: nn.Module) -> None:
-        """Take in new layers and buffers. A weight that has been replaced would be overridden by the vector."""
-        if module is self.slots.module and census(self._attributes) == self._census:
-            return None
-        slots, weights = Slots(module), self._storage.weights
-        lost = {
-            p: name for p, name in self.paths.items() if p not in slots.places or slots.read(p) is not weights[name]
+        """Index new layers and buffers. Raise if a weight has been replaced, because the vector would override it."""
+        if module is self.slots.module and structure_fingerprint(self._layer_vars) == self._fingerprint:
+            return
+        slots = Slots(module)
+        replaced = {
+            path: name
+            for path, name in self.paths.items()
+            if path not in slots.places or slots.read(path) is not self._storage.weights[name]
         }
-        if not lost:
-            return self._survey(slots)
-        in_place = [p for p in lost if p in slots.places and slots.places[p][0] is self.slots.places[p][0]]
-        # Other tensors stand in only for a while, as in functional_call.
-        undone = len(in_place) == len(lost) and not any(type(slots.read(p)) is Tensor for p in lost)
-        if undone:
-            assign([(*slots.places[path], weights[name]) for path, name in lost.items()])
+        if replaced:
+            self._refuse_replaced(slots, replaced)
+        self._rebuild(slots)
+
+    def _refuse_replaced(self, slots: Slots, replaced: Mapping[str, str]) -> NoReturn:
+        """Raise for the ``replaced`` weights, after putting them back if that can be done for all of them."""
+        can_restore = all(self._can_restore(slots, path) for path in replaced)
+        if can_restore:
+            assign([(*slots.places[path], self._storage.weights[name]) for path, name in replaced.items()])
+        first_name = next(iter(replaced.values()))
         raise RuntimeError(
-            f"{next(iter(lost.values()))!r} or its layer was replaced after flatten{', and is back now' * undone}. "
+            f"{first_name!r} or its layer was replaced after flatten{', and is back now' if can_restore else ''}. "
             "To change its values, copy into it. Change the architecture before flatten, or between "
             "net.unflatten() and a new fp.flatten(...)."
         )
 
-    def _survey(self, slots: Slots) -> None:
-        storage, paths = self._storage, {}
-        names = {id(weight): name for name, weight in storage.weights.items()}
+    def _can_restore(self, slots: Slots, path: str) -> bool:
+        """Return whether the slot at ``path`` is still in the same layer, and its weight was replaced for good."""
+        if path not in slots.places:
+            return False
+        new_dict, _ = slots.places[path]
+        old_dict, _ = self.slots.places[path]
+        # A plain tensor is there only for a while, as in functional_call, which puts the weight back itself.
+        return new_dict is old_dict and type(slots.read(path)) is not Tensor
+
+    def _rebuild(self, slots: Slots) -> None:
+        """Prepare every layer in ``slots``, and record where the weights are."""
+        storage = self._storage
+        names_by_id = {id(weight): name for name, weight in storage.weights.items()}
+        paths: dict[str, str] = {}
         for path, layer in slots.layers.items():
-            held = {join(path, key): names[id(p)] for key, p in dict.items(parameter_slots(layer)) if id(p) in names}
-            overrides.hide(layer, storage, has_hidden=bool(held))
+            parameters = dict.items(parameter_slots(layer))  # the layer's own items() hides the weights
+            held = {join(path, key): names_by_id[id(p)] for key, p in parameters if id(p) in names_by_id}
+            install_overrides(layer, self._owner, has_hidden=bool(held))
             weight_norm.unfuse(layer)
             paths.update(held)
-        self.slots, self.paths = Slots(slots.module), paths  # hiding makes new registries
+        self.slots = Slots(slots.module)  # the overrides have replaced some parameter dicts
+        self.paths = paths
+
         storage.places = {name: [] for name in storage.weights}
         for path, name in paths.items():
-            storage.places[name].append(self.slots.places[path])
-        storage.slices = [split_of(p) for p in slots.module.parameters() if type(p) is SplitParameter]
-        self._registries, self._keys = zip(*(self.slots.places[path] for path in paths), strict=True)
+            storage.places[name].append(cast(tuple[ParameterSlots, str], self.slots.places[path]))
+        storage.parameter_splits = [split_of(p) for p in slots.module.parameters() if type(p) is SplitParameter]
+        # The weights' slots as two parallel tuples, so that each call can read them with map.
+        self._slot_dicts, self._slot_keys = zip(*(self.slots.places[path] for path in paths), strict=True)
         self.caches.watch(list(slots.layers.values()))
-        self._attributes = [vars(layer) for layer in slots.layers.values()]
-        self._census = census(self._attributes)
+        self._layer_vars = [vars(layer) for layer in slots.layers.values()]
+        self._fingerprint = structure_fingerprint(self._layer_vars)
 
-    def keeping_edits(self, call: Call, forward: Callable[[], Any]) -> Any:
-        """Run ``forward`` in a ``call`` with the model's own weights, and keep what it does to them."""
-        lent: list[Any] = list(map(dict.get, self._registries, self._keys))
-        addresses = list(map(Tensor.data_ptr, lent))
+    def _read_slots(self) -> list[Tensor]:
+        """Return what the weights' slots hold now, in the order of ``paths``."""
+        return cast(list[Tensor], list(map(dict.get, self._slot_dicts, self._slot_keys)))
+
+    def keeping_edits(self, call: Call, forward: Callable[[], T]) -> T:
+        """Return ``forward()``, which runs in a ``call`` with the model's own weights, and keep its edits to them.
+
+        A layer may assign ``self.weight.data`` or set an attribute on it. In a call, those go to a temporary tensor.
+        """
+        tensors = self._read_slots()
+        addresses = list(map(Tensor.data_ptr, tensors))
         output = forward()
-        if not all(map(is_, map(dict.get, self._registries, self._keys), lent)):
-            slots = zip(self.paths, self._registries, self._keys, lent, strict=True)
-            path = next(path for path, registry, key, tensor in slots if registry.get(key) is not tensor)
+        self._check_not_replaced(tensors)
+
+        storage = self._storage
+        copied = storage.specs.names_to_copy(storage.vector)
+        if copied or any(map(vars, tensors)) or list(map(Tensor.data_ptr, tensors)) != addresses:
+            for name, tensor, address in zip(self.paths.values(), tensors, addresses, strict=True):
+                if tensor is call.weights[name]:
+                    _write_back(storage, name, tensor, assigned=tensor.data_ptr() != address, copied=name in copied)
+            storage.sync(invalidate=False)
+        return output
+
+    def _check_not_replaced(self, before: list[Tensor]) -> None:
+        after = self._read_slots()
+        if not all(map(is_, before, after)):
+            path = next(path for path, old, new in zip(self.paths, before, after, strict=True) if old is not new)
             raise RuntimeError(
                 f"the model's forward pass replaced {path!r}, which is part of net.flat_param. Assign to its .data, "
                 "or keep the new value in a variable."
             )
-        storage = self._storage
-        copied = storage.specs.copied(storage.vector)
-        if copied or any(map(vars, lent)) or list(map(Tensor.data_ptr, lent)) != addresses:
-            for name, tensor, address in zip(self.paths.values(), lent, addresses, strict=True):
-                if tensor is call.weights[name]:
-                    _keep(storage, name, tensor, tensor.data_ptr() != address, name in copied)
-            storage.sync(invalidate=False)
-        return output
 
 
-def _keep(storage: VectorStorage, name: str, tensor: Tensor, assigned: bool, copied: bool) -> None:
-    for key, value in attributes(tensor).items():
+def _write_back(storage: VectorStorage, name: str, tensor: Tensor, *, assigned: bool, copied: bool) -> None:
+    """Give the weight ``name`` the attributes and the values of ``tensor``, which a call has used in its place."""
+    for key, value in user_attributes(tensor).items():
         setattr(storage.weights[name], key, value)
     if assigned:
         storage.assign(name, tensor.data)
-    elif copied:  # a write through .data leaves no trace, and only the entries that it changed may lose precision
+    elif copied:
+        # A write through .data advances no version counter, so the values are compared. The copy may be narrower, and
+        # the entries that have not changed must keep their precision.
         stored = storage.current(name).data
         torch.where(stored.to(tensor.dtype) == tensor.data, stored, tensor.data, out=stored)
 
 
-def lend_attributes(storage: VectorStorage, weights: dict[str, Tensor]) -> None:
-    """Give the tensors of a call what the user has set on the weights that they stand for."""
-    for name, own in storage.attributes.items():
-        if is_dynamo_compiling():  # it follows attributes only on the result of an operation of its own
+def copy_user_attributes(storage: VectorStorage, weights: dict[str, Tensor]) -> None:
+    """Copy the attributes that the user has set on the layers' weights to the ``weights`` of a call."""
+    for name, attributes in storage.attributes.items():
+        if is_dynamo_compiling():  # it tracks attributes only on a tensor that a traced operation has made
             weights[name] = weights[name].view_as(weights[name])
-        for key, value in own.items():
+        for key, value in attributes.items():
             setattr(weights[name], key, value)
 
 
-def hand_back(storage: VectorStorage, module: nn.Module) -> None:
-    """Leave no trace in ``module``, however far the taking over has got. Safe to repeat."""
+def restore_plain_module(storage: VectorStorage, module: nn.Module) -> None:
+    """Make ``module`` an ordinary one again, even if it was only partly flattened. Safe to repeat."""
     storage.release()
     for layer in module.modules():
-        if not any(isinstance(p, WeightView) for p in parameter_slots(layer).values()):  # another model's
-            overrides.reveal(layer)
+        belongs_to_another_model = any(isinstance(p, WeightView) for p in parameter_slots(layer).values())
+        if not belongs_to_another_model:
+            remove_overrides(layer)
             weight_norm.fuse(layer)

@@ -1,11 +1,14 @@
-"""A storage as it stands in a whole model's pickle. This is a stored format."""
+"""What the pickle of a whole model holds. This is a stored format, so its keys are fixed."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from .._call.call import CallHook
+from .._slices.layout import Layout
 from .._slices.pieces import Piece
+from .._torch.modules import ParameterSlots
 from .grad_mask import GradMask
 from .specs import WeightSpec, WeightSpecs
 from .split import VectorSplit
@@ -13,32 +16,65 @@ from .storage import VectorStorage
 
 FORMAT = 2
 
+# Named tuples are stored as plain ones, so that a pickle names no private class.
+_StoredSpec = tuple[torch.dtype, bool]
+_StoredPiece = tuple[str, torch.Size, slice | Tensor]
 
-def as_plain_data(storage: VectorStorage) -> dict[str, Any]:
-    split = storage.split
+
+class StoredStorage(TypedDict):
+    vector: nn.Parameter
+    layout: Layout
+    forms: dict[str, _StoredSpec]  # each weight's WeightSpec, by name
+    frozen: list[str]
+    grad_mask: Tensor | None
+    split: tuple[dict[str, _StoredPiece], bool] | None  # VectorSplit's pieces and was_trainable
+    token: set[object]  # never read: see VectorStorage.start_pickling
+
+
+class PickledState(TypedDict):
+    """The state of a ``FlatState``."""
+
+    format: int
+    weights: StoredStorage
+    released: bool
+    children: dict[str, nn.Module]
+    registry: dict[str, Tensor]
+    overlays: list[CallHook]  # the backward rules
+
+
+def as_plain_data(storage: VectorStorage) -> StoredStorage:
+    """Return what a pickle holds for ``storage``."""
+    split = None
+    if storage.split is not None:
+        pieces = {key: (piece.name, piece.shape, piece.where) for key, piece in storage.split.pieces.items()}
+        split = pieces, storage.split.was_trainable
     return {
         "vector": storage.vector,
         "layout": storage.layout,
-        "forms": {name: tuple(spec) for name, spec in storage.specs.by_name.items()},
+        "forms": {name: (spec.dtype, spec.channels_last) for name, spec in storage.specs.by_name.items()},
         "frozen": sorted(storage.frozen),
-        "grad_mask": storage.grad_mask and storage.grad_mask.frozen,
-        "split": split and ({key: tuple(piece) for key, piece in split.pieces.items()}, split.was_trainable),
+        "grad_mask": None if storage.grad_mask is None else storage.grad_mask.frozen,
+        "split": split,
         "token": storage.start_pickling(),
     }
 
 
-def from_plain_data(stored: Mapping[str, Any], module: nn.Module | None, registry: dict[str, Any]) -> VectorStorage:
-    """A storage that has taken over the weights of ``module``, which is None if it had been handed back."""
+def from_plain_data(stored: StoredStorage, module: nn.Module | None, registry: ParameterSlots) -> VectorStorage:
+    """Return a storage that has taken over the weights of ``module``, which is None after ``unflatten``."""
     layout = stored["layout"]
     specs = WeightSpecs(layout, {name: WeightSpec(*spec) for name, spec in stored["forms"].items()})
     weights = {} if module is None else {name: module.get_parameter(name) for name in layout.shapes}
     storage = VectorStorage(registry, layout, specs, weights)
-    storage.frozen, storage.released = set(stored["frozen"]), module is None
+    storage.frozen = set(stored["frozen"])
+    storage.released = module is None
     if stored["grad_mask"] is not None:
         storage.grad_mask = GradMask(stored["grad_mask"])
     if stored["split"] is not None:
         pieces, was_trainable = stored["split"]
         storage.split = VectorSplit(layout, {key: Piece(*piece) for key, piece in pieces.items()}, was_trainable)
-        storage.split.parameters = {key: registry[key] for key in pieces}
+        for key in pieces:
+            parameter = registry[key]
+            assert isinstance(parameter, nn.Parameter)
+            storage.split.parameters[key] = parameter
     storage.link(stored["vector"])
     return storage

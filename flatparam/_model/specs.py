@@ -1,4 +1,4 @@
-"""How each layer wants its weight, whatever the vector's dtype and order."""
+"""The dtype and memory format in which each layer gets its weight. The vector has one dtype and is row-major."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, reduce
@@ -10,63 +10,76 @@ from torch import Tensor
 from .._slices.layout import Layout, start_of
 from .._torch.transforms import transformed
 
-# There, half-precision kernels can crash on a tensor at an odd address: pytorch/pytorch#194497.
+# On these devices, half-precision kernels can crash on a tensor that is not 16-byte aligned: pytorch/pytorch#194497.
 _STRICT_DEVICES = {"cuda"}
-_HALVES_PER_BLOCK = 8
+_HALVES_PER_16_BYTES = 8
 
 
 class WeightSpec(NamedTuple):
+    """The dtype and memory format of one weight."""
+
     dtype: torch.dtype
     channels_last: bool
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
+        """Return the spec of ``tensor``. One that is both contiguous and channels-last counts as contiguous."""
         if tensor.dim() not in (4, 5):
             return cls(tensor.dtype, False)
-        usual = torch.empty(tensor.shape, device="meta")
-        permuted = torch.empty(tensor.shape, device="meta", memory_format=_channels_last(tensor))
-        return cls(tensor.dtype, tensor.stride() == permuted.stride() != usual.stride())
+        contiguous = torch.empty(tensor.shape, device="meta")
+        channels_last = torch.empty(tensor.shape, device="meta", memory_format=_channels_last_format(tensor))
+        return cls(tensor.dtype, tensor.stride() == channels_last.stride() != contiguous.stride())
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        if self.channels_last and transformed():  # vmap knows no other format
+        """Return a differentiable copy of ``tensor``, in this dtype and memory format."""
+        if self.channels_last and transformed():  # vmap supports only the contiguous format
             return tensor.to(self.dtype).movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
-        order = _channels_last(tensor) if self.channels_last else torch.contiguous_format
-        return tensor.to(self.dtype, memory_format=order, copy=True)
+        memory_format = _channels_last_format(tensor) if self.channels_last else torch.contiguous_format
+        return tensor.to(self.dtype, memory_format=memory_format, copy=True)
 
 
-def _channels_last(tensor: Tensor) -> torch.memory_format:
+def _channels_last_format(tensor: Tensor) -> torch.memory_format:
     return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
 
 
 class WeightSpecs:
-    """The form of every weight in ``layout``. Immutable."""
+    """The spec of every weight in ``layout``. Immutable."""
 
     def __init__(self, layout: Layout, by_name: Mapping[str, WeightSpec]) -> None:
-        self._layout, self.by_name = layout, dict(by_name)
+        self._layout = layout
+        self.by_name = dict(by_name)
+        # The vector's dtype, which is the widest.
         self.dtype = reduce(torch.promote_types, {spec.dtype for spec in by_name.values()})
         self.has_halves = any(spec.dtype.itemsize <= 2 for spec in by_name.values())
-        self._unusual = {name: None for name, spec in by_name.items() if spec != (self.dtype, False)}
-        odd = [name for name in by_name if self.dtype.itemsize == 2 and start_of(layout, name) % _HALVES_PER_BLOCK]
-        self._unusual_or_odd = self._unusual | dict.fromkeys(odd)
+        # These two dicts serve as ordered sets.
+        vector_spec = WeightSpec(self.dtype, channels_last=False)
+        self._different = dict.fromkeys(name for name, spec in by_name.items() if spec != vector_spec)
+        self._different_or_unaligned = self._different | dict.fromkeys(filter(self._is_unaligned, by_name))
 
-    def copied(self, vector: Tensor) -> Collection[str]:
-        """The weights whose layers need a copy, and not a view of ``vector``."""
-        if vector.dtype != self.dtype:  # compat runs such a vector as it is
+    def _is_unaligned(self, name: str) -> bool:
+        return self.dtype.itemsize == 2 and start_of(self._layout, name) % _HALVES_PER_16_BYTES != 0
+
+    def names_to_copy(self, vector: Tensor) -> Collection[str]:
+        """Return the names of the weights whose layers need a copy, and cannot use a view of ``vector``."""
+        if vector.dtype != self.dtype:  # compat.ReparamModule runs such a vector in its own dtype
             return ()
-        return self._unusual_or_odd if vector.device.type in _STRICT_DEVICES else self._unusual
+        return self._different_or_unaligned if vector.device.type in _STRICT_DEVICES else self._different
 
     def weights(self, vector: Tensor) -> dict[str, Tensor]:
+        """Return the tensors that the layers compute with, by name: views of ``vector`` where possible, or copies."""
         weights = self._layout.unpack(vector)
-        for name in self.copied(vector):
+        for name in self.names_to_copy(vector):
             weights[name] = self.by_name[name].copy_of(weights[name])
         return weights
 
-    def after(self, convert: Callable[[Tensor], Tensor], names: Collection[str], device: torch.device) -> "WeightSpecs":
-        """What ``.to()`` would make of the weights ``names``, found by trying it on tiny ones."""
+    def converted(self, fn: Callable[[Tensor], Tensor], names: Collection[str], device: torch.device) -> "WeightSpecs":
+        """Return the specs after ``fn``, as from ``Module.to``, has been applied to the weights ``names``."""
 
         @cache
-        def converted(spec: WeightSpec, dims: int) -> WeightSpec:
-            return WeightSpec.of(convert(spec.copy_of(torch.zeros((2,) * min(dims, 6), device=device))))
+        def convert(spec: WeightSpec, dims: int) -> WeightSpec:
+            # fn is opaque, so it is tried on a tiny tensor. Beyond five dimensions, their number makes no difference.
+            sample = torch.zeros((2,) * min(dims, 6), device=device)
+            return WeightSpec.of(fn(spec.copy_of(sample)))
 
-        changed = {name: converted(self.by_name[name], len(self._layout.shapes[name])) for name in names}
+        changed = {name: convert(self.by_name[name], len(self._layout.shapes[name])) for name in names}
         return WeightSpecs(self._layout, self.by_name | changed)

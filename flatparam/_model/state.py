@@ -1,97 +1,130 @@
-"""Everything that a FlatModule knows, and how it runs."""
+"""The state behind a FlatModule, and the path from ``net(x)`` or ``fp.call`` to a ``Call``.
+
+A FlatModule keeps all of this in one attribute, so that its own attribute names stay free for subclasses.
+"""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, ParamSpec, cast
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._call import scope
-from .._call.caches import emptied, memos_of
+from .._call.caches import named_caches, with_empty_dicts
 from .._call.call import Call, CallHook, latest
 from .._call.ddp_check import check_synchronised, watch_ddp
+from .._call.errors import raise_with_explanation
 from .._call.lock import ModuleLock
 from .._call.slots import Slots
-from .._layers.intercept import WeightHandler
 from .._messages import describe
 from .._slices.layout import layout_of
 from .._stored.names import stored
-from .._torch.ddp import keep_hidden_parameters_from_ddp
+from .._torch import patches
+from .._torch.compiler import never_compiled, set_compiler
+from .._torch.ddp import ignore_hidden_parameters
 from .._torch.modes import autocast_is_half
-from .._torch.modules import attribute_at, place_of
-from .._torch.transforms import beyond_reverse_mode, never_compiled, set_compiler, traced, transformed, version
-from .._undo import UndoStack, assign, run_to_completion, run_with_undo
-from .duplicates import watch_optimizers
+from .._torch.modules import ParameterSlots, attribute_at, place_of
+from .._torch.transforms import beyond_reverse_mode, traced, transformed, version
+from .._torch.types import Args, Kwargs, PyTree, TorchFunction
+from .._undo import Attributes, UndoStack, assign, run_to_completion, run_with_undo
 from .gather import gather
-from .module_index import ModuleIndex, hand_back, lend_attributes
-from .pickling import FORMAT, as_plain_data, from_plain_data
+from .module_index import ModuleIndex, copy_user_attributes, restore_plain_module
+from .pickling import FORMAT, PickledState, as_plain_data, from_plain_data
 from .specs import WeightSpec, WeightSpecs
 from .split import VectorSplit
 from .storage import VectorStorage
 
+P = ParamSpec("P")
+
 
 class CallRequest(NamedTuple):
-    """What a caller has to say. It cannot go in ``forward``'s arguments, which DataParallel cuts up."""
+    """How to run the model once. It cannot go in ``forward``'s arguments, which DataParallel cuts up."""
 
     vector: Tensor | None = None  # None: the model's own weights
-    pure: bool = False
+    pure: bool = False  # whether to leave the module's buffers alone, as fp.call does
     buffers: MutableMapping[str, Tensor] | None = None
     method: str | None = None
 
 
-@stored("Core")
+class _Requests:
+    """Where a ``CallRequest`` waits on its way through a wrapper and the FlatModule's hooks to ``FlatState.run``."""
+
+    def __init__(self) -> None:
+        self.pending: CallRequest | None = None  # until the FlatModule is called
+        self.claimed: CallRequest | None = None  # from then until it runs
+        self.broadcasting = False  # whether its tensors are registered as the model's, for DataParallel
+
+    def set(self, undo: UndoStack, *, pending: CallRequest | None, claimed: CallRequest | None) -> None:
+        undo.set([(Attributes(self), "pending", pending), (Attributes(self), "claimed", claimed)])
+
+
+@stored("Core")  # the name that pickles know this class by
 class FlatState:
-    """``children`` and ``registry`` are the FlatModule's own. Holding them, and not it, makes no cycle."""
+    """The vector (``storage``), where its weights are in the wrapped module (``index``), and the backward rules.
+
+    Args:
+        children: The FlatModule's dict of submodules. Holding the FlatModule itself would make a reference cycle.
+        registry: The FlatModule's dict of parameters, which has ``flat_param`` or the parameters of a split.
+        hooks: The backward rules.
+    """
 
     storage: VectorStorage
     index: ModuleIndex
     # Set in a DataParallel replica: the scope of the thread that made it.
     replica_scope: scope.Scope | None = None
-    # Set from unpickling until the module is whole: gives the stored state.
-    _unopened: Callable[[], Mapping[str, Any]] | None = None
+    # Set from ``__setstate__`` until ``finish_unpickling``: returns the pickled state.
+    _get_pickled: Callable[[], PickledState] | None = None
 
-    def __init__(self, children: dict[str, Any], registry: dict[str, Any], hooks: Sequence[CallHook] = ()) -> None:
-        self.children, self.registry, self.hooks = children, registry, list(hooks)
+    def __init__(
+        self, children: dict[str, nn.Module], registry: dict[str, Tensor], hooks: Sequence[CallHook] = ()
+    ) -> None:
+        self.children = children
+        self.registry = registry
+        self.hooks = list(hooks)
         self.lock = ModuleLock()
-        # A request waits as "pending" until the FlatModule is called, and is "claimed" from then until it runs.
-        self.requests: dict[str, Any] = {"pending": None, "claimed": None, "broadcast": None}
+        self.requests = _Requests()
 
     @property
     def module(self) -> nn.Module:
         return self.children["module"]
 
+    # Flattening and unflattening.
+
     def take_over(self, parameters: Mapping[str, Tensor]) -> None:
+        """Move these ``parameters`` of the module into a new vector. An error leaves the module an ordinary one."""
         layout = layout_of(self.module, parameters)
         specs = WeightSpecs(layout, {name: WeightSpec.of(parameter) for name, parameter in parameters.items()})
-        storage = self.storage = VectorStorage(self.registry, layout, specs, parameters)
+        self.storage = VectorStorage(cast(ParameterSlots, self.registry), layout, specs, parameters)
         try:
-            storage.link(nn.Parameter(gather(parameters, layout, specs.dtype)))
-            self._move_in()
+            self.storage.link(nn.Parameter(gather(parameters, layout, specs.dtype)))
+            self._index_module()
         except BaseException:
-            run_to_completion(partial(hand_back, storage, self.module))
+            run_to_completion(partial(restore_plain_module, self.storage, self.module))
             raise
 
-    def _move_in(self) -> None:
-        keep_hidden_parameters_from_ddp()
+    def _index_module(self) -> None:
+        patches.hook_ddp_construction(ignore_hidden_parameters)
         watch_ddp(self)
-        watch_optimizers()
         self.index = ModuleIndex(self.storage, self.module)
 
-    def hand_back(self) -> None:
+    def unflatten(self) -> None:
         self.storage.set_split(None)
-        self.index.caches.take_back()
+        self.index.caches.revert_supplied()
         for hook in list(self.hooks):
             self.remove_hook(hook)
-        run_to_completion(partial(hand_back, self.storage, self.module))
+        run_to_completion(partial(restore_plain_module, self.storage, self.module))
 
-    def check_usable(self, action: str, *, split: bool = True) -> None:
+    # Checks.
+
+    def check_usable(self, action: str, *, allow_split: bool = True) -> None:
+        """Raise if the model has been unflattened or, unless that is allowed, is split."""
         if self.storage.released:
             raise RuntimeError(
                 f"cannot {action}: unflatten() has handed this module back. Use it, or flatten it again."
             )
-        if not split and self.storage.split is not None:
+        if not allow_split and self.storage.split is not None:
             raise RuntimeError(
                 f"{action} works on flat_param.grad, and this model is split, so its leaves get the gradients. "
                 "Train the leaves with an ordinary optimizer, or call net.merge() first."
@@ -115,89 +148,87 @@ class FlatState:
                 f"{argument}.to('{own.device}') or net.to('{vector.device}')."
             )
 
-    def settle(self, undo: UndoStack) -> None:
+    # The model's own weights.
+
+    def lock_and_sync(self, undo: UndoStack) -> None:
         """Keep other threads out until ``undo`` is unwound, and bring the module up to date."""
         self.lock.acquire(undo)
         if self.storage.released or traced() or self.replica_scope or self.running():
             return
         self.index.check(self.module)
-        registered = None if self.requests["broadcast"] else self.registry["flat_param"]
+        registered = None if self.requests.broadcasting else self.registry["flat_param"]
         if type(registered) is nn.Parameter and registered is not self.storage.vector:
             self.check_vector(registered, "flat_param")  # some loaders write to the registry themselves
             self.storage.link(registered, private=False)
         self.storage.sync()
 
-    def running(self) -> Call | None:
-        """The call whose tensors are in the module now."""
+    def running(self) -> scope.RunningCall | None:
+        """Return the call whose tensors are in the module now, if there is one."""
         return None if is_dynamo_compiling() else latest(self.storage.key, self.module)
 
     def vector(self) -> Tensor:
-        """The model's own weights, as a function of whatever trains."""
-        storage, split = self.storage, self.storage.split
+        """Return the model's own weights, as a function of whatever trains."""
+        storage = self.storage
+        split = storage.split
         self.sync()
         if split is None:
-            return storage.vector if self.requests["broadcast"] else self.registry["flat_param"]
-        return split.assemble(self.registry) if traced() or self._assembles(split) else storage.whole()
+            return storage.vector if self.requests.broadcasting else self.registry["flat_param"]
+        return split.assemble(self.registry) if traced() or self._must_assemble(split) else storage.attached_vector()
 
     def sync(self) -> None:
+        """Sync the storage. Compiled code breaks its graph for that, so it does so only when it must."""
         if not is_dynamo_compiling():
             if self.replica_scope is None:
                 self.storage.sync()
-        elif self.storage.behind:
+        elif self.storage.needs_sync:
             torch.compiler.disable(self.storage.sync)()
 
-    def _assembles(self, split: VectorSplit) -> bool:
+    def _must_assemble(self, split: VectorSplit) -> bool:
+        """Return whether the leaves may hold values, batches or tangents that the vector's memory lacks."""
         return transformed() or beyond_reverse_mode() or split.is_substituted(self.registry)
 
-    def run_locked(self, function: Callable[..., Any], *args: Any) -> None:
+    def run_locked(self, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         def run(undo: UndoStack) -> None:
             self.lock.acquire(undo)
-            function(*args)
+            function(*args, **kwargs)
 
         run_with_undo(run)
 
-    def claim(self, undo: UndoStack) -> None:
-        """Keep a pending request for this call of the FlatModule. A hook that calls it again gets the own weights."""
-        self.lock.acquire(undo)
-        requests = self.requests
-        if requests["pending"] is not None or requests["claimed"] is not None:
-            undo.set([(requests, "claimed", requests["pending"]), (requests, "pending", None)])
+    # Running.
 
-    def run(self, default: CallRequest, owner: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Run ``owner`` with the weights that a caller has asked for, or else as ``default`` says."""
+    def claim_request(self, undo: UndoStack) -> None:
+        """Reserve a pending request for this call of the FlatModule, so that a hook's own call does not take it."""
+        self.lock.acquire(undo)
+        if self.requests.pending is not None or self.requests.claimed is not None:
+            self.requests.set(undo, pending=None, claimed=self.requests.pending)
+
+    def run(self, default: CallRequest, owner: nn.Module, args: Args, kwargs: Kwargs) -> PyTree:
+        """Run ``owner`` as ``fp.call`` has requested, or else as ``default`` says."""
         if is_dynamo_compiling():
-            if self.hooks:  # the compiler would drop the rules
+            if self.hooks:  # the compiler would drop the backward rules
                 return torch.compiler.disable(self.run)(default, owner, args, kwargs)
             return run_with_undo(self._run, default, owner, args, kwargs, None)
+        self.check_usable("run")
         # After a graph break the compiler would take on each function below by itself, and so skip half the set-up.
+        # So it is switched off here, and on again for the model's own code.
         compiler = set_compiler(None)
         try:
             return run_with_undo(self._run, default, owner, args, kwargs, compiler)
         finally:
             set_compiler(compiler)
+            self.index.caches.issue_warnings()
 
-    run = never_compiled(run, nor_callees=False)
+    run = never_compiled(run, including_callees=False)
 
     def _run(
-        self, undo: UndoStack, default: CallRequest, owner: nn.Module, args: Any, kwargs: Any, compiler: Any
-    ) -> Any:
+        self, undo: UndoStack, default: CallRequest, owner: nn.Module, args: Args, kwargs: Kwargs, compiler: object
+    ) -> PyTree:
         self.lock.acquire(undo)
-        request = self.requests["claimed"] or self.requests["pending"]
-        if request is None:
-            request = default
-        else:
-            undo.set([(self.requests, "claimed", None), (self.requests, "pending", None)])  # not for nested calls
-            if self.replica_scope is not None:  # DataParallel has put copies of its tensors on this device
-                buffers = request.buffers and {name: self.module.get_buffer(name) for name in request.buffers}
-                request = request._replace(vector=self.registry["flat_param"], buffers=buffers)
-        call = self.bind(undo, request, (args, kwargs))
+        request = self._take_request(undo) or default
+        call = self.make_call(undo, request, (args, kwargs))
+        function = self._function_to_run(owner, request.method or default.method)
 
-        if (method := request.method or default.method) is not None:
-            function = attribute_at(owner, method)
-        else:
-            function = owner if owner is self.module else partial(nn.Module.__call__, owner)
-
-        def forward() -> Any:
+        def forward() -> PyTree:
             if compiler is None or self.hooks or call.handlers:
                 return function(*args, **kwargs)
             try:
@@ -206,81 +237,115 @@ class FlatState:
             finally:
                 set_compiler(None)
 
-        if is_dynamo_compiling():
-            return call.run(forward)
-        own = call.vector is None and not traced()
+        return call.run(forward) if is_dynamo_compiling() else self._run_eagerly(call, forward, request)
+
+    def _take_request(self, undo: UndoStack) -> CallRequest | None:
+        request = self.requests.claimed or self.requests.pending
+        if request is None:
+            return None
+        self.requests.set(undo, pending=None, claimed=None)  # it is not for calls that the model makes of itself
+        if self.replica_scope is None:
+            return request
+        # DataParallel has put copies of the request's tensors on this replica's device.
+        buffers = {path: self.module.get_buffer(path) for path in request.buffers or ()}
+        return request._replace(vector=self.registry["flat_param"], buffers=buffers)
+
+    def _function_to_run(self, owner: nn.Module, method: str | None) -> TorchFunction:
+        if method is not None:
+            return attribute_at(owner, method)
+        if owner is self.module:
+            return owner
+        return partial(nn.Module.__call__, owner)  # a ReparamModule with its own forward, whose __call__ leads here
+
+    def _run_eagerly(self, call: Call, forward: Callable[[], PyTree], request: CallRequest) -> PyTree:
+        """Run ``call``, and look at what the forward pass did to its weights, which the compiler cannot trace."""
+        keeps_edits = call.vector is None and not traced()
         vector = self.storage.vector if call.vector is None else call.vector
-        before = version(vector)
+        version_before = version(vector)
         try:
-            output = call.run(partial(self.index.keeping_edits, call, forward) if own else forward)
+            output = call.run(partial(self.index.keeping_edits, call, forward) if keeps_edits else forward)
         except RuntimeError as error:
-            if version(vector) != before and "modified inplace" in str(error):
-                raise RuntimeError(_WROTE) from error
+            if version(vector) != version_before and "modified inplace" in str(error):
+                raise RuntimeError(_WROTE_INTO_WEIGHTS) from error
+            raise_with_explanation(error)
             raise
-        if request.vector is not None and version(vector) != before:
-            raise RuntimeError(_WROTE)
-        if own:
-            assign([(*call.slots.places[path], call.others[path]) for path in call.slots.computed])
+        if request.vector is not None and version(vector) != version_before:
+            raise RuntimeError(_WROTE_INTO_WEIGHTS)
+        if keeps_edits:  # as in the plain model, a weight that weight_norm has computed stays on its layer
+            assign([(*call.slots.places[path], call.other_tensors[path]) for path in call.slots.computed])
         return output
 
-    def bind(self, undo: UndoStack, request: CallRequest, inputs: Any) -> Call:
-        """A call that is ready to enter, for as long as ``undo`` last."""
+    def make_call(self, undo: UndoStack, request: CallRequest, inputs: PyTree) -> Call:
+        """Return the ``Call`` for ``request``. It must run before ``undo`` is unwound."""
         self.check_usable("run")
         self.lock.acquire(undo)
-        storage, index, constants = self.storage, self.index, self.constants()
-        tracked = not is_dynamo_compiling() and self.replica_scope is None and not self.running()
-        if tracked:
-            index.check(self.module)
+        is_replica = self.replica_scope is not None
+        is_outermost = not is_dynamo_compiling() and not is_replica and self.running() is None
+        if is_outermost:
+            self.index.check(self.module)
         if self.replica_scope is None:
             check_synchronised(self)
         else:
             scope.enter(undo, self.replica_scope)
-        vector = request.vector
-        handlers: dict[str, WeightHandler] = {}
-        if vector is None or storage.behind:  # a supplied one may be the model's own
+        if request.vector is None or self.storage.needs_sync:  # a supplied vector may be the model's own
             self.sync()
-        if vector is None:
-            split, registered = storage.split, self.registry["flat_param"]
-            if split is not None and not self._assembles(split):
-                weights, handlers = split.weights(storage.vector, storage.specs)
-            else:
-                own = registered if split is None else split.assemble(self.registry)
-                weights = storage.specs.weights(own)
-                # Such a stand-in counts as a supplied vector.
-                vector = own if (split.is_substituted(self.registry) if split else own is not storage.vector) else None
-        else:
-            weights = self._supplied(vector)
-        lend_attributes(storage, weights)
-        slots = Slots(self.module) if is_dynamo_compiling() or self.replica_scope else index.slots
-        for path in index.paths if self.replica_scope else ():
-            slots.include(path)
-        call = Call(storage.key, slots, self.lock, index.paths, weights, vector)
-        call.handlers = handlers
-        if tracked:
-            recording = torch.is_grad_enabled() and (storage.vector if vector is None else vector).requires_grad
-            index.caches.track(undo, vector, call.restored, recording)
-        elif vector is not None:
-            undo.set(emptied(memos_of(slots.layers.values()) if self.replica_scope else index.caches.memos))
-        call.use_buffers(request.buffers, pure=request.pure, constants=constants, inputs=inputs)
-        hooks = self.hooks
+
+        call = self._call_with_own_weights() if request.vector is None else self._call_with(request.vector)
+        if is_outermost:
+            self.index.caches.track(undo, call, self.storage.vector)
+        elif call.vector is not None:
+            caches = named_caches(call.slots.layers.values()) if is_replica else self.index.caches.named_caches
+            undo.set(with_empty_dicts(caches))
+        call.use_buffers(request.buffers, pure=request.pure, constants=set(self.constants()), inputs=inputs)
+
+        hooks = list(self.hooks)
+        call.constants = {path: call.slots.read(path) for path in self.constants()}
         if call.step is not None:
-            call.step.half_precision |= autocast_is_half(storage.vector) or storage.specs.has_halves
-            if recalled := call.step.recall("overlays", lambda: (list(hooks), {n: slots.read(n) for n in constants})):
-                hooks, call.recalled = recalled
+            call.step.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
+            # A replay must have the backward rules of the first run, even if they have been removed since.
+            hooks, call.constants = call.step.record_or_replay("hooks", (hooks, call.constants))
         for hook in hooks:
             hook.bind(call)
         return call
 
-    def _supplied(self, vector: Tensor) -> dict[str, Tensor]:
-        """Under a mask, the tensors that it touches get their own node, so the inner gradient can skip the rest."""
-        specs, step = self.storage.specs, scope.current().step
-        if step is None or step.touched is None or step.forks is None or vector is not step.point or self.hooks:
-            return specs.weights(vector)
-        step.forks.append((vector.view_as(vector), vector.view_as(vector)))
-        touched, others = map(specs.weights, step.forks[-1])
-        return others | {name: touched[name] for name in step.touched(self.storage.layout)}
+    def _call_with_own_weights(self) -> Call:
+        storage = self.storage
+        split = storage.split
+        # DataParallel, or a functional_call around this module, may have put other tensors in the place of the
+        # parameters. Those count as a supplied vector.
+        if split is None:
+            vector = self.registry["flat_param"]
+            return self._new_call(storage.specs.weights(vector), None if vector is storage.vector else vector)
+        if self._must_assemble(split):
+            vector = split.assemble(self.registry)
+            return self._new_call(
+                storage.specs.weights(vector), vector if split.is_substituted(self.registry) else None
+            )
+        weights, handlers = split.weights(storage.vector, storage.specs)
+        call = self._new_call(weights, None)
+        call.handlers = handlers
+        return call
+
+    def _call_with(self, vector: Tensor) -> Call:
+        step = scope.current().step
+        if step is not None and step.unpack is not None and vector is step.vector and not self.hooks:
+            return self._new_call(step.unpack(self.storage.layout, self.storage.specs.weights), vector)
+        return self._new_call(self.storage.specs.weights(vector), vector)
+
+    def _new_call(self, weights: dict[str, Tensor], vector: Tensor | None) -> Call:
+        copy_user_attributes(self.storage, weights)
+        if self.replica_scope is not None:
+            slots = Slots(self.module)
+            for path in self.index.paths:
+                slots.include(path)
+        else:
+            slots = Slots(self.module) if is_dynamo_compiling() else self.index.slots
+        return Call(self.storage.key, slots, self.lock, self.index.paths, weights, vector)
+
+    # Backward rules.
 
     def constants(self) -> list[str]:
+        """Return the paths of the buffers that the backward rules have added to the module."""
         return [name for hook in self.hooks for name in hook.constants]
 
     def remove_hook(self, hook: CallHook) -> None:
@@ -289,9 +354,12 @@ class FlatState:
             for name in hook.constants:
                 delattr(*place_of(self.module, name))
 
-    def replica(self, undo: UndoStack, children: dict[str, Any], registry: dict[str, Any]) -> "FlatState":
+    # Replicating and pickling.
+
+    def replica(self, undo: UndoStack, children: dict[str, nn.Module], registry: dict[str, Tensor]) -> "FlatState":
+        """Return the state for a DataParallel replica that has these dicts."""
         self.check_usable("run")
-        if self.storage.slices:
+        if self.storage.parameter_splits:
             raise RuntimeError(
                 "DataParallel cannot run a model that was flattened after fp.split. Use DistributedDataParallel, or "
                 "flatten first and call net.split(...)."
@@ -300,41 +368,49 @@ class FlatState:
         if not (self.replica_scope or self.running()):
             self.index.check(self.module)
         flat_state = FlatState(children, registry, self.hooks)
-        flat_state.storage, flat_state.index, flat_state.requests["pending"] = (
-            self.storage,
-            self.index,
-            self.requests["pending"],
-        )
+        flat_state.storage = self.storage
+        flat_state.index = self.index
+        flat_state.requests.pending = self.requests.pending
         flat_state.replica_scope = scope.current()._replace(calls=())
         return flat_state
 
-    def __getstate__(self) -> dict[str, Any]:
-        run_with_undo(self.opened().settle)
-        parts = {"children": self.children, "registry": self.registry, "overlays": self.hooks}
-        return {"format": FORMAT, "weights": as_plain_data(self.storage), "released": self.storage.released, **parts}
+    def __getstate__(self) -> PickledState:
+        self.finish_unpickling()
+        run_with_undo(self.lock_and_sync)
+        return {
+            "format": FORMAT,
+            "weights": as_plain_data(self.storage),
+            "released": self.storage.released,
+            "children": self.children,
+            "registry": self.registry,
+            "overlays": self.hooks,
+        }
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, state: PickledState) -> None:
         if state["format"] > FORMAT:
             raise ValueError(f"the model has format {state['format']}, newer than {FORMAT}. Upgrade flatparam.")
-        self._unopened = lambda: state
+        self._get_pickled = lambda: state
 
     @classmethod
-    def waiting_for(cls, state: Callable[[], Mapping[str, Any]]) -> "FlatState":
+    def to_be_unpickled(cls, get_pickled: Callable[[], PickledState]) -> "FlatState":
         flat_state = object.__new__(cls)
-        flat_state._unopened = state
+        flat_state._get_pickled = get_pickled
         return flat_state
 
-    def opened(self) -> "FlatState":
-        if self._unopened is not None:
-            state, self._unopened = self._unopened(), None
-            FlatState.__init__(self, state["children"], state["registry"], state["overlays"])
-            self.storage = from_plain_data(state["weights"], None if state["released"] else self.module, self.registry)
-            if not state["released"]:
-                self._move_in()
-        return self
+    def finish_unpickling(self) -> None:
+        """Take the module over again, if that is still to be done. In ``__setstate__`` its layers may yet be empty."""
+        if self._get_pickled is None:
+            return
+        state = self._get_pickled()
+        self._get_pickled = None
+        FlatState.__init__(self, state["children"], state["registry"], state["overlays"])
+        module = None if state["released"] else self.module
+        self.storage = from_plain_data(state["weights"], module, cast(ParameterSlots, self.registry))
+        if module is not None:
+            self._index_module()
 
 
-_WROTE = (
+_WROTE_INTO_WEIGHTS = (
     "the model's forward pass wrote into its weights, and so into the vector. Make that operation out of place, or "
     "do it after the optimizer's step; for an embedding, drop max_norm."
 )

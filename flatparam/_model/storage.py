@@ -1,343 +1,386 @@
-"""The one owner of a flat model's memory."""
+"""The owner of a flat model's memory, which keeps the vector, the layers' weights and the leaves of a split in sync."""
 
+import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import ParamSpec
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from .._call.caches import take_back
 from .._messages import describe
 from .._slices import optimizer_hooks
 from .._slices.layout import Layout, start_of, whole
 from .._slices.leaves import LinkedTensors
 from .._slices.split_parameter import ParameterSplit
-from .._torch.memory import anchor, carve, has_views
-from .._torch.modules import with_values
-from .._torch.overrides import hidden_in
+from .._torch.memory import has_views, protect_allocation, with_sliced_storage
+from .._torch.modules import ParameterSlots, replace_values
 from .._torch.transforms import untransformed, version
-from .._undo import UndoStack, run_to_completion
+from .._undo import run_to_completion
 from .grad_mask import GradMask
 from .specs import WeightSpecs
 from .split import VectorSplit
-from .weight import adopt, attributes, owner_of, release
+from .weight import to_plain_parameter, to_weight_view, user_attributes
+from .weight_grads import read_leaf_grad, read_vector_grad, write_leaf_grad, write_vector_grad
+
+P = ParamSpec("P")
 
 
 class VectorStorage:
-    """The vector, and everything that shows part of it: the layers' weights, and the leaves of a split.
+    """The vector, and every tensor that holds part of it: the layers' weights, and the leaves of a split.
 
-    Any of them may be written to, or be given other memory by ``.data = ...``. After ``sync`` they all agree again.
-    It holds registries and never modules, so that the layers can hold it.
+    The user may write to any of them, or give it other memory with ``.data = ...``. After ``sync`` they all agree
+    again. The layers hold the storage, so to avoid a cycle it holds their parameter dicts and never a module.
     """
 
     def __init__(
-        self, registry: dict[str, Any], layout: Layout, specs: WeightSpecs, weights: Mapping[str, Tensor]
+        self, registry: ParameterSlots, layout: Layout, specs: WeightSpecs, weights: Mapping[str, Tensor]
     ) -> None:
-        self.key = object()  # stands for the model where a reference would keep it alive
-        self.layout, self.specs, self.weights = layout, specs, dict(weights)
+        """Make a storage for ``weights``. It has no vector until ``link`` is called."""
+        self.key = object()  # identifies the model where a reference would keep it alive
+        self.layout = layout
+        self.specs = specs
+        self.weights = dict(weights)
+        # The weights that did not require grad, which release freezes again.
         self.frozen = {name for name, weight in weights.items() if not weight.requires_grad}
         self.split: VectorSplit | None = None
         self.grad_mask: GradMask | None = None
         self.released = False
-        # The FlatModule's parameters and, by name, the slots that hold each weight.
+        # The slots that hold each weight, by name. A tied weight has several.
+        self.places: dict[str, list[tuple[ParameterSlots, str]]] = {}
+        # The attributes that the user has set on each weight. The compiler can read them here without making the
+        # weights inputs of its graph.
+        self.attributes = {name: user_attributes(weight) for name, weight in weights.items() if user_attributes(weight)}
+        # The splits that fp.split made before flatten. Their leaves are among the weights.
+        self.parameter_splits: list[ParameterSplit] = []
+        # Whether a weight's data has been assigned since the last sync. Compiled code cannot compare addresses.
+        self.needs_sync = False
+        # The FlatModule's own parameters.
         self._registry = registry
-        self.places: dict[str, list[tuple[dict[str, Any], str]]] = {}
-        # What the user has set on weights, where the compiler can read it without taking them for inputs.
-        self.attributes = {name: own for name, weight in weights.items() if (own := attributes(weight))}
-        # If the module was split before it was flattened: the slices, whose leaves are among the weights.
-        self.slices: list[ParameterSplit] = []
-        # Whether a weight has been assigned since the last sync. Compiled code can test nothing else.
-        self.behind = False
-        self._handed_out: Tensor | None = None
-        self._converting = False
-        self._pickling: Callable[[], Any] = _nothing
+        # What net.flat_param last returned during a split. The user may assign its data too.
+        self._attached_vector: Tensor | None = None
+        self._duplicates_in_step: set[str] = set()
+        self._has_warned_of_duplicates = False
+        self._pickle_token: weakref.ref[set[object]] | None = None
 
     def link(self, vector: nn.Parameter, *, private: bool = True) -> None:
-        """Make everything show ``vector``. Memory that is not ``private`` could be freed, so it is not carved."""
-        self.vector, self._address = vector, -1
-        self._anchor = anchor(vector) if private else None
-        self._memory = vector.data
+        """Make ``vector`` the model's memory, and point the weights and the leaves at it.
+
+        They get storage slices only if the memory is ``private``. Otherwise another tensor could free it under them.
+        """
+        self._address = -1  # after an interrupt, the next sync links again
+        self.vector = vector
+        self._allocation = protect_allocation(vector) if private else None
+        self._memory = vector.data  # outlasts an assignment to vector.data
         pieces = {name: whole(self.layout, name) for name in self.weights}
-        # Each shares the vector's version counter, so that a write to it invalidates the graphs that saved it.
+        # Each alias shares the vector's version counter, so a write to it invalidates the graphs that saved the vector.
         aliases = {name: vector.detach() for name in pieces}
-        self._aliases = LinkedTensors(vector, pieces, aliases, self._anchor, pieces)
+        self._aliases = LinkedTensors(vector, pieces, aliases, self._allocation, pieces)
         for name in pieces:
-            self._show(name)
+            self._link_weight(name)
         if self.split is not None:
-            self.split.link(vector, self._anchor)
+            self.split.link(vector, self._allocation)
         if self.grad_mask is not None:
             self.grad_mask.attach(vector)
-        self._registry.update({"flat_param": vector} if self.split is None else self.split.parameters)
-        self._follow_optimizers()
-        self._handed_out, self._version, self._address = None, version(vector), vector.data_ptr()
+        self._register_parameters()
+        self._version = version(vector)
+        self._address = vector.data_ptr()
 
-    def _follow_optimizers(self) -> None:
-        optimizer_hooks.follow(
-            self, [self.vector, *self.weights.values(), *(self.split.parameters.values() if self.split else ())]
-        )
-
-    def _show(self, name: str) -> None:
+    def _link_weight(self, name: str) -> None:
+        """Point the weight ``name`` at the memory of its alias."""
         old = self.weights[name]
-        new = adopt(old, name, self, self._aliases.tensors[name].data)
-        for registry, key in () if new is old else self.places.get(name, ()):
-            if registry.get(key) is old:
-                registry[key] = new
+        new = to_weight_view(old, name, self, self._aliases.tensors[name].data)
+        if new is not old:
+            for slots, key in self.places.get(name, ()):
+                if slots.get(key) is old:
+                    slots[key] = new
         self.weights[name] = new
 
+    def _register_parameters(self) -> None:
+        """Register the vector, or the parameters of the split, with the FlatModule and with the optimizer hooks."""
+        parameters = {"flat_param": self.vector} if self.split is None else self.split.parameters
+        self._registry.update(parameters)
+        self._attached_vector = None
+        optimizer_hooks.listen_to_steps(self, [self.vector, *self.weights.values(), *parameters.values()])
+
+    def release(self) -> None:
+        """Make each weight an ordinary parameter with memory of its own."""
+        self.released = True
+        for name, weight in self.weights.items():
+            to_plain_parameter(weight)
+            weight.data = self.specs.by_name[name].copy_of(weight.detach())
+            weight.requires_grad_(name not in self.frozen)
+
+    # Syncing.
+
     def sync(self, *, invalidate: bool = True) -> None:
-        """Graphs that have saved values which an assignment overwrites raise afterwards, if ``invalidate``."""
-        if not (is_dynamo_compiling() or self.released or self.vector.is_meta):
-            self._follow_vector()
-            owners = [self._aliases] if self.split is None else [self._aliases, self.split.leaves]
-            if moved := [(leaves, key) for leaves in owners for key in leaves.moved()]:
-                _in_the_open(self._fetch, moved)
-                increment_version([self.vector] * invalidate)
-            self.behind = False
-            if self.split is not None:
-                self._merge(self.split.leaves.shared)
-            for slices in self.slices:
-                _in_the_open(slices.sync)
+        """Make the vector, the weights and the leaves agree.
 
-    before_step = after_step = sync
+        If an assignment to ``.data`` overwrites values that a graph has saved, that graph's backward pass raises
+        afterwards, unless ``invalidate`` is False.
+        """
+        if is_dynamo_compiling() or self.released or self.vector.is_meta:
+            return
+        self._sync_vector()
+        groups = [self._aliases] if self.split is None else [self._aliases, self.split.leaves]
+        assigned = [(group, key) for group in groups for key in group.moved()]
+        if assigned:
+            _run_untransformed(self._copy_assigned, assigned)
+            if invalidate:
+                increment_version(self.vector)
+        self.needs_sync = False
+        if self.split is not None:
+            self._sync_leaves(self.split, self.split.leaves.shared)
+        for parameter_split in self.parameter_splits:
+            _run_untransformed(parameter_split.sync)
 
-    def _follow_vector(self) -> None:
-        if self._handed_out is not None and self._handed_out.data_ptr() != self._address:
-            self.vector.data, self._handed_out = self._handed_out.data, None  # net.flat_param.data = ...
+    def before_step(self, stepped: Set[int]) -> None:
+        self.sync()
+        # An optimizer that holds a weight and the vector too would step those entries twice. It skips a parameter
+        # whose grad is None, so that is what such weights report during its step.
+        names = [name for name, weight in self.weights.items() if id(weight) in stepped]
+        duplicates = [name for name in names if not stepped.isdisjoint(map(id, self.trainable_sources(name)))]
+        if duplicates and not self._has_warned_of_duplicates:
+            self._has_warned_of_duplicates = True
+            warnings.warn(
+                f"the optimizer holds {duplicates[0]!r} twice: as a layer's weight, and within net.parameters(). "
+                "Only the second is stepped. Pass net.parameters() alone.",
+                stacklevel=4,
+            )
+        self._duplicates_in_step = set(duplicates)
+
+    def after_step(self) -> None:
+        self._duplicates_in_step = set()
+        self.sync()
+
+    def _sync_vector(self) -> None:
+        """Link again if the vector has other memory, as after ``net.flat_param.data = ...``."""
+        if self._attached_vector is not None and self._attached_vector.data_ptr() != self._address:
+            self.vector.data = self._attached_vector.data
+            self._attached_vector = None
         if self.vector.data_ptr() != self._address:
-            _in_the_open(self._relink)
+            _run_untransformed(self._relink)
 
     def _relink(self) -> None:
         vector = self.vector
         if vector.shape != (self.layout.numel,):
-            found, vector.data = describe(vector), self._memory
+            found = describe(vector)
+            vector.data = self._memory
             self.link(vector, private=False)
             raise ValueError(
                 f"flat_param.data was given {found}, but must have shape ({self.layout.numel},). The earlier "
                 "weights are back. To change the architecture, call net.unflatten() first."
             )
         if vector.dtype != self.specs.dtype:
-            self.specs = self.specs.after(lambda tensor: tensor.to(vector.dtype), self.weights, vector.device)
+            self.specs = self.specs.converted(lambda tensor: tensor.to(vector.dtype), self.weights, vector.device)
         vector.data = vector.data.contiguous()
-        self.link(vector, private=(vector.is_cpu and vector.is_shared()) or not has_views(vector))
+        in_shared_memory = vector.is_cpu and vector.is_shared()  # so share_memory_() will not move it again
+        self.link(vector, private=in_shared_memory or not has_views(vector))
 
-    def _fetch(self, moved: list[tuple[LinkedTensors, str]]) -> None:
-        for leaves, key in moved:
-            if (found := leaves.tensors[key]).shape != (piece := leaves.pieces[key]).shape:
-                found, leaves.tensors[key].data = found.data, piece.read(self._memory)
-                raise ValueError(
-                    f"a leaf of {piece.name!r} was given {describe(found)}, but must have shape {tuple(piece.shape)}. "
-                    "Its earlier values are back. Select other entries with net.split(...)."
-                )
-        if all(leaves.vacate(key) for leaves, key in moved):
-            for leaves, key in moved:
-                run_to_completion(partial(self._fetch_in_place, leaves, key))
+    def _copy_assigned(self, assigned: list[tuple[LinkedTensors, str]]) -> None:
+        """Copy weights and leaves whose data was assigned into the vector, and point them at the vector again."""
+        for group, key in assigned:
+            self._check_assigned_shape(group, key)
+        # The user may have kept the old values, as in backup = p.data, and those must not be overwritten.
+        if all(group.vacate(key) for group, key in assigned):
+            for group, key in assigned:
+                run_to_completion(partial(self._copy_in_place, group, key))
             return
-        # Old values may have been kept, as in a backup of ``p.data``, and cannot leave. So the vector does.
+        # The old values cannot be moved out of the vector's memory, so the vector moves.
         if self.split is not None:
-            self._merge(self.split.leaves.shared)
+            self._sync_leaves(self.split, self.split.leaves.shared)
         values = self._memory.clone()
-        for leaves, key in moved:
-            leaves.pieces[key].write(values, leaves.tensors[key].data)
+        for group, key in assigned:
+            group.pieces[key].write(values, group.tensors[key].data)
         self.vector.data = values
         self.link(self.vector)
 
-    def _fetch_in_place(self, leaves: LinkedTensors, key: str) -> None:
-        leaves.fetch(key)
-        if leaves is self._aliases:
-            self._show(key)
+    def _check_assigned_shape(self, group: LinkedTensors, key: str) -> None:
+        tensor = group.tensors[key]
+        piece = group.pieces[key]
+        if tensor.shape != piece.shape:
+            found = describe(tensor)
+            tensor.data = piece.read(self._memory)
+            raise ValueError(
+                f"a leaf of {piece.name!r} was given {found}, but must have shape {tuple(piece.shape)}. "
+                "Its earlier values are back. Select other entries with net.split(...)."
+            )
 
-    def _merge(self, keys: Collection[str]) -> None:
-        assert self.split is not None
+    def _copy_in_place(self, group: LinkedTensors, key: str) -> None:
+        group.fetch(key)
+        if group is self._aliases:
+            self._link_weight(key)
+
+    def _sync_leaves(self, split: VectorSplit, keys: Collection[str]) -> None:
+        """Exchange changes between the vector and those of the leaves ``keys`` that have a copy of their entries."""
         if keys and not self.vector.is_meta:
-            _in_the_open(self.split.leaves.merge, keys)
-        if version(self.vector) != self._version:  # the leaves have counters of their own
-            increment_version(self.split.parameters.values())
+            _run_untransformed(split.leaves.merge, keys)
+        # The leaves have version counters of their own, which a write to the vector does not advance.
+        if version(self.vector) != self._version:
+            increment_version(split.parameters.values())
             self._version = version(self.vector)
 
-    def whole(self) -> Tensor:
-        """The vector of a split model, as a function of its leaves."""
+    # Splitting.
+
+    def attached_vector(self) -> Tensor:
+        """Return the vector of a split model, as a function of its leaves."""
         assert self.split is not None
-        vector = self.split.whole(self.vector)
-        self._handed_out = None if vector is self.vector else vector
+        vector = self.split.attach_leaves(self.vector)
+        self._attached_vector = None if vector is self.vector else vector
         return vector
 
     def set_split(self, split: VectorSplit | None) -> None:
+        """Replace the present split, if there is one, with ``split``. With None, the vector trains again."""
         self.sync()
         old = self.split
+        was_trainable = self.vector.requires_grad if old is None else old.was_trainable
 
         def commit() -> None:
             self.split = split
-            self.vector.requires_grad_(split is None and (old.was_trainable if old else self.vector.requires_grad))
+            self.vector.requires_grad_(split is None and was_trainable)
             if old is not None:
-                old.retire()
+                old.unlink()
                 for key in old.parameters:
                     self._registry.pop(key, None)
             if split is not None:
-                split.link(self.vector, self._anchor)
-                self.vector.grad = self._registry["flat_param"] = None
-            self._registry.update({"flat_param": self.vector} if split is None else split.parameters)
-            self._handed_out = None
-            self._follow_optimizers()
+                split.was_trainable = was_trainable
+                split.link(self.vector, self._allocation)
+                self.vector.grad = None
+                self._registry["flat_param"] = None
+            self._register_parameters()
 
-        if old is not None and split is not None:
-            split.was_trainable = old.was_trainable
         run_to_completion(commit)
 
-    def release(self) -> None:
-        """Give each weight memory of its own, as an ordinary parameter."""
-        self.released = True
-        for name, weight in self.weights.items():
-            release(weight)
-            weight.data = self.specs.by_name[name].copy_of(weight.detach())
-            weight.requires_grad_(name not in self.frozen)
+    # Converting.
 
-    # What a weight asks.
+    def convert(self, names: Collection[str], fn: Callable[[Tensor], Tensor]) -> None:
+        """Convert the weights ``names`` as ``Module._apply(fn)`` would.
+
+        If those are not all the weights, the whole vector follows them to their device, and gets the widest dtype.
+        """
+        self.sync()
+        vector = self.vector
+        split = self.split
+        specs = self.specs.converted(fn, names, vector.device)
+        to_round = []
+        if len(names) < len(self.weights):
+            to_round = [name for name in names if specs.by_name[name].dtype != self.specs.by_name[name].dtype]
+            fn = partial(Tensor.to, device=self._target_device(names, fn), dtype=specs.dtype)
+
+        # Everything that can fail comes before the first change.
+        values = fn(vector.data)
+        vector_grad = _converted_grad(vector, fn)
+        split_parameters = {} if split is None else dict(split.parameters)
+        split_grads = {key: _converted_grad(parameter, fn) for key, parameter in split_parameters.items()}
+
+        def commit() -> None:
+            self.specs = specs
+            for name in to_round:  # the vector may be wider, but the weight loses precision as in a plain model
+                weight = whole(self.layout, name).read(values)
+                weight.copy_(weight.to(specs.by_name[name].dtype))
+            if values.data_ptr() == self._address and values.dtype == vector.dtype and values.device == vector.device:
+                return
+            if split is not None:
+                for key, piece in split.pieces.items():
+                    part = piece.to(values.device).read(values)
+                    split.parameters[key] = replace_values(split_parameters[key], part, split_grads[key])
+            self.link(replace_values(vector, values, vector_grad))
+
+        run_to_completion(commit)
+
+    def _target_device(self, names: Collection[str], fn: Callable[[Tensor], Tensor]) -> torch.device:
+        """Return the device to which ``fn`` moves the weights ``names``. Raise if the others would be lost there."""
+        device = fn(self.vector.new_zeros(1)).device
+        if device.type == "meta" and not self.vector.is_meta:
+            raise RuntimeError(
+                f"{min(names)!r} cannot go to the meta device without the rest of net.flat_param. Move all of "
+                "net, or call net.unflatten() first."
+            )
+        return device
+
+    # One weight at a time, for WeightView.
 
     def current(self, name: str) -> Tensor:
-        self._follow_vector()
+        """Sync just the weight ``name``, and return a plain tensor on its memory."""
+        self._sync_vector()
         if self.split is not None:
             keys = self.split.keys.get(name, ())
             if self.split.leaves.moved(keys):
                 self.sync()
-            self._merge(keys)
+            self._sync_leaves(self.split, keys)
         return self._aliases.tensors[name]
 
     def assign(self, name: str, values: Tensor) -> None:
-        """``weight.data = values``. The vector follows at the next sync, so that a loop over all weights is linear."""
-        alias, spec = self.current(name), self.specs.by_name[name]
-        if not isinstance(values, Tensor) or (values.shape, values.device) != (alias.shape, alias.device):
+        """Do ``weight.data = values``. The vector follows at the next sync, so a loop over all weights is linear."""
+        alias = self.current(name)
+        if not isinstance(values, Tensor) or values.shape != alias.shape or values.device != alias.device:
             raise ValueError(
                 f"{name!r} is part of net.flat_param, so its data must stay a tensor of shape {tuple(alias.shape)} on "
                 f"{alias.device}, got {describe(values)}. Resize layers before flatten, or between net.unflatten() "
                 "and a new fp.flatten(...). Move them with net.to(...)."
             )
-        if values.dtype not in (spec.dtype, alias.dtype):
-            self._convert([name], lambda tensor: tensor.to(values.dtype))
-        self.behind = True
+        if values.dtype not in (self.specs.by_name[name].dtype, alias.dtype):
+            self.convert([name], lambda tensor: tensor.to(values.dtype))  # may replace the aliases
+        self.needs_sync = True
         self._aliases.tensors[name].data = values.detach().to(self.vector.dtype).contiguous()
-        self._show(name)
+        self._link_weight(name)
 
-    def sources(self, name: str) -> list[Tensor]:
-        """The trainable parameters that the weight's gradient belongs to."""
+    def trainable_sources(self, name: str) -> list[Tensor]:
+        """Return the trainable parameters that get the gradient of the weight ``name``: the vector, or its leaves."""
         if self.split is None:
             return [self.vector] if self.vector.requires_grad else []
-        return [self.split.parameters[key] for key in self.split.training(self.split.keys.get(name, ()))]
+        return [self.split.parameters[key] for key in self.split.trainable(self.split.keys.get(name, ()))]
 
     def gradient(self, name: str) -> Tensor | None:
-        if self.split is not None:
-            return None if (leaf := self._only_leaf(name)) is None else leaf.grad
-        return None if self.vector.grad is None else self._aliases.pieces[name].read(self.vector.grad)
-
-    def _only_leaf(self, name: str, *, needed: bool = False) -> Tensor | None:
-        assert self.split is not None
-        keys = self.split.keys.get(name, [])
-        if keys and self.split.is_whole(name):
-            return self.split.parameters[keys[0]]
-        if needed or any(self.split.parameters[key].grad is not None for key in keys):
-            raise RuntimeError(
-                f"{name!r} has no grad of its own, because the model is split and its leaves get the gradients. Give "
-                "net.parameters() to the optimizer, to zero_grad and to clipping."
-            )
-        return None
+        """Return ``weight.grad``."""
+        if name in self._duplicates_in_step:
+            return None
+        if self.split is None:
+            return read_vector_grad(self.vector, self._aliases.pieces[name])
+        return read_leaf_grad(self.split, name)
 
     def set_gradient(self, name: str, gradient: Tensor | None) -> None:
-        vector, piece = self.vector, self._aliases.pieces[name]
+        """Do ``weight.grad = gradient``."""
+        piece = self._aliases.pieces[name]
         if gradient is not None and gradient.shape != piece.shape:
             raise ValueError(f"the grad of {name!r} must have shape {tuple(piece.shape)}, got {describe(gradient)}.")
-        if self.split is not None and (leaf := self._only_leaf(name, needed=gradient is not None)) is not None:
-            leaf.grad = gradient
-        if self.split is not None or (gradient is None and vector.grad is None):
-            return
-        if vector.grad is None:
-            vector.grad = torch.zeros_like(vector)
-        elif gradient is not None and gradient.is_set_to(piece.read(vector.grad)):  # as after -=
-            return
-        elif vector.grad.requires_grad or has_views(vector.grad):  # a gradient that was put aside stays as it is
-            vector.grad = vector.grad.clone()
-        place = piece.read(vector.grad)
-        place.zero_() if gradient is None else place.copy_(gradient)
+        if self.split is None:
+            write_vector_grad(self.vector, piece, gradient)
+        else:
+            write_leaf_grad(self.split, name, gradient)
+
+    def for_state_dict(self, name: str) -> Tensor:
+        """Return the weight ``name`` in its layer's dtype, with a storage that covers just that weight."""
+        values = self.current(name).detach()
+        if self._allocation is None:  # otherwise the alias has a storage slice already
+            values = with_sliced_storage(values)
+        return values.to(self.specs.by_name[name].dtype)
 
     def for_pickle(self, name: str) -> tuple[Tensor, int]:
-        """Memory that holds the weight, and where. Within a whole model's pickle that is the vector, stored once."""
-        if self._pickling() is not None:
+        """Return a tensor that holds the weight ``name``, and the index at which the weight starts in it.
+
+        While the whole model is being pickled, that is the vector, so that the values are stored only once.
+        """
+        if self._pickle_token is not None and self._pickle_token() is not None:
             return self.vector, start_of(self.layout, name)
         return self.specs.by_name[name].copy_of(self.current(name).detach()), 0
 
-    def start_pickling(self) -> set[Any]:
-        """A token for the pickle, which keeps it alive until it is written."""
-        self._pickling = weakref.ref(token := set[Any]())
+    def start_pickling(self) -> set[object]:
+        """Return a token to put into the whole model's pickle. The pickler's memo keeps it alive until it is done."""
+        token: set[object] = set()  # a built-in type that allows weak references
+        self._pickle_token = weakref.ref(token)
         return token
 
-    # What a layer asks.
 
-    def saved(self, parameter: Any) -> Tensor:
-        name, owner = owner_of(parameter)
-        values = owner.current(name).detach()
-        return (carve(values) if self._anchor is None else values).to(owner.specs.by_name[name].dtype)
-
-    def check_assignable(self, layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
-        for path, part in layer.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-            for key, weight in hidden_in(part).items():
-                found = state.get(label := f"{path}.{key}".removeprefix("."))
-                kind = self.specs.by_name[owner_of(weight)[0]].dtype, weight.device
-                if isinstance(found, Tensor) and (found.dtype, found.device) != kind:
-                    raise RuntimeError(
-                        f"assign=True cannot make {label!r} {found.dtype} on {found.device}, because it is part of a "
-                        f"vector of {kind[0]} on {kind[1]}. Load before flatten, or first call net.to(...) or "
-                        "net.to_empty(device=...)."
-                    )
-
-    def tidy(self, layer: nn.Module) -> None:
-        take_back(layer)
-
-    def convert(self, undo: UndoStack, parameters: Iterable[Any], convert: Callable[[Tensor], Tensor]) -> None:
-        if not self._converting and (names := {owner_of(weight)[0] for weight in parameters}):
-            self._convert(names, convert)
-            undo.set([(vars(self), "_converting", True)])  # the layers below ask too
-
-    def _convert(self, names: Collection[str], convert: Callable[[Tensor], Tensor]) -> None:
-        self.sync()
-        vector, split = self.vector, self.split
-        specs = self.specs.after(convert, names, vector.device)
-        rounded = []
-        if len(names) < len(self.weights):
-            device = convert(vector.new_zeros(1)).device
-            if device.type == "meta" and not vector.is_meta:
-                raise RuntimeError(
-                    f"{min(names)!r} cannot go to the meta device without the rest of net.flat_param. Move all of "
-                    "net, or call net.unflatten() first."
-                )
-            rounded = [name for name in names if specs.by_name[name].dtype != self.specs.by_name[name].dtype]
-            convert = partial(Tensor.to, device=device, dtype=specs.dtype)
-        parameters = {"": vector} | (split.parameters if split else {})
-        values = convert(vector.data)
-        grads = {key: None if p.grad is None else convert(p.grad.data) for key, p in parameters.items()}
-
-        def commit() -> None:
-            self.specs = specs
-            for name in rounded:
-                place = whole(self.layout, name).read(values)
-                place.copy_(place.to(specs.by_name[name].dtype))
-            if values.data_ptr() == self._address and (values.dtype, values.device) == (vector.dtype, vector.device):
-                return
-            for key, piece in split.pieces.items() if split else ():
-                assert split is not None
-                split.parameters[key] = with_values(parameters[key], piece.to(values.device).read(values), grads[key])
-            self.link(with_values(vector, values, grads[""]))
-
-        run_to_completion(commit)
+def _converted_grad(parameter: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor | None:
+    return None if parameter.grad is None else fn(parameter.grad.data)
 
 
-def _in_the_open(function: Callable[..., Any], *args: Any) -> None:
-    """Run ``function`` so that what it makes may outlive the caller's transforms and inference mode."""
+def _run_untransformed(function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+    """Run ``function`` outside the caller's transforms and inference mode, so that its tensors may outlive them."""
     with untransformed(), torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-        function(*args)
-
-
-def _nothing() -> None:
-    return None
+        function(*args, **kwargs)

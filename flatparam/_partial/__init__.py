@@ -1,1 +1,1 @@
-"""An optimizer for part of the vector."""
+"""Train part of a model: ``split`` and ``merge``, deltas, and ``MaskedOptimizer``."""

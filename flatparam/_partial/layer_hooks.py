@@ -1,47 +1,65 @@
-"""Put a weight's leaves on its layer, and keep them out of its checkpoints."""
+"""Register a split weight's leaves on its layer, with hooks that keep them out of the layer's ``state_dict``."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Set
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._slices import optimizer_hooks
-from .._slices.split_parameter import ParameterSplit, SplitParameter, disown
+from .._slices.split_parameter import ParameterSplit, SplitParameter, to_ordinary_parameter
 from .._stored.names import stored
 from .._torch.modules import drop_hooks, hooks_of, parameter_slots
 
-
-def install(slices: ParameterSplit) -> None:
-    layer = slices.layer()
-    slices.adopt(parameter_slots(layer)[slices.key])
-    parameter_slots(layer).update(zip(slices.keys, slices.leaves, strict=True))
-    _drop_hooks(slices)
-    layer.register_forward_pre_hook(_Hook(slices, "check"), prepend=True)
-    layer.register_state_dict_post_hook(_Hook(slices, "saved"))
-    layer.register_load_state_dict_pre_hook(_Hook(slices, "loading"))
-    layer.register_load_state_dict_post_hook(_Hook(slices, "loaded"))
+# Keeps each removed leaf's _RemovedLeafWarning alive for as long as the leaf.
+_removed_leaves = WeakTensorKeyDictionary()
 
 
-def remove(slices: ParameterSplit) -> None:
-    if (layer := slices.layer()) is None:
+def install(split: ParameterSplit) -> None:
+    """Turn the weight into a ``SplitParameter``, and add its leaves and hooks to the layer. This is safe to repeat."""
+    layer = split.layer()
+    slots = parameter_slots(layer)
+    split.adopt(slots[split.key])
+    slots.update(zip(split.keys, split.leaves, strict=True))
+    _remove_hooks(split, layer)
+    layer.register_forward_pre_hook(_LayerHook(split, "check"), prepend=True)
+    layer.register_state_dict_post_hook(_LayerHook(split, "saved"))
+    layer.register_load_state_dict_pre_hook(_LayerHook(split, "loading"))
+    layer.register_load_state_dict_post_hook(_LayerHook(split, "loaded"))
+
+
+def remove(split: ParameterSplit) -> None:
+    """Write the leaves into the weight, and undo ``install``. This is safe to repeat."""
+    layer = split.layer()
+    if layer is None:
         return
-    if type(weight := parameter_slots(layer).get(slices.key)) is SplitParameter:
-        slices.merge(weight)
-        disown(weight)
-    for key, leaf in zip(slices.keys, slices.leaves, strict=True):
-        parameter_slots(layer).pop(key, None)
-        leaf.requires_grad_(False).grad = None
-        optimizer_hooks.follow(_retired.setdefault(leaf, _Retired(slices.name)), [leaf])
-    _drop_hooks(slices)
+    slots = parameter_slots(layer)
+    weight = slots.get(split.key)
+    if type(weight) is SplitParameter:
+        split.merge(weight)
+        to_ordinary_parameter(weight)
+    for key, leaf in zip(split.keys, split.leaves, strict=True):
+        slots.pop(key, None)
+        leaf.requires_grad_(False)
+        leaf.grad = None
+        warning = _removed_leaves.setdefault(leaf, _RemovedLeafWarning(split.name))
+        optimizer_hooks.listen_to_steps(warning, [leaf])
+    _remove_hooks(split, layer)
 
 
-class _Retired:
+def _remove_hooks(split: ParameterSplit, layer: nn.Module) -> None:
+    for hook in hooks_of(layer):
+        if isinstance(hook, _LayerHook) and hook.slices is split:
+            drop_hooks(layer, hook)
+
+
+class _RemovedLeafWarning:
+    """A ``StepListener`` that warns when an optimizer steps on a leaf whose split has ended."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def before_step(self) -> None:
+    def before_step(self, stepped: Set[int]) -> None:
         warnings.warn(
             f"the optimizer holds a leaf of {self._name!r} from a split that has ended, which no longer trains the "
             "model. Make a new optimizer, or a new Trainer, after each fp.split or fp.merge.",
@@ -52,62 +70,70 @@ class _Retired:
         pass
 
 
-_retired = WeakTensorKeyDictionary()
+def check_not_replaced(split: ParameterSplit, layer: nn.Module | None, *_: object) -> None:
+    """Raise if the split weight, or its ``layer``, has been replaced."""
+    if layer is not None:
+        slots = parameter_slots(layer)
+        # A DataParallel replica has no parameters.
+        if not slots or type(slots.get(split.key)) is SplitParameter:
+            return
+    raise RuntimeError(
+        f"{split.name!r} or its layer was replaced after fp.split, so its leaves would no longer count. Call "
+        "fp.split again. To functional_call, pass only the parameters that require grad."
+    )
 
 
-def _drop_hooks(slices: ParameterSplit) -> None:
-    for hook in hooks_of(slices.layer()):
-        if isinstance(hook, _Hook) and hook.slices is slices:
-            drop_hooks(slices.layer(), hook)
+def _after_state_dict(
+    split: ParameterSplit, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    for key in split.keys:
+        state_dict.pop(prefix + key, None)
 
 
-def check_in_place(slices: ParameterSplit, layer: nn.Module | None, *_: Any) -> None:
-    # A DataParallel replica has no parameters.
-    if layer is None or ((slots := parameter_slots(layer)) and type(slots.get(slices.key)) is not SplitParameter):
-        raise RuntimeError(
-            f"{slices.name!r} or its layer was replaced after fp.split, so its leaves would no longer count. Call "
-            "fp.split again. To functional_call, pass only the parameters that require grad."
-        )
-
-
-def _saved(slices: ParameterSplit, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for key in slices.keys:
-        state.pop(prefix + key, None)
-
-
-def _loading(slices: ParameterSplit, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Each leaf is given itself to load. It follows the weight afterwards."""
+def _before_load(
+    split: ParameterSplit, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    """Have each leaf load itself, so that its key is not missing. ``_after_load`` updates it from the weight."""
     slots = parameter_slots(layer)
-    if type(weight := slots[slices.key]) is SplitParameter:
-        slices.merge(weight)
-        slices.before_loading = weight
-    state.update({prefix + key: slots[key] for key in slices.keys})
+    weight = slots[split.key]
+    if type(weight) is SplitParameter:
+        split.merge(weight)
+        split.before_loading = weight
+    state_dict.update({prefix + key: slots[key] for key in split.keys})
 
 
-def _loaded(slices: ParameterSplit, layer: nn.Module, *_: Any) -> None:
-    old, new, slices.before_loading = slices.before_loading, parameter_slots(layer)[slices.key], None
-    if old is None:
+def _after_load(split: ParameterSplit, layer: nn.Module, *_: object) -> None:
+    """Update the leaves from the loaded weight, which is a new object after ``load_state_dict(assign=True)``."""
+    old_weight = split.before_loading
+    new_weight = parameter_slots(layer)[split.key]
+    split.before_loading = None
+    if old_weight is None:
         return
-    disown(old)  # assign=True has put another in its place
-    slices.adopt(new)
-    for leaf in slices.leaves:
-        if leaf.device != new.device:
-            leaf.data = leaf.data.to(new.device)
-    slices.merge(new)
+    to_ordinary_parameter(old_weight)
+    split.adopt(new_weight)
+    for leaf in split.leaves:
+        if leaf.device != new_weight.device:
+            leaf.data = leaf.data.to(new_weight.device)
+    split.merge(new_weight)
 
 
+# Pickles hold these keys.
 _HOOKS: dict[str, Callable[..., None]] = {
-    "check": check_in_place,
-    "saved": _saved,
-    "loading": _loading,
-    "loaded": _loaded,
+    "check": check_not_replaced,
+    "saved": _after_state_dict,
+    "loading": _before_load,
+    "loaded": _after_load,
 }
 
 
 @stored("split hook")
-class _Hook:
-    def __init__(self, slices: ParameterSplit, kind: str) -> None:
-        self.slices, self.kind = slices, kind
+class _LayerHook:
+    """One of ``_HOOKS``, bound to a split. Unlike a ``partial``, it is pickled without naming a private function."""
 
-    def __call__(self, *args: Any) -> None:
+    def __init__(self, split: ParameterSplit, kind: str) -> None:
+        # Pickles hold these attribute names.
+        self.slices = split
+        self.kind = kind
+
+    def __call__(self, *args: object) -> None:
         _HOOKS[self.kind](self.slices, *args)

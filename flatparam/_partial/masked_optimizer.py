@@ -1,31 +1,61 @@
-"""Any optimizer, on selected entries of the vector."""
+"""Run any optimizer on selected entries of the vector.
+
+An inner optimizer holds one tensor per cohort (see ``cohorts.py``). Each step gathers those tensors' values and
+gradients from the vector, steps the inner optimizer, and scatters the values back.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
 
 from .._messages import describe
 from .._model.flat_module import FlatModule, state_of
 from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
-from .._torch.optimizers import ScalerAwareOptimizer, allowing_new_tensors, inner_step, load_exactly, with_groups
-from . import stored_selection
-from .cohorts import Cohort, carry
+from .._torch.optimizers import (
+    Loss,
+    Options,
+    SharedGradOptimizer,
+    build_with_disjoint_groups,
+    load_state_exactly,
+    run_load_post_hooks,
+    run_load_pre_hooks,
+    run_state_dict_post_hooks,
+    run_state_dict_pre_hooks,
+    step_without_global_hooks,
+    unfuse_mixed_sgd_groups,
+)
+from .cohorts import Cohort, divide_into_cohorts
+from .stored_selection import restore_pieces, store_selection
 
-GroupSpec = Selector | Sequence[Selector] | Mapping[str, Any]
-Options = dict[str, Any]
+GroupSpec = Selector | Sequence[Selector] | Mapping[str, object]
 
 
-@stored("MaskedOptimizer")
-class MaskedOptimizer(ScalerAwareOptimizer):
-    """``optimizer_class`` on tensors that hold only the selected entries, shaped as ``net.split`` shapes them.
+class _Group(NamedTuple):
+    """A parameter group, with pieces of the vector in place of tensors."""
+
+    pieces: list[Piece]
+    options: Options
+
+
+class _PickledState(TypedDict):
+    net: FlatModule
+    make_inner: partial[Optimizer]
+    state_dict: StateDict
+
+
+@stored("MaskedOptimizer")  # old pickles also name this module
+class MaskedOptimizer(SharedGradOptimizer):
+    """Runs ``optimizer_class`` on tensors that hold only the selected entries, shaped as ``net.split`` shapes them.
 
     The other entries stay bit-identical and cost no state. The model is not changed, so the selection can
     change at any time, also under DDP. The gradient is read from ``net.flat_param.grad``: to clip the selection
@@ -51,7 +81,7 @@ class MaskedOptimizer(ScalerAwareOptimizer):
         net: FlatModule,
         optimizer_class: Callable[..., Optimizer],
         groups: Sequence[GroupSpec] | GroupSpec,
-        **defaults: Any,
+        **defaults: object,
     ) -> None:
         if not isinstance(net, FlatModule):
             raise TypeError(
@@ -62,173 +92,216 @@ class MaskedOptimizer(ScalerAwareOptimizer):
             raise TypeError(
                 f"optimizer_class must be a class such as torch.optim.Adam, got {describe(optimizer_class)}."
             )
-        self._start(net, partial(optimizer_class, **defaults))
+        self._init_without_selection(net, partial(optimizer_class, **defaults))
         self.reselect(groups)
 
-    def _start(self, net: FlatModule, make_inner: partial[Optimizer]) -> None:
+    def _init_without_selection(self, net: FlatModule, make_inner: partial[Optimizer]) -> None:
         self._net = net
         self._make_inner = make_inner
-        self._pieces: dict[Tensor, Piece] = {}
-        self._declared: list[Options] = []
-        self._constructed = False
-        super().__init__([self._vector], {})
+        self._pieces: dict[Tensor, Piece] = {}  # by tensor of the inner optimizer, in its order
+        self._declared: list[Options] = []  # each group's options as the user gave them, before any scheduler
+        self._constructed = False  # Optimizer.__init__ calls add_param_group
+        super().__init__([self._parameter], {})
         self._constructed = True
 
     @property
-    def _vector(self) -> Tensor:
+    def _parameter(self) -> Tensor:
+        """The model's vector."""
         return state_of(self._net).storage.vector
 
     def reselect(self, groups: Sequence[GroupSpec] | GroupSpec) -> None:
         """Train ``groups`` from now on.
 
         Entries that stay keep their state, those that leave stop at once, and those that join start as in a
-        fresh optimizer. A group keeps what a scheduler has made of an option, unless ``groups`` changes it.
+        fresh optimizer. A group keeps the value that a scheduler has given an option, unless ``groups`` changes it.
 
         >>> net = fp.flatten(nn.Linear(2, 3))
         >>> opt = fp.MaskedOptimizer(net, torch.optim.AdamW, ["weight"], lr=0.1)
         >>> opt.reselect([fp.select("weight")[0], "bias"])
         """
-        state_of(self._net).check_usable("MaskedOptimizer", split=False)
-        parsed = self._parse(groups if isinstance(groups, list | tuple) else [groups])
-        if not parsed:
+        state_of(self._net).check_usable("MaskedOptimizer", allow_split=False)
+        resolved = self._resolve(groups if isinstance(groups, list | tuple) else [groups])
+        if not resolved:
             raise ValueError("groups is empty. Give at least one selector; '*' selects everything.")
-        check_disjoint(piece for pieces, _ in parsed for piece in pieces)
-        self._select(parsed)
+        check_disjoint(piece for group in resolved for piece in group.pieces)
+        self._select(resolved)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Options) -> None:
         """Train one more group, given as in ``groups``."""
         if not self._constructed:
-            return super().add_param_group(param_group)
-        ((pieces, options),) = self._parse([param_group])
-        check_disjoint([*self._pieces.values(), *pieces])
-        current = [[self._pieces[tensor] for tensor in group["params"]] for group in self._inner.param_groups]
-        return self._select([*zip(current, self._declared, strict=True), (pieces, options)])
-
-    def _parse(self, groups: Sequence[Any]) -> list[tuple[list[Piece], Options]]:
-        resolver, parsed = Resolver(self._net.layout, self._net.module), []
-        for group in groups:
-            options = dict(group) if isinstance(group, Mapping) else {"params": group}
-            if "params" not in options:
-                raise ValueError(f"a group must have its selectors under 'params', got the keys {list(options)}.")
-            parsed.append((resolver.pieces([options.pop("params")]), options))
-        return parsed
-
-    def _select(self, groups: Sequence[tuple[Sequence[Piece], Options]]) -> None:
-        old = [Cohort(piece, self.state.get(tensor, {})) for tensor, piece in self._pieces.items()]
-        keep_whole = bool(old) and isinstance(self._inner, torch.optim.Muon)  # it counts no steps
-        if old and isinstance(self._inner, torch.optim.LBFGS):
-            same = _same_entries(list(self._pieces.values()), [piece for pieces, _ in groups for piece in pieces])
-            old = old if same else []  # its history spans all entries, and means nothing for another set
-        by_name = defaultdict(list)
-        for cohort in old:
-            by_name[cohort.piece.name].append(cohort)
-        cohorts = [
-            [c for p in pieces for c in carry(p, by_name[p.name], keep_whole=keep_whole)] for pieces, _ in groups
+            super().add_param_group(param_group)
+            return
+        (added,) = self._resolve([param_group])
+        check_disjoint([*self._pieces.values(), *added.pieces])
+        current = [
+            _Group([self._pieces[tensor] for tensor in group["params"]], declared)
+            for group, declared in zip(self._inner.param_groups, self._declared, strict=True)
         ]
-        inner, located = self._build([[c.piece for c in group] for group in cohorts], [o for _, o in groups])
-        for tensor, cohort in zip(located, (c for group in cohorts for c in group), strict=True):
+        self._select([*current, added])
+
+    def _resolve(self, specs: Sequence[object]) -> list[_Group]:
+        resolver = Resolver(self._net.layout, self._net.module)
+        groups = []
+        for spec in specs:
+            group: Options = dict(spec) if isinstance(spec, Mapping) else {"params": spec}
+            if "params" not in group:
+                raise ValueError(f"a group must have its selectors under 'params', got the keys {list(group)}.")
+            groups.append(_Group(resolver.pieces([group["params"]]), _options_of(group)))
+        return groups
+
+    def _select(self, groups: Sequence[_Group]) -> None:
+        """Switch to a new inner optimizer for ``groups``, with the state carried over. An error changes nothing."""
+        cohorts_by_group = self._carry_state(groups)
+        inner_groups = [
+            _Group([cohort.piece for cohort in cohorts], group.options)
+            for cohorts, group in zip(cohorts_by_group, groups, strict=True)
+        ]
+        inner, pieces = self._build_inner(inner_groups)
+        for tensor, cohort in zip(pieces, chain.from_iterable(cohorts_by_group), strict=True):
             if cohort.state:
                 inner.state[tensor] = cohort.state
-        declared = [_options(group) for group in inner.param_groups]
-        for group, current, before in zip(inner.param_groups, self.param_groups, self._declared, strict=False):
-            changed = {key for key, value in _options(group).items() if not _equal(value, before.get(key))}
-            changed |= {"initial_lr"} if "lr" in changed else set()
-            group.update({key: value for key, value in _options(current).items() if key not in changed})
-        self._adopt(inner, located, declared)
+        declared = [_options_of(group) for group in inner.param_groups]
+        for group, current, old_declared in zip(inner.param_groups, self.param_groups, self._declared, strict=False):
+            _keep_scheduled_options(group, current, old_declared)
+        self._set_inner(inner, pieces, declared)
 
-    def _build(
-        self, groups: Sequence[Sequence[Piece]], options: Sequence[Options]
-    ) -> tuple[Optimizer, dict[Tensor, Piece]]:
-        vector = self._vector.data
-        pieces = [[piece.to(vector.device) for piece in group] for group in groups]
-        located = [{nn.Parameter(piece.read(vector)): piece for piece in group} for group in pieces]
-        param_groups = [{**own, "params": list(group)} for group, own in zip(located, options, strict=True)]
-        inner = with_groups(self._make_inner.func, param_groups, self._make_inner.keywords)
-        return inner, {tensor: piece for group in located for tensor, piece in group.items()}
+    def _carry_state(self, groups: Sequence[_Group]) -> list[list[Cohort]]:
+        """Return the cohorts of each of ``groups``, with the state that their entries have now."""
+        old_pieces = self._pieces
+        old_inner = self._inner if old_pieces else None
+        if isinstance(old_inner, torch.optim.LBFGS):
+            new_pieces = [piece for group in groups for piece in group.pieces]
+            if not _same_entries(list(old_pieces.values()), new_pieces):
+                old_pieces = {}  # its history spans all entries, and means nothing for another set
+        old_cohorts = defaultdict(list)
+        for tensor, piece in old_pieces.items():
+            old_cohorts[piece.name].append(Cohort(piece, self.state.get(tensor, {})))
+        keep_whole = isinstance(old_inner, torch.optim.Muon)  # it counts no steps, so it needs no cohorts
 
-    def _adopt(self, inner: Optimizer, pieces: dict[Tensor, Piece], declared: list[Options]) -> None:
-        self._inner, self._pieces, self._declared = inner, pieces, declared
-        self.state, self.defaults = inner.state, inner.defaults
+        def divide(piece: Piece) -> list[Cohort]:
+            return divide_into_cohorts(piece, old_cohorts[piece.name], keep_whole=keep_whole)
+
+        return [[cohort for piece in group.pieces for cohort in divide(piece)] for group in groups]
+
+    def _build_inner(self, groups: Sequence[_Group]) -> tuple[Optimizer, dict[Tensor, Piece]]:
+        """Return a new inner optimizer with one tensor per piece, and the piece of each tensor."""
+        vector = self._parameter.data
+        piece_of: dict[Tensor, Piece] = {}
+        param_groups = []
+        for group in groups:
+            pieces = [piece.to(vector.device) for piece in group.pieces]
+            tensors = [nn.Parameter(piece.read(vector)) for piece in pieces]
+            piece_of.update(zip(tensors, pieces, strict=True))
+            param_groups.append(group.options | {"params": tensors})
+        inner = build_with_disjoint_groups(self._make_inner.func, param_groups, self._make_inner.keywords)
+        return inner, piece_of
+
+    def _set_inner(self, inner: Optimizer, pieces: dict[Tensor, Piece], declared: list[Options]) -> None:
+        self._inner = inner
+        self._pieces = pieces
+        self._declared = declared
+        self.state = inner.state
+        self.defaults = inner.defaults
         # Gradient scalers, clipping and zero_grad look here, and must find the real gradient exactly once.
-        self.param_groups[:] = [_options(group) | {"params": []} for group in inner.param_groups]
-        self.param_groups[0]["params"] = [self._vector]
+        self.param_groups[:] = [_options_of(group) | {"params": []} for group in inner.param_groups]
+        self.param_groups[0]["params"] = [self._parameter]
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         """Update the selected entries from ``net.flat_param.grad``."""
-        state_of(self._net).check_usable("MaskedOptimizer", split=False)
-        if self._scaler_found_overflow(self._vector):
+        state_of(self._net).check_usable("MaskedOptimizer", allow_split=False)
+        if self._should_skip_step():
             return None
-        self._share_with_inner()
+        self._update_inner()
         self._gather()
-
-        def evaluate() -> Any:
-            assert closure is not None
-            self._scatter()
-            loss = closure()
-            self._gather()
-            return loss
-
-        with allowing_new_tensors(self._inner):
-            loss = inner_step(self._inner) if closure is None else inner_step(self._inner, evaluate)
+        inner_closure = None if closure is None else partial(self._evaluate, closure)
+        with unfuse_mixed_sgd_groups(self._inner):
+            loss = step_without_global_hooks(self._inner, inner_closure)
         self._scatter()
-        for group, own in zip(self._inner.param_groups, self.param_groups, strict=True):
-            own.update(_options(group))  # some optimizers keep state among their options
+        for inner_group, group in zip(self._inner.param_groups, self.param_groups, strict=True):
+            group.update(_options_of(inner_group))  # some optimizers keep state among their options
         for tensor in self._pieces:
             tensor.grad = None
+        self._record_step()
         return loss
 
-    def _share_with_inner(self) -> None:
-        if not self.state.get(self._vector, True):  # reading opt.state[flat_param] makes an empty entry
-            del self.state[self._vector]
+    def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
+        """Run ``closure`` at the inner optimizer's current values, and give that optimizer the new gradient."""
+        self._scatter()
+        loss = closure()
+        self._gather()
+        return loss
+
+    def _update_inner(self) -> None:
+        """Pass on what a scheduler or the user has done to ``state`` and ``param_groups``."""
+        vector = self._parameter
+        if vector in self.state and not self.state[vector]:  # reading opt.state[flat_param] makes an empty entry
+            del self.state[vector]
         self._inner.state = self.state
-        for group, own in zip(self._inner.param_groups, self.param_groups, strict=True):
-            group.update(_options(own))
+        for inner_group, group in zip(self._inner.param_groups, self.param_groups, strict=True):
+            inner_group.update(_options_of(group))
 
     def _gather(self) -> None:
-        """Read the entries afresh, so that weights loaded, edited or moved since the last step are respected."""
-        vector = self._vector
+        """Read the gradients, and the values too: they may have been loaded, edited or moved since the last step."""
+        vector = self._parameter
         for tensor, piece in self._pieces.items():
-            piece = self._pieces[tensor] = piece.to(vector.device)
+            piece = piece.to(vector.device)
+            self._pieces[tensor] = piece
             tensor.data = piece.read(vector.data)
-            tensor.grad = None if vector.grad is None else self._unscaled(piece.read(vector.grad.detach()))
+            tensor.grad = None if vector.grad is None else piece.read(vector.grad.detach())
 
     def _scatter(self) -> None:
-        vector = self._vector
+        """Write the inner optimizer's tensors to the vector, unless they are views of it."""
+        vector = self._parameter
         for tensor, piece in self._pieces.items():
-            if isinstance(piece.where, Tensor) or tensor.data_ptr() != piece.read(vector.data).data_ptr():
+            is_view = isinstance(piece.where, slice) and tensor.data_ptr() == piece.read(vector.data).data_ptr()
+            if not is_view:
                 piece.write(vector.data, tensor.data)
-        increment_version(vector)
+        increment_version(vector)  # autograd does not see writes through .data
 
-    def state_dict(self) -> dict[str, Any]:
-        """The usual ``state`` and ``param_groups``, and the ``selection`` that they belong to."""
-        self._before_saving()
-        self._share_with_inner()
-        selection = stored_selection.store(list(self._pieces.values()), self._net.layout) | {"declared": self._declared}
-        return self._after_saving(self._inner.state_dict() | {"selection": selection})
+    def state_dict(self) -> StateDict:
+        """Return the usual ``state`` and ``param_groups``, and the ``selection`` that they belong to."""
+        run_state_dict_pre_hooks(self)
+        self._update_inner()
+        selection = store_selection(list(self._pieces.values()), self._declared, self._net.layout)
+        return run_state_dict_post_hooks(self, self._inner.state_dict() | {"selection": selection})
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Restore the state and the selection that it was saved with, whatever is selected now."""
-        state_dict = self._before_loading(state_dict)
-        pieces = stored_selection.restore(state_dict, self._net.layout)
-        saved = state_dict["param_groups"]
-        inner, located = self._build([[pieces[i] for i in group["params"]] for group in saved], [{}] * len(saved))
-        load_exactly(inner, state_dict["state"], saved)
-        self._adopt(inner, located, list(state_dict["selection"]["declared"]))
-        self._after_loading()
+        state_dict = run_load_pre_hooks(self, state_dict)
+        if "selection" not in state_dict:
+            raise ValueError(
+                f"state_dict has the keys {list(state_dict)[:4]} and no 'selection', so no MaskedOptimizer saved it. "
+                "Load it into the kind of optimizer that did."
+            )
+        saved_pieces = restore_pieces(state_dict["selection"], self._net.layout)
+        saved_groups = state_dict["param_groups"]
+        groups = [_Group([saved_pieces[index] for index in group["params"]], {}) for group in saved_groups]
+        inner, pieces = self._build_inner(groups)
+        load_state_exactly(inner, state_dict["state"], saved_groups)
+        self._set_inner(inner, pieces, list(state_dict["selection"]["declared"]))
+        run_load_post_hooks(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> _PickledState:  # type: ignore[override]
         return {"net": self._net, "make_inner": self._make_inner, "state_dict": self.state_dict()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start(state["net"], state["make_inner"])
+    def __setstate__(self, state: _PickledState) -> None:  # type: ignore[override]
+        self._init_without_selection(state["net"], state["make_inner"])
         self.load_state_dict(state["state_dict"])
 
 
-def _options(group: Mapping[str, Any]) -> Options:
+def _options_of(group: Options) -> Options:
     return {key: value for key, value in group.items() if key != "params"}
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _keep_scheduled_options(group: Options, current: Options, old_declared: Options) -> None:
+    """Give the new ``group`` the ``current`` value of each option that the user has not declared differently."""
+    changed = {key for key, value in _options_of(group).items() if not _equal(value, old_declared.get(key))}
+    if "lr" in changed:
+        changed.add("initial_lr")  # a scheduler derived it from the old lr
+    group.update({key: value for key, value in _options_of(current).items() if key not in changed})
+
+
+def _equal(a: object, b: object) -> bool:
     return a is b or bool(a == b)
 
 

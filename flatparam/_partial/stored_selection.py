@@ -1,45 +1,64 @@
-"""The selection, as it is stored in an optimizer checkpoint: plain values, so ``weights_only`` loads it."""
+"""Convert a MaskedOptimizer's selection to and from its ``state_dict``, in values that ``weights_only`` can load."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NotRequired, TypedDict
 
 import torch
+from torch import Tensor
 
 from .._slices.layout import Layout, start_of
 from .._slices.pieces import Piece
+from .._torch.optimizers import Options
 
 FORMAT = 1
 
 
-def store(pieces: Sequence[Piece], layout: Layout) -> dict[str, Any]:
-    """Places are counted within each parameter, row-major, from ``start`` on or as listed in ``index``."""
-    stored = []
-    for piece in pieces:
-        where = piece.relative_to(start_of(layout, piece.name)).where
-        place = {"start": where.start} if isinstance(where, slice) else {"index": where}
-        stored.append({"name": piece.name, "of": list(layout.shapes[piece.name]), "shape": list(piece.shape), **place})
-    return {"format": FORMAT, "pieces": stored}
+class StoredPiece(TypedDict):
+    """A ``Piece``, with row-major positions counted within its parameter. Checkpoints hold these keys."""
+
+    name: str
+    of: list[int]  # the parameter's shape
+    shape: list[int]
+    start: NotRequired[int]  # if the entries are contiguous
+    index: NotRequired[Tensor]  # otherwise
 
 
-def restore(state_dict: Mapping[str, Any], layout: Layout) -> list[Piece]:
-    if "selection" not in state_dict:
-        raise ValueError(
-            f"state_dict has the keys {list(state_dict)[:4]} and no 'selection', so no MaskedOptimizer saved it. "
-            "Load it into the kind of optimizer that did."
-        )
-    selection = state_dict["selection"]
+class StoredSelection(TypedDict):
+    format: int
+    pieces: list[StoredPiece]
+    declared: list[Options]  # each group's options as the user gave them, before any scheduler
+
+
+def store_selection(pieces: Sequence[Piece], declared: list[Options], layout: Layout) -> StoredSelection:
+    return {"format": FORMAT, "pieces": [_store_piece(piece, layout) for piece in pieces], "declared": declared}
+
+
+def restore_pieces(selection: StoredSelection, layout: Layout) -> list[Piece]:
+    """Return the pieces of ``selection`` in a vector with this ``layout``. Raise if they do not fit it."""
     if selection["format"] != FORMAT:
         raise ValueError(
             f"state_dict has format {selection['format']}, and this release reads {FORMAT}. Upgrade flatparam."
         )
-    pieces = []
-    for stored in selection["pieces"]:
-        name, shape = stored["name"], torch.Size(stored["shape"])
-        if layout.shapes.get(name) != tuple(stored["of"]):
-            raise ValueError(
-                f"state_dict trains {name!r}, of shape {tuple(stored['of'])}, which this model's vector lacks. "
-                "Build the model with the architecture that saved it."
-            )
-        where = stored["index"] if "index" in stored else slice(stored["start"], stored["start"] + shape.numel())
-        pieces.append(Piece(name, shape, where).relative_to(-start_of(layout, name)))
-    return pieces
+    return [_restore_piece(stored, layout) for stored in selection["pieces"]]
+
+
+def _store_piece(piece: Piece, layout: Layout) -> StoredPiece:
+    stored: StoredPiece = {"name": piece.name, "of": list(layout.shapes[piece.name]), "shape": list(piece.shape)}
+    where = piece.relative_to(start_of(layout, piece.name)).where
+    if isinstance(where, slice):
+        stored["start"] = where.start
+    else:
+        stored["index"] = where
+    return stored
+
+
+def _restore_piece(stored: StoredPiece, layout: Layout) -> Piece:
+    name = stored["name"]
+    if layout.shapes.get(name) != tuple(stored["of"]):
+        raise ValueError(
+            f"state_dict trains {name!r}, of shape {tuple(stored['of'])}, which this model's vector lacks. "
+            "Build the model with the architecture that saved it."
+        )
+    shape = torch.Size(stored["shape"])
+    where = stored["index"] if "index" in stored else slice(stored["start"], stored["start"] + shape.numel())
+    return Piece(name, shape, where).relative_to(-start_of(layout, name))

@@ -1,1 +1,1 @@
-"""Pure, differentiable update rules, and the rules that wrap them."""
+"""Pure, differentiable update rules, and the rules that wrap other rules. ``base.py`` has their protocol."""

@@ -1,168 +1,130 @@
-"""Adam's step and its derivative for long vectors, worked out on pieces that fit in the cache.
+"""Adam's step and its derivative for long vectors, computed on chunks that fit in the cache.
 
 Written as whole-vector operations, the two take some forty passes through memory and a dozen temporary vectors.
 """
 
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._torch.pool import empty_like, is_pooled
-from .._torch.transforms import in_forward_mode, is_batched, traced
-from .safe_math import root
-
-SHORTEST = 2**15
-_CPU_CHUNK, _DEVICE_CHUNK = 2**16, 2**24  # the first is per thread
-
-
-class _Donated(threading.local):
-    addresses: frozenset[int] = frozenset()
-
-
-_donated = _Donated()
-
-
-@contextmanager
-def donating(tensors: Iterable[Tensor | None]) -> Iterator[None]:
-    """Let the step write over ``tensors``, which are moments or their gradients, as nothing else needs them."""
-    before = _donated.addresses
-    _donated.addresses = frozenset(t.data_ptr() for t in tensors if t is not None and _is_plain(t))
-    try:
-        yield
-    finally:
-        _donated.addresses = before
-
-
-def suits(vector: Tensor, *others: Tensor) -> bool:
-    if traced() or in_forward_mode() or vector.numel() < SHORTEST or vector.dtype not in (torch.float32, torch.float64):
-        return False
-    spec = vector.shape, vector.dtype, vector.device
-    return all(_is_plain(t) and (t.shape, t.dtype, t.device) == spec for t in (vector, *others))
+from .._torch.chunks import allow_out, chunks
+from .._torch.engine import is_last_pass
+from .._torch.pool import empty_like
+from .._torch.types import Context, Gradients
+from .safe_math import safe_sqrt
 
 
 class Coefficients(NamedTuple):
-    """The step is ``keep * vector + rate * mean / (sqrt(square + floor) + eps)``, bias corrections and all."""
+    """The step is ``keep * vector + rate * mean / (sqrt(square + eps_root) + eps)``, bias corrections included."""
 
     beta1: float
     beta2: float
-    floor: float
+    eps_root: float
     eps: float
     rate: float
     keep: float
 
 
+class _StepTensors(NamedTuple):
+    """The gradient that a step took, and the moments that it made; or the derivatives by those three inputs."""
+
+    grad: Tensor
+    mean: Tensor
+    square: Tensor
+
+
 class AdamStep(torch.autograd.Function):
-    """The next vector and moments. With no vector, the first result is the change alone."""
+    """Returns the next vector and the two moments. If ``vector`` is None, the first result is the change alone."""
 
     @staticmethod
-    def forward(ctx: Any, vector: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor, c: Coefficients) -> Any:
-        results = empty_like(grad), _room(mean, grad), _room(square, grad)
-        for w, g, m, s, moved, new_m, new_s in chunks(vector, grad, mean, square, *results):
+    def forward(
+        ctx: Context, vector: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor, c: Coefficients, inplace: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        moved = empty_like(grad)
+        new_mean = mean.detach() if inplace else empty_like(grad)
+        new_square = square.detach() if inplace else empty_like(grad)
+        for w, g, m, s, new_w, new_m, new_s in chunks(vector, grad, mean, square, moved, new_mean, new_square):
             torch.lerp(m, g, 1 - c.beta1, out=new_m)
             torch.mul(s, c.beta2, out=new_s).addcmul_(g, g, value=1 - c.beta2)
-            spread = (torch.add(new_s, c.floor).sqrt_() if c.floor else new_s.sqrt()).add_(c.eps)
-            if w is None:
-                torch.div(new_m, spread, out=moved).mul_(c.rate)
+            denominator = _root(new_s, c).add_(c.eps)
+            if vector is None:
+                torch.div(new_m, denominator, out=new_w).mul_(c.rate)
             else:
-                torch.mul(w, c.keep, out=moved).addcdiv_(new_m, spread, value=c.rate)
+                torch.mul(w, c.keep, out=new_w).addcdiv_(new_m, denominator, value=c.rate)
         ctx.coefficients = c
+        ctx.inplace = inplace
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(grad, *results[1:])
-        return results
+        ctx.save_for_backward(grad, new_mean, new_square)
+        return moved, new_mean, new_square
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
-        given = [grad for grad in upstream if grad is not None]
+    def backward(ctx: Context, d_moved: Tensor | None, d_mean: Tensor | None, d_square: Tensor | None) -> Gradients:
+        if d_moved is not None:
+            d_moved = d_moved.contiguous()  # that of vector.sum() is expanded, which would rule out the chunks
+        given = [each for each in (d_moved, d_mean, d_square) if each is not None]
         if not given:
-            return (None,) * 5
-        c, to_moved = ctx.coefficients, upstream[0]
-        whole, (grad, mean, square) = not _are_values(given), ctx.saved_tensors
-        if whole:
-            gradients = _differentiable_gradients(c, grad, mean, square, *upstream)
+            return (None,) * 6
+        c = ctx.coefficients
+        saved = _StepTensors(*ctx.saved_tensors)
+        in_chunks = allow_out(given)
+        gradients: Gradients
+        if in_chunks:
+            overwrite = ctx.inplace and is_last_pass()
+            gradients = _backward_in_chunks(c, saved, (d_moved, d_mean, d_square), ctx.needs_input_grad[2:4], overwrite)
         else:
-            moments = [_room(upstream[i], grad) if ctx.needs_input_grad[i + 1] else None for i in (1, 2)]
-            gradients = _room(mean, grad), *moments
-            _write_gradients(c, grad, mean, square, *upstream, *gradients)
-        if to_moved is None or not ctx.needs_input_grad[0]:
-            return None, *gradients, None
-        if c.keep != 1:
-            to_moved = c.keep * to_moved if whole else torch.mul(to_moved, c.keep, out=empty_like(grad))
-        return to_moved, *gradients, None
+            gradients = _differentiable_backward(c, saved, (d_moved, d_mean, d_square))
+        d_vector = d_moved if ctx.needs_input_grad[0] else None
+        if d_vector is not None and c.keep != 1:
+            d_vector = torch.mul(d_vector, c.keep, out=empty_like(d_vector)) if in_chunks else c.keep * d_vector
+        return d_vector, *gradients, None, None
 
 
-def _differentiable_gradients(c: Coefficients, grad: Tensor, mean: Tensor, square: Tensor, *upstream: Any) -> Any:
-    to_moved, to_mean, to_square = (torch.zeros_like(grad) if each is None else each for each in upstream)
-    if upstream[0] is not None:
-        length = root(square + c.floor)
-        zero, pull = length == 0, c.rate * to_moved / (length + c.eps)
-        to_mean = to_mean + pull
-        to_square = to_square - (pull * mean / (length + c.eps) / (2 * length.masked_fill(zero, 1))).masked_fill(
-            zero, 0
-        )
-    return (1 - c.beta1) * to_mean + 2 * (1 - c.beta2) * grad * to_square, c.beta1 * to_mean, c.beta2 * to_square
+def _root(square: Tensor, c: Coefficients) -> Tensor:
+    return torch.add(square, c.eps_root).sqrt_() if c.eps_root else square.sqrt()
 
 
-def _write_gradients(c: Coefficients, *tensors: Tensor | None) -> None:
-    """The same, into the last three tensors. Those for the moments may be None."""
-    for g, m, s, to_moved, from_m, from_s, to_g, to_m, to_s in chunks(*tensors):
-        to_m, to_s = _filled(to_m, from_m, g), _filled(to_s, from_s, g)
-        if to_moved is not None:
-            length = torch.add(s, c.floor).sqrt_() if c.floor else s.sqrt()
-            spread = length + c.eps
-            pull = to_moved / spread
-            to_m.add_(pull, alpha=c.rate)
-            slope = length.reciprocal_().nan_to_num_(nan=torch.nan, posinf=0)  # 0 at 0, as in root
-            to_s.addcmul_(pull.mul_(m).div_(spread), slope, value=-c.rate / 2)
-        torch.mul(to_m, 1 - c.beta1, out=to_g).addcmul_(g, to_s, value=2 * (1 - c.beta2))
-        to_m.mul_(c.beta1)
-        to_s.mul_(c.beta2)
+def _differentiable_backward(c: Coefficients, saved: _StepTensors, grad_outputs: Gradients) -> _StepTensors:
+    d_moved = grad_outputs[0]
+    d_mean, d_square = (torch.zeros_like(saved.grad) if each is None else each for each in grad_outputs[1:])
+    if d_moved is not None:
+        root = safe_sqrt(saved.square + c.eps_root)
+        is_zero = root == 0
+        through_mean = c.rate * d_moved / (root + c.eps)
+        through_square = -through_mean * saved.mean / (root + c.eps) / (2 * root.masked_fill(is_zero, 1))
+        d_mean = d_mean + through_mean
+        d_square = d_square + through_square.masked_fill(is_zero, 0)
+    d_grad = (1 - c.beta1) * d_mean + 2 * (1 - c.beta2) * saved.grad * d_square
+    return _StepTensors(d_grad, c.beta1 * d_mean, c.beta2 * d_square)
 
 
-def _filled(target: Tensor | None, source: Tensor | None, like: Tensor) -> Tensor:
+def _backward_in_chunks(
+    c: Coefficients, saved: _StepTensors, grad_outputs: Gradients, needs_moments: tuple[bool, ...], overwrite: bool
+) -> Gradients:
+    """The same as ``_differentiable_backward``. With ``overwrite``, the results take the memory of spent tensors."""
+
+    def memory_for(spent: Tensor | None) -> Tensor:
+        return spent.detach() if overwrite and spent is not None else empty_like(saved.grad)
+
+    moments = [memory_for(d) if needed else None for d, needed in zip(grad_outputs[1:], needs_moments, strict=True)]
+    results = memory_for(saved.mean), *moments
+    for g, m, s, d_moved, d_new_m, d_new_s, d_g, d_m, d_s in chunks(*saved, *grad_outputs, *results):
+        d_m = _initialised(d_m, d_new_m, g)
+        d_s = _initialised(d_s, d_new_s, g)
+        if d_moved is not None:
+            root = _root(s, c)
+            denominator = root + c.eps
+            through_mean = d_moved / denominator
+            d_m.add_(through_mean, alpha=c.rate)
+            inverse_root = root.reciprocal_().nan_to_num_(nan=torch.nan, posinf=0)  # 0 at 0, as in safe_sqrt
+            d_s.addcmul_(through_mean.mul_(m).div_(denominator), inverse_root, value=-c.rate / 2)
+        torch.mul(d_m, 1 - c.beta1, out=d_g).addcmul_(g, d_s, value=2 * (1 - c.beta2))
+        d_m.mul_(c.beta1)
+        d_s.mul_(c.beta2)
+    return results
+
+
+def _initialised(target: Tensor | None, values: Tensor | None, like: Tensor) -> Tensor:
+    """Return ``target``, or a new chunk if that is None, filled with ``values``, or with zeros if those are None."""
     target = torch.empty_like(like) if target is None else target
-    return target.zero_() if source is None else target.copy_(source)
-
-
-def forked(vector: Tensor) -> tuple[Tensor, Tensor]:
-    """``vector`` twice. autograd would add the two gradients in memory that is not the pool's."""
-    if is_pooled(vector.numel(), vector.dtype, vector.device) and vector.requires_grad and suits(vector):
-        return _Fork.apply(vector)
-    return vector, vector
-
-
-class _Fork(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, vector: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.set_materialize_grads(False)
-        return vector.detach(), vector.detach()
-
-    @staticmethod
-    def backward(ctx: Any, first: Tensor | None, second: Tensor | None) -> Tensor | None:
-        if first is None or second is None:
-            return second if first is None else first
-        return torch.add(first, second, out=empty_like(first)) if _are_values([first, second]) else first + second
-
-
-def _are_values(gradients: list[Tensor]) -> bool:
-    """Whether nothing will be differentiated or batched, so that ``out=`` works."""
-    return not (torch.is_grad_enabled() or in_forward_mode()) and all(map(_is_plain, gradients))
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return dense and not is_batched(tensor) and tensor.is_contiguous()
-
-
-def _room(old: Tensor | None, like: Tensor) -> Tensor:
-    return old.detach() if old is not None and old.data_ptr() in _donated.addresses else empty_like(like)
-
-
-def chunks(*tensors: Tensor | None) -> Iterator[tuple[Any, ...]]:
-    some = next(tensor for tensor in tensors if tensor is not None)
-    size = _CPU_CHUNK * torch.get_num_threads() if some.is_cpu else _DEVICE_CHUNK
-    count = max(1, -(-some.numel() // size))
-    return zip(*[[None] * count if t is None else t.detach().reshape(-1).split(size) for t in tensors], strict=True)
+    return target.zero_() if values is None else target.copy_(values)

@@ -1,80 +1,74 @@
-"""With a mask: keep the rule's state, and take the inner gradient, for the selected entries alone."""
+"""Any rule, made to move only the entries of a mask."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._messages import describe
-from .._slices.layout import Layout
-from .composed import Clipped
-from .muon import Muon
-from .optimizers import Rule, is_rule
-from .schedules import SELECTED, Scheduled, is_per_entry
+from .._torch.types import PyTree
+from .base import BaseRule, check_moved
+from .state import SELECTED, is_per_entry
 
 
-def tensors_touched(mask: Tensor) -> Callable[[Layout], Collection[str]]:
-    @cache
-    def names(layout: Layout) -> list[str]:
-        touched = torch.stack([part.any() for part in layout.unpack(mask).values()]).tolist()
-        return [name for name, is_touched in zip(layout.shapes, touched, strict=True) if is_touched]
+@dataclass(frozen=True, eq=False)
+class MaskedRule(BaseRule):
+    """Runs ``rule`` on the whole vector, with a state for every entry, and keeps its result where ``mask`` is True."""
 
-    return names
+    rule: BaseRule
+    mask: Tensor
 
+    def init(self, vector: Tensor) -> PyTree:
+        return self.rule.init(vector)
 
-def compact_index(mask: Tensor, rules: Any, state: Any) -> Tensor | None:
-    """The selected entries, unless a rule looks at the others or ``state`` has values for them."""
-    if not all(map(is_entrywise, [rules] if is_rule(rules) else rules)):
-        return None
-    index = mask.nonzero()[:, 0]
-    if not isinstance(state, Mapping):
-        return index if state is None else None
-    if SELECTED in state:
-        return index if torch.equal(state[SELECTED].to(index), index) else None
-    return None if any(map(is_per_entry, state.values())) else index
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        # Weight decay must not build up momentum for entries that do not train.
+        visible = torch.where(self.mask, vector, 0) if self.rule.elementwise else vector
+        moved, state = self.rule.step(visible, torch.where(self.mask, grad, 0), state, inplace=inplace)
+        check_moved(vector, moved)
+        return torch.where(self.mask, moved, vector), state
 
 
-def is_entrywise(rule: Any) -> bool:
-    if isinstance(rule, Clipped):
-        return is_entrywise(rule.rule)
-    return isinstance(rule, Scheduled) and not isinstance(rule, Muon)
+class CompactRule(BaseRule):
+    """Runs an elementwise ``rule`` on the ``selected`` entries of a vector of this ``shape``. Only those have state."""
 
+    def __init__(self, rule: BaseRule, selected: Tensor, shape: torch.Size) -> None:
+        self._selected = selected
+        self._shape = shape
+        self._rule = rule
 
-def labelled(state: Any, index: Tensor) -> Any:
-    """``state``, with what a loop under another mask needs to spread it out."""
-    return {**state, SELECTED: index} if state and any(map(is_per_entry, state.values())) else state
+    def init(self, vector: Tensor) -> PyTree:
+        return self._rule.init(self._select(vector))
 
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        rule = self._rule.map_tensors(self._select_hyperparameter)
+        moved, state = rule.step(self._select(vector), self._select(grad), state, inplace=inplace)
+        # The cast keeps a wrong dtype in the result, for ``check_moved`` to report.
+        return vector.to(moved.dtype).index_copy(0, self._selected, moved), state
 
-def unlabelled(state: Any) -> Any:
-    return state and {key: value for key, value in state.items() if key != SELECTED}
+    def _select(self, vector: Tensor) -> Tensor:
+        return vector.index_select(0, self._selected)
 
-
-@dataclass
-class MaskedRule:
-    rule: Rule
-    index: Tensor
-
-    def init(self, vector: Tensor) -> Any:
-        return self.rule.init(vector.index_select(0, self.index))
-
-    def step(self, vector: Tensor, grad: Tensor, state: Any) -> tuple[Tensor, Any]:
-        rule = self._narrowed(self.rule, vector)
-        moved, state = rule.step(vector.index_select(0, self.index), grad.index_select(0, self.index), state)
-        return vector.to(moved.dtype).index_copy(0, self.index, moved), state
-
-    def _narrowed(self, rule: Any, vector: Tensor) -> Rule:
-        if isinstance(rule, Clipped):
-            return Clipped(self._narrowed(rule.rule, vector), rule.max_norm)
-        return rule.with_tensors(lambda name, value: self._entries(name, value, vector.shape))
-
-    def _entries(self, name: str, value: Tensor, shape: torch.Size) -> Tensor:
+    def _select_hyperparameter(self, name: str, value: Tensor) -> Tensor:
         if value.shape in ((), (1,)):
             return value
-        if value.shape != shape:
+        if value.shape != self._shape:
             raise ValueError(
-                f"{name} must broadcast to the whole vector's shape, {tuple(shape)}, got {describe(value)}."
+                f"{name} must broadcast to the whole vector's shape, {tuple(self._shape)}, got {describe(value)}."
             )
-        return value.index_select(0, self.index)
+        return self._select(value)
+
+
+def compact_selection(mask: Tensor, rules: Iterable[BaseRule], state: PyTree) -> Tensor | None:
+    """Return the indices for a ``CompactRule``, or None if a rule or the given ``state`` needs the other entries."""
+    if not all(rule.elementwise for rule in rules):
+        return None
+    selected = mask.nonzero()[:, 0]
+    if state is None:
+        return selected
+    if not isinstance(state, Mapping):
+        return None
+    if SELECTED in state:
+        return selected if torch.equal(state[SELECTED].to(selected), selected) else None
+    return None if any(map(is_per_entry, state.values())) else selected

@@ -1,18 +1,20 @@
-"""Momentum whose matrices are made nearly orthogonal before each step."""
+"""Muon: momentum whose matrices are made nearly orthogonal before each step."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sized
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from .._messages import describe
 from .._stored.names import stored
-from .._unroll.distributed.shard import Shard
-from .optimizers import Rule, descend
-from .safe_math import length
-from .schedules import Hyperparameter, RuleState, Scheduled, check
+from .base import Rule, Sharding
+from .optimizers import descend
+from .safe_math import safe_norm
+from .schedules import H, Hyperparameter, ScheduledRule, Value, check_hyperparameters
+from .state import RuleState
 
 _ADJUSTMENTS = None, "original", "match_rms_adamw"
 
@@ -45,31 +47,40 @@ def muon(
     >>> net = fp.flatten(nn.Linear(2, 3))
     >>> rule = fp.grouped(net, [("weight", fp.muon(0.02)), ("bias", fp.adamw(0.01))])
     """
-    check(lr=lr, weight_decay=weight_decay, momentum=momentum, eps=eps)
+    check_hyperparameters(lr=lr, weight_decay=weight_decay, momentum=momentum, eps=eps)
     if adjust_lr_fn not in _ADJUSTMENTS:
         raise ValueError(f"adjust_lr_fn must be one of {_ADJUSTMENTS}, got {adjust_lr_fn!r}.")
-    if len(ns_coefficients) != 3 or not isinstance(ns_steps, int) or ns_steps < 0:
+    has_three = isinstance(ns_coefficients, Sized) and len(ns_coefficients) == 3
+    if not has_three or not isinstance(ns_steps, int) or ns_steps < 0:
         raise ValueError(f"muon needs three ns_coefficients and a count, got {ns_coefficients} and {ns_steps=}.")
-    return Muon(lr, weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, adjust_lr_fn)
+    return _Muon(lr, weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, adjust_lr_fn)
 
 
 @stored("muon")
 @dataclass(frozen=True, eq=False)
-class Muon(Scheduled):
-    lr: Any
-    weight_decay: Any
-    momentum: Any
+class _Muon(ScheduledRule[H]):
+    lr: H
+    weight_decay: H
+    momentum: H
     nesterov: bool
-    linear: Any
-    cubic: Any
-    quintic: Any
-    eps: Any
+    linear: H
+    cubic: H
+    quintic: H
+    eps: H
     ns_steps: int
     adjust_lr_fn: str | None
-    shard: Shard | None = None
-    needs = ("momentum_buffer",)
+    shard: Sharding | None = None  # if it is given only this rank's rows of the matrix
+    state_keys = ("momentum_buffer",)
+    needs_matrix = True
 
-    def start(self, vector: Tensor) -> RuleState:
+    @property
+    def elementwise(self) -> bool:
+        return False
+
+    def sharded(self, shard: Sharding) -> Self:
+        return replace(super().sharded(shard), shard=shard)
+
+    def initial_state(self, vector: Tensor) -> RuleState:
         if vector.dim() != 2 or vector.is_complex():
             raise ValueError(
                 f"muon works on real matrices, got {describe(vector)}. Select those for it with "
@@ -77,21 +88,28 @@ class Muon(Scheduled):
             )
         return {"momentum_buffer": torch.zeros_like(vector)}
 
-    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
+    def update(
+        self: "_Muon[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+    ) -> tuple[Tensor, RuleState]:
         mean = self.momentum * state["momentum_buffer"] + (1 - self.momentum) * grad
         direction = self.momentum * mean + (1 - self.momentum) * grad if self.nesterov else mean
-        direction = direction if self.shard is None else self.shard.gather(direction)
+        if self.shard is not None:
+            direction = self.shard.all_gather(direction)
         rows, columns = direction.shape
-        direction = self._orthogonal(direction.T).T if rows > columns else self._orthogonal(direction)
-        direction = direction if self.shard is None else self.shard.cut(direction)
-        as_adamw = self.adjust_lr_fn == "match_rms_adamw"
-        scale = 0.2 * math.sqrt(max(rows, columns)) if as_adamw else math.sqrt(max(1, rows / columns))
+        direction = self._orthogonalise(direction.T).T if rows > columns else self._orthogonalise(direction)
+        if self.shard is not None:
+            direction = self.shard.local_rows(direction)
+        if self.adjust_lr_fn == "match_rms_adamw":
+            scale = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            scale = math.sqrt(max(1, rows / columns))
         decayed = vector * (1 - self.lr * self.weight_decay)
         return descend(decayed, self.lr * scale, direction), {"momentum_buffer": mean}
 
-    def _orthogonal(self, wide: Tensor) -> Tensor:
-        wide = wide / length(wide).clamp(min=self.eps)
+    def _orthogonalise(self: "_Muon[Value]", matrix: Tensor) -> Tensor:
+        """Run the Newton-Schulz iteration on a ``matrix`` that has no more rows than columns."""
+        matrix = matrix / safe_norm(matrix).clamp(min=self.eps)
         for _ in range(self.ns_steps):
-            gram = wide @ wide.T
-            wide = self.linear * wide + (self.cubic * gram + self.quintic * (gram @ gram)) @ wide
-        return wide
+            gram = matrix @ matrix.T
+            matrix = self.linear * matrix + (self.cubic * gram + self.quintic * (gram @ gram)) @ matrix
+        return matrix

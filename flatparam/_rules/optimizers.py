@@ -1,7 +1,6 @@
-"""Pure, differentiable update rules that follow ``torch.optim``."""
+"""SGD, Adam and RMSprop as pure, differentiable rules that follow ``torch.optim``."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -9,31 +8,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .._messages import describe
 from .._stored.names import stored
+from .._torch.chunks import are_long_and_plain
 from .._torch.transforms import batch_levels
-from .chunked_adam import AdamStep, Coefficients, suits
-from .safe_math import root
-from .schedules import Hyperparameter, RuleState, Scheduled, check, used
-
-
-@runtime_checkable
-class Rule(Protocol):
-    """An update rule for ``unroll``. Both methods are pure: they return new tensors and change none.
-
-    >>> class Signs:
-    ...     def init(self, vector):
-    ...         return ()
-    ...
-    ...     def step(self, vector, grad, state):
-    ...         return vector - grad.sign(), state
-    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), Signs()).vector
-    tensor([-2.])
-    """
-
-    def init(self, vector: Tensor, /) -> Any:
-        """The state before the first step: tensors in any nest of tuples, lists and dicts."""
-
-    def step(self, vector: Tensor, grad: Tensor, state: Any, /) -> tuple[Tensor, Any]:
-        """The next vector and the next state."""
+from .base import Rule
+from .chunked_adam import AdamStep, Coefficients
+from .safe_math import safe_sqrt
+from .schedules import H, Hyperparameter, ScheduledRule, Value, check_hyperparameters, is_used
+from .state import RuleState
 
 
 def sgd(
@@ -62,8 +43,9 @@ def sgd(
     >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), fp.sgd(1.0, momentum=0.5)).vector
     tensor([-2.5000])
     """
-    check(lr=lr, momentum=momentum, weight_decay=weight_decay)
-    if nesterov and (not used(momentum) or used(dampening)):
+    check_hyperparameters(lr=lr, momentum=momentum, weight_decay=weight_decay)
+    check_hyperparameters(at_least=-torch.inf, dampening=dampening)
+    if nesterov and (not is_used(momentum) or is_used(dampening)):
         raise ValueError(f"nesterov needs a momentum and no dampening, got {momentum=} and {dampening=}.")
     return _SGD(lr, momentum, dampening, weight_decay, nesterov, maximize)
 
@@ -97,13 +79,15 @@ def adam(
     >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), fp.adam(0.1)).vector
     tensor([-0.2000])
     """
-    if callable(betas):
+    try:
+        beta1, beta2 = betas
+    except (TypeError, ValueError):
         raise TypeError(
-            "betas must be a pair, got a function. Schedule each on its own: betas=(lambda step: ..., 0.999)."
-        )
-    beta1, beta2 = betas
-    check(lr=lr, eps=eps, weight_decay=weight_decay, eps_root=eps_root)
-    check(below=1, **{"betas[0]": beta1, "betas[1]": beta2})
+            f"betas must be a pair such as (0.9, 0.999), got {describe(betas)}. For a schedule, give each its own: "
+            "betas=(lambda step: ..., 0.999)."
+        ) from None
+    check_hyperparameters(lr=lr, eps=eps, weight_decay=weight_decay, eps_root=eps_root)
+    check_hyperparameters(at_least=0, below=1, **{"betas[0]": beta1, "betas[1]": beta2})
     return _Adam(lr, beta1, beta2, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay, eps_root)
 
 
@@ -162,26 +146,28 @@ def rmsprop(
     >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), fp.rmsprop(0.1, alpha=0)).vector
     tensor([-0.2000])
     """
-    check(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, eps_root=eps_root)
+    check_hyperparameters(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, eps_root=eps_root)
     return _RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize, eps_root)
 
 
 @stored("sgd")
 @dataclass(frozen=True, eq=False)
-class _SGD(Scheduled):
-    lr: Any
-    momentum: Any
-    dampening: Any
-    weight_decay: Any
+class _SGD(ScheduledRule[H]):
+    lr: H
+    momentum: H
+    dampening: H
+    weight_decay: H
     nesterov: bool
     maximize: bool
 
-    def start(self, vector: Tensor) -> RuleState:
+    def initial_state(self, vector: Tensor) -> RuleState:
         return {}
 
-    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
+    def update(
+        self: "_SGD[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+    ) -> tuple[Tensor, RuleState]:
         grad = _descent_gradient(vector, grad, self.weight_decay, self.maximize)
-        if used(self.momentum):
+        if is_used(self.momentum):
             buffer = grad
             if "momentum_buffer" in state:
                 buffer = self.momentum * state["momentum_buffer"] + (1 - self.dampening) * grad
@@ -192,85 +178,110 @@ class _SGD(Scheduled):
 
 @stored("adam")
 @dataclass(frozen=True, eq=False)
-class _Adam(Scheduled):
-    lr: Any
-    beta1: Any
-    beta2: Any
-    eps: Any
-    weight_decay: Any
+class _Adam(ScheduledRule[H]):
+    lr: H
+    beta1: H
+    beta2: H
+    eps: H
+    weight_decay: H
     amsgrad: bool
     maximize: bool
     decoupled: bool
-    eps_root: Any = 0
-    needs = "step", "exp_avg", "exp_avg_sq"
+    eps_root: H | float = 0  # the default is for pickles of release 0.1.0
+    state_keys = "step", "exp_avg", "exp_avg_sq"
 
-    def start(self, vector: Tensor) -> RuleState:
+    def initial_state(self, vector: Tensor) -> RuleState:
         # In double precision, as torch.optim computes the bias corrections.
         return {"step": torch.zeros((), dtype=torch.float64, device="cpu")} | _zeros(vector, "exp_avg", "exp_avg_sq")
 
-    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
+    def update(
+        self: "_Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+    ) -> tuple[Tensor, RuleState]:
         grad = _descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
-        step, moments = state["step"] + 1, (state["exp_avg"], state["exp_avg_sq"])
-        constant = not any(isinstance(value, Tensor) for value in (self.beta1, self.beta2, self.eps, self.eps_root))
-        if constant and not self.amsgrad and suits(vector, grad, *moments):
-            return self._in_chunks(vector, grad, step, moments)
+        has_tensors = any(isinstance(value, Tensor) for value in (self.beta1, self.beta2, self.eps, self.eps_root))
+        if not (has_tensors or self.amsgrad) and are_long_and_plain(
+            vector, grad, state["exp_avg"], state["exp_avg_sq"]
+        ):
+            return self._update_in_chunks(vector, grad, state, inplace)
+        step = state["step"] + 1
         mean = self.beta1 * state["exp_avg"] + (1 - self.beta1) * grad
         square = self.beta2 * state["exp_avg_sq"] + (1 - self.beta2) * grad * grad
-        new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
+        new_state = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
         if self.amsgrad:
-            square = new["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", square), square)
-        first, second = (_as_factor(1 - beta**step, vector) for beta in (self.beta1, self.beta2))
-        spread = root(square / second + self.eps_root) if used(self.eps_root) else root(square) / second.sqrt()
-        return descend(self._decayed(vector), self.lr, mean / first / (spread + self.eps)), new
+            square = new_state["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", square), square)
+        correction1 = _as_factor(1 - self.beta1**step, vector)
+        correction2 = _as_factor(1 - self.beta2**step, vector)
+        if is_used(self.eps_root):
+            root = safe_sqrt(square / correction2 + self.eps_root)
+        else:
+            root = safe_sqrt(square) / correction2.sqrt()  # it rounds as torch.optim does
+        return descend(self._decayed(vector), self.lr, mean / correction1 / (root + self.eps)), new_state
 
-    def _decayed(self, vector: Tensor) -> Tensor:
-        return vector * (1 - self.lr * self.weight_decay) if self.decoupled and used(self.weight_decay) else vector
+    def _decayed(self: "_Adam[Value]", vector: Tensor) -> Tensor:
+        return vector * (1 - self.lr * self.weight_decay) if self.decoupled and is_used(self.weight_decay) else vector
 
-    def _in_chunks(self, vector: Tensor, grad: Tensor, step: Tensor, moments: Any) -> tuple[Tensor, RuleState]:
-        first, second = (1 - beta ** float(step) for beta in (self.beta1, self.beta2))
+    def _update_in_chunks(
+        self: "_Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+    ) -> tuple[Tensor, RuleState]:
+        step = state["step"] + 1
+        beta1, beta2 = float(self.beta1), float(self.beta2)
+        correction1 = 1 - beta1 ** float(step)
+        correction2 = 1 - beta2 ** float(step)
+        # These give the direction alone, with the bias corrections folded in.
+        coefficients = Coefficients(
+            beta1,
+            beta2,
+            eps_root=float(self.eps_root) * correction2,
+            eps=float(self.eps) * correction2**0.5,
+            rate=correction2**0.5 / correction1,
+            keep=0,
+        )
+        moments = state["exp_avg"], state["exp_avg_sq"]
         decay = self.weight_decay if self.decoupled else 0
-        shared = self.beta1, self.beta2, self.eps_root * second, self.eps * second**0.5
-        scale = second**0.5 / first
-        if isinstance(self.lr, Tensor) or isinstance(decay, Tensor):
-            direction, mean, square = AdamStep.apply(None, grad, *moments, Coefficients(*shared, scale, 0))
+        if isinstance(self.lr, Tensor) or isinstance(decay, Tensor):  # autograd must see them
+            direction, mean, square = AdamStep.apply(None, grad, *moments, coefficients, inplace)
             moved = descend(self._decayed(vector), self.lr, direction)
         else:
-            coefficients = Coefficients(*shared, -self.lr * scale, 1 - self.lr * decay)
-            moved, mean, square = AdamStep.apply(vector, grad, *moments, coefficients)
+            coefficients = coefficients._replace(rate=-self.lr * coefficients.rate, keep=1 - self.lr * decay)
+            moved, mean, square = AdamStep.apply(vector, grad, *moments, coefficients, inplace)
         return moved, {"step": step, "exp_avg": mean, "exp_avg_sq": square}
 
 
 @stored("rmsprop")
 @dataclass(frozen=True, eq=False)
-class _RMSprop(Scheduled):
-    lr: Any
-    alpha: Any
-    eps: Any
-    weight_decay: Any
-    momentum: Any
+class _RMSprop(ScheduledRule[H]):
+    lr: H
+    alpha: H
+    eps: H
+    weight_decay: H
+    momentum: H
     centered: bool
     maximize: bool
-    eps_root: Any = 0
-    needs = ("square_avg",)
+    eps_root: H | float = 0  # the default is for pickles of release 0.1.0
+    state_keys = ("square_avg",)
 
-    def start(self, vector: Tensor) -> RuleState:
+    def initial_state(self, vector: Tensor) -> RuleState:
         return _zeros(vector, "square_avg")
 
-    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
+    def update(
+        self: "_RMSprop[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+    ) -> tuple[Tensor, RuleState]:
         grad = _descent_gradient(vector, grad, self.weight_decay, self.maximize)
-        spread = self.alpha * state["square_avg"] + (1 - self.alpha) * grad * grad
-        new = {"square_avg": spread}
+        square = self.alpha * state["square_avg"] + (1 - self.alpha) * grad * grad
+        new_state = {"square_avg": square}
         if self.centered:
-            mean = new["grad_avg"] = self.alpha * state.get("grad_avg", 0.0) + (1 - self.alpha) * grad
-            spread = spread - mean * mean
-        direction = grad / (root(spread + self.eps_root if used(self.eps_root) else spread) + self.eps)
-        if used(self.momentum):
-            direction = new["momentum_buffer"] = self.momentum * state.get("momentum_buffer", 0.0) + direction
-        return descend(vector, self.lr, direction), new
+            mean = new_state["grad_avg"] = self.alpha * state.get("grad_avg", 0.0) + (1 - self.alpha) * grad
+            square = square - mean * mean
+        if is_used(self.eps_root):
+            square = square + self.eps_root
+        direction = grad / (safe_sqrt(square) + self.eps)
+        if is_used(self.momentum):
+            direction = new_state["momentum_buffer"] = self.momentum * state.get("momentum_buffer", 0.0) + direction
+        return descend(vector, self.lr, direction), new_state
 
 
 def _as_factor(value: Tensor, vector: Tensor) -> Tensor:
-    """A scalar stays on the CPU, from where it reaches a GPU with the kernel and not by a blocking copy."""
+    """Cast ``value`` for use with ``vector``. A scalar stays on the CPU, as a copy to a GPU would block."""
     is_scalar = value.dim() == 0 and not is_dynamo_compiling() and not batch_levels(value)
     return value.to(vector.dtype) if is_scalar else value.to(vector)
 
@@ -281,19 +292,10 @@ def _zeros(vector: Tensor, *names: str) -> RuleState:
     return {name: torch.zeros_like(vector) for name in names}
 
 
-def _descent_gradient(vector: Tensor, grad: Tensor, weight_decay: float | Tensor, maximize: bool) -> Tensor:
+def _descent_gradient(vector: Tensor, grad: Tensor, weight_decay: Value, maximize: bool) -> Tensor:
     grad = -grad if maximize else grad
-    return grad + weight_decay * vector if used(weight_decay) else grad
+    return grad + weight_decay * vector if is_used(weight_decay) else grad
 
 
-def descend(vector: Tensor, lr: float | Tensor, direction: Tensor) -> Tensor:
+def descend(vector: Tensor, lr: Value, direction: Tensor) -> Tensor:
     return vector - lr * direction if isinstance(lr, Tensor) else vector.add(direction, alpha=-lr)
-
-
-def is_rule(rule: object) -> bool:
-    return hasattr(rule, "init") and hasattr(rule, "step")
-
-
-def check_rule(rule: object, argument: str) -> None:
-    if not is_rule(rule):
-        raise TypeError(f"{argument} must be a rule such as fp.sgd(0.1), got {describe(rule)}.")

@@ -1,70 +1,23 @@
-"""Hyperparameters that may be numbers, tensors, or functions of the number of steps taken."""
+"""Hyperparameters that may be numbers, tensors, or schedules, which are functions of the number of steps taken."""
 
-import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from .._messages import describe
+from .._torch.types import PyTree
+from .base import BaseRule, HyperparameterMap, Sharding, StateMap
+from .state import RuleState, for_whole_vector, is_counting, steps_taken, with_count, with_int_count
 
-Hyperparameter = float | Tensor | Callable[[int], float | Tensor]
-RuleState = dict[str, Any]
-
-# An empty tensor with one row per step. Unlike a value, a shape stays a Python int under vmap and the compiler.
-# A sharded state has the int itself.
-COUNT = "steps_taken"
-# The indices of the entries that a state is for, if not for all.
-SELECTED = "selected"
-
-
-def is_per_entry(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 1
+Value = float | Tensor
+Hyperparameter = Value | Callable[[int], Value]
+# The type of a rule's fields: ``Hyperparameter`` as the user gave them, and ``Value`` within one step.
+H = TypeVar("H", bound=Hyperparameter)
 
 
-def widened(state: Any, vector: Tensor) -> Any:
-    """``state`` for all of ``vector``, with zeros for the entries that it has left out."""
-    if not isinstance(state, Mapping) or SELECTED not in state:
-        return state
-    index, zeros = state[SELECTED].long(), torch.zeros_like(vector)
-    rest = {key: value for key, value in state.items() if key != SELECTED}
-    return {key: zeros.index_copy(0, index, value) if is_per_entry(value) else value for key, value in rest.items()}
-
-
-def steps_taken(state: Mapping[str, Any]) -> int:
-    if COUNT in state:
-        return state[COUNT] if isinstance(state[COUNT], int) else state[COUNT].shape[-2]
-    if "step" in state:  # Adam's own count
-        return int(state["step"])
-    if not is_dynamo_compiling():
-        warnings.warn(
-            "state comes from a rule with no schedule, which counts no steps, so the schedule starts at 0. To count "
-            "from the beginning, give the earlier rule a function too, such as lambda step: 0.1.",
-            stacklevel=1,
-        )
-    return 0
-
-
-def is_counting(state: Mapping[str, Any]) -> bool:
-    return isinstance(state, Mapping) and COUNT in state
-
-
-def with_count(state: Mapping[str, Any], count: int) -> RuleState:
-    return {**state, COUNT: torch.empty(count, 0, device="cpu")}
-
-
-def value_at(name: str, hyperparameter: Any, count: int) -> Any:
-    if not callable(hyperparameter):
-        return hyperparameter
-    value = hyperparameter(count)
-    if not isinstance(value, Tensor | int | float) or (not isinstance(value, Tensor) and not value >= 0):
-        raise ValueError(f"{name} must give a tensor or a number of at least 0, got {describe(value)} at step {count}.")
-    return value
-
-
-def check(*, below: float = torch.inf, **hyperparameters: object) -> None:
+def check_hyperparameters(*, at_least: float = 0, below: float = torch.inf, **hyperparameters: object) -> None:
     for name, value in hyperparameters.items():
         if isinstance(value, Tensor) or callable(value):
             continue  # a learned value may go anywhere
@@ -73,55 +26,108 @@ def check(*, below: float = torch.inf, **hyperparameters: object) -> None:
                 f"{name} must be a number, a tensor or a function of the step, got {describe(value)}. For a list of "
                 "values, write lambda step: values[step], or give unroll one rule per step."
             )
-        if not 0 <= value < below:
-            raise ValueError(f"{name} must be in [0, {below}), got {value}.")
+        if not at_least <= value < below:
+            raise ValueError(f"{name} must be in [{at_least}, {below}), got {value}.")
 
 
-def used(hyperparameter: Hyperparameter) -> bool:
-    """A tensor counts even at zero, where its gradient need not be."""
+def is_used(hyperparameter: object) -> bool:
+    """Whether it is anything but the number 0. A tensor counts even at zero, where its gradient need not be zero."""
     return not isinstance(hyperparameter, int | float) or hyperparameter != 0
 
 
-class Scheduled:
-    """A dataclass rule whose ``update`` sees each field that is a schedule at its present value."""
+def value_at(name: str, hyperparameter: Hyperparameter, count: int) -> Value:
+    if not callable(hyperparameter):
+        return hyperparameter
+    value = hyperparameter(count)
+    if not (isinstance(value, Tensor) or (isinstance(value, int | float) and value >= 0)):
+        raise ValueError(f"{name} must give a tensor or a number of at least 0, got {describe(value)} at step {count}.")
+    return value
 
-    needs: ClassVar[tuple[str, ...]] = ()  # in its state
 
-    def start(self, vector: Tensor) -> RuleState:
+def map_hyperparameter(convert: HyperparameterMap, name: str, hyperparameter: Any) -> Any:
+    """Return ``hyperparameter`` with ``convert`` applied if it is a tensor, or to each tensor that it gives."""
+    if callable(hyperparameter):
+        return lambda step: map_hyperparameter(convert, name, hyperparameter(step))
+    return convert(name, hyperparameter) if isinstance(hyperparameter, Tensor) else hyperparameter
+
+
+class ScheduledRule(BaseRule, Generic[H]):
+    """The base of the built-in optimizers. Each is a dataclass of hyperparameters, whose names are in pickles."""
+
+    __match_args__: ClassVar[tuple[str, ...]]  # the dataclass's fields, in a form that the compiler can read
+    state_keys: ClassVar[tuple[str, ...]] = ()  # those that ``update`` needs
+
+    def initial_state(self, vector: Tensor) -> RuleState:
         raise NotImplementedError
 
-    def update(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
+    def update(
+        self: "ScheduledRule[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+    ) -> tuple[Tensor, RuleState]:
+        """Take a step. It runs on a copy of the rule in which each schedule has been replaced by its value."""
         raise NotImplementedError
-
-    def fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__match_args__}  # type: ignore[attr-defined]
-
-    def with_tensors(self, convert: Callable[[str, Tensor], Tensor]) -> Self:
-        """This rule with ``convert(name, tensor)`` for each tensor that is a field, or that a schedule gives."""
-
-        def converted(name: str, value: Any) -> Any:
-            if callable(value):
-                return lambda step: converted(name, value(step))
-            return convert(name, value) if isinstance(value, Tensor) else value
-
-        return type(self)(**{name: converted(name, value) for name, value in self.fields().items()})
-
-    def _has_schedule(self) -> bool:
-        return any(callable(value) for value in self.fields().values())
 
     def init(self, vector: Tensor) -> RuleState:
-        return with_count(self.start(vector), 0) if self._has_schedule() else self.start(vector)
+        state = self.initial_state(vector)
+        return with_count(state, 0) if self._has_schedule() else state
 
-    def step(self, vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
-        if self.needs and (not isinstance(state, Mapping) or any(key not in state for key in self.needs)):
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, RuleState]:
+        self._check_state(state)
+        state = for_whole_vector(state, vector)
+        count = steps_taken(state) if self._has_schedule() or is_counting(state) else None
+        rule = self._at_step(count)
+        rule._check_shapes(vector)
+        moved, state = rule.update(vector, grad, state, inplace)
+        return moved, state if count is None else with_count(state, count + 1)
+
+    @property
+    def elementwise(self) -> bool:
+        return True
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__}
+
+    def map_tensors(self, convert: HyperparameterMap) -> Self:
+        return type(self)(**{name: map_hyperparameter(convert, name, v) for name, v in self.hyperparameters().items()})
+
+    def sharded(self, shard: Sharding) -> Self:
+        return self.map_tensors(lambda name, value: _local_rows(name, value, shard))
+
+    def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
+        if not isinstance(state, Mapping):
+            return state
+        items = with_int_count(state).items()
+        return {key: convert(t, shard) if isinstance(t, Tensor) and t.dim() else t for key, t in items}
+
+    def _has_schedule(self) -> bool:
+        return any(callable(value) for value in self.hyperparameters().values())
+
+    def _at_step(self, count: int | None) -> "ScheduledRule[Value]":
+        if count is None:
+            return self  # type: ignore[return-value]
+        values = {name: value_at(name, value, count) for name, value in self.hyperparameters().items()}
+        return type(self)(**values)  # type: ignore[return-value]
+
+    def _check_state(self, state: PyTree) -> None:
+        if self.state_keys and not (isinstance(state, Mapping) and all(key in state for key in self.state_keys)):
             found = f"the keys {list(state)}" if isinstance(state, Mapping) else describe(state)
             raise ValueError(
-                f"state must be a dict with {list(self.needs)}, got {found}. It is another kind of rule's."
+                f"state must be a dict with {list(self.state_keys)}, got {found}. It is another kind of rule's."
             )
-        state = widened(state, vector)
-        if not (self._has_schedule() or is_counting(state)):
-            return self.update(vector, grad, state)
-        count = steps_taken(state)
-        present = type(self)(**{name: value_at(name, value, count) for name, value in self.fields().items()})
-        moved, state = present.update(vector, grad, state)
-        return moved, with_count(state, count + 1)
+
+    def _check_shapes(self, vector: Tensor) -> None:
+        for name, value in self.hyperparameters().items():
+            if isinstance(value, Tensor):
+                sizes = zip(reversed(value.shape), reversed(vector.shape), strict=False)
+                if any(own != size and own != 1 and size != 1 for own, size in sizes):
+                    raise ValueError(
+                        f"{name} must broadcast against the shape {tuple(vector.shape)}, got {describe(value)}. For "
+                        "a value per tensor, use fp.grouped; for one per step, write lambda step: values[step]."
+                    )
+
+
+def _local_rows(name: str, value: Tensor, shard: Sharding) -> Tensor:
+    if value.dim() < len(shard.shape) or len(value) == 1:  # it broadcasts over the rows
+        return value
+    if value.dim() > len(shard.shape) or len(value) != shard.shape[0]:
+        raise ValueError(f"{name} must broadcast to the whole shape, {tuple(shard.shape)}, got {describe(value)}.")
+    return shard.local_rows(value)

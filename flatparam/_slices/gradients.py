@@ -1,33 +1,38 @@
-"""How gradients get from a weight to the leaves that hold parts of it."""
+"""How gradients reach the leaves that hold parts of a weight. The package's docstring follows one layer through."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._layers.intercept import like_input
+from .._layers.operations import Operation
 from .._layers.parsers import LayerCall
 from .._layers.regions import Region
 from .._torch.transforms import beyond_reverse_mode, transformed
+from .._torch.types import Args, Context, Gradients, TorchFunction
+from .pieces import Piece
 
 
 class SliceHandler:
-    """A weight of which only some ``regions`` train. Its layers compute the gradient of those alone.
+    """Computes the layers of a frozen ``weight`` whose ``regions`` train as ``leaves``, one leaf to a region.
 
-    If the weight ``holds`` the leaves' values already, it is used as it is. Otherwise, and under transforms and the
-    compiler, the difference is added to each layer's output.
+    ``is_merged`` says whether the weight already holds the leaves' values. As a rule it does. It may not where nothing
+    can be merged: under transforms and the compiler, or when other tensors have been substituted for the leaves.
     """
 
     is_shortcut = True
-    tensor: Tensor  # set by whoever puts ``whole()`` into a slot
+    tensor: Tensor  # set by the caller that puts the whole weight into the module
 
-    def __init__(self, weight: Tensor, regions: Sequence[Region], leaves: Sequence[Tensor], *, holds: bool) -> None:
-        self._weight, self._regions, self._leaves, self._holds = weight, regions, leaves, holds
+    def __init__(self, weight: Tensor, regions: Sequence[Region], leaves: Sequence[Tensor], *, is_merged: bool) -> None:
+        self._weight = weight
+        self._regions = regions
+        self._leaves = leaves
+        self._is_merged = is_merged
 
     def whole(self) -> Tensor:
-        """The weight as a function of the leaves. Exact for any use, at the cost of its whole gradient."""
-        if self._holds:
+        """Return the weight as a function of the leaves. It is exact for any use, but costs the whole gradient."""
+        if self._is_merged:
             return Attach.apply(self._weight, self._regions, *self._leaves)
         weight = self._weight
         for region, leaf in zip(self._regions, self._leaves, strict=True):
@@ -35,29 +40,39 @@ class SliceHandler:
         return weight
 
     def apply(self, layer_call: LayerCall) -> Tensor:
-        operation, input, regions = layer_call.operation, layer_call.input, self._regions
-        real = not self._weight.is_complex()
-        if real and not self._holds and all(operation.corrects(region) for region in regions):
-            return self._corrected(layer_call)
-        plain = not self._holds and (transformed() or beyond_reverse_mode())
-        if plain or not (real and all(operation.isolates(region) for region in regions)):
-            return operation.forward(input, like_input(self.whole(), input), layer_call.bias)
-        weight = like_input(self._weight if self._holds else self.whole().detach(), input)
-        parts = [operation.needed(input, region) for region in regions]
-        # A view would keep all of the input alive.
-        needed = [None if part is input else part.contiguous() for part in parts]
-        return _SliceGradients.apply(operation, regions, input, weight, layer_call.bias, *needed, *self._leaves)
+        """Compute the layer in the cheapest way that its operation supports for these regions."""
+        operation = layer_call.operation
+        if not self._weight.is_complex():
+            if not self._is_merged and all(operation.supports_region_change(region) for region in self._regions):
+                return self._apply_with_changes(layer_call)
+            # _SlicedLayer has no rules for transforms or forward mode.
+            can_use_function = self._is_merged or not (transformed() or beyond_reverse_mode())
+            if can_use_function and all(operation.supports_region_gradient(region) for region in self._regions):
+                return self._apply_function(layer_call)
+        return operation.forward(layer_call.input, like_input(self.whole(), layer_call.input), layer_call.bias)
 
-    def _corrected(self, layer_call: LayerCall) -> Tensor:
-        weight = like_input(self._weight, layer_call.input)
-        output = layer_call.operation.forward(layer_call.input, weight, layer_call.bias)
+    def _apply_function(self, layer_call: LayerCall) -> Tensor:
+        """Run the layer on the merged weight, with a backward pass that computes only the regions' gradients."""
+        operation, input, _, bias, _ = layer_call
+        weight = like_input(self._weight if self._is_merged else self.whole().detach(), input)
+        parts = [operation.region_input(input, region) for region in self._regions]
+        # Copied, because a saved view would keep all of the input alive.
+        region_inputs = [None if part is input else part.contiguous() for part in parts]
+        return _SlicedLayer.apply(operation, self._regions, input, weight, bias, *region_inputs, *self._leaves)
+
+    def _apply_with_changes(self, layer_call: LayerCall) -> Tensor:
+        """Run the layer on the frozen weight, and add the effect of each leaf's difference from it."""
+        operation, input, _, bias, _ = layer_call
+        weight = like_input(self._weight, input)
+        output = operation.forward(input, weight, bias)
         for region, leaf in zip(self._regions, self._leaves, strict=True):
-            change = leaf.reshape(region.shape).to(self._weight.dtype).to(weight.dtype) - region.read(weight)
-            output = layer_call.operation.corrected(output, layer_call.input, weight, region, change)
+            # Rounded twice, as merging and then autocast would round it.
+            values = leaf.reshape(region.shape).to(self._weight.dtype).to(weight.dtype)
+            output = operation.add_region_change(output, input, weight, region, values - region.read(weight))
         return output
 
-    def check_other_use(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
-        if func is torch.autograd.grad:  # whole() covers every other use
+    def check_other_use(self, func: TorchFunction, args: Args, result: object) -> None:
+        if func is torch.autograd.grad:  # for every other use, the graph of ``tensor`` is exact
             raise RuntimeError(
                 "the model differentiates by a weight of which only a slice trains, and the rest of its gradient is "
                 "skipped. Select that weight whole, or use net.mask_grad or MaskedOptimizer in place of split."
@@ -65,51 +80,65 @@ class SliceHandler:
 
 
 class Attach(torch.autograd.Function):
-    """``whole``, uncopied, as a function of ``leaves``, whose values it already holds at ``places``."""
+    """Returns ``base``, uncopied, as a function of ``leaves``, whose values it already holds at ``places``."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, places: Sequence[Any], *leaves: Tensor) -> Tensor:
+    def forward(ctx: Context, base: Tensor, places: Sequence[Region | Piece], *leaves: Tensor) -> Tensor:
         ctx.places = places
         ctx.save_for_backward(*leaves)
         ctx.set_materialize_grads(False)
-        return whole.detach()
+        return base.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         leaves = ctx.saved_tensors  # raises if a step has changed them since the forward pass
         if grad is None:
             return None, None, *[None] * len(leaves)
-        grad = grad.to_dense() if grad.is_sparse else grad
-        # A view would keep the whole gradient alive.
-        return (
-            None,
-            None,
-            *(p.read(grad).reshape(leaf.shape).clone() for p, leaf in zip(ctx.places, leaves, strict=True)),
-        )
+        if grad.is_sparse:
+            grad = grad.to_dense()
+        # Cloned, because a view would keep the whole gradient alive.
+        pairs = zip(ctx.places, leaves, strict=True)
+        return None, None, *(place.read(grad).reshape(leaf.shape).clone() for place, leaf in pairs)
 
 
-class _SliceGradients(torch.autograd.Function):
+class _SlicedLayer(torch.autograd.Function):
+    """A layer whose weight is a constant that holds the leaves' values, and whose weight gradient goes to them."""
+
     @staticmethod
-    def forward(ctx: Any, operation: Any, regions: Any, input: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
-        """``rest`` has, for each region, the part of the input that it needs (None for all); and then the leaves."""
-        ctx.operation, ctx.regions, ctx.input_shape = operation, regions, input.shape
-        ctx.save_for_backward(input if any(part is None for part in rest) else None, weight, *rest)
+    def forward(
+        ctx: Context,
+        operation: Operation,
+        regions: Sequence[Region],
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        *per_region: Tensor | None,
+    ) -> Tensor:
+        """``per_region`` has the part of the input that each region needs (None for all), and then each one's leaf."""
+        ctx.operation = operation
+        ctx.regions = regions
+        ctx.input_shape = input.shape
+        needs_whole_input = any(part is None for part in per_region)
+        ctx.save_for_backward(input if needs_whole_input else None, weight, *per_region)
         # Detached, because autograd forbids in-place operations on a view made in here.
         return operation.forward(input, weight, bias).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        input, weight, *rest = ctx.saved_tensors
-        needed, leaves = rest[: len(ctx.regions)], rest[len(ctx.regions) :]
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        operation: Operation = ctx.operation
+        input, weight, *per_region = ctx.saved_tensors
+        region_inputs = per_region[: len(ctx.regions)]
+        leaves = per_region[len(ctx.regions) :]
         grad_leaves = [
-            ctx.operation.gradient(grad, input if part is None else part, weight, region).reshape(leaf.shape)
-            for region, part, leaf in zip(ctx.regions, needed, leaves, strict=True)
+            operation.region_gradient(grad, input if part is None else part, weight, region).reshape(leaf.shape)
+            for region, part, leaf in zip(ctx.regions, region_inputs, leaves, strict=True)
         ]
+        _, _, needs_input, _, needs_bias = ctx.needs_input_grad[:5]
         grad_input = grad_bias = None
-        for_input, for_bias = ctx.needs_input_grad[2], ctx.needs_input_grad[4]
-        if for_input or for_bias:
+        if needs_input or needs_bias:
             if torch.is_grad_enabled():  # at second order, the input's gradient depends on the leaves
                 weight = Attach.apply(weight, ctx.regions, *leaves)
-            input = grad.new_empty(()).expand(ctx.input_shape) if input is None else input  # only its shape counts
-            grad_input, _, grad_bias = ctx.operation.backward(grad, input, weight, (for_input, False, for_bias))
-        return None, None, grad_input, None, grad_bias, *[None] * len(needed), *grad_leaves
+            if input is None:  # these two gradients need only its shape
+                input = grad.new_empty(()).expand(ctx.input_shape)
+            grad_input, _, grad_bias = operation.backward(grad, input, weight, (needs_input, False, needs_bias))
+        return None, None, grad_input, None, grad_bias, *[None] * len(region_inputs), *grad_leaves

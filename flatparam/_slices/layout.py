@@ -1,9 +1,9 @@
-"""Where each parameter lies in the vector."""
+"""Where each parameter lies in the flat vector, and conversion between the vector and named tensors."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from types import MappingProxyType
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,13 @@ from .._stored.names import stored
 from .._torch import unpacking
 from .._torch.transforms import beyond_reverse_mode, traced
 from .pieces import Piece
+
+
+class _PickledLayout(TypedDict):
+    """The state of a ``Layout``. Users' pickles have these keys, so they must not change."""
+
+    _shapes: dict[str, torch.Size]
+    _aliases: dict[str, str]
 
 
 @stored("Layout")
@@ -32,6 +39,7 @@ class Layout:
     def __init__(self, shapes: Mapping[str, Sequence[int]], *, _aliases: Mapping[str, str] | None = None) -> None:
         self._shapes = {name: torch.Size(shape) for name, shape in shapes.items()}
         self._sizes = [shape.numel() for shape in self._shapes.values()]
+        # Tensors without memory, from which the fast path of ``unpack`` takes the shapes.
         self._templates = [torch.empty(shape, device="meta") for shape in self._shapes.values()]
         self._starts = dict(zip(shapes, accumulate(self._sizes, initial=0), strict=False))
         self._numel = sum(self._sizes)
@@ -48,7 +56,7 @@ class Layout:
         return MappingProxyType(self._shapes)
 
     def unpack(self, vector: Tensor) -> dict[str, Tensor]:
-        """Differentiable views of ``vector``, by name. Leading dimensions are kept as batch dimensions.
+        """Return differentiable views of ``vector``, by name. Leading dimensions are kept as batch dimensions.
 
         >>> layout = fp.Layout({"weight": (1, 2), "bias": (1,)})
         >>> layout.unpack(torch.arange(3))
@@ -60,9 +68,9 @@ class Layout:
         if not size or size[-1] != self._numel:
             raise ValueError(f"vector must have {self._numel} entries in its last dimension, got {describe(vector)}.")
         batch = size[:-1]
-        if not (batch or traced() or beyond_reverse_mode()):
+        if not (batch or traced() or beyond_reverse_mode()):  # the fast path
             return dict(zip(self._shapes, unpacking.unpack(vector, self._templates), strict=True))
-        # One split has one cat as its backward. Slices would each allocate a whole vector there.
+        # The backward pass of one split is one cat. That of each slice would allocate a whole vector.
         chunks = vector.split_with_sizes(self._sizes, -1)
         return {
             name: chunk if len(shape) == 1 else chunk.view((*batch, *shape))
@@ -70,7 +78,7 @@ class Layout:
         }
 
     def pack(self, tensors: Mapping[str, Tensor] | Iterable[Tensor]) -> Tensor:
-        """The inverse of ``unpack``: a new vector, differentiable, in the widest dtype among ``tensors``.
+        """Return a new, differentiable vector, in the widest dtype among ``tensors``. The inverse of ``unpack``.
 
         A mapping may hold other keys too, as a ``state_dict`` does. A sequence follows the order of ``shapes``.
 
@@ -78,12 +86,13 @@ class Layout:
         >>> layout.pack({"bias": torch.zeros(1), "weight": torch.ones(1, 2)})
         tensor([1., 1., 0.])
         """
-        ordered = self._by_name(tensors) if isinstance(tensors, Mapping) else list(tensors)
+        ordered = self._in_order(tensors) if isinstance(tensors, Mapping) else list(tensors)
         if len(ordered) != len(self._shapes):
             raise ValueError(
                 f"tensors must hold {len(self._shapes)} tensors, in the order of layout.shapes, got {len(ordered)}."
             )
-        batch, rows = None, []
+        batch = None  # the leading dimensions, which the first tensor decides
+        chunks = []
         for (name, shape), tensor in zip(self._shapes.items(), ordered, strict=True):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"tensors must hold a tensor for {name!r}, got {describe(tensor)}.")
@@ -91,13 +100,17 @@ class Layout:
                 batch = tensor.shape[: max(tensor.dim() - len(shape), 0)]
             if tensor.shape != (*batch, *shape):
                 raise ValueError(f"tensors must give {name!r} the shape {(*batch, *shape)}, got {describe(tensor)}.")
-            rows.append(tensor.reshape((*batch, shape.numel())))
-        return torch.cat(rows, -1)
+            chunks.append(tensor.reshape((*batch, shape.numel())))
+        return torch.cat(chunks, -1)
 
-    def _by_name(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    def _in_order(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """Return each parameter's tensor, in the vector's order. A tied parameter may come under any of its names."""
         found: dict[str, Tensor] = {}
         for alias, name in self._aliases.items():
-            if alias in tensors and _differ(found.setdefault(name, tensors[alias]), tensors[alias]):
+            if alias not in tensors:
+                continue
+            first = found.setdefault(name, tensors[alias])
+            if _are_known_to_differ(first, tensors[alias]):
                 raise ValueError(
                     f"tensors has different values for {name!r} and {alias!r}, which are one weight in this layout. "
                     "Untie them before flatten, or leave one key out."
@@ -118,36 +131,43 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({len(self._shapes)} tensors, {self._numel} entries)"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> _PickledLayout:
         return {"_shapes": self._shapes, "_aliases": self._aliases}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: _PickledLayout) -> None:
         Layout.__init__(self, state["_shapes"], _aliases=state["_aliases"])
 
 
 def layout_of(module: nn.Module, parameters: Mapping[str, Tensor]) -> Layout:
-    """The layout of these ``parameters`` of ``module``, which knows each by all its names."""
+    """Return the layout of these ``parameters``. It also records the other names that ``module`` has for them."""
     names = {id(parameter): name for name, parameter in parameters.items()}
-    known = {alias: names[id(p)] for alias, p in module.named_parameters(remove_duplicate=False) if id(p) in names}
-    return Layout({name: parameter.shape for name, parameter in parameters.items()}, _aliases=known)
+    named = module.named_parameters(remove_duplicate=False)
+    first_names = {alias: names[id(parameter)] for alias, parameter in named if id(parameter) in names}
+    return Layout({name: parameter.shape for name, parameter in parameters.items()}, _aliases=first_names)
+
+
+# These are functions and not methods, because the methods of Layout are public.
 
 
 def aliases(layout: Layout) -> Mapping[str, str]:
-    """Every name of a parameter, tied ones too, to the name that it has in ``layout``."""
+    """Return a mapping from every name of a parameter, tied ones too, to the name that it has in ``layout``."""
     return layout._aliases
 
 
 def start_of(layout: Layout, name: str) -> int:
+    """Return the position in the vector at which the parameter ``name`` starts."""
     return layout._starts[name]
 
 
 def whole(layout: Layout, name: str) -> Piece:
-    """All the entries of the parameter ``name``."""
-    start, shape = layout._starts[name], layout._shapes[name]
+    """Return the piece that has all the entries of the parameter ``name``."""
+    start = layout._starts[name]
+    shape = layout._shapes[name]
     return Piece(name, shape, slice(start, start + shape.numel()))
 
 
-def _differ(a: object, b: object) -> bool:
+def _are_known_to_differ(a: object, b: object) -> bool:
+    """Return whether two tensors have different values, or False where their values cannot be read."""
     if a is b or traced() or not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.is_meta or b.is_meta:
         return False
-    return a.shape != b.shape or not (a.is_set_to(b) or torch.allclose(a, b.to(a), 0, 0, equal_nan=True))
+    return a.shape != b.shape or not (a.is_set_to(b) or torch.allclose(a, b.to(a), rtol=0, atol=0, equal_nan=True))

@@ -1,13 +1,17 @@
-"""Tensors that stand for pieces of another, and how the two are kept in step."""
+"""Keep tensors equal to pieces of a larger base tensor, whichever of the two is written to.
+
+A tensor whose entries are adjacent in the base can be a view of it. Any other is a copy, and has to be merged. That is
+a three-way merge: the values that the two last shared tell which of them has changed since.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._torch.memory import can_carve, carve, move_away
+from .._layers.regions import Region
+from .._torch.memory import can_slice_storage, move_users_to_copy, with_sliced_storage
 from .._torch.transforms import version
 from .pieces import Piece
 
@@ -15,11 +19,11 @@ _address = Tensor.data_ptr
 
 
 class LinkedTensors:
-    """``tensors`` that show ``pieces`` of the contiguous ``base``, whichever of the two is written to.
+    """Links each of ``tensors`` to the piece of the contiguous ``base`` that has the same key.
 
-    One whose entries lie side by side is the base's own memory. If it is among the ``carved``, it has a storage of
-    its own, cut from the base's ``anchor``. Any other has a copy, and the values that it last shared with the base
-    tell which of the two has changed since. Writes go through ``.data``, so graphs in progress stay valid.
+    The views among ``own_storage`` each get a storage object that covers just their part of ``memory``, so that saving
+    one does not save the whole base. ``memory`` is the base's memory, under a storage that will outlive them. Writes go
+    through ``.data``, so graphs in progress stay valid.
     """
 
     def __init__(
@@ -27,47 +31,54 @@ class LinkedTensors:
         base: Tensor,
         pieces: Mapping[str, Piece],
         tensors: Mapping[str, Tensor],
-        anchor: Tensor | None,
-        carved: Collection[str],
+        memory: Tensor | None,
+        own_storage: Collection[str],
     ) -> None:
         self._base = base.data.view(-1)
-        self._sources = (
-            {}
-            if anchor is None or not can_carve(anchor)
-            else {key: anchor.view(-1) for key in carved if pieces[key].shape.numel()}
-        )
         self.tensors = dict(tensors)
         self.pieces = {key: piece.to(base.device) for key, piece in pieces.items()}
+        # For each tensor that can have a storage of its own: the memory to take it from.
+        self._storage_sources: dict[str, Tensor] = {}
+        if memory is not None and can_slice_storage(memory):
+            self._storage_sources = {key: memory.view(-1) for key in own_storage if pieces[key].shape.numel()}
+        # The views, with the address and the storage that each was given.
         self._views = {key: self.tensors[key] for key, piece in pieces.items() if isinstance(piece.where, slice)}
         self._addresses: dict[str, int] = {}
         self._storages: dict[str, StorageWeakRef] = {}
+        # For each copy: the values that it last shared with the base.
         self.shared: dict[str, Tensor] = {}
         for key in self.pieces:
             self._link(key)
 
     def _link(self, key: str) -> None:
-        values = self.pieces[key].read(self._sources.get(key, self._base))
+        values = self.pieces[key].read(self._storage_sources.get(key, self._base))
         if key not in self._views:
-            self.tensors[key].data, self.shared[key] = values, values.clone()
+            shared = values.clone()
+            self.tensors[key].data = values
+            self.shared[key] = shared
             return
-        values = carve(values) if key in self._sources else values
+        if key in self._storage_sources:
+            values = with_sliced_storage(values)
         self._storages[key] = StorageWeakRef(values.untyped_storage())
-        self.tensors[key].data, self._addresses[key] = values, _address(values)
+        self.tensors[key].data = values
+        self._addresses[key] = _address(values)
 
     def moved(self, keys: Iterable[str] | None = None) -> list[str]:
-        """The tensors, or those among ``keys``, that have been given other memory, as by ``tensor.data = ...``."""
+        """Return the keys, of all or among ``keys``, of the views that got other memory, as by ``.data = ...``."""
         views = self._views
-        if keys is None and list(map(_address, views.values())) == list(self._addresses.values()):
-            return []
-        among = views if keys is None else keys
-        return [key for key in among if key in views and _address(views[key]) != self._addresses[key]]
+        if keys is None:
+            # Every call of a model asks this, so the usual answer is found without a Python loop.
+            if list(map(_address, views.values())) == list(self._addresses.values()):
+                return []
+            keys = views
+        return [key for key in keys if key in views and _address(views[key]) != self._addresses[key]]
 
     def vacate(self, key: str) -> bool:
-        """Give whatever still shows a moved tensor's place, as after ``old = tensor.data``, a copy; if possible."""
-        return key in self._sources and move_away(self._storages[key])
+        """Give a copy to aliases of a moved view's old memory, as from ``old = p.data``. Return whether it worked."""
+        return key in self._storage_sources and move_users_to_copy(self._storages[key])
 
     def fetch(self, key: str) -> None:
-        """Copy a moved tensor's values into the base, and give it its place there again."""
+        """Copy a moved view's values into the base, and make it a view of the base again."""
         self.pieces[key].write(self._base, self.tensors[key].data)
         self._link(key)
 
@@ -75,31 +86,43 @@ class LinkedTensors:
         """Carry changes between the base and the copies among ``keys``. Where both have changed, the base wins."""
         for key in keys:
             if key in self.shared:
-                merge(self._base, self.pieces[key], self.tensors[key], self.shared[key])
+                merge_leaf(self._base, self.pieces[key], self.tensors[key], self.shared[key])
 
 
-def merge(base: Tensor, place: Any, leaf: Tensor, shared: Tensor) -> bool:
-    """Make ``leaf``, which may be of a wider dtype, and its ``place`` in ``base`` agree. Tells if the leaf was ahead.
+def merge_leaf(base: Tensor, place: Piece | Region, leaf: Tensor, shared: Tensor) -> bool:
+    """Make ``leaf`` agree with its ``place`` in ``base``, and update ``shared``. The leaf's dtype may be wider.
 
-    A graph that has added the difference to its outputs is wrong from then on, so the caller may invalidate it.
+    Return whether the leaf had changes that the base lacked. A graph that has added their difference to its outputs is
+    wrong from then on, so the caller may invalidate it.
     """
-    values, current = leaf.data.view(shared.shape), place.read(base)
-    if not (base.is_cpu and torch.equal(current, shared)):  # a GPU would have to stop to answer
-        values.copy_(newest(current, values, shared))
-    rounded, seen = values.to(base.dtype), vars(shared).get("leaf_version", version(leaf))
-    ahead = not _identical(rounded, current) if base.is_cpu else seen != version(leaf)
-    if ahead or not base.is_cpu:
+    values = leaf.data.view(shared.shape)
+    in_base = place.read(base)
+    # Only the CPU compares values to skip work. A GPU would have to synchronise, so it goes by the leaf's version.
+    if not (base.is_cpu and torch.equal(in_base, shared)):
+        values.copy_(newest(in_base, values, shared))
+    rounded = values.to(base.dtype)
+    if base.is_cpu:
+        leaf_changed = not _are_identical(rounded, in_base)
+    else:
+        leaf_changed = vars(shared).get("leaf_version", version(leaf)) != version(leaf)
+    if leaf_changed or not base.is_cpu:
         place.write(base, rounded)
-    vars(shared.copy_(rounded))["leaf_version"] = version(leaf)
-    return ahead
+    shared.copy_(rounded)
+    vars(shared)["leaf_version"] = version(leaf)
+    return leaf_changed
 
 
-def _identical(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or bool(a.isnan().any() and torch.allclose(a, b, 0, 0, equal_nan=True))
+def _are_identical(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(a.isnan().any() and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
 
-def newest(current: Tensor, leaf: Tensor, shared: Tensor) -> Tensor:
-    """The values of ``leaf``, except where the base's ``current`` ones have changed since the two last agreed."""
-    untouched = (current == shared) | (current.isnan() & shared.isnan()) | (current == leaf.to(current.dtype))
-    edited = current.to(leaf.dtype)
-    return torch.where(untouched, leaf, edited + (leaf - leaf.detach()) if leaf.requires_grad else edited)
+def newest(in_base: Tensor, leaf: Tensor, shared: Tensor) -> Tensor:
+    """Return the values that a merge would give ``leaf``, and write nothing. The whole gradient goes to ``leaf``.
+
+    They are its own, except where the base has changed since the two last ``shared`` their values.
+    """
+    keep_leaf = (in_base == shared) | (in_base.isnan() & shared.isnan()) | (in_base == leaf.to(in_base.dtype))
+    from_base = in_base.to(leaf.dtype)
+    if leaf.requires_grad:
+        from_base = from_base + (leaf - leaf.detach())
+    return torch.where(keep_leaf, leaf, from_base)

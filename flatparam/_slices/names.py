@@ -1,6 +1,7 @@
 """Find parameters by name, by submodule or by glob."""
 
 import re
+import sys
 from bisect import bisect_left
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -11,34 +12,46 @@ from .._messages import did_you_mean
 
 
 class NameIndex:
-    """An index over ``aliases``, which maps every name of a parameter of ``module`` to its first."""
+    """A sorted index of parameter names, so that a pattern is tested only against those that start as it does.
+
+    ``aliases`` maps every name of a selectable parameter of ``module`` to its first name; they differ for tied weights.
+    ``listing`` is the expression that error messages recommend for listing the names.
+    """
 
     def __init__(self, aliases: Mapping[str, str], module: nn.Module, listing: str = "net.layout.shapes") -> None:
-        self._aliases, self._module, self._listing = aliases, module, listing
+        self._aliases = aliases
+        self._module = module
+        self._listing = listing
         self._sorted = sorted(aliases)
-        self._rank = {name: rank for rank, name in enumerate(dict.fromkeys(aliases.values()))}
+        self._order = {name: index for index, name in enumerate(dict.fromkeys(aliases.values()))}
 
     def matching(self, pattern: str) -> list[str]:
-        """The first names of the parameters that ``pattern`` matches, whole or up to a dot, in order. Never none."""
-        literal = re.split(r"[*?[]", pattern, maxsplit=1)[0]
-        near = self._sorted[bisect_left(self._sorted, literal) : bisect_left(self._sorted, literal + "\U0010ffff")]
-        found = {self._aliases[alias] for alias in near if _matches(alias, pattern, literal != pattern)}
-        if found:
-            return sorted(found, key=self._rank.__getitem__)
-        everything = self._module.named_parameters(remove_duplicate=False)
-        if frozen := [name for name, _ in everything if _matches(name, pattern, True)]:
-            raise ValueError(
-                f"{pattern!r} matches only frozen parameters, such as {frozen[0]!r}, which cannot train here. "
-                "Unfreeze them before flatten. Integer parameters and the leaves of a split cannot be selected."
-            )
-        known = [*self._aliases, *(path for path, _ in self._module.named_modules() if path and path != pattern)]
-        raise ValueError(
-            f"no parameter matches {pattern!r}.{did_you_mean(pattern, known)} "
-            f"{self._listing} lists all {len(self._rank)} names."
+        """Return the first names of the parameters that ``pattern`` matches, in order. Raise if there are none."""
+        prefix = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+        is_glob = prefix != pattern
+        start = bisect_left(self._sorted, prefix)
+        stop = bisect_left(self._sorted, prefix + chr(sys.maxunicode))
+        found = {self._aliases[alias] for alias in self._sorted[start:stop] if _matches(alias, pattern, is_glob)}
+        if not found:
+            raise ValueError(self._explain_no_match(pattern))
+        return sorted(found, key=self._order.__getitem__)
+
+    def _explain_no_match(self, pattern: str) -> str:
+        for name, _ in self._module.named_parameters(remove_duplicate=False):
+            if _matches(name, pattern, is_glob=True):
+                return (
+                    f"{pattern!r} matches only frozen parameters, such as {name!r}, which cannot train here. "
+                    "Unfreeze them before flatten. Integer parameters and the leaves of a split cannot be selected."
+                )
+        submodules = [path for path, _ in self._module.named_modules() if path and path != pattern]
+        return (
+            f"no parameter matches {pattern!r}.{did_you_mean(pattern, [*self._aliases, *submodules])} "
+            f"{self._listing} lists all {len(self._order)} names."
         )
 
 
 def _matches(name: str, pattern: str, is_glob: bool) -> bool:
+    """Return whether ``pattern`` matches all of ``name``, or the path of a module that contains it."""
     if (name + ".").startswith(pattern + "."):
         return True
     return is_glob and (fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*"))

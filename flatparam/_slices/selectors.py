@@ -1,4 +1,4 @@
-"""Ways to name part of a model, and the entries of the vector that they stand for."""
+"""Selectors name part of a model: by name or glob, by ``select(...)[index]``, or by a mask. They resolve to pieces."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,37 +12,44 @@ from .layout import Layout, aliases, start_of, whole
 from .names import NameIndex
 from .pieces import Piece, piece_at
 
+# Whatever a tensor can be indexed with. torch checks it, when the selection is resolved.
+_Index = Any
+
 
 @stored("Selection")
 class Selection:
-    """The result of ``select``."""
+    """The result of ``select``: a pattern, and the indices to apply in turn to each parameter that it matches."""
 
     __iter__ = None  # or Python would iterate by indexing, for ever
 
-    def __init__(self, pattern: str, indices: tuple[Any, ...] = ()) -> None:
+    def __init__(self, pattern: str, indices: tuple[_Index, ...] = ()) -> None:
+        # Users' pickles have these attribute names, so they must not change.
         self._pattern = pattern
         self._indices = indices
 
-    def __getitem__(self, index: Any) -> "Selection":
+    def __getitem__(self, index: _Index) -> "Selection":
         return Selection(self._pattern, (*self._indices, index))
 
     def __repr__(self) -> str:
-        return f"select({self._pattern!r})" + "".join(f"[{_spell(index)}]" for index in self._indices)
+        return f"select({self._pattern!r})" + "".join(f"[{_format_index(index)}]" for index in self._indices)
 
 
-def _spell(index: Any) -> str:
+def _format_index(index: object) -> str:
     if isinstance(index, tuple):
-        return ", ".join(map(_spell, index))
+        return ", ".join(map(_format_index, index))
     if isinstance(index, slice):
-        return ":".join("" if x is None else str(x) for x in (index.start, index.stop, index.step)).removesuffix(":")
-    return f"<{describe(index)}>" if isinstance(index, Tensor) else "..." if index is ... else repr(index)
+        parts = ["" if part is None else str(part) for part in (index.start, index.stop, index.step)]
+        return ":".join(parts).removesuffix(":")
+    if isinstance(index, Tensor):
+        return f"<{describe(index)}>"
+    return "..." if index is ... else repr(index)
 
 
 Selector = str | Selection | Tensor
 
 
 def select(pattern: str) -> Selection:
-    """The parameters that a name, a submodule's name or a glob matches, ready to be indexed as tensors are.
+    """Select the parameters that a name, a submodule's name or a glob matches. Index the result as you would a tensor.
 
     Args:
         pattern: Such as ``"fc.weight"``, ``"fc"`` or ``"*.bias"``.
@@ -56,19 +63,20 @@ def select(pattern: str) -> Selection:
     return Selection(pattern)
 
 
-def resolve(selectors: Sequence[Any], layout: Layout, module: nn.Module) -> list[Piece]:
-    """One piece per selector and tensor matched."""
+def resolve(selectors: Sequence[object], layout: Layout, module: nn.Module) -> list[Piece]:
+    """Return one piece for each selector and each parameter that it matches."""
     return Resolver(layout, module).pieces(selectors)
 
 
 class Resolver:
-    """Resolves any number of selectors, each at the cost of what it matches."""
+    """Indexes a model's names once, so that each selector then costs only as much as it matches."""
 
     def __init__(self, layout: Layout, module: nn.Module, listing: str = "net.layout.shapes") -> None:
         self._layout = layout
         self._names = NameIndex(aliases(layout), module, listing)
 
-    def pieces(self, selectors: Sequence[Any]) -> list[Piece]:
+    def pieces(self, selectors: Sequence[object]) -> list[Piece]:
+        """Return one piece for each selector and each parameter that it matches. Selectors may be in nested lists."""
         if not selectors:
             raise ValueError("selectors is empty. Give at least one; '*' selects everything.")
         pieces = []
@@ -77,9 +85,9 @@ class Resolver:
                 pieces += self.pieces(selector)
             elif isinstance(selector, str | Selection):
                 selection = select(selector) if isinstance(selector, str) else selector
-                pieces += _indexed(selection, self._layout, self._names)
+                pieces += _pieces_of_selection(selection, self._layout, self._names)
             elif isinstance(selector, Tensor):
-                pieces += _masked(selector, self._layout)
+                pieces += _pieces_of_mask(selector, self._layout)
             else:
                 raise TypeError(
                     f"a selector must be a name, a glob, fp.select(...)[...] or a bool mask, got {describe(selector)}."
@@ -87,7 +95,7 @@ class Resolver:
         return pieces
 
 
-def _indexed(selection: Selection, layout: Layout, names: NameIndex) -> Iterator[Piece]:
+def _pieces_of_selection(selection: Selection, layout: Layout, names: NameIndex) -> Iterator[Piece]:
     for name in names.matching(selection._pattern):
         if not selection._indices:
             yield whole(layout, name)
@@ -102,25 +110,36 @@ def _indexed(selection: Selection, layout: Layout, names: NameIndex) -> Iterator
         yield piece_at(name, positions + start_of(layout, name))
 
 
-def _positions(shape: torch.Size, indices: tuple[Any, ...]) -> Tensor:
-    """Index each coordinate's stride-0 grid in turn: the cost follows the selection, not the tensor."""
-    positions: Any = 0
-    for dim in range(max(len(shape), 1)):
-        steps = torch.arange(shape[dim] if shape else 1, device="cpu") * shape[dim + 1 :].numel()
-        grid = steps.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape) if shape else steps[0]
-        for index in indices:
-            grid = grid[_on_cpu(index)]
-        positions = positions + grid
+def _positions(shape: torch.Size, indices: tuple[_Index, ...]) -> Tensor:
+    """Return ``arange(numel).view(shape)[indices[0]][indices[1]]...``, at the cost of the selection alone.
+
+    A position is a sum of one offset for each dimension. Each dimension's offsets are expanded to ``shape``, which
+    takes no memory, and indexed apart from the others.
+    """
+    positions = torch.zeros((), dtype=torch.long, device="cpu")
+    if not shape:
+        return _apply_indices(positions, indices)
+    for dim, size in enumerate(shape):
+        offsets = torch.arange(size, device="cpu") * shape[dim + 1 :].numel()
+        expanded = offsets.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape)
+        positions = positions + _apply_indices(expanded, indices)
     return positions
 
 
-def _on_cpu(index: Any) -> Any:
+def _apply_indices(tensor: Tensor, indices: tuple[_Index, ...]) -> Tensor:
+    for index in indices:
+        tensor = tensor[_on_cpu(index)]
+    return tensor
+
+
+def _on_cpu(index: _Index) -> _Index:
     if isinstance(index, tuple):
         return tuple(map(_on_cpu, index))
     return index.cpu() if isinstance(index, Tensor) else index
 
 
 def check_mask(mask: object, numel: int, argument: str) -> None:
+    """Raise unless ``mask`` is a mask for a vector of ``numel`` entries. The message calls it ``argument``."""
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         raise TypeError(f"{argument} must be a bool tensor, got {describe(mask)}. net.mask(...) makes one.")
     if mask.shape != (numel,):
@@ -130,7 +149,7 @@ def check_mask(mask: object, numel: int, argument: str) -> None:
         )
 
 
-def _masked(mask: Tensor, layout: Layout) -> Iterator[Piece]:
+def _pieces_of_mask(mask: Tensor, layout: Layout) -> Iterator[Piece]:
     check_mask(mask, layout.numel, "a mask")
     if not mask.any():
         raise ValueError("a mask selects no entry: it is False everywhere. True means train.")
@@ -140,6 +159,7 @@ def _masked(mask: Tensor, layout: Layout) -> Iterator[Piece]:
 
 
 def as_mask(pieces: Iterable[Piece], numel: int, device: torch.device) -> Tensor:
+    """Return the mask that is True at the entries of ``pieces``."""
     mask = torch.zeros(numel, dtype=torch.bool, device=device)
     for piece in pieces:
         mask[piece.to(device).where] = True

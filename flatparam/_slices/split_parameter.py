@@ -1,74 +1,103 @@
-"""A frozen parameter of an ordinary module, parts of which train as leaves.
+"""The weights of ``fp.split``: frozen parameters of an ordinary module, parts of which train as leaves.
 
-Every use of such a parameter comes through its ``__torch_function__``, from any module, thread or checkpoint. So the
-model needs no wrapper.
+Such a weight gets the class ``SplitParameter``, whose ``__torch_function__`` sees every use of it, from any module,
+thread or checkpoint. So the model needs no wrapper. The weight's leaves and their state are in its ``ParameterSplit``.
 """
 
 import copy
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, SupportsIndex, TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from .._layers.intercept import is_about_the_object, operation_name, replaced, run_handler
+from .._layers.intercept import is_metadata_access, operation_name, replaced, run_handler
 from .._layers.parsers import PARSERS
 from .._layers.regions import Region, region_of
 from .._messages import describe
 from .._stored.names import stored
+from .._torch import patches
+from .._torch.compiler import compiling
 from .._torch.engine import running_node_number
-from .._torch.functions import function_that_took, substitute_inputs, tracing_function
-from .._torch.modes import is_attention, no_subclasses, open_attention
+from .._torch.functions import break_graph_in_custom_function, function_that_took, note_function_call
+from .._torch.modes import attention_without_dispatch, is_multi_head_attention, no_subclasses
 from .._torch.modules import parameter_slots
-from .._torch.transforms import beyond_reverse_mode, compiling, traced
+from .._torch.transforms import beyond_reverse_mode, traced
+from .._torch.types import Args, Kwargs, TorchFunction
 from . import optimizer_hooks
 from .gradients import SliceHandler
-from .leaves import merge, newest
+from .leaves import merge_leaf, newest
 
-_LINK = "_flatparam_slices"
+# The attribute in which a SplitParameter keeps its ParameterSplit.
+_SPLIT_ATTRIBUTE = "_flatparam_slices"
+
+# By the key that a leaf has in its layer: the row-major positions of its entries in the weight.
+_Positions = Mapping[str, slice | Tensor]
 
 
-@stored("Slices")
+class _PickledSplit(TypedDict):
+    """The state of a ``ParameterSplit``. Users' pickles have these keys, so they must not change."""
+
+    place: tuple[nn.Module, str, str, torch.Size, _Positions]  # the arguments of ``_locate``
+    weight: Tensor
+    leaves: list[nn.Parameter]
+
+
+@stored("Slices")  # the name that pickles know this class by
 class ParameterSplit:
-    """The leaves of the parameter ``key`` of ``layer``, by their own keys there. Each has a copy of its entries."""
+    """The leaves of one weight, which is the parameter ``key`` of ``layer``, and is called ``name`` in the model.
 
-    before_loading: Tensor | None = None  # the weight, while a checkpoint may be replacing it
-    just_merged = False  # for a layer's own operation since the last step, with no alias handed out after that
+    Each leaf is a copy of its entries, in ``dtype`` if that is given, and is merged with the weight when that is used.
+    """
 
-    def __init__(
-        self, layer: nn.Module, key: str, name: str, places: Mapping[str, slice | Tensor], dtype: torch.dtype | None
-    ) -> None:
+    # The weight, while ``load_state_dict`` may be replacing it.
+    before_loading: Tensor | None = None
+    # Whether an optimizer step may skip its merge: a layer call has merged since the last step, and no alias through
+    # which the weight could be edited has been handed out since.
+    just_merged = False
+
+    def __init__(self, layer: nn.Module, key: str, name: str, positions: _Positions, dtype: torch.dtype | None) -> None:
         weight = parameter_slots(layer)[key].detach()
-        self._start(layer, key, name, weight.shape, places)
-        self._shared = [region.read(weight).clone() for region in self._regions_on(weight.device)]
-        self.leaves = [
-            nn.Parameter(values.to(dtype or weight.dtype, copy=True).contiguous()) for values in self._shared
-        ]
+        self._locate(layer, key, name, weight.shape, positions)
+        # For each leaf: the values that it last shared with the weight.
+        self._shared = self._copy_regions(weight)
+        dtype = dtype or weight.dtype
+        self.leaves = [nn.Parameter(values.to(dtype, copy=True).contiguous()) for values in self._shared]
 
-    def _start(self, layer: nn.Module, key: str, name: str, shape: torch.Size, places: Mapping[str, Any]) -> None:
-        self.layer: Any = weakref.ref(layer)  # or a dropped model would wait for the collector
-        self.key, self.name, self.shape, self.keys = key, name, shape, list(places)
-        self.regions = [region_of(where, shape) for where in places.values()]
-        self._moved = {torch.device("cpu"): self.regions}
+    def _locate(self, layer: nn.Module, key: str, name: str, shape: torch.Size, positions: _Positions) -> None:
+        # Weak, or a dropped model would wait for the garbage collector.
+        self.layer: Callable[[], Any] = weakref.ref(layer)
+        self.key = key
+        self.name = name
+        self.shape = shape
+        self.keys = list(positions)
+        self.regions = [region_of(where, shape) for where in positions.values()]
+        self._regions_by_device = {torch.device("cpu"): self.regions}
 
     def _regions_on(self, device: torch.device) -> list[Region]:
-        if device not in self._moved:
-            self._moved[device] = [region.to(device) for region in self.regions]
-        return self._moved[device]
+        if device not in self._regions_by_device:
+            self._regions_by_device[device] = [region.to(device) for region in self.regions]
+        return self._regions_by_device[device]
+
+    def _copy_regions(self, weight: Tensor) -> list[Tensor]:
+        return [region.read(weight).clone() for region in self._regions_on(weight.device)]
 
     def adopt(self, weight: Tensor) -> None:
-        substitute_inputs(SplitParameter, _stand_in)
-        optimizer_hooks.follow(self, self.leaves)
+        """Freeze ``weight`` and turn it, in place, into the ``SplitParameter`` of these leaves."""
+        patches.substitute_function_inputs(SplitParameter, _as_function_of_leaves)
+        patches.observe_function_calls(note_function_call)
+        optimizer_hooks.listen_to_steps(self, self.leaves)
         weight.requires_grad_(False)
-        vars(weight)[_LINK], weight.__class__ = self, SplitParameter
+        vars(weight)[_SPLIT_ATTRIBUTE] = self
+        weight.__class__ = SplitParameter
 
     def merge(self, weight: Tensor) -> None:
         """Carry changes between ``weight`` and the leaves. Where both have changed, the weight wins."""
-        base = _plain(weight).data
+        base = _plain_alias(weight).data
         self.just_merged = False
         if base.is_meta:
             return
@@ -76,187 +105,218 @@ class ParameterSplit:
             if (self._shared[i].dtype, self._shared[i].device) != (base.dtype, base.device):
                 with torch.inference_mode(False):
                     self._shared[i] = self._shared[i].to(base)
-            # The devices differ halfway through .to().
-            if leaf.device == base.device and merge(base, region, _plain(leaf), self._shared[i]):
-                increment_version(_plain(weight))
+            if leaf.device != base.device:  # halfway through model.to()
+                continue
+            leaf_changed = merge_leaf(base, region, _plain_alias(leaf), self._shared[i])
+            if leaf_changed:
+                increment_version(_plain_alias(weight))
 
     def sync(self) -> None:
-        """Merge, for compiled code and flat models' calls, which never do."""
+        """Merge with the weight that the layer has now. Compiled code and a flat model's calls never do so."""
         layer = self.layer()
-        if layer is not None and type(weight := parameter_slots(layer).get(self.key)) is SplitParameter:
+        weight = None if layer is None else parameter_slots(layer).get(self.key)
+        if type(weight) is SplitParameter:
             self.merge(weight)
 
-    def before_step(self) -> None:
+    def before_step(self, stepped: Set[int]) -> None:
         if not self.just_merged:
             self.sync()
 
     def after_step(self) -> None:
-        self.before_step()
+        if not self.just_merged:
+            self.sync()
         self.just_merged = False
 
     def write(self, weight: Tensor, region: Region, values: Tensor) -> None:
-        """Set entries of ``weight``, and give the leaves that hold them all the precision that ``values`` has."""
+        """Set ``region`` of ``weight``. Leaves of a wider dtype get their share of ``values`` without its rounding."""
         self.merge(weight)
-        regions, exact = self._regions_on(weight.device), _plain(weight).to(self.leaves[0].dtype, copy=True)
-        for own, leaf in zip(regions, self.leaves, strict=True):
-            own.write(exact, leaf.detach().view(own.shape))
-        region.write(exact, values.to(exact.dtype))
-        _plain(weight).copy_(exact)
-        for own, leaf in zip(regions, self.leaves, strict=True):
-            leaf.detach().view(own.shape).copy_(own.read(exact))
+        leaves = list(zip(self._regions_on(weight.device), self.leaves, strict=True))
+        unrounded = _plain_alias(weight).to(self.leaves[0].dtype, copy=True)
+        for leaf_region, leaf in leaves:
+            leaf_region.write(unrounded, leaf.detach().view(leaf_region.shape))
+        region.write(unrounded, values.to(unrounded.dtype))
+        _plain_alias(weight).copy_(unrounded)
+        for leaf_region, leaf in leaves:
+            leaf.detach().view(leaf_region.shape).copy_(leaf_region.read(unrounded))
         self.merge(weight)
-
-    def _is_written(self, weight: Tensor) -> bool:
-        pairs = zip(self.leaves, self._shared, strict=True)
-        return weight.is_cpu and all(torch.equal(a.data.view(b.shape).to(b.dtype), b) for a, b in pairs)
 
     def handler(self, weight: Tensor) -> SliceHandler | None:
-        """How to compute with ``weight`` now, or None if it is right as it is."""
+        """Return the handler for one use of ``weight``, or None if no leaf needs a gradient and its values will do."""
+        self._check_function_input(weight)
+        base = _plain_alias(weight)
+        layer = self.layer()
+        slots = {} if layer is None else parameter_slots(layer)
+        # In functional_call, and in a flat model's call, the layer holds other tensors in place of the leaves.
+        leaves = [slots.get(key, own) for key, own in zip(self.keys, self.leaves, strict=True)]
+        is_substituted = any(leaf is not own for leaf, own in zip(leaves, self.leaves, strict=True))
+        if is_substituted or traced() or beyond_reverse_mode():
+            return self._handler_without_merge(base, leaves)
+
+        training = [i for i, leaf in enumerate(leaves) if leaf.requires_grad and torch.is_grad_enabled()]
+        # A compiled backward pass comes here too, and needs the weight as its forward pass saw it.
+        if training or (running_node_number() is None and self._leaves_may_have_changed(base)):
+            self.merge(weight)
+            self.just_merged = True
+        if not training:
+            return None
+        regions = self._regions_on(base.device)
+        return SliceHandler(base, [regions[i] for i in training], [leaves[i] for i in training], is_merged=True)
+
+    def _handler_without_merge(self, base: Tensor, leaves: Sequence[Tensor]) -> SliceHandler:
+        """Write nothing, but use each of the split's own leaves with the values that a merge would give it."""
+        regions = self._regions_on(base.device)
+        values = [
+            newest(region.read(base), leaf.reshape(region.shape), shared.to(base)) if leaf is own else leaf
+            for region, leaf, own, shared in zip(regions, leaves, self.leaves, self._shared, strict=True)
+        ]
+        return SliceHandler(base, regions, values, is_merged=False)
+
+    def _check_function_input(self, weight: Tensor) -> None:
         if not is_dynamo_compiling() and (function := function_that_took(weight)):
             raise RuntimeError(
                 f"{self.name!r} is split, and went into {function} by a reference to its apply that was taken before "
                 f"fp.split, so the gradient would be lost. Write {function}.apply(...), or select the weight whole."
             )
-        base, layer = _plain(weight), self.layer()
-        slots = {} if layer is None else parameter_slots(layer)
-        # Others stand in for the leaves in functional_call, and in a flat model's call.
-        leaves = [slots.get(key, own) for key, own in zip(self.keys, self.leaves, strict=True)]
-        own = [a is b for a, b in zip(leaves, self.leaves, strict=True)]
-        regions = self._regions_on(base.device)
-        if not all(own) or traced() or beyond_reverse_mode():
-            leaves = [
-                newest(region.read(base), leaf.reshape(region.shape), shared.to(base)) if is_own else leaf
-                for region, leaf, shared, is_own in zip(regions, leaves, self._shared, own, strict=True)
-            ]
-            return SliceHandler(base, regions, leaves, holds=False)
-        training = [i for i, leaf in enumerate(leaves) if leaf.requires_grad and torch.is_grad_enabled()]
-        # A compiled backward pass comes here too, and needs the weight as its forward pass saw it.
-        if training or not (running_node_number() is not None or self._is_written(base)):
-            self.merge(weight)
-            self.just_merged = True
-        if not training:
-            return None
-        return SliceHandler(base, [regions[i] for i in training], [leaves[i] for i in training], holds=True)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _leaves_may_have_changed(self, base: Tensor) -> bool:
+        if not base.is_cpu:  # a GPU would have to synchronise to compare
+            return True
+        pairs = zip(self.leaves, self._shared, strict=True)
+        return not all(torch.equal(leaf.data.view(shared.shape).to(shared.dtype), shared) for leaf, shared in pairs)
+
+    def __getstate__(self) -> _PickledSplit:
         layer = self.layer()
         weight = parameter_slots(layer)[self.key]
         self.merge(weight)
-        places = {key: region.positions(self.shape) for key, region in zip(self.keys, self.regions, strict=True)}
-        return {"place": (layer, self.key, self.name, self.shape, places), "weight": weight, "leaves": self.leaves}
+        positions = {key: region.positions(self.shape) for key, region in zip(self.keys, self.regions, strict=True)}
+        return {"place": (layer, self.key, self.name, self.shape, positions), "weight": weight, "leaves": self.leaves}
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self._start(*state["place"])
-        self.leaves, weight = state["leaves"], state["weight"]
-        self._shared = [region.read(weight.detach()).clone() for region in self._regions_on(weight.device)]
-        self.adopt(weight)
+    def __setstate__(self, state: _PickledSplit) -> None:
+        self._locate(*state["place"])
+        self.leaves = state["leaves"]
+        self._shared = self._copy_regions(state["weight"].detach())
+        self.adopt(state["weight"])
 
 
 class SplitParameter(nn.Parameter):
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # as in type(p)(values)
-        return nn.Parameter(*args, **kwargs)
+    """The class that a weight has while it is split. Its copies are plain Parameters until a split adopts them."""
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+        # Some libraries make a parameter with type(p)(values). That one has no leaves.
+        return nn.Parameter(data, requires_grad)  # type: ignore[arg-type]
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
-        if is_attention(func):
-            return open_attention(*args, **kwargs)
+        if is_multi_head_attention(func):
+            return attention_without_dispatch(*args, **kwargs)
         if is_dynamo_compiling():
-            tracing_function()
-        elif compiling() or is_about_the_object(func) or func is Tensor.requires_grad_:
-            return _on_the_object(func, args, kwargs)
+            break_graph_in_custom_function()
+        elif compiling() or is_metadata_access(func) or func is Tensor.requires_grad_:
+            return _run_on_parameter(func, args, kwargs)
         layer_call = PARSERS[func](*args, **kwargs) if func in PARSERS else None
-        if (
-            layer_call is not None
-            and type(layer_call.weight) is SplitParameter
-            and (handler := split_of(layer_call.weight).handler(layer_call.weight))
-        ):
-            return run_handler(
-                handler, layer_call._replace(input=_resolved(layer_call.input), bias=_resolved(layer_call.bias))
-            )
-        first = next(iter((*args, *kwargs.values())))
-        writes = not is_dynamo_compiling() and type(first) is SplitParameter and _writes(func)
-        used: list[tuple[Tensor, Tensor]] = []
-
-        def stand_in(weight: Tensor) -> Tensor:
-            if writes and weight is first:
-                # The leaves follow at the next use. A loop over all parameters is about to edit them in the same way.
-                split_of(weight).merge(weight)
-                used.append((weight, _plain(weight)))
-            else:
-                used.append((weight, _stand_in(weight)))
-            return used[-1][1]
-
-        plain_args = replaced(args, SplitParameter, stand_in)
-        plain_kwargs = {key: replaced(value, SplitParameter, stand_in) for key, value in kwargs.items()}
-        with nullcontext() if used else no_subclasses():  # a weight in a container of another kind stays as it is
-            result = func(*plain_args, **plain_kwargs)
-        return next((weight for weight, plain in used if result is plain), result)
+        if layer_call is not None and type(layer_call.weight) is SplitParameter:
+            handler = split_of(layer_call.weight).handler(layer_call.weight)
+            if handler is not None:
+                # The input and the bias may be split parameters too.
+                input = replaced(layer_call.input, SplitParameter, _as_function_of_leaves)
+                bias = replaced(layer_call.bias, SplitParameter, _as_function_of_leaves)
+                return run_handler(handler, layer_call._replace(input=input, bias=bias))
+        return _run_on_whole_weights(func, args, kwargs)
 
     def _as_parameter(self) -> nn.Parameter:
         split_of(self).merge(self)
-        parameter = nn.Parameter(_plain(self), False)
-        vars(parameter).update({key: value for key, value in vars(self).items() if key != _LINK})
+        parameter = nn.Parameter(_plain_alias(self), requires_grad=False)
+        vars(parameter).update({key: value for key, value in vars(self).items() if key != _SPLIT_ATTRIBUTE})
         return parameter
 
-    # A copy is an ordinary parameter, until the copy of its Slices adopts it.
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self._as_parameter().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> nn.Parameter:
         return copy.deepcopy(self._as_parameter())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._as_parameter())
 
 
-def split_of(weight: Any) -> ParameterSplit:
-    return getattr(weight, _LINK)
+def split_of(weight: Tensor) -> ParameterSplit:
+    """Return the split that a ``SplitParameter`` belongs to."""
+    return getattr(weight, _SPLIT_ATTRIBUTE)
 
 
-def disown(weight: Tensor) -> None:
-    """Make a sliced parameter an ordinary one again."""
+def to_ordinary_parameter(weight: Tensor) -> None:
+    """Turn a ``SplitParameter``, in place, into an ordinary Parameter again."""
     weight.__class__ = nn.Parameter
-    vars(weight).pop(_LINK, None)
+    vars(weight).pop(_SPLIT_ATTRIBUTE, None)
 
 
-def _plain(weight: Tensor) -> Tensor:
+def _plain_alias(weight: Tensor) -> Tensor:
     with no_subclasses():
         return weight.detach()
 
 
-def _stand_in(weight: Tensor) -> Tensor:
-    handler = split_of(weight).handler(weight)
+def _as_function_of_leaves(weight: Tensor) -> Tensor:
+    """Return a plain tensor with the values of a split ``weight``, whose gradient goes to the leaves."""
+    split = split_of(weight)
+    handler = split.handler(weight)
     if not is_dynamo_compiling():
-        split_of(weight).just_merged = False
-    return _plain(weight) if handler is None else handler.whole()
+        split.just_merged = False  # the result is an alias, through which the weight could be edited
+    return _plain_alias(weight) if handler is None else handler.whole()
 
 
-def _resolved(tensor: Any) -> Any:
-    return _stand_in(tensor) if type(tensor) is SplitParameter else tensor
+def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    """Run any operation, with a plain tensor in place of each ``SplitParameter``."""
+    first = next(iter((*args, *kwargs.values())))
+    writes_to_first = not is_dynamo_compiling() and type(first) is SplitParameter and _is_inplace(func)
+    substitutions: list[tuple[Tensor, Tensor]] = []
+
+    def substitute(weight: Tensor) -> Tensor:
+        if writes_to_first and weight is first:
+            # The leaves get this edit only at the next use, since a loop over all parameters is about to edit them too.
+            split_of(weight).merge(weight)
+            plain = _plain_alias(weight)
+        else:
+            plain = _as_function_of_leaves(weight)
+        substitutions.append((weight, plain))
+        return plain
+
+    plain_args = replaced(args, SplitParameter, substitute)
+    plain_kwargs = {key: replaced(value, SplitParameter, substitute) for key, value in kwargs.items()}
+    # A weight in a container other than a tuple or list was not replaced, and would bring the call back here.
+    with nullcontext() if substitutions else no_subclasses():
+        result = func(*plain_args, **plain_kwargs)
+    # An operation that returns its argument, as the in-place ones do, must return the parameter itself.
+    return next((weight for weight, plain in substitutions if result is plain), result)
 
 
-def _writes(func: Any) -> bool:
+def _is_inplace(func: TorchFunction) -> bool:
     name = operation_name(func)
     return name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
 
 
-def _on_the_object(func: Any, args: Any, kwargs: Any) -> Any:
-    name = operation_name(func)
-    value: Any = (*args, *kwargs.values(), True)[1]
+def _run_on_parameter(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    """Run an operation that concerns the Parameter object and not its values, such as setting an attribute."""
     if func is Tensor.requires_grad_ or getattr(func, "__name__", "") == "__set__":
-        slices = split_of(args[0])
-        if name in ("requires_grad", "requires_grad_") and value:
-            raise RuntimeError(
-                f"{slices.name!r} is split, so only its leaves can train. To train all of it, select it whole in "
-                "fp.split(...), or call fp.merge(model)."
-            )
-        if name == "data" and value.shape != slices.shape:
-            raise ValueError(
-                f"{slices.name!r} is split, so its data must keep the shape {tuple(slices.shape)}, got "
-                f"{describe(value)}. Resize layers before fp.split, or after fp.merge(model)."
-            )
-        slices.merge(args[0])
+        weight, *values = (*args, *kwargs.values())
+        value = values[0] if values else True  # the default of requires_grad_()
+        split = split_of(weight)
+        _check_assignment(split, operation_name(func), value)
+        split.merge(weight)
     with no_subclasses():
         return func(*args, **kwargs)
+
+
+def _check_assignment(split: ParameterSplit, attribute: str, value: object) -> None:
+    if attribute in ("requires_grad", "requires_grad_") and value:
+        raise RuntimeError(
+            f"{split.name!r} is split, so only its leaves can train. To train all of it, select it whole in "
+            "fp.split(...), or call fp.merge(model)."
+        )
+    if attribute == "data" and isinstance(value, Tensor) and value.shape != split.shape:
+        raise ValueError(
+            f"{split.name!r} is split, so its data must keep the shape {tuple(split.shape)}, got "
+            f"{describe(value)}. Resize layers before fp.split, or after fp.merge(model)."
+        )

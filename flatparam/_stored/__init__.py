@@ -1,1 +1,1 @@
-"""Pickles that outlive the private layout."""
+"""Keep users' pickles loadable when the package's private modules and classes change."""

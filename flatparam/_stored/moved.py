@@ -1,7 +1,7 @@
-"""Modules that have moved since a release, and that pickles may name.
+"""Keep the modules that have moved since a release importable, because old pickles name them.
 
-A pickle names a function or a class by its module, as it does ``fp.adam`` in ``partial(fp.adam, 0.1)``. Each old
-module lives on here, with just the names that could end up in a user's pickle.
+Pickle refers to a function or a class by its module, as it does to ``fp.adam`` in ``partial(fp.adam, 0.1)``. Each old
+module is recreated in ``sys.modules``, with just the names that could be in a user's pickle.
 """
 
 import sys
@@ -39,7 +39,7 @@ _PRIVATE_CLASSES = {
 
 
 def register_moved_modules(public: Mapping[str, object]) -> None:
-    """Make the old modules importable. ``public`` has the package's public objects by name."""
+    """Make the old modules importable. ``public`` maps the package's public names to their objects."""
     for path, names in _PUBLIC_NAMES.items():
         add_to_old_module(path, {name: public[name] for name in names})
     for path, kinds in _PRIVATE_CLASSES.items():
@@ -47,5 +47,7 @@ def register_moved_modules(public: Mapping[str, object]) -> None:
 
 
 def add_to_old_module(path: str, members: Mapping[str, object]) -> None:
+    """Add ``members`` to the module ``flatparam.<path>``, which is created on first use."""
     name = f"flatparam.{path}"
-    vars(sys.modules.setdefault(name, ModuleType(name))).update(members)
+    module = sys.modules.setdefault(name, ModuleType(name))
+    vars(module).update(members)

@@ -1,35 +1,47 @@
-"""What the autograd engine is doing now.
+"""What the autograd engine is doing now, and the hooks that it will run.
 
 torch has no public way to ask any of this. Upstream: pytorch/pytorch#76185 (double backward of custom Functions).
 """
 
-import sys
-import threading
-import traceback
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-# Each graph node has a number, which counts the nodes that its thread has made.
+# Each graph node has a sequence number, which counts the nodes that its thread has made.
 next_node_number = torch._C._autograd._get_sequence_nr
+# A "pass" is one run of backward() or autograd.grad().
+pass_number = torch._C._current_graph_task_id
+pass_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def running_node_number() -> int | None:
-    """The number of the node whose backward, or hook, is running in this thread."""
+    """Return the sequence number of the node whose backward, or hook, is running in this thread."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
 def accumulating() -> bool:
-    """Whether the running pass is a plain ``.backward()``: one that adds to every ``.grad`` and keeps no graph."""
+    """Whether the running pass is a plain ``.backward()``: one that adds to every ``.grad`` and builds no graph."""
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
 
 
+def is_last_pass() -> bool:
+    """Whether the running pass frees the graph, so that no other can follow it."""
+    return not (pass_keeps_graph() or torch.is_grad_enabled())
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Whether ``register_hook`` has been used on ``leaf``."""
     return bool(leaf._backward_hooks)
 
 
 def has_hooks(leaf: Tensor) -> bool:
+    """Whether ``register_hook`` or ``register_post_accumulate_grad_hook`` has been used on ``leaf``."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
@@ -39,16 +51,5 @@ def remove_hooks(leaf: Tensor) -> None:
 
 
 def is_once_differentiable(gradient: Tensor) -> bool:
-    """Whether ``gradient`` has the stump of a graph that ``once_differentiable`` gives it, which leads nowhere."""
+    """Whether the only history of ``gradient`` is the error node that ``once_differentiable`` gives it."""
     return gradient.grad_fn is not None and gradient.grad_fn.name() == "torch::autograd::Error"
-
-
-def is_working_for(thread: int) -> bool:
-    """Whether this thread is running a backward pass for which ``thread`` waits, as a GPU's thread does."""
-    return running_node_number() is not None and _in_backward(thread) and not _in_backward(threading.get_ident())
-
-
-def _in_backward(thread: int) -> bool:
-    frame = sys._current_frames().get(thread)
-    stack = () if frame is None else traceback.walk_stack(frame)
-    return any(f.f_globals is vars(torch.autograd) and f.f_code.co_name in ("backward", "grad") for f, _ in stack)

@@ -1,4 +1,4 @@
-"""``Function.apply`` has no hook, and does not ask a tensor subclass as every other operation does.
+"""Facts about custom autograd Functions that torch keeps in private places.
 
 No upstream report is known.
 """
@@ -6,64 +6,83 @@ No upstream report is known.
 import inspect
 import threading
 import traceback
-from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
+from torch.autograd.function import Function, once_differentiable
+from torch.utils.checkpoint import CheckpointFunction
 
+from .compiler import run_while_compiling
 from .modes import in_autograd_function
-from .transforms import never_compiled, run_while_compiling, tensors_in
+from .transforms import tensors_in
+from .types import Context
 
-_observers: list[Callable[[Any], None]] = []
+
+def function_of(node: Context) -> type[Function]:
+    return node._forward_cls
+
+
+def is_users_function(function: type[Function]) -> bool:
+    """Whether the ``backward`` of ``function`` comes from neither torch nor flatparam."""
+    is_custom_op = function.backward.__module__ == "torch._library.autograd"  # torch's wrapper of the user's formula
+    return is_custom_op or not function.__module__.startswith(("torch.", "flatparam."))
+
+
+def is_reentrant_checkpoint(function: type[Function]) -> bool:
+    return issubclass(function, CheckpointFunction) and torch.is_grad_enabled()
+
+
+def is_declared_once_differentiable(function: object) -> bool:
+    code = getattr(getattr(function, "backward", None), "__code__", None)
+    return code is once_differentiable(print).__code__  # all that the decorator returns share their code
+
+
+def transformed_once_differentiable(function: type[Function]) -> str | None:
+    """If ``torch.func`` has generated ``function`` from one that is ``once_differentiable``, return that one's name."""
+    if function.__module__.startswith("torch._functorch"):
+        for cell in function.backward.__closure__ or ():
+            if is_declared_once_differentiable(cell.cell_contents):
+                return cell.cell_contents.__name__
+    return None
+
+
+def tensors_kept_by(node: Context) -> list[Tensor]:
+    """Return what ``forward`` saved or left on ``ctx``. Those behind saved-tensor hooks cannot be read twice."""
+    has_hooks = any(saved is not None and saved.unpack_hook is not None for saved in node._raw_saved_tensors)
+    return tensors_in([() if has_hooks else node.saved_tensors, vars(node)])
+
+
 _latest = threading.local()
 
 
-def on_each_node(observer: Callable[[Any], None]) -> None:
-    """Run ``observer(ctx)`` whenever a custom Function is about to run its ``forward``."""
-
-    def start_node(node: Any) -> None:
-        for each in _observers:
-            each(node)
-
-    _observers.append(observer)
-    BackwardCFunction.__init__ = never_compiled(start_node, nor_callees=True)  # type: ignore[method-assign]
-
-
-@cache
-def substitute_inputs(kind: type, substitute: Callable[[Any], Tensor]) -> None:
-    """Have every custom Function take ``substitute(tensor)`` for an input of this ``kind``."""
-    # Until torch 2.14, apply has a second level, which references that were taken earlier reach too.
-    owner: Any = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
-    original = inspect.getattr_static(owner, "apply")
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if kind in map(type, args):
-            args = tuple(substitute(value) if type(value) is kind else value for value in args)
-        return original.__get__(None, cls)(*args, **kwargs)
-
-    owner.apply = classmethod(never_compiled(apply, nor_callees=False))
-    on_each_node(lambda node: setattr(_latest, "function", node._forward_cls if torch.is_grad_enabled() else None))
+def note_function_call(node: Context) -> None:
+    """Remember, for ``function_that_took``, that the Function of ``node`` is about to run."""
+    _latest.function = function_of(node) if torch.is_grad_enabled() else None
 
 
 def function_that_took(tensor: Tensor) -> str:
-    """The name of the running Function, if it is to be differentiated and got ``tensor`` with no substitute."""
-    if (function := getattr(_latest, "function", None)) is None or not in_autograd_function():
+    """Return the name of the running Function if it is to be differentiated and has ``tensor`` as an input, or ""."""
+    function = getattr(_latest, "function", None)
+    if function is None or not in_autograd_function():
         return ""
+    # torch shows the inputs to no one but ``forward``, so they are read from its frame.
     code = inspect.unwrap(function.forward).__code__
-    frames = [inspect.getargvalues(frame) for frame, _ in traceback.walk_stack(None) if frame.f_code is code]
-    inputs = [[found.locals.get(name) for name in (*found.args, found.varargs) if name] for found in frames]
-    return function.__name__ if any(given is tensor for given in tensors_in(inputs)) else ""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is code:
+            arguments = inspect.getargvalues(frame)
+            inputs = [arguments.locals.get(name) for name in (*arguments.args, arguments.varargs) if name]
+            if any(given is tensor for given in tensors_in(inputs)):
+                return function.__name__
+    return ""
 
 
 @run_while_compiling
-def _in_function() -> str:
-    return next((f.f_code.co_name for f, _ in traceback.walk_stack(None) if f.f_code.co_name == "call_apply"), "")
+def _compiler_frame_for_functions() -> str:
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return "call_apply" if "call_apply" in names else ""
 
 
-def tracing_function() -> None:
+def break_graph_in_custom_function() -> None:
     """If the compiler is tracing a custom Function's ``forward``, have it leave that Function to ``apply``."""
-    if _in_function():
+    if _compiler_frame_for_functions():
         torch._dynamo.graph_break("a custom autograd Function takes a weight that fp.split has sliced")

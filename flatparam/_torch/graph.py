@@ -1,97 +1,158 @@
-"""Look at a part of the autograd graph, and at the backward pass that is running through it.
+"""Inspect a part of the autograd graph, and run a backward pass through that part alone.
 
-torch has public names for nodes and edges, but none for a node's age or for the settings of the running pass.
-No upstream request for them is known.
+torch has public names for nodes and edges, but none for a node's age or for what it has saved. No upstream request
+for them is known.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
 
-from .._undo import UndoStack
+from .transforms import untransformed
+from .types import Context, Gradients
 
-Edge = tuple[Any, int]  # a node, and which of its outputs
-
-pass_number = torch._C._current_graph_task_id
-pass_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-
-
-class Outline(NamedTuple):
-    nodes: set[Any]
-    exits: list[Edge]  # in an order that only depends on the part's shape
-    reentrant: bool  # whether it has a checkpoint that works under ``.backward()`` alone
+Edge = tuple[Node, int]  # a node, and which of its outputs is meant
 
 
-def outline(roots: Iterable[Any], numbers: range, entry: Any, older: Collection[Any] = ()) -> Outline:
-    """The part of the graph below ``roots`` and above ``entry`` whose nodes have ``numbers``.
+class GraphPart(NamedTuple):
+    nodes: set[Node]
+    exits: list[Edge]  # the edges that leave the part, in an order that depends on its structure alone
 
-    Each thread counts its nodes alone, so those that are known to be ``older`` are left out whatever their number.
-    """
-    seen, reentrant = {None, entry}, False
-    exits: dict[Edge, None] = {}
-    pending = [node for node in dict.fromkeys(roots) if node is not entry]
-    seen.update(pending)
+
+def walk(roots: Iterable[Node], is_inside: Callable[[Edge], bool]) -> GraphPart:
+    """Return the ``roots`` and all that they lead to through edges for which ``is_inside`` holds."""
+    pending = list(dict.fromkeys(roots))
+    nodes = set(pending)
+    exits: dict[Edge, None] = {}  # an ordered set
     while pending:
-        node = pending.pop()
-        reentrant = reentrant or type(node).__name__ == "CheckpointFunctionBackward"
-        for edge in node.next_functions:
-            if (below := edge[0]) in seen:
-                continue
-            if below._sequence_nr() in numbers and below not in older:
-                seen.add(below)
-                pending.append(below)
-            else:
+        for edge in edges_of(pending.pop()):
+            if not is_inside(edge):
                 exits[edge] = None
-    return Outline(seen - {None, entry}, list(exits), reentrant)
+            elif edge[0] not in nodes:
+                nodes.add(edge[0])
+                pending.append(edge[0])
+    return GraphPart(nodes, list(exits))
 
 
-def everything_above(root: Any, floor: Collection[Any]) -> set[Any]:
-    """The nodes that a backward pass from ``root`` can reach without passing one of ``floor``, leaves apart."""
-    return outline([root], range(2**63), None, set(floor)).nodes
+def edges_of(node: Node | Context) -> list[Edge]:
+    return [edge for edge in node.next_functions if edge[0] is not None]  # type: ignore[misc]
 
 
-def saved_by(node: Any) -> tuple[list[Any], list[Any]]:
-    """The numbers that ``node`` has saved, and its tensors as they are packed. Unpacking could run any code."""
-    numbers, tensors = _saved_names(node.__class__)
-    found = [getattr(node, name) for name in tensors]
-    packed = [each.data for one in found for each in (one if isinstance(one, tuple) else [one]) if each is not None]
-    return [value for name in numbers if isinstance(value := getattr(node, name), int | tuple)], packed
-
-
-@cache
-def _saved_names(kind: type) -> tuple[list[str], list[str]]:
-    names = dir(kind)
-    tensors = [name for name in names if name.startswith("_raw_saved_")]
-    return [name for name in names if name.startswith("_saved_") and f"_raw{name}" not in tensors], tensors
-
-
-def node_number(node: Any) -> int:
+def node_number(node: Node) -> int:
+    """Return the sequence number of ``node``. A leaf's node has the largest possible one."""
     return node._sequence_nr()
 
 
-def leaf_of(node: Any) -> Tensor | None:
+def leaf_of(node: Node) -> Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
-def is_wanted(node: Any) -> bool:
+def is_wanted(node: Node) -> bool:
     """Whether the running pass has any use for a gradient that is sent to ``node``."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # torch does not answer for a leaf that autograd.grad was asked for
         return True
 
 
-def after_this_pass(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+class SavedValues(NamedTuple):
+    numbers: list[object]  # sizes, indices and scalars
+    tensors: list[Tensor]
 
 
-def mute(undo: UndoStack, tensor: Tensor) -> None:
-    """Until ``undo`` is unwound, keep gradients from the hooks of ``tensor`` and from its ``retain_grad``."""
-    if hooks := tensor._backward_hooks:
-        undo.callback(partial(hooks.update, dict(hooks)))
-        hooks.clear()
-    if tensor.retains_grad:
-        undo.callback(partial(setattr, tensor, "grad", tensor.grad))
+def saved_by(node: Node) -> SavedValues:
+    """Return what ``node`` has saved for its backward. Nothing is unpacked, since unpacking could run any code."""
+    number_names, tensor_names = _saved_attributes(type(node))
+    values = [getattr(node, name) for name in number_names]
+    tensors = []
+    for name in tensor_names:
+        saved = getattr(node, name)
+        for each in saved if isinstance(saved, tuple) else [saved]:
+            if each is not None and isinstance(each.data, Tensor):
+                tensors.append(each.data)
+    return SavedValues([value for value in values if isinstance(value, int | float | complex | tuple)], tensors)
+
+
+@cache
+def _saved_attributes(node_class: type) -> tuple[list[str], list[str]]:
+    names = dir(node_class)
+    tensors = [name for name in names if name.startswith("_raw_saved_")]
+    numbers = [name for name in names if name.startswith("_saved_") and f"_raw{name}" not in tensors]
+    return numbers, tensors
+
+
+def grad_within(
+    nodes: Collection[Node],
+    outputs: Sequence[GradientEdge],
+    grad_outputs: Sequence[Tensor],
+    inputs: Sequence[Edge],
+    boundary: Sequence[Tensor],
+) -> list[Tensor | None]:
+    """Return the gradients of ``outputs`` at ``inputs``, and run only ``nodes``, whose exits lead to ``boundary``.
+
+    ``autograd.grad`` does not stop at its inputs. If one was computed from another, it goes on through the nodes
+    between them, runs their hooks and custom backwards, and adds those paths to the result. So here a barrier node
+    gets an edge to each tensor of the ``boundary``, whose node must then wait for it. The barrier runs last and ends
+    the pass. The gradients are collected on their way out of ``nodes``.
+    """
+    gradients: dict[Edge, Tensor | None] = dict.fromkeys(inputs)
+
+    def collect(edges: Sequence[tuple[Node | None, int]], grads: Gradients, _: Gradients) -> Gradients:
+        passed_on = list(grads)
+        for i, (edge, grad) in enumerate(zip(edges, grads, strict=True)):
+            if grad is not None and edge in gradients:
+                earlier = gradients[edge]
+                gradients[edge] = grad if earlier is None else earlier + grad
+                passed_on[i] = None
+        return tuple(passed_on)
+
+    exit_nodes = [node for node in nodes if not gradients.keys().isdisjoint(node.next_functions)]
+    handles = [node.register_hook(partial(collect, node.next_functions)) for node in exit_nodes]
+    with torch.enable_grad(), untransformed():
+        barrier = _Barrier.apply(*boundary)
+    barrier.grad_fn._set_sequence_nr(0)  # the engine runs the highest numbers first
+    anomaly_mode = torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+    try:
+        with suppress(_BarrierReached), anomaly_mode:
+            torch.autograd.grad(
+                [*outputs, barrier],
+                [GradientEdge(*edge) for edge in inputs],
+                [*grad_outputs, barrier.detach()],
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+    finally:
+        for handle in handles:
+            handle.remove()
+    return [gradients[edge] for edge in inputs]
+
+
+class _BarrierReached(Exception):
+    pass
+
+
+class _Barrier(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, *boundary: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> NoReturn:
+        torch.set_anomaly_enabled(False)  # it would report this exception; grad_within puts the setting back
+        raise _BarrierReached
+
+
+# In this context, reading a tensor's attributes calls no function mode and no subclass.
+without_overrides = torch._C.DisableTorchFunction
+
+
+def without_saved_tensor_hooks() -> AbstractContextManager[object]:
+    """Return a context in which nodes save their tensors as they are, whatever hooks are active around it."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

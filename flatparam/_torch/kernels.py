@@ -1,6 +1,6 @@
-"""The private kernels and classes that the layers in plain operations stand in for, or build on.
+"""The private kernels and classes that the layers in ``_layers`` replace or build on.
 
-Upstream: pytorch/pytorch#116350 (attention's double backward). No report of weight norm's is known.
+Upstream: pytorch/pytorch#116350 (attention has no double backward). No report of weight norm's wrong one is known.
 """
 
 from typing import Any
@@ -13,6 +13,6 @@ fused_weight_norm = torch._weight_norm
 math_attention = torch._scaled_dot_product_attention_math
 
 
-def plain_mask(value: Any, device: torch.device) -> Any:
-    """``value``, or the bool mask that it stands for if it is a ``CausalBias``, whose own entries mean nothing."""
+def materialize_causal_bias(value: Any, device: torch.device) -> object:
+    """Return the bool mask that a ``CausalBias`` describes, since its own entries mean nothing; or else ``value``."""
     return value._materialize(device) if type(value).__name__ == "CausalBias" else value

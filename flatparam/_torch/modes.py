@@ -1,86 +1,99 @@
-"""A torch function mode that also sees the operations inside multi-head attention.
+"""Torch function modes that also see the operations inside multi-head attention, and queries of other thread state.
 
 Upstream: pytorch/pytorch#131947.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .._undo import UndoStack
-
-# A mode is off while it handles a function, and this one function hides every projection and the attention
-# itself. The same code, told that no mode is active, runs with the mode back on. It comes from the module's
-# file, because a profiler or another library may have put a wrapper under its name.
-_NAME = "multi_head_attention_forward"
-_loader: Any = F.__loader__
-open_attention = FunctionType(
-    next(code for code in _loader.get_code(F.__name__).co_consts if getattr(code, "co_name", "") == _NAME),
-    {**vars(F), "has_torch_function": lambda _: False},
-    argdefs=getattr(inspect.unwrap(F.multi_head_attention_forward), "__defaults__", None),
-)
+from .types import Args, Kwargs, TorchFunction
 
 
-def is_attention(func: Any) -> bool:
+def _copy_attention_without_dispatch() -> FunctionType:
+    """Return a copy of ``F.multi_head_attention_forward`` that never hands itself to ``__torch_function__``.
+
+    A mode is off while it handles a function, so it would miss every projection inside this one, and the attention
+    itself. The copy can run with the mode on. Its code comes from the module's file, because a profiler or another
+    library may have put a wrapper under the function's name.
+    """
+    loader: Any = F.__loader__
+    constants = loader.get_code(F.__name__).co_consts
+    code = next(each for each in constants if getattr(each, "co_name", "") == "multi_head_attention_forward")
+    defaults = getattr(inspect.unwrap(F.multi_head_attention_forward), "__defaults__", None)
+    return FunctionType(code, {**vars(F), "has_torch_function": lambda _: False}, argdefs=defaults)
+
+
+attention_without_dispatch = _copy_attention_without_dispatch()
+
+
+def is_multi_head_attention(func: TorchFunction) -> bool:
     return func is F.multi_head_attention_forward
 
 
 class Mode(TorchFunctionMode):
-    """Sends each torch call of this thread to ``handle``."""
+    """Sends each torch call of this thread to ``handle``, including those inside multi-head attention."""
 
-    def handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         raise NotImplementedError
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_attention(func):
+    def __torch_function__(
+        self, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if is_multi_head_attention(func):
             with self:
-                return open_attention(*args, **(kwargs or {}))
+                return attention_without_dispatch(*args, **(kwargs or {}))
         return self.handle(func, args, kwargs or {})
 
 
 def enter(undo: UndoStack, mode: Mode) -> None:
     """Switch ``mode`` on until ``undo`` is unwound."""
-    undo.callback(partial(_leave, torch._C._len_torch_function_stack()))
+    undo.callback(partial(_pop_modes_down_to, torch._C._len_torch_function_stack()))
     torch._C._push_on_torch_function_stack(mode)
 
 
-def _leave(depth: int) -> None:
+def _pop_modes_down_to(depth: int) -> None:
     while torch._C._len_torch_function_stack() > depth:
         torch._C._pop_torch_function_stack()
 
 
 def is_active(mode: type[Mode]) -> bool:
+    """Return whether a mode of exactly this class is on. Under the compiler, the answer is always False."""
     return not is_dynamo_compiling() and any(type(active) is mode for active in _get_current_function_mode_stack())
 
 
-# In this context, tensor subclasses act as plain tensors.
+# A context in which tensor subclasses act as plain tensors.
 no_subclasses = torch._C.DisableTorchFunctionSubclass
+# The ``__torch_function__`` for a subclass that always acts as a plain tensor.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def in_autograd_function() -> bool:
-    """Whether this is a custom Function's ``forward``. Unlike ``no_grad``, that turns forward mode off too."""
+    """Return whether a custom Function's ``forward`` is running. Unlike ``no_grad``, it turns forward mode off too."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def autocast_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """The dtype in which autocast would hand ``tensor`` to a matrix product."""
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype in which autocast would pass ``tensor`` to a matrix product."""
     if not is_dynamo_compiling() and not torch._C._is_any_autocast_enabled():
         return tensor.dtype
     device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    available = device != "meta" if is_dynamo_compiling() else torch.amp.is_autocast_available(device)
-    if eligible and available and torch.is_autocast_enabled(device):
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    is_available = device != "meta" if is_dynamo_compiling() else torch.amp.is_autocast_available(device)
+    if is_eligible and is_available and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype
 
 
-def autocast_is_half(tensor: torch.Tensor) -> bool:
+def autocast_is_half(tensor: Tensor) -> bool:
+    """Return whether a matrix product with ``tensor`` would run in 16 bits or fewer."""
     return autocast_dtype(tensor).itemsize <= 2

@@ -1,44 +1,51 @@
-"""A base class for a module that wraps another and stays out of its checkpoints.
+"""A base class for a module that wraps another, and adds no prefix to the keys of its checkpoints.
 
 Upstream: pytorch/pytorch#49723.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from .._undo import UndoStack, run_with_undo
 
+T = TypeVar("T")
+_Children = dict[str, nn.Module | None]
+
 
 class ModuleWrapper(nn.Module):
-    """Saves and loads the child ``module`` as if it stood in this module's place.
+    """Saves and loads its child ``module`` as if that child were in the wrapper's place.
 
-    Subclasses learn of torch's private protocols through the methods that are left open.
+    This class overrides torch's private methods. A subclass implements the five methods that come first.
     """
 
-    def _settle(self, undo: UndoStack) -> None:
+    def _lock_and_sync(self, undo: UndoStack) -> None:
         """Bring the wrapped module up to date, and keep other threads out of it until ``undo`` is unwound."""
         raise NotImplementedError
 
-    def _walking(self) -> None:
-        """Learn that the tree is being walked, as it is for ``parameters()`` on this module or on one above it."""
+    def _before_traversal(self) -> None:
+        """Prepare for a traversal of the tree, as by ``parameters()`` on this module or on one above it."""
         raise NotImplementedError
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """As ``nn.Module.named_modules``."""
-        self._walking()
-        return super().named_modules(*args, **kwargs)
-
     def _prepare_replica(self, replica: Self) -> None:
-        """Finish a shallow copy for DataParallel. Runs in the calling thread."""
+        """Finish the shallow copy that DataParallel has made. Runs in the calling thread."""
+        raise NotImplementedError
+
+    def _manages(self, key: str) -> bool:
+        """Return whether the wrapper's own parameter ``key`` holds weights of the wrapped module."""
         raise NotImplementedError
 
     def _migrate(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Translate this module's part of a checkpoint into the wrapped module's keys."""
+        """Return this module's part of a checkpoint, translated into the wrapped module's keys."""
         return state
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """As ``nn.Module.named_modules``."""
+        self._before_traversal()
+        return super().named_modules(*args, **kwargs)
 
     def _replicate_for_data_parallel(self) -> Self:
         replica = super()._replicate_for_data_parallel()
@@ -47,91 +54,110 @@ class ModuleWrapper(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def apply(undo: UndoStack) -> None:
-            self._settle(undo)
-            for child in self._modules.values():  # the wrapped module converts the vector, so even without recurse
-                child._apply(fn)  # type: ignore[union-attr]
-            managed = [key for key in self._parameters if self._manages(key)]
-            undo.set([(self._parameters, key, None) for key in managed])
-            nn.Module._apply(self, fn, False)
+            self._lock_and_sync(undo)
+            # The wrapped module converts the managed parameters, so it is visited even without recurse.
+            for child in self._modules.values():
+                if child is not None:
+                    child._apply(fn)
+            undo.set([(self._parameters, key, None) for key in self._parameters if self._manages(key)])
+            nn.Module._apply(self, fn, recurse=False)
 
         run_with_undo(apply)
         return self
 
-    def _manages(self, key: str) -> bool:
-        """Whether the parameter ``key`` stands for weights of the wrapped module."""
-        raise NotImplementedError
-
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """The original model's keys, shapes and dtypes, as ``nn.Module.state_dict`` gives them."""
-        return run_with_undo(self.__settled, nn.Module.state_dict, args, kwargs)
+        """Return a checkpoint with the original model's keys, shapes and dtypes, as ``nn.Module.state_dict`` does."""
+        return run_with_undo(self.__run_synced, partial(nn.Module.state_dict, self, *args, **kwargs))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
         """Load a checkpoint of the original model, as ``nn.Module.load_state_dict`` does."""
-        return run_with_undo(self.__settled, nn.Module.load_state_dict, (state_dict, strict, assign), {})
+        return run_with_undo(self.__run_synced, partial(nn.Module.load_state_dict, self, state_dict, strict, assign))
 
-    def __settled(self, undo: UndoStack, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._settle(undo)
-        undo.set([(vars(self), "_modules", self._modules)])  # in case an interrupt leaves a detour open
-        return method(self, *args, **kwargs)
+    def __run_synced(self, undo: UndoStack, function: Callable[[], T]) -> T:
+        self._lock_and_sync(undo)
+        undo.set([(vars(self), "_modules", self._modules)])  # an interrupt could leave a _RedirectedChildren there
+        return function()
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        inner, others = self.__children()
-        saved = inner.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
-        if saved is not destination:  # a hook has made a new one
+    def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
+        wrapped, other_children = self.__split_children()
+        saved = wrapped.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        if saved is not destination:  # a hook has returned a new dict
             entries = dict(saved)
             destination.clear()
             destination.update(entries)
         for key, tensor in self.__own_tensors().items():
             destination.setdefault(prefix + key, tensor if keep_vars else tensor.detach())
-        _Detour(self, others, lambda: None)
+        # torch saves the children next, and would save the wrapped module again under "module.".
+        vars(self)["_modules"] = _RedirectedChildren(self, other_children)
 
-    def __own_tensors(self) -> dict[str, Any]:
-        """What the user has registered here, beside the wrapped module."""
-        skipped = {*self._non_persistent_buffers_set, *filter(self._manages, self._parameters)}
-        return {key: t for key, t in (self._parameters | self._buffers).items() if t is not None and key not in skipped}
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *report: Any) -> None:
-        run_with_undo(self._settle)
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, object],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        run_with_undo(self._lock_and_sync)
+        rest = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, *report)
-        inner, others = self.__children()
-        keys = [key for key in state_dict if key.startswith(prefix)]
-        own = {
-            key[len(prefix) :]: state_dict.pop(key) for key in keys if key[len(prefix) :].split(".")[0] not in others
-        }
+            hook(state_dict, prefix, *rest)
+
+        wrapped, other_children = self.__split_children()
+        names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        entries = {name: state_dict.pop(prefix + name) for name in names if name.split(".")[0] not in other_children}
         for key, tensor in self.__own_tensors().items():
-            if key in own and not hasattr(inner, key):  # older checkpoints lack them
-                tensor.detach().copy_(own.pop(key).detach())
-        inner_state = {prefix + key: value for key, value in self._migrate(own).items()}
-        inner._load_from_state_dict(inner_state, prefix, *report)
-        state_dict.update(inner_state)
-        _Detour(self, {**inner._modules, **others}, partial(self._finish_loading, _IncompatibleKeys(*report[2:4])))
+            if key in entries and not hasattr(wrapped, key):  # older checkpoints lack the wrapper's own tensors
+                tensor.detach().copy_(entries.pop(key).detach())
+        wrapped_state = {prefix + key: value for key, value in self._migrate(entries).items()}
+        wrapped._load_from_state_dict(wrapped_state, prefix, *rest)
+        state_dict.update(wrapped_state)
 
-    def __children(self) -> tuple[Any, dict[str, Any]]:
-        others = dict(dict.items(self._modules))
-        return others.pop("module"), others
+        # torch loads the children next. It gets the wrapped module's children, so that their paths match the keys.
+        finish = partial(self._finish_loading, _IncompatibleKeys(missing_keys, unexpected_keys))
+        vars(self)["_modules"] = _RedirectedChildren(self, {**wrapped._modules, **other_children}, finish)
 
-    def _finish_loading(self, incompatible_keys: Any) -> None:
-        inner, _ = self.__children()
-        for hook in inner._load_state_dict_post_hooks.values():
-            hook(inner, incompatible_keys)
-        run_with_undo(self._settle)
+    def _finish_loading(self, incompatible_keys: _IncompatibleKeys) -> None:
+        """Run the wrapped module's post hooks, which torch misses because it never visits that module."""
+        wrapped, _ = self.__split_children()
+        for hook in wrapped._load_state_dict_post_hooks.values():
+            hook(wrapped, incompatible_keys)
+        run_with_undo(self._lock_and_sync)
+
+    def __split_children(self) -> tuple[nn.Module, _Children]:
+        """Return the wrapped module, and the other children by name."""
+        children = dict(dict.items(self._modules))
+        wrapped = children.pop("module")
+        assert wrapped is not None
+        return wrapped, children
+
+    def __own_tensors(self) -> dict[str, Tensor]:
+        """Return the parameters and persistent buffers that the user has registered on the wrapper itself."""
+        skipped = {*self._non_persistent_buffers_set, *filter(self._manages, self._parameters)}
+        tensors = self._parameters | self._buffers
+        return {key: tensor for key, tensor in tensors.items() if tensor is not None and key not in skipped}
 
 
-class _Detour(dict[str, Any]):
-    """Takes the place of a shell's children until torch asks for them once, which it is just about to do.
+class _RedirectedChildren(_Children):
+    """A temporary ``_modules`` for ``wrapper``. Its first ``items()`` yields ``children``, and restores the real one.
 
-    Loading walks the tree in a closure that no method can steer. Renaming the keys would not do, because the
-    closure looks each layer's checkpoint version up by its path.
+    ``load_state_dict`` recurses in a closure that cannot be overridden. Renaming the checkpoint's keys would not do,
+    because the closure looks up each layer's checkpoint version by its path.
     """
 
-    def __init__(self, wrapper: ModuleWrapper, children: dict[str, Any], finish: Callable[[], None]) -> None:
+    def __init__(self, wrapper: ModuleWrapper, children: _Children, finish: Callable[[], None] | None = None) -> None:
         super().__init__(wrapper._modules)
-        self._way = wrapper, wrapper._modules, children, finish
-        vars(wrapper)["_modules"] = self
+        self._wrapper = wrapper
+        self._original = wrapper._modules
+        self._children = children
+        self._finish = finish
 
-    def items(self) -> Any:
-        wrapper, usual, children, finish = self._way
-        vars(wrapper)["_modules"] = usual
-        yield from children.items()
-        finish()
+    def items(self) -> Iterator[tuple[str, nn.Module | None]]:  # type: ignore[override]
+        vars(self._wrapper)["_modules"] = self._original
+        yield from self._children.items()
+        if self._finish is not None:
+            self._finish()

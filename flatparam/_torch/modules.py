@@ -1,10 +1,12 @@
-"""The registries inside ``nn.Module``, where the public iterators hide too much or cost too much.
+"""Direct access to the dicts inside ``nn.Module``, where the public iterators hide too much or cost too much.
+
+A slot is one entry of a module's ``_parameters``, ``_buffers`` or ``_modules``.
 
 Upstream: pytorch/pytorch#49723 (modules have no public way to take their parameters from one tensor).
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -13,94 +15,120 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from .._undo import Assignment, Attributes
-from .memory import can_hold
+from .memory import can_assign_data
 
+# A module's _parameters. While the module runs with other weights, it holds plain tensors too.
+ParameterSlots = dict[str, Tensor | None]
+Hook = Callable[..., object]
+# The base class of batch norm and instance norm.
 NormWithStatistics = _NormBase
 # The attributes that every module has.
 INTERNALS = frozenset(vars(nn.Module()))
-_structure, _buffers = itemgetter("_modules", "_parameters"), itemgetter("_buffers")
+
+# A DataParallel replica keeps its parameters in _former_parameters.
+_MEMBER_DICTS = "_modules", "_parameters", "_buffers", "_former_parameters"
+_get_children_and_parameters = itemgetter("_modules", "_parameters")
+_get_buffers = itemgetter("_buffers")
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """The module's own parameters by key, with the tied and the empty ones."""
+    """Return the dict of the module's own parameters, which includes the tied ones and those that are None."""
     return module._parameters
 
 
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own buffers by key, with the tied and the empty ones."""
+    """Return the dict of the module's own buffers, which includes the tied ones and those that are None."""
     return module._buffers
 
 
 def child_slots(module: nn.Module) -> dict[str, Any]:
+    """Return the dict of the module's children, which includes the repeated ones and those that are None."""
     return module._modules
 
 
 def has_member(module: nn.Module, key: str) -> bool:
-    """Whether ``key`` names a child, a parameter or a buffer, also in a DataParallel replica."""
+    """Return whether ``key`` names a child, a parameter or a buffer, also in a DataParallel replica."""
     attributes = vars(module)
-    return any(
-        key in attributes.get(kind, ()) for kind in ("_modules", "_parameters", "_buffers", "_former_parameters")
-    )
+    return any(key in attributes.get(name, ()) for name in _MEMBER_DICTS)
 
 
-def census(attributes: list[dict[str, Any]]) -> list[int]:
-    """Numbers that change with the children, parameters and buffer names of the modules that have these ``vars``."""
-    registries = list(chain.from_iterable(map(_structure, attributes)))
-    members = chain.from_iterable(map(dict.values, registries))
-    return [*map(id, registries), *map(id, members), *map(len, map(_buffers, attributes))]
+def structure_fingerprint(module_vars: Sequence[Mapping[str, object]]) -> list[int]:
+    """Return numbers that change when a child or a parameter is added, removed or replaced, or the buffers' count does.
+
+    ``module_vars`` has ``vars(module)`` for each module. Every forward pass comes here, so all the loops run in C.
+    """
+    dicts = list(chain.from_iterable(map(_get_children_and_parameters, module_vars)))
+    members = chain.from_iterable(map(dict.values, dicts))
+    buffer_counts = map(len, map(_get_buffers, module_vars))
+    return [*map(id, dicts), *map(id, members), *buffer_counts]
 
 
-def is_whole(module: nn.Module) -> bool:
-    """Whether unpickling has given ``module`` and all its descendants their attributes."""
-    waiting, seen = [module], set[int]()
-    while waiting:
-        if not (attributes := vars(waiting.pop())):
+def is_fully_unpickled(module: nn.Module) -> bool:
+    """Return whether unpickling has given ``module`` and all its descendants their attributes."""
+    pending = [module]
+    seen: set[int] = set()
+    while pending:
+        attributes = vars(pending.pop())
+        if not attributes:
             return False
         children = [child for child in attributes["_modules"].values() if child is not None and id(child) not in seen]
         seen.update(map(id, children))
-        waiting += children
+        pending += children
     return True
 
 
 def join(prefix: str, key: str) -> str:
+    """Return the dotted path of the member ``key`` of the module at ``prefix``, which is empty for the root."""
     return f"{prefix}.{key}" if prefix else key
 
 
 def place_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
-    """The owner and the key of the attribute at ``path``."""
-    owner, _, key = path.rpartition(".")
-    return module.get_submodule(owner), key
+    """Return the submodule that owns the attribute at the dotted ``path``, and the attribute's name."""
+    owner_path, _, key = path.rpartition(".")
+    return module.get_submodule(owner_path), key
 
 
 def attribute_at(module: nn.Module, path: str) -> Any:
+    """Return the attribute at the dotted ``path``."""
     owner, key = place_of(module, path)
     return getattr(owner, key)
 
 
-def with_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Assignment:
-    """An entry that adds ``hook``. DataParallel replicas share the dict that torch registers in."""
-    return Attributes(module), "_forward_hooks", OrderedDict({**module._forward_hooks, -id(hook): hook})
+def with_forward_hook(module: nn.Module, hook: Hook) -> Assignment:
+    """Return the assignment that adds a forward hook to ``module``.
+
+    It replaces the dict of hooks. ``register_forward_hook`` would edit it, and DataParallel replicas share it.
+    """
+    key = -id(hook)  # torch's own keys are never negative
+    return Attributes(module), "_forward_hooks", OrderedDict({**module._forward_hooks, key: hook})
 
 
-def _hook_registries(module: nn.Module) -> list[dict[int, Any]]:
-    return [hooks for name, hooks in vars(module).items() if name in INTERNALS and name.endswith("_hooks")]
+def hooks_of(module: nn.Module) -> list[Hook]:
+    """Return the module's own hooks, of every kind."""
+    return [_unwrap_hook(hook) for hooks in _hook_dicts(module) for hook in hooks.values()]
 
 
-def hooks_of(module: nn.Module) -> list[Any]:
-    return [getattr(hook, "hook", hook) for hooks in _hook_registries(module) for hook in hooks.values()]
-
-
-def drop_hooks(module: nn.Module, function: Callable[..., Any]) -> None:
-    for hooks in _hook_registries(module):
-        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is function]:
+def drop_hooks(module: nn.Module, function: Hook) -> None:
+    """Remove ``function`` from the module's hooks, of every kind."""
+    for hooks in _hook_dicts(module):
+        for key in [key for key, hook in hooks.items() if _unwrap_hook(hook) is function]:
             del hooks[key]
 
 
-def with_values(parameter: nn.Parameter, values: Tensor, grad: Tensor | None) -> nn.Parameter:
-    """``parameter`` with other ``values``: the same object wherever ``nn.Module.to`` would keep it."""
+def _hook_dicts(module: nn.Module) -> list[dict[int, Hook]]:
+    return [hooks for name, hooks in vars(module).items() if name in INTERNALS and name.endswith("_hooks")]
+
+
+def _unwrap_hook(hook: Hook) -> Hook:
+    return getattr(hook, "hook", hook)  # torch keeps load_state_dict pre-hooks in a _WrappedHook
+
+
+def replace_values(parameter: nn.Parameter, values: Tensor, grad: Tensor | None) -> nn.Parameter:
+    """Return ``parameter`` with new ``values`` and ``grad``. It is a new object only where ``Module.to`` makes one."""
     parameter.grad = None
-    if not can_hold(parameter, values):
-        holder = nn.ParameterList([parameter])
-        parameter = holder._apply(lambda _: values)[0]
-    parameter.data, parameter.grad = values, grad
+    if not can_assign_data(parameter, values):
+        # Module._apply swaps or replaces the parameter, as the flags in torch.__future__ say.
+        (parameter,) = nn.ParameterList([parameter])._apply(lambda _: values)
+    parameter.data = values
+    parameter.grad = grad
     return parameter

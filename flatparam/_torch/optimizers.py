@@ -1,93 +1,157 @@
-"""The private protocols that torch expects of an optimizer, and the quirks of its own optimizers.
+"""The private protocols that torch expects of an optimizer, and workarounds for torch's own optimizers.
 
 Upstream: pytorch/pytorch#75224 (loading casts the state). No report of the others is known.
 """
 
-import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.amp import grad_scaler
 from torch.optim import SGD, Optimizer
+from torch.optim.optimizer import StateDict
 
-# The scalars that torch.optim keeps for each tensor.
-COUNTERS = {"step", "mu_product", "eta", "mu"}
+Loss = TypeVar("Loss")
+# A parameter group, or only its options. An optimizer may keep values of any type there.
+Options = dict[str, Any]
+
+# The keys of the scalars that torch.optim keeps for each tensor.
+SCALAR_STATE_KEYS = {"step", "mu_product", "eta", "mu"}
 
 
-class ScalerAwareOptimizer(Optimizer):
-    """Unscales gradients as it reads them, so that several such optimizers can share one ``.grad``.
+class _StepRecord:
+    """The optimizers that have stepped on a parameter's current gradient.
 
-    ``GradScaler.step`` then lends it ``found_inf`` and ``grad_scale``. The second is None if ``unscale_`` has
-    already been called for this optimizer.
+    It is kept as a post-accumulate-grad hook of the parameter, and removes itself in the next backward pass. The
+    gradient's identity is not enough: ``zero_grad(set_to_none=False)`` and DDP's bucket views reuse the tensor.
+    """
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.grad = weakref.ref(parameter.grad)
+        self.optimizers: set[weakref.ref[Optimizer]] = set()
+        requires_grad = parameter.requires_grad  # torch refuses a hook on a frozen tensor
+        self.handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self)
+        parameter.requires_grad_(requires_grad)
+
+    def __call__(self, parameter: Tensor) -> None:
+        self.handle.remove()
+
+    @staticmethod
+    def find(parameter: Tensor) -> "_StepRecord | None":
+        hooks = parameter._post_accumulate_grad_hooks or {}
+        return next((hook for hook in hooks.values() if isinstance(hook, _StepRecord)), None)
+
+
+class SharedGradOptimizer(Optimizer):
+    """An optimizer of one parameter, whose ``.grad`` it can share with others of its class under one ``GradScaler``.
+
+    ``GradScaler.step`` unscales the gradient in place for each optimizer, which would divide a shared one twice. So
+    only the first optimizer to step on a gradient lets it do that. Later ones claim to unscale it themselves, and
+    then use it as it is. They cannot all claim that, because Lightning refuses to clip for such an optimizer.
+
+    A subclass's ``step`` starts with ``_should_skip_step`` and ends with ``_record_step``.
     """
 
     @property
+    def _parameter(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
     def _step_supports_amp_scaling(self) -> bool:
-        # Lightning takes it to mean that unscale_ cannot be used, and so refuses to clip.
-        return sys._getframe(1).f_globals is vars(grad_scaler)
+        """If True, ``GradScaler.step`` does not unscale, and sets ``found_inf`` and ``grad_scale`` for the step."""
+        return self._record_of_others() is not None
 
-    def _scaler_found_overflow(self, parameter: Tensor) -> bool:
-        found_inf = getattr(self, "found_inf", None)
-        if found_inf is None or parameter.grad is None:
+    def _record_of_others(self) -> _StepRecord | None:
+        """Return the record of the current gradient, if other optimizers have stepped on it and this one has not."""
+        grad = self._parameter.grad
+        record = _StepRecord.find(self._parameter)
+        if grad is None or record is None or record.grad() is not grad:
+            return None
+        # A scaler steps each optimizer once per gradient, so a second step means that it was overwritten by hand.
+        return None if weakref.ref(self) in record.optimizers else record
+
+    def _should_skip_step(self) -> bool:
+        """Return whether the scaler has found an overflow and left the skipping to this optimizer."""
+        attributes = vars(self)
+        if "found_inf" not in attributes:
             return False
-        # By optimizer that has stepped on this gradient: whether it was unscaled in place for it.
-        users = vars(parameter.grad).setdefault("_scaler_users", {})
-        users[id(self)] = getattr(self, "grad_scale", None) is None
-        if len(users) > 1 and any(users.values()):
+        if attributes.get("grad_scale") is None:  # unscale_ was called for this optimizer too
+            # The scaler removes these only if the step returns, and they would break the next one.
+            attributes.pop("grad_scale", None)
+            del attributes["found_inf"]
             raise RuntimeError(
-                "two MaskedOptimizers share flat_param.grad, so scaler.unscale_ unscales it for both and it ends "
-                "up divided twice. Use one optimizer with two groups, or leaves from net.split."
+                "two MaskedOptimizers share flat_param.grad, and it was unscaled for both, so it has been divided "
+                "twice. Call scaler.unscale_ only for the optimizer that steps first, or use one with two groups."
             )
-        return bool(found_inf)
+        return bool(attributes["found_inf"])
 
-    def _unscaled(self, grad: Tensor) -> Tensor:
-        scale = getattr(self, "grad_scale", None)
-        return grad if scale is None else grad / scale.to(grad.device)
+    def _record_step(self) -> None:
+        if self._parameter.grad is None:
+            return
+        record = self._record_of_others()
+        if record is None:
+            self._forget_steps()
+            record = _StepRecord(self._parameter)
+        record.optimizers.add(weakref.ref(self))
+
+    def _forget_steps(self) -> None:
+        if (record := _StepRecord.find(self._parameter)) is not None:
+            record.handle.remove()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    vars(parameter.grad).pop("_scaler_users", None)
+        self._forget_steps()
         super().zero_grad(set_to_none)
 
-    # A subclass that writes its own state_dict and load_state_dict runs the registered hooks through these.
 
-    def _before_saving(self) -> None:
-        for hook in self._optimizer_state_dict_pre_hooks.values():
-            hook(self)
-
-    def _after_saving(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        for hook in self._optimizer_state_dict_post_hooks.values():
-            state_dict = hook(self, state_dict) or state_dict
-        return state_dict
-
-    def _before_loading(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = hook(self, dict(state_dict)) or state_dict
-        return state_dict
-
-    def _after_loading(self) -> None:
-        for hook in self._optimizer_load_state_dict_post_hooks.values():
-            hook(self)
+# An optimizer that overrides state_dict and load_state_dict must run the registered hooks itself.
 
 
-def inner_step(optimizer: Optimizer, *closure: Any) -> Any:
-    """``optimizer.step``, without the global hooks, which the step around it runs."""
-    step: Any = optimizer.step
-    own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if getattr(step, "hooked", False) and not own_hooks and "step" not in vars(optimizer):
-        return step.__wrapped__(optimizer, *closure)
-    return step(*closure)
+def run_state_dict_pre_hooks(optimizer: Optimizer) -> None:
+    for hook in optimizer._optimizer_state_dict_pre_hooks.values():
+        hook(optimizer)
+
+
+def run_state_dict_post_hooks(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
+    for hook in optimizer._optimizer_state_dict_post_hooks.values():
+        state_dict = hook(optimizer, state_dict) or state_dict
+    return state_dict
+
+
+def run_load_pre_hooks(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
+    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        state_dict = hook(optimizer, dict(state_dict)) or state_dict
+    return state_dict
+
+
+def run_load_post_hooks(optimizer: Optimizer) -> None:
+    for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        hook(optimizer)
+
+
+def step_without_global_hooks(optimizer: Optimizer, closure: Callable[[], Loss] | None) -> Loss | None:
+    """Run ``optimizer.step`` inside another optimizer's step, which already runs the global step hooks.
+
+    If ``optimizer`` has hooks of its own, or its ``step`` has been patched, it is called as usual.
+    """
+    args = () if closure is None else (closure,)
+    step: Callable[..., Loss | None] = optimizer.step
+    has_own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if getattr(step, "hooked", False) and not has_own_hooks and "step" not in vars(optimizer):
+        return step.__wrapped__(optimizer, *args)  # type: ignore[attr-defined]
+    return step(*args)
 
 
 @contextmanager
-def allowing_new_tensors(optimizer: Optimizer) -> Iterator[None]:
-    """Fused SGD fails on a group in which only some tensors have a momentum, so such a step is not fused."""
-    groups = optimizer.param_groups if isinstance(optimizer, SGD) else []
-    mixed = [g for g in groups if g["fused"] and len({bool(optimizer.state.get(p)) for p in g["params"]}) > 1]
+def unfuse_mixed_sgd_groups(optimizer: Optimizer) -> Iterator[None]:
+    """Turn ``fused`` off for SGD groups in which only some tensors have a momentum yet. Fused SGD fails on those."""
+
+    def is_mixed(group: Options) -> bool:
+        has_state = [bool(optimizer.state.get(tensor)) for tensor in group["params"]]
+        return any(has_state) and not all(has_state)
+
+    sgd_groups = optimizer.param_groups if isinstance(optimizer, SGD) else []
+    mixed = [group for group in sgd_groups if group["fused"] and is_mixed(group)]
     try:
         for group in mixed:
             group["fused"] = False
@@ -97,34 +161,46 @@ def allowing_new_tensors(optimizer: Optimizer) -> Iterator[None]:
             group["fused"] = True
 
 
-def load_exactly(optimizer: Optimizer, state: dict[int, Any], groups: list[dict[str, Any]]) -> None:
-    """``load_state_dict``, except that scalars such as NAdam's ``mu_product`` keep their dtype and so their value."""
+def load_state_exactly(optimizer: Optimizer, state: Mapping[int, dict[str, Tensor]], groups: list[Options]) -> None:
+    """Load ``state`` and ``groups``, and keep the dtype of scalars such as NAdam's ``mu_product``.
+
+    ``load_state_dict`` casts every scalar but ``step`` to its parameter's dtype, so a resumed run would differ.
+    """
     indices = [index for group in groups for index in group["params"]]
-    tensors = dict(zip(indices, (p for group in optimizer.param_groups for p in group["params"]), strict=True))
-    scalars = {
-        index: {key: value for key, value in own.items() if key in COUNTERS - {"step"}} for index, own in state.items()
-    }
-    # Newer releases warn when they cast, so these go in already cast, and are put right afterwards.
-    cast = {i: state[i] | {key: value.to(tensors[i].dtype) for key, value in own.items()} for i, own in scalars.items()}
-    optimizer.load_state_dict({"state": cast, "param_groups": groups})
-    for index, own in scalars.items():
-        loaded = optimizer.state[tensors[index]]
-        loaded.update({key: value.to(loaded[key].device, copy=True) for key, value in own.items()})
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameter_at = dict(zip(indices, parameters, strict=True))
+    cast_keys = SCALAR_STATE_KEYS - {"step"}
+    # Newer releases warn when they cast, so the scalars go in already cast, and are overwritten afterwards.
+    cast_state = {index: dict(saved) for index, saved in state.items()}
+    for index, saved in state.items():
+        for key in cast_keys & saved.keys():
+            cast_state[index][key] = saved[key].to(parameter_at[index].dtype)
+    optimizer.load_state_dict({"state": cast_state, "param_groups": groups})
+    for index, saved in state.items():
+        loaded = optimizer.state[parameter_at[index]]
+        for key in cast_keys & saved.keys():
+            loaded[key] = saved[key].to(loaded[key].device, copy=True)
 
 
-def with_groups(kind: Callable[..., Optimizer], groups: list[dict[str, Any]], options: dict[str, Any]) -> Optimizer:
-    """``kind(groups, **options)``, for groups known to be disjoint. torch compares each with all before it."""
-    if not isinstance(kind, type):
-        return kind(groups, **options)
-    optimizer: Any = object.__new__(kind)
+def build_with_disjoint_groups(
+    optimizer_class: Callable[..., Optimizer], groups: list[Options], defaults: Options
+) -> Optimizer:
+    """Return ``optimizer_class(groups, **defaults)``, for groups that are known to share no tensor.
 
-    def add_alone(group: dict[str, Any]) -> None:
-        earlier, optimizer.param_groups = optimizer.param_groups, []
+    ``add_param_group`` compares each group with all earlier ones, which takes quadratic time. This skips that.
+    """
+    if not isinstance(optimizer_class, type):
+        return optimizer_class(groups, **defaults)
+    optimizer: Optimizer = object.__new__(optimizer_class)
+
+    def add_without_comparing(group: Options) -> None:
+        all_groups = optimizer.param_groups
+        optimizer.param_groups = []
         type(optimizer).add_param_group(optimizer, group)
-        earlier += optimizer.param_groups
-        optimizer.param_groups = earlier
+        all_groups.extend(optimizer.param_groups)
+        optimizer.param_groups = all_groups
 
-    optimizer.add_param_group = add_alone
-    optimizer.__init__(groups, **options)
-    del optimizer.add_param_group
+    vars(optimizer)["add_param_group"] = add_without_comparing
+    type(optimizer).__init__(optimizer, groups, **defaults)
+    del vars(optimizer)["add_param_group"]
     return optimizer

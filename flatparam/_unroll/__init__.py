@@ -1,1 +1,6 @@
-"""Differentiable inner loops."""
+"""Differentiable inner loops.
+
+``loop.py`` has ``unroll``. Each of its steps is one or more microsteps (``microstep.py``), one for each batch, and each
+of those takes a gradient (``gradient.py``). ``recompute`` bounds a loop's memory, and ``distributed`` shares it among
+ranks. ``implicit.py`` differentiates a minimiser without any loop.
+"""

@@ -1,28 +1,29 @@
-"""Differentiate a minimiser without the steps that found it."""
+"""``implicit``: differentiate a minimiser without the steps that found it."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, Literal
+from numbers import Real
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._layers.refusal import refuse_backward
+from .._messages import describe
 from .._torch.transforms import in_forward_mode, transformed
-from .distributed.checks import check_same
-from .distributed.shard import summed
+from .._torch.types import Context, Gradients, PyTree
+from .distributed.checks import check_same_tensor
+from .distributed.shard import all_reduce
 from .distributed.sync import GroupLike, RankGroup
-from .gradient import LossFunction, check_problem, loss_and_gradient
+from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
 from .solvers import Product, conjugate_gradient, neumann
 
 
 def implicit(
     loss_fn: LossFunction,
     vector: Tensor,
-    batch: Any,
+    batch: PyTree,
     *,
     solver: Literal["cg", "neumann"] = "cg",
     damping: float = 0.0,
@@ -52,86 +53,115 @@ def implicit(
     >>> torch.autograd.grad(best.sum(), target)
     (tensor([0.5000]),)
     """
+    options = _SolverOptions(solver, damping, tolerance, max_steps, lr)
     if is_dynamo_compiling():  # the solver's loop depends on the data
-        options = {"solver": solver, "damping": damping, "tolerance": tolerance, "max_steps": max_steps, "lr": lr}
-        return torch.compiler.disable(implicit)(loss_fn, vector, batch, group=group, **options)
-    check_problem(loss_fn, vector)
-    if solver not in ("cg", "neumann"):
-        raise ValueError(f"solver must be 'cg' or 'neumann', got {solver!r}.")
-    if (solver == "neumann") != (lr is not None and lr > 0):
-        raise ValueError(f"solver='neumann' needs a positive lr, and 'cg' takes none; got {solver=} and {lr=}.")
-    if damping < 0 or tolerance < 0 or max_steps < 1:
-        raise ValueError(
-            f"damping and tolerance must be at least 0 and max_steps at least 1, got {damping}, {tolerance} "
-            f"and {max_steps}."
-        )
+        return torch.compiler.disable(_implicit)(loss_fn, vector, batch, options, group)
+    return _implicit(loss_fn, vector, batch, options, group)
+
+
+class _SolverOptions(NamedTuple):
+    solver: str
+    damping: float
+    tolerance: float
+    max_steps: int
+    lr: float | None
+
+
+def _implicit(
+    loss_fn: LossFunction, vector: Tensor, batch: PyTree, options: _SolverOptions, group: GroupLike
+) -> Tensor:
+    check_loss_and_vector(loss_fn, vector)
+    _check_options(options)
     if transformed() or in_forward_mode():
         raise RuntimeError(
             "implicit needs plain autograd, and cannot run under vmap, torch.func or forward mode. Loop over the tasks."
         )
     if not torch.is_grad_enabled():
         return vector.detach().clone()
-    point = vector.detach().clone().requires_grad_()
+    minimiser = vector.detach().clone().requires_grad_()
     ranks = None if group is None else RankGroup(group, vector.device)
-    with ranks.together() if ranks else nullcontext():
-        _, grad, _ = loss_and_gradient(loss_fn, point, batch, differentiable=True, step=None)
+    with nullcontext() if ranks is None else ranks.sharing_errors():
+        grad = loss_and_gradient(Objective(loss_fn, differentiable=True), minimiser, batch, None).grad
     if ranks is not None:
+        solver, damping, tolerance, max_steps, lr = options
         ranks.check_in_sync(f"has {solver=}, {damping=}, {tolerance=}, {max_steps=} and {lr=}")
-        check_same(ranks, "vector", vector)
-    method = conjugate_gradient if lr is None else partial(neumann, lr=lr)
-    return _Minimiser.apply(grad, point, partial(_solve, method, damping, tolerance, max_steps), ranks)
+        check_same_tensor(ranks, "vector", vector)
+    return _Minimiser.apply(grad, minimiser, options, ranks)
 
 
-def _solve(
-    method: Callable[..., tuple[Tensor, float]],
-    damping: float,
-    tolerance: float,
-    max_steps: int,
-    hessian: Product,
-    target: Tensor,
-) -> Tensor:
-    length = target.norm()
-    if length == 0 or not length.isfinite():  # an overflow is for a gradient scaler to find
+def _check_options(options: _SolverOptions) -> None:
+    solver, damping, tolerance, max_steps, lr = options
+    if solver not in ("cg", "neumann"):
+        raise ValueError(f"solver must be 'cg' or 'neumann', got {solver!r}.")
+    for name, value in {"damping": damping, "tolerance": tolerance, "lr": 1 if lr is None else lr}.items():
+        if not (isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)):
+            raise TypeError(f"{name} must be a number, got {describe(value)}. Leave it out for the default.")
+    if not hasattr(max_steps, "__index__"):
+        raise TypeError(f"max_steps must be a whole number, got {describe(max_steps)}. Leave it out for the default.")
+    if (solver == "neumann") != (lr is not None) or (lr is not None and not lr > 0):
+        raise ValueError(f"solver='neumann' needs a positive lr, and 'cg' takes none; got {solver=} and {lr=}.")
+    if not (damping >= 0 and tolerance >= 0 and max_steps >= 1):
+        raise ValueError(
+            f"damping and tolerance must be at least 0 and max_steps at least 1, got {damping}, {tolerance} "
+            f"and {max_steps}."
+        )
+
+
+def _solve(hessian_product: Product, target: Tensor, options: _SolverOptions) -> Tensor:
+    """Return ``x`` with ``(H + damping * I) x = target``."""
+    norm = target.norm()
+    if norm == 0 or not norm.isfinite():  # an overflow is for a gradient scaler to find
         return target
-    solution, residual = method(lambda v: hessian(v) + damping * v, target / length, tolerance, max_steps)
-    if residual > tolerance:
+
+    def product(direction: Tensor) -> Tensor:
+        return hessian_product(direction) + options.damping * direction
+
+    if options.lr is None:
+        solution, residual = conjugate_gradient(product, target / norm, options.tolerance, options.max_steps)
+    else:
+        solution, residual = neumann(product, target / norm, options.tolerance, options.max_steps, options.lr)
+    if residual > options.tolerance:
         warnings.warn(
-            f"implicit did not converge: the relative residual is {residual:.2g} after {max_steps} steps, above "
-            f"tolerance={tolerance}, so the gradient is approximate. Raise max_steps or damping.",
+            f"implicit did not converge: the relative residual is {residual:.2g} after {options.max_steps} steps, "
+            f"above tolerance={options.tolerance}, so the gradient is approximate. Raise max_steps or damping.",
             RuntimeWarning,
             stacklevel=1,
         )
-    return solution * length
+    return solution * norm
 
 
 class _Minimiser(torch.autograd.Function):
-    """``point``, as a function of the inner gradient there."""
+    """Returns ``minimiser`` as a function of ``grad``, the inner gradient there."""
 
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, point: Tensor, solve: Callable[..., Tensor], ranks: RankGroup | None) -> Tensor:
-        ctx.save_for_backward(grad, point)
-        ctx.solve, ctx.ranks = solve, ranks
-        ctx.event = ranks and ranks.announce("a minimiser", point)
-        return point.clone()
+    def forward(
+        ctx: Context, grad: Tensor, minimiser: Tensor, options: _SolverOptions, ranks: RankGroup | None
+    ) -> Tensor:
+        ctx.save_for_backward(grad, minimiser)
+        ctx.options = options
+        ctx.ranks = ranks
+        ctx.event = None if ranks is None else ranks.begin_collective("a minimiser", minimiser)
+        return minimiser.clone()
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> Any:
-        (grad, point), ranks = ctx.saved_tensors, ctx.ranks
+    def backward(ctx: Context, grad_output: Tensor) -> Gradients:
+        grad, minimiser = ctx.saved_tensors
+        ranks: RankGroup | None = ctx.ranks
 
-        def hessian(direction: Tensor) -> Tensor:
+        def hessian_product(direction: Tensor) -> Tensor:
             if not grad.requires_grad:
                 return torch.zeros_like(direction)
-            return torch.autograd.grad(grad, point, direction, retain_graph=True, materialize_grads=True)[0]
+            return torch.autograd.grad(grad, minimiser, direction, retain_graph=True, materialize_grads=True)[0]
 
         def mean(tensor: Tensor) -> Tensor:
-            return tensor if ranks is None else summed(ranks, tensor, "a vector of the solver") / ranks.count
+            return tensor if ranks is None else all_reduce(ranks, tensor, "a vector of the solver") / ranks.count
 
         if ranks is not None:
-            ranks.announce_backward(ctx.event, incoming)
+            ranks.begin_backward(ctx.event, grad_output)
         # The ranks' incoming gradients add up, and each rank's loss counts for its share of the mean.
-        with torch.no_grad(), ranks.together() if ranks else nullcontext():
-            solution = -ctx.solve(lambda direction: mean(hessian(direction)), mean(incoming))
+        with torch.no_grad(), nullcontext() if ranks is None else ranks.sharing_errors():
+            solution = -_solve(lambda direction: mean(hessian_product(direction)), mean(grad_output), ctx.options)
         if torch.is_grad_enabled():
             message = "implicit gives first derivatives only. For higher ones, differentiate fp.unroll."
-            solution = refuse_backward(solution, message, grad, incoming)
+            solution = refuse_backward(solution, message, grad, grad_output)
         return solution, None, None, None

@@ -1,40 +1,34 @@
-"""Take gradient steps that can themselves be differentiated."""
+"""``unroll``: gradient steps that can themselves be differentiated."""
 
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._call.scope import StepContext
-from .._rules.composed import basic_rules, is_built_in, kind_of
-from .._rules.masked import compact_index, labelled, tensors_touched, unlabelled
-from .._rules.optimizers import Rule
-from .._rules.schedules import widened
+from .._call.step_context import StepContext
+from .._rules.base import BaseRule, Rule
+from .._rules.masked import CompactRule, MaskedRule, compact_selection
+from .._rules.schedules import is_used
+from .._rules.state import for_whole_vector, with_selection, without_selection
 from .._stored.names import stored
-from .._torch.transforms import (
-    batch_levels,
-    in_forward_mode,
-    register_container,
-    tensors_in,
-    traced,
-    tree_flatten,
-    tree_map,
-    tree_map_only,
-)
-from .distributed.checks import check_same, check_same_state, in_step, mean_loss, reporting
+from .._torch.patches import register_pytree_dataclass
+from .._torch.transforms import batch_levels, in_forward_mode, tensors_in, traced, tree_flatten, tree_map
+from .._torch.types import PyTree
+from .batches import batches_by_step, copy_batch
+from .distributed.checks import check_same_state, check_same_tensor, checked_steps
 from .distributed.shard import Shard
 from .distributed.state import refuse_sharded, to_dtensor, to_local
 from .distributed.sync import GroupLike, RankGroup
-from .gradient import LossFunction, check_problem
-from .microstep import Carry, Problem, added, microsteps_of, run_microstep
-from .options import check_long_run, check_options, check_precision, rule_at
+from .gradient import LossFunction, Objective, check_loss_and_vector
+from .mask_shortcut import touched_names
+from .microstep import Carry, Microstep, Update, add_gradient, run_microstep
+from .options import LoopOptions, Mode, Progress, RuleSchedule, check_batches, check_options
 from .recompute.offload import Offload
 from .recompute.snapshots import Snapshots
 from .recompute.tape import Tape
@@ -52,41 +46,32 @@ class Unrolled:
 
     vector: Tensor
     """The vector after the last step."""
-    state: Any
+    state: PyTree
     """The rule's state. Pass it back as ``state=`` to go on."""
     losses: Tensor
     """The loss before each step, detached."""
-    aux: Any = None
+    aux: PyTree = None
     """With ``has_aux``: what ``loss_fn`` returned beside the loss, each tensor stacked over the batches."""
 
 
-register_container(Unrolled, ("vector", "state", "losses", "aux"))
-
-
-@stored("Progress")
-class Progress(NamedTuple):
-    """What ``on_step`` is told."""
-
-    index: int  # type: ignore[assignment]
-    loss: Tensor
-    vector: Tensor
+register_pytree_dataclass(Unrolled, ("vector", "state", "losses", "aux"))
 
 
 def unroll(
     loss_fn: LossFunction,
     vector: Tensor,
-    batches: Iterable[Any],
+    batches: Iterable[PyTree],
     rule: Rule | Sequence[Rule],
     *,
     mask: Tensor | None = None,
-    state: Any = None,
-    mode: Literal["full", "recompute", "first_order"] = "full",
+    state: PyTree = None,
+    mode: Mode = "full",
     has_aux: bool = False,
     accumulate: int = 1,
-    on_step: Callable[[Progress], Any] | None = None,
+    on_step: Callable[[Progress], object] | None = None,
     snapshots: int | None = None,
     offload: Offload = None,
-    on_backward: Callable[[int], Any] | None = None,
+    on_backward: Callable[[int], object] | None = None,
     group: GroupLike = None,
 ) -> Unrolled:
     """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
@@ -122,129 +107,164 @@ def unroll(
     >>> torch.autograd.grad(loss(adapted, 1.0), w)
     (tensor([-0.6400]),)
     """
-    long_run = {"snapshots": snapshots, "offload": offload, "on_backward": on_backward}
-    options: dict[str, Any] = {"mode": mode, "has_aux": has_aux, "accumulate": accumulate, "on_step": on_step}
-    options |= long_run | {"group": group}
+    options = LoopOptions(mask, mode, accumulate, on_step, snapshots, offload, on_backward)
     # The compiler has no hooks, and cannot wait for other ranks.
     if is_dynamo_compiling() and (group is not None or (mode == "recompute" and torch.is_grad_enabled())):
-        return torch.compiler.disable(unroll)(loss_fn, vector, batches, rule, mask=mask, state=state, **options)
-    check_problem(loss_fn, vector)
-    if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
-        check_options(vector, batches, rule, mask, mode, accumulate, on_step)
-        with torch.inference_mode(False), torch.no_grad():  # autograd cannot save tensors made in that mode
-            ordinary = partial(tree_map_only, Tensor, Tensor.clone)
-            vector, mask, state = ordinary((vector, mask, state))
-            return unroll(loss_fn, vector, map(ordinary, batches), rule, mask=mask, state=state, **options)
-
-    differentiable = mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
-    problem = Problem(loss_fn, mask, differentiable, has_aux)
-    ranks = None if group is None else RankGroup(group, vector.device)
-    with ranks.together() if ranks else nullcontext():
-        check_options(vector, batches, rule, mask, mode, accumulate, on_step)
-        check_long_run(mode, long_run)
-        if mask is not None and not (traced() or in_forward_mode()):
-            problem = problem._replace(touched=tensors_touched(mask))
-        report = None if on_step is None else lambda *progress: _stops(on_step(Progress(*progress)))
-        tape, groups = None, _groups(batches, accumulate)
-        if mode == "recompute" and differentiable and not in_forward_mode():
-            expected_steps = -(-operator.length_hint(batches) // accumulate)
-            tape = Tape(Snapshots(snapshots, expected_steps, offload, ranks), on_backward, ranks)
-        with tape.recording() if tape else nullcontext():
-            if ranks is None:
-                refuse_sharded(state, vector)
-                return _loop_alone(problem, vector, state, groups, rule, report, tape)
-            ranks.check_in_sync(f"has {mode=}, {accumulate=}, {snapshots=} and {'no' if state is None else 'a'} state")
-            return _loop_on_shards(ranks, problem, vector, state, groups, rule, report, tape)
+        return torch.compiler.disable(_unroll)(loss_fn, vector, batches, rule, state, has_aux, options, group)
+    return _unroll(loss_fn, vector, batches, rule, state, has_aux, options, group)
 
 
-def _kept(tape: Tape | None, result: Unrolled) -> Unrolled:
-    if tape is None or not len(result.losses):
-        return result
-    vector, state, aux = tape.kept_by((result.vector, result.state, result.aux))
-    return Unrolled(vector, state, result.losses, aux)
+class _Loop(NamedTuple):
+    """All that stays the same from step to step."""
+
+    objective: Objective
+    rules: RuleSchedule
+    tape: Tape | None  # with mode="recompute"
+    should_stop: Callable[[Progress], bool] | None  # runs on_step
+    wrap_rule: Callable[[BaseRule], BaseRule] = lambda rule: rule  # applies the mask and the sharding
+    shard: Shard | None = None
 
 
-def _loop_alone(
-    problem: Problem, vector: Tensor, state: Any, groups: Any, rule: Any, report: Any, tape: Tape | None
-) -> Unrolled:
-    mask = problem.mask
-    index = None if mask is None or traced() or vector.dim() != 1 else compact_index(mask, rule, state)
-    if index is None:
-        return _kept(tape, _loop(problem, vector, state, groups, rule, report, tape))
-    problem = problem._replace(mask=None, selected=index)
-    result = _kept(tape, _loop(problem, vector, unlabelled(state), groups, rule, report, tape))
-    return replace(result, state=labelled(result.state, index))
-
-
-def _loop_on_shards(
-    ranks: RankGroup,
-    problem: Problem,
+def _unroll(
+    loss_fn: LossFunction,
     vector: Tensor,
-    state: Any,
-    groups: Any,
-    rule: Any,
-    report: Any,
-    tape: Tape | None,
+    batches: Iterable[PyTree],
+    rule: Rule | Sequence[Rule],
+    state: PyTree,
+    has_aux: bool,
+    options: LoopOptions,
+    group: GroupLike,
 ) -> Unrolled:
-    check_same(ranks, "vector", vector)
-    check_same(ranks, "mask", problem.mask)
+    check_loss_and_vector(loss_fn, vector)
+    if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
+        check_batches(batches)
+        with torch.inference_mode(False), torch.no_grad():  # autograd cannot save tensors made in that mode
+            vector, mask, state = copy_batch((vector, options.mask, state), Tensor.clone)
+            batches = (copy_batch(batch, Tensor.clone) for batch in batches)
+            return _unroll(loss_fn, vector, batches, rule, state, has_aux, options._replace(mask=mask), group)
+
+    ranks = None if group is None else RankGroup(group, vector.device)
+    with nullcontext() if ranks is None else ranks.sharing_errors():
+        rules = RuleSchedule(rule)
+        check_options(options, vector, batches, rules)
+        differentiable = options.mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
+        touched = None if options.mask is None or traced() or in_forward_mode() else touched_names(options.mask)
+        tape = None
+        if options.mode == "recompute" and differentiable and not in_forward_mode():
+            expected_steps = -(-operator.length_hint(batches) // options.accumulate)
+            tape = Tape(
+                Snapshots(options.snapshots, expected_steps, options.offload, ranks), options.on_backward, ranks
+            )
+        on_step = options.on_step
+        should_stop = None if on_step is None else lambda progress: _asks_to_stop(on_step(progress))
+        loop = _Loop(Objective(loss_fn, differentiable, has_aux, touched), rules, tape, should_stop)
+        steps = batches_by_step(batches, options.accumulate)
+        with nullcontext() if tape is None else tape.recording():
+            if ranks is None:
+                return _run_in_one_process(loop, vector, state, steps, options.mask)
+            return _run_on_ranks(loop, vector, state, steps, options, ranks)
+
+
+def _run_in_one_process(
+    loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[PyTree]], mask: Tensor | None
+) -> Unrolled:
+    refuse_sharded(state, vector)
+    if mask is None:
+        return _hold_tape(loop, _run_steps(loop, vector, state, steps))
+    selected = None if traced() or vector.dim() != 1 else compact_selection(mask, loop.rules.rules, state)
+    if selected is None:
+        loop = loop._replace(wrap_rule=lambda rule: MaskedRule(rule, mask))
+        return _hold_tape(loop, _run_steps(loop, vector, state, steps))
+    loop = loop._replace(wrap_rule=lambda rule: CompactRule(rule, selected, mask.shape))
+    result = _hold_tape(loop, _run_steps(loop, vector, without_selection(state), steps))
+    return replace(result, state=with_selection(result.state, selected))
+
+
+def _run_on_ranks(
+    loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[PyTree]], options: LoopOptions, ranks: RankGroup
+) -> Unrolled:
+    """Run the same loop on this rank's rows of the vector and of the state."""
+    mode, accumulate, snapshots = options.mode, options.accumulate, options.snapshots
+    ranks.check_in_sync(f"has {mode=}, {accumulate=}, {snapshots=} and {'no' if state is None else 'a'} state")
+    check_same_tensor(ranks, "vector", vector)
+    check_same_tensor(ranks, "mask", options.mask)
     check_same_state(ranks, state)
-    shard, rules = Shard(ranks, vector.shape), partial(rule_at, rule)
-    problem = problem._replace(mask=None if problem.mask is None else shard.cut(problem.mask), shard=shard)
-    own_state = None if state is None else to_local(widened(state, vector), rules(0), shard)
-    groups, report = in_step(ranks, groups, rules), reporting(shard, report)
-    own = _loop(problem, shard.cut(vector), own_state, groups, rule, report, tape)
-    if not (steps := len(own.losses)):
-        return Unrolled(vector, state, own.losses)
-    result = _kept(tape, Unrolled(shard.gather(own.vector), own.state, mean_loss(ranks, own.losses), own.aux))
-    return replace(result, state=to_dtensor(result.state, rules(steps - 1), shard))
+    shard = Shard(ranks, vector.shape)
+    local_state = None if state is None else to_local(for_whole_vector(state, vector), loop.rules.at(0), shard)
+
+    def wrap_rule(rule: BaseRule) -> BaseRule:
+        rule = rule.sharded(shard)
+        return rule if options.mask is None else MaskedRule(rule, shard.local_rows(options.mask))
+
+    def mean_over_ranks(losses: Tensor) -> Tensor:
+        return shard.all_reduce(losses.to(ranks.device, torch.float64) / ranks.count, "the losses").to(losses)
+
+    def all_should_stop(local: Progress) -> bool:
+        progress = Progress(local.index, mean_over_ranks(local.loss), shard.all_gather(local.vector))
+        return ranks.any(
+            f"has finished step {local.index}", loop.should_stop is not None and loop.should_stop(progress)
+        )
+
+    has_on_step = ranks.any("asks who has on_step", loop.should_stop is not None)
+    local_loop = loop._replace(wrap_rule=wrap_rule, shard=shard, should_stop=all_should_stop if has_on_step else None)
+    local = _run_steps(local_loop, shard.local_rows(vector), local_state, checked_steps(ranks, steps, loop.rules.at))
+    if not len(local.losses):
+        return Unrolled(vector, state, local.losses)
+    whole = Unrolled(shard.all_gather(local.vector), local.state, mean_over_ranks(local.losses), local.aux)
+    result = _hold_tape(loop, whole)
+    return replace(result, state=to_dtensor(result.state, loop.rules.at(len(local.losses) - 1), shard))
 
 
-def _loop(
-    problem: Problem, vector: Any, state: Any, groups: Iterator[list[Any]], rule: Any, report: Any, tape: Tape | None
-) -> Unrolled:
+def _run_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[PyTree]]) -> Unrolled:
+    """The loop itself, in every mode. ``steps`` gives the batches of each step."""
+    run = run_microstep if loop.tape is None else loop.tape.record
     losses: list[Tensor] = []
-    auxes, previous = [], None
-    run = run_microstep if tape is None else tape.record
-    for group in groups:
-        current = rule_at(rule, len(losses))
-        restart = state is None if previous is None else _drops_state(previous, current, state, len(losses))
-        state = None if restart else state
-        if tape is not None:
-            tape.begin_step(vector, state)
-        total, parts = None, []
-        for microstep in microsteps_of(problem, group, current, restart):
-            step_context = StepContext(problem.differentiable)
-            if microstep.rule is None:
-                _, _, grad, loss, aux = run(microstep, Carry(vector, None, None), step_context)
-                total = added(total, grad)
+    auxes = []
+    for index, batches in enumerate(steps):
+        rule = loop.rules.at(index)
+        restart = state is None if index == 0 else _needs_new_state(loop.rules.at(index - 1), rule, state, index)
+        if restart:
+            state = None
+        if loop.tape is not None:
+            vector, state = loop.tape.begin_step(vector, state)
+
+        grad_sum = None
+        batch_losses = []
+        for position, batch in enumerate(batches, 1):
+            step_context = StepContext(loop.objective.differentiable)
+            if position < len(batches):
+                result = run(Microstep(loop.objective, batch, None, loop.shard), Carry(vector), step_context)
+                grad_sum = add_gradient(grad_sum, result.grad)
             else:
-                vector, state, grad, loss, aux = run(microstep, Carry(vector, state, total), step_context)
-            del grad
-            parts.append(loss)
-            auxes.append(aux)
-        if previous is None and problem.differentiable and not is_dynamo_compiling():
-            check_precision(rule, vector, step_context)
-        losses.append(parts[0] if len(parts) == 1 else torch.stack(parts).mean())
-        previous = current
-        if report is not None and report(len(losses) - 1, losses[-1], vector.detach()):
+                microstep = Microstep(
+                    loop.objective, batch, Update(loop.wrap_rule(rule), restart, position), loop.shard
+                )
+                result = run(microstep, Carry(vector, state, grad_sum), step_context)
+                assert result.carry is not None
+                vector, state, _ = result.carry
+            batch_losses.append(result.loss)
+            auxes.append(result.aux)
+            del result  # or its gradient would last through the next microstep
+
+        if index == 0 and loop.objective.differentiable and not is_dynamo_compiling():
+            _warn_of_half_precision(loop.rules, vector, step_context)
+        losses.append(batch_losses[0] if len(batch_losses) == 1 else torch.stack(batch_losses).mean())
+        if loop.should_stop is not None and loop.should_stop(Progress(index, losses[-1], vector.detach())):
             break
-    aux = _stacked(auxes) if problem.has_aux and auxes else None
+    aux = _stack_aux(auxes) if loop.objective.has_aux and auxes else None
     return Unrolled(vector, state, torch.stack(losses) if losses else vector.new_zeros(0), aux)
 
 
-def _groups(batches: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    group = []
-    for batch in batches:
-        group.append(batch)
-        if len(group) == size:
-            yield group
-            group = []
-    if group:
-        yield group
+def _hold_tape(loop: _Loop, result: Unrolled) -> Unrolled:
+    """Return ``result``, made to keep the tape alive if there is one."""
+    if loop.tape is None or not len(result.losses):
+        return result
+    tape = loop.tape
+    state = tape.attach_to(result.state, copy_gradients=True)
+    return Unrolled(tape.attach_to(result.vector), state, result.losses, tape.attach_to(result.aux))
 
 
-def _stops(answer: object) -> bool:
+def _asks_to_stop(answer: object) -> bool:
     """Only a bool ends the loop, and not whatever a logging function happens to return."""
     if isinstance(answer, Tensor) and answer.dtype == torch.bool:
         if is_dynamo_compiling() or batch_levels(answer):
@@ -253,30 +273,51 @@ def _stops(answer: object) -> bool:
                 "values. Decide by step.index, or run this loop eagerly, one task at a time."
             )
         return bool(answer)
-    return type(answer).__name__ in ("bool", "bool_") and bool(answer)
+    return type(answer).__name__ in ("bool", "bool_") and bool(answer)  # Python's or NumPy's
 
 
-def _stacked(auxes: list[Any]) -> Any:
-    specs = [([leaf.shape for leaf in leaves], nest) for leaves, nest in map(tree_flatten, auxes)]
-    for i, spec in enumerate(specs):
-        if spec != specs[0]:
-            shapes = [[tuple(shape) for shape in each[0]] for each in (specs[0], spec)]
+def _stack_aux(auxes: list[PyTree]) -> PyTree:
+    flattened = [tree_flatten(aux) for aux in auxes]
+    shapes = [[tuple(leaf.shape) for leaf in leaves] for leaves, _ in flattened]
+    structures = [structure for _, structure in flattened]
+    for i in range(len(auxes)):
+        if shapes[i] != shapes[0] or structures[i] != structures[0]:
             raise ValueError(
                 f"aux must have the same nesting and shapes for every batch, but has {shapes[0]} for the first and "
-                f"{shapes[1]} for number {i}. Reduce or pad what depends on the batch's size."
+                f"{shapes[i]} for number {i}. Reduce or pad what depends on the batch's size."
             )
     return tree_map(lambda *tensors: torch.stack(tensors), *auxes)
 
 
-def _drops_state(previous: Rule, current: Rule, state: Any, index: int) -> bool:
-    if current is previous or kind_of(current) == kind_of(previous):
+_USERS_FRAME = 6  # the stack level of unroll's caller, from the two functions below
+
+
+def _needs_new_state(previous: BaseRule, rule: BaseRule, state: PyTree, index: int) -> bool:
+    """Whether ``rule`` cannot take over the ``state`` of the ``previous`` one. Warn if that may be a surprise."""
+    if rule is previous or rule.state_kind() == previous.state_kind():
         return False
-    built_in = is_built_in(previous) and is_built_in(current)
-    same_steppers = {type(basic) for basic in basic_rules(previous)} == {type(basic) for basic in basic_rules(current)}
-    if not is_dynamo_compiling() and tensors_in(state) and (same_steppers or not built_in):
+    if is_dynamo_compiling() or not tensors_in(state):
+        return True
+    # Going from Adam to SGD plainly starts afresh. Regrouping the same rules, or changing the user's own, does not.
+    same_kinds = {leaf.state_kind() for leaf in previous.leaves()} == {leaf.state_kind() for leaf in rule.leaves()}
+    if same_kinds or not all(leaf.is_built_in for leaf in (*previous.leaves(), *rule.leaves())):
         warnings.warn(
             f"the rule for step {index} is of another kind than the one before, so it starts with a new state. To "
             "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself.",
-            stacklevel=5,
+            stacklevel=_USERS_FRAME,
         )
     return True
+
+
+def _warn_of_half_precision(rules: RuleSchedule, vector: Tensor, step_context: StepContext) -> None:
+    if not (step_context.half_precision or vector.element_size() <= 2):
+        return
+    leaves = [leaf for rule in rules.rules for leaf in rule.leaves() if leaf.is_built_in]
+    if any(not is_used(leaf.hyperparameters().get("eps_root", 1)) for leaf in leaves):
+        warnings.warn(
+            "an adaptive rule with no eps_root is being differentiated in half precision, where its meta-gradient is "
+            "mostly rounding noise. Give the rule an eps_root such as 1e-6, or use torch.no_grad() if no "
+            "meta-gradient is needed.",
+            RuntimeWarning,
+            stacklevel=_USERS_FRAME,
+        )

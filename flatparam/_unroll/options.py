@@ -1,55 +1,75 @@
-"""Checks of ``unroll``'s arguments."""
+"""``unroll``'s arguments, and their checks."""
 
 import os
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Literal, NamedTuple, cast, get_args
 
 import torch
 from torch import Tensor
 
-from .._call.scope import StepContext
 from .._messages import describe, did_you_mean
-from .._rules.composed import basic_rules
-from .._rules.optimizers import Rule, is_rule
-from .._rules.schedules import Scheduled, used
+from .._rules.base import BaseRule, Rule, as_base_rule, is_rule
 from .._slices.selectors import check_mask
+from .._stored.names import stored
 from .._torch.transforms import transformed
+from .recompute.offload import Offload
 
-_MODES = ("full", "recompute", "first_order")
+Mode = Literal["full", "recompute", "first_order"]
+_MODES = get_args(Mode)
 
 
-def check_precision(rules: Any, vector: Tensor, step: StepContext) -> None:
-    if not (step.half_precision or vector.element_size() <= 2):
-        return
-    every = [basic for rule in ([rules] if is_rule(rules) else rules) for basic in basic_rules(rule)]
-    if any(isinstance(basic, Scheduled) and not used(getattr(basic, "eps_root", 1)) for basic in every):
-        warnings.warn(
-            "an adaptive rule with no eps_root is being differentiated in half precision, where its meta-gradient is "
-            "mostly rounding noise. Give the rule an eps_root such as 1e-6, or use torch.no_grad() if no "
-            "meta-gradient is needed.",
-            RuntimeWarning,
-            stacklevel=5,
+@stored("Progress")
+class Progress(NamedTuple):
+    """What ``on_step`` is told."""
+
+    index: int  # type: ignore[assignment]
+    loss: Tensor
+    vector: Tensor
+
+
+class LoopOptions(NamedTuple):
+    """The arguments of ``unroll`` that have these names."""
+
+    mask: Tensor | None
+    mode: Mode
+    accumulate: int
+    on_step: Callable[[Progress], object] | None
+    snapshots: int | None
+    offload: Offload
+    on_backward: Callable[[int], object] | None
+
+
+class RuleSchedule:
+    """The rule for each step, from ``unroll``'s ``rule``: one for all steps, or a list with one for each."""
+
+    def __init__(self, rule: Rule | Sequence[Rule]) -> None:
+        self._is_list = isinstance(rule, list | tuple) and not is_rule(rule)
+        given = cast(Sequence[Rule], rule if self._is_list else [rule])
+        for each in given:
+            if not is_rule(each):
+                raise TypeError(f"rule must be a rule such as fp.sgd(0.1), or a list of them, got {describe(each)}.")
+        self.rules = [as_base_rule(each) for each in given]
+
+    def at(self, index: int) -> BaseRule:
+        if not self._is_list:
+            return self.rules[0]
+        if index >= len(self.rules):
+            raise ValueError(
+                f"there are more batches than the {len(self.rules)} rules. Give one rule, or one per step."
+            )
+        return self.rules[index]
+
+
+def check_options(options: LoopOptions, vector: Tensor, batches: object, rules: RuleSchedule) -> None:
+    mode = options.mode
+    if not _is_count(options.accumulate):
+        raise ValueError(
+            f"accumulate must be a whole number of batches, at least 1, got {describe(options.accumulate)}."
         )
-
-
-def rule_at(rule: Rule | Sequence[Rule], index: int) -> Rule:
-    if not isinstance(rule, list | tuple) or is_rule(rule):
-        return rule  # type: ignore[return-value]
-    if index >= len(rule):
-        raise ValueError(f"there are more batches than the {len(rule)} rules. Give one rule, or one per step.")
-    return rule[index]
-
-
-def check_options(
-    vector: Tensor, batches: Any, rule: Any, mask: Tensor | None, mode: str, accumulate: Any, on_step: Any
-) -> None:
-    if not _is_count(accumulate):
-        raise ValueError(f"accumulate must be a whole number of batches, at least 1, got {describe(accumulate)}.")
-    if on_step is not None and not callable(on_step):
-        raise TypeError(f"on_step must be a function of one argument, got {describe(on_step)}.")
+    if options.on_step is not None and not callable(options.on_step):
+        raise TypeError(f"on_step must be a function of one argument, got {describe(options.on_step)}.")
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, got {mode!r}.{did_you_mean(str(mode), _MODES)}")
     if mode == "recompute" and transformed() and torch.is_grad_enabled():
@@ -57,31 +77,34 @@ def check_options(
             "mode='recompute' needs plain autograd, and cannot run under vmap or torch.func. "
             "Use mode='full' there, or loop over the tasks."
         )
+    check_batches(batches)
+    if isinstance(batches, list | tuple) and batches and options.on_step is None:
+        rules.at((len(batches) - 1) // options.accumulate)  # too few rules raise now, and not after hours
+    if options.mask is not None:
+        check_mask(options.mask, vector.numel(), "mask")
+    _check_recompute_options(options)
+
+
+def check_batches(batches: object) -> None:
     if batches is None or isinstance(batches, int | dict):
         raise TypeError(f"batches must hold one batch per step, got {describe(batches)}. Write [batch] * steps.")
-    if not is_rule(rule):
-        for each in rule if isinstance(rule, list | tuple) else [rule]:
-            if not is_rule(each):
-                raise TypeError(f"rule must be a rule such as fp.sgd(0.1), or a list of them, got {describe(each)}.")
-        if isinstance(batches, list | tuple) and batches and on_step is None:
-            rule_at(rule, (len(batches) - 1) // accumulate)
-    if mask is not None:
-        check_mask(mask, vector.numel(), "mask")
 
 
-def check_long_run(mode: str, options: dict[str, Any]) -> None:
-    for name, value in options.items():
+def _check_recompute_options(options: LoopOptions) -> None:
+    mode = options.mode
+    snapshots = options.snapshots
+    offload = options.offload
+    for name, value in {"snapshots": snapshots, "offload": offload, "on_backward": options.on_backward}.items():
         if value is not None and mode != "recompute":
             raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
-    snapshots, offload, on_backward = options.values()
     if snapshots is not None and not _is_count(snapshots):
         raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
     is_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(r"(cuda(:\d+)?)?", str(offload))
     if not (offload is None or is_folder or offload == torch.device("cpu")):
         raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
-    if on_backward is not None and not callable(on_backward):
-        raise TypeError(f"on_backward must be a function of a step's index, got {describe(on_backward)}.")
+    if options.on_backward is not None and not callable(options.on_backward):
+        raise TypeError(f"on_backward must be a function of a step's index, got {describe(options.on_backward)}.")
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return isinstance(value, int | Integral) and not isinstance(value, bool) and int(value) >= 1

@@ -7,14 +7,18 @@ from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]
 
+# While the Neumann series converges, no term has a larger norm than the first, which has norm 1.
+_DIVERGED = 1.001
+
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a.conj() * b).sum().real
 
 
 def conjugate_gradient(product: Product, target: Tensor, tolerance: float, max_steps: int) -> tuple[Tensor, float]:
-    """The solution for a ``target`` of length 1, and the length of its residual."""
-    solution, residual, direction = torch.zeros_like(target), target, target
+    """Return the solution for a ``target`` of norm 1, and the norm of its residual."""
+    solution = torch.zeros_like(target)
+    residual = direction = target
     squared = _dot(residual, residual)
     for _ in range(max_steps):
         image = product(direction)
@@ -26,16 +30,18 @@ def conjugate_gradient(product: Product, target: Tensor, tolerance: float, max_s
             )
         solution = solution + squared / curvature * direction
         residual = residual - squared / curvature * image
-        squared, before = _dot(residual, residual), squared
+        previous = squared
+        squared = _dot(residual, residual)
         if squared.sqrt() <= tolerance:
             break
-        direction = residual + squared / before * direction
+        direction = residual + squared / previous * direction
     return solution, float(squared.sqrt())
 
 
 def neumann(product: Product, target: Tensor, tolerance: float, max_steps: int, lr: float) -> tuple[Tensor, float]:
-    """The same from the series ``lr * sum((I - lr * A)**k) b``."""
-    solution, residual = torch.zeros_like(target), target
+    """Return the same from the series ``lr * sum((I - lr * A)**k) b``."""
+    solution = torch.zeros_like(target)
+    residual = target
     for _ in range(max_steps):
         solution = solution + lr * residual
         residual = residual - lr * product(residual)
@@ -47,7 +53,3 @@ def neumann(product: Product, target: Tensor, tolerance: float, max_steps: int, 
             "Hessian's largest eigenvalue. Lower lr, raise damping, or use solver='cg'."
         )
     return solution, float(residual.norm())
-
-
-# While the series converges, no term is longer than the first, which has length 1.
-_DIVERGED = 1.001

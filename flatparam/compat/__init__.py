@@ -1,4 +1,4 @@
-"""A stand-in for both forms of ``ReparamModule``, so that existing code can switch in one line."""
+"""Drop-in replacements for the classes of other projects, so that existing code can switch in one line."""
 
 from .reparam_module import ReparamModule
 

@@ -67,3 +67,13 @@ def test_bad_input():
         fp.direct_feedback(net, "0")
     with pytest.raises(TypeError, match="the model to return one tensor"):
         net(torch.ones(3, 2))
+
+
+@pytest.mark.parametrize(
+    "install", [fp.feedback_alignment, lambda net, **options: fp.direct_feedback(net, "1", **options)]
+)
+def test_a_seed_in_place_of_a_generator(install):
+    net = fp.flatten(mlp())
+    with pytest.raises(TypeError, match=r"generator must be a torch.Generator, got 3\. .*manual_seed"):
+        install(net, generator=3)
+    assert list(net.state_dict()) == list(mlp().state_dict())

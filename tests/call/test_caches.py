@@ -1,7 +1,9 @@
 """What a call leaves in plain attributes never reaches a run with other weights."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -162,3 +164,55 @@ def test_statistics_go_on_through_an_unroll():
     net.module.register_forward_hook(count)
     fp.unroll(lambda w, x: fp.call(net, w, x).sum(), net.flat_param, [x] * 3, fp.sgd(0.1))
     assert_close(net.module.total, 3 * x)
+
+
+def test_a_constant_in_a_dict_that_is_named_as_a_cache_gets_a_warning():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.scale_cache.get("scale", 1)
+
+    model = Scaled(3, 2).double()
+    model.scale_cache = {"scale": torch.tensor(5.0)}
+    net = fp.flatten(model)
+    with pytest.warns(RuntimeWarning, match=r"Scaled\.scale_cache is named as a cache"):
+        fp.call(net, elsewhere(net), randn(2, 3))
+    assert model.scale_cache["scale"] == 5
+
+
+class Noisy(nn.Linear):
+    """Draws a constant at its first run, and keeps it under ``name``."""
+
+    def __init__(self, name, draw):
+        super().__init__(3, 2, dtype=torch.float64)
+        self.name, self.draw = name, draw
+        setattr(self, name, None)
+
+    def forward(self, x):
+        if getattr(self, self.name) is None:
+            setattr(self, self.name, torch.tensor(float(self.draw())))
+        return super().forward(x) + getattr(self, self.name)
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), np.random.rand, random.random])
+def test_a_random_constant_is_drawn_once_whatever_its_generator(draw):
+    net, x = fp.flatten(Noisy("noise", draw)), randn(2, 3)
+    w = elsewhere(net)
+    with torch.no_grad():
+        assert_close(fp.call(net, w, x), fp.call(net, w.clone(), x))
+
+
+def test_a_random_constant_that_is_named_as_a_cache_gets_a_warning():
+    net, x = fp.flatten(Noisy("noise_cache", np.random.rand)), randn(2, 3)
+    fp.call(net, elsewhere(net), x)
+    with pytest.warns(RuntimeWarning, match=r"Noisy\.noise_cache is named as a cache"):
+        fp.call(net, elsewhere(net), x)
+
+
+def test_parametrize_cached_does_not_carry_a_weight_to_another_vector():
+    net, twin = pair(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2).double()))
+    vectors, x = [elsewhere(net) for _ in range(2)], randn(2, 3)
+    with nn.utils.parametrize.cached():
+        own = net(x)
+        found = [fp.call(net, w, x) for w in vectors]
+        assert_close(net(x), own)
+    assert_close(found, [load(twin, w)(x) for w in vectors])

@@ -1,6 +1,7 @@
 """Model code that runs in the backward pass gets the weights of its call."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -135,3 +136,83 @@ def test_under_the_compiler(name):
     assert_close(gradient(probe(output), net.flat_param), plain_gradient(twin, probe(twin(x))))
     output = torch.compile(lambda w: fp.call(net, w, x), backend="eager")(vector := elsewhere(net))
     assert_close(gradient(probe(output), vector), plain_gradient(twin, probe(load(twin, vector)(x))))
+
+
+def test_an_error_in_a_custom_backward_names_the_function():
+    class Broken(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad[99])
+
+    net = fp.flatten(Model(mlp(3, 3), lambda block, x: Broken.apply(block(x))))
+    with pytest.raises(IndexError, match=r"Broken\.backward"):
+        net(randn(2, 3)).sum().backward()
+
+
+def test_a_hand_written_checkpoint_of_weights_that_a_split_has_frozen():
+    net = fp.flatten(Model(mlp(3, 3), lambda block, x: Rerun.apply(block, x, *block.parameters())))
+    net.split(fp.select("block.0.weight")[0])
+    with pytest.raises(RuntimeError, match=r"Rerun\.backward .* a split has frozen.*use_reentrant=False"):
+        net(randn(2, 3)).sum().backward()
+
+
+def check_meta_gradient(square):
+    net, x = fp.flatten(Model(mlp(3, 3), lambda block, x: square(block(x)))), randn(2, 3)
+
+    def loss(w, x):
+        return fp.call(net, w, x).sum()
+
+    assert_derivative(lambda w: probe(fp.unroll(loss, w, [x] * 2, fp.sgd(0.1)).vector), elsewhere(net))
+
+
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_the_second_derivative_of_a_custom_op(has_graph):
+    schema = "(Tensor x) -> Tensor"
+    square = torch.library.custom_op(f"tests::square_{has_graph}", lambda x: x * x, mutates_args=(), schema=schema)
+
+    def backward(ctx, grad):
+        with torch.set_grad_enabled(has_graph and torch.is_grad_enabled()):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    square.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    with nullcontext() if has_graph else pytest.raises(RuntimeError, match="have no graph"):
+        check_meta_gradient(square)
+
+
+@pytest.mark.parametrize("kept", ["saved", "on ctx"])
+def test_a_loss_that_makes_its_gradient_in_forward_gets_a_warning(kept):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y):
+            ctx.save_for_backward(2 * y) if kept == "saved" else setattr(ctx, "gradient", 2 * y)
+            return y.square().sum()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (ctx.saved_tensors[0] if kept == "saved" else ctx.gradient)
+
+    with pytest.raises(RuntimeWarning, match=r"Fused\.forward kept.*fused loss"):  # warnings are errors here
+        check_meta_gradient(Fused.apply)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float64])
+def test_a_function_that_keeps_a_mask_gets_no_warning(dtype):
+    class Relu(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward((x > 0).to(dtype)), x.relu())[1])
+        backward = staticmethod(lambda ctx, grad: grad * ctx.saved_tensors[0])
+
+    check_meta_gradient(lambda y: Relu.apply(y).square())
+
+
+def test_a_backward_hook_that_reads_a_weight_is_refused_however_many_calls_come_between():
+    class Hooked(nn.Linear):
+        def forward(self, x):
+            output = super().forward(x)
+            output.register_hook(lambda grad: grad * self.weight.detach().sum())
+            return output
+
+    net, other, x = fp.flatten(Hooked(2, 1)), fp.flatten(nn.Linear(2, 1)), torch.ones(2)
+    loss = fp.call(net, elsewhere(net), x).sum()
+    for _ in range(4100):
+        fp.call(other, other.flat_param, x)
+    with pytest.raises(RuntimeError, match="read outside"):
+        loss.backward()

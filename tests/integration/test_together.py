@@ -288,7 +288,7 @@ def prepared(change):
     ],
     ids=["call", "rnn", "checkpoint", "unroll", "recompute", "abandoned", "split", "feedback", "direct"],
 )
-def test_nothing_leaks_with_the_collector_off(make):
+def test_nothing_leaks_with_the_collector_off(make, slow):
     def alive():
         return sum(
             issubclass(type(o), torch.Tensor) or "flatparam" in str(type(o).__module__) for o in gc.get_objects()
@@ -299,7 +299,7 @@ def test_nothing_leaks_with_the_collector_off(make):
     gc.disable()
     try:
         before = alive()
-        for _ in range(1000):
+        for _ in range(1000 if slow else 30):
             run()
         assert alive() <= before
     finally:

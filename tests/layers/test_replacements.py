@@ -1,5 +1,6 @@
 """The layers in plain operations against torch's own, and every stock layer at second order."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -199,3 +200,16 @@ def test_the_manual_lists_the_stock_layers_that_have_no_second_derivative():
     listed = re.findall(r"`nn\.(\w+)`", page.split("## No second derivative")[1].split("\n\n")[1])
     assert len(STOCK) > 120
     assert sorted(name for name in STOCK if not has_second_derivative(name)) == sorted(listed)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(4), nn.LayerNorm(4), nn.GroupNorm(2, 4), nn.RMSNorm(4)], ids=str)
+@pytest.mark.parametrize("mode", ["full", "first_order"])
+def test_a_column_of_a_matrix_as_the_vector(norm, mode):
+    net = fp.flatten(nn.Sequential(nn.Linear(3, 4), copy.deepcopy(norm), nn.Tanh(), nn.Linear(4, 1)).double())
+    matrix, x = torch.randn(net.layout.numel, 2, dtype=torch.float64, requires_grad=True), torch.randn(8, 3).double()
+
+    def run(vector):
+        moved = fp.unroll(lambda w, x: fp.call(net, w, x).square().mean(), vector, [x], fp.sgd(0.1), mode=mode).vector
+        return moved, torch.autograd.grad(moved.sin().sum(), matrix)
+
+    assert_close(run(matrix[:, 0]), run(matrix[:, 0].clone()))

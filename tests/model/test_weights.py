@@ -227,6 +227,8 @@ def test_an_optimizer_steps_no_weight_twice_and_none_in_vain():
     optimizer = torch.optim.SGD([*net.parameters(), *net.module.parameters()], 0.1)
     with pytest.warns(UserWarning, match="twice"):
         assert_close(train(net, X, optimizer), train(twin, X))
+    assert len(optimizer.param_groups[0]["params"]) == 5
+    assert_close(net.module[0].weight.grad, twin[0].weight.grad)
     net.split(fp.select("0.weight")[0])
     with pytest.raises(RuntimeError, match="the model is split"):
         train(net, X, torch.optim.SGD(net.module.parameters()))

@@ -247,7 +247,7 @@ def exchanges(team):
         return run
 
     for mode in MODES:
-        ways = {name: counted(getattr(shard, name), mode) for name in ("gather_into", "scatter_into")}
+        ways = {name: counted(getattr(shard, name), mode) for name in ("all_gather_into", "reduce_scatter_into")}
         with mock.patch.multiple(shard, **ways):
             team.outer(team.unroll(team.loss, team.start, team.share(team.x), fp.adam(), mode=mode).vector).backward()
     return counts

@@ -166,19 +166,38 @@ def test_groups_scheduler_scaler_clipping_and_accumulation(unscale, fused):
     assert_close(net.flat_param, compact.flat_param)
 
 
-@pytest.mark.parametrize("unscale", [False, True])
-def test_two_optimizers_under_one_scaler(unscale):
+@pytest.mark.parametrize("unscaled", ["neither", "first", "second", "both"])
+def test_two_optimizers_under_one_scaler(unscaled):
     net, scaler = fp.flatten(mlp(dtype=torch.float32)), torch.amp.GradScaler("cpu")
     first, second = (fp.MaskedOptimizer(net, optim.SGD, [layer], lr=1) for layer in "02")
     expected = net.flat_param - torch.autograd.grad(loss(net, net.flat_param), net.flat_param)[0]
     scaler.scale(loss(net, net.flat_param)).backward()
-    if unscale:
-        scaler.unscale_(first), scaler.step(first)
+    for optimizer in {"neither": [], "first": [first], "second": [second], "both": [first, second]}[unscaled]:
+        scaler.unscale_(optimizer)
+    scaler.step(first)
+    if unscaled in ("second", "both"):
         with pytest.raises(RuntimeError, match="divided twice"):
             scaler.step(second)
     else:
-        scaler.step(first), scaler.step(second)
+        scaler.step(second)
         assert_close(net.flat_param, expected)
+
+
+@pytest.mark.parametrize("clear", ["optimizer", "model", "in place"])
+def test_two_optimizers_under_one_scaler_for_several_steps(clear):
+    nets = [fp.flatten(mlp(dtype=torch.float32)) for _ in range(2)]
+    nets[1].load_state_dict(nets[0].state_dict())
+    for net, scaler in zip(
+        nets, (torch.amp.GradScaler("cpu"), torch.amp.GradScaler("cpu", enabled=False)), strict=True
+    ):
+        optimizers = [fp.MaskedOptimizer(net, optim.SGD, [layer], lr=0.1) for layer in "02"]
+        for step in range(4):
+            optimizers[0].zero_grad() if clear == "optimizer" else net.zero_grad(set_to_none=clear == "model")
+            scaler.scale(loss(net, net.flat_param)).backward()
+            for optimizer in optimizers[step % 2 :] if step < 2 else optimizers[:: (-1) ** step]:
+                scaler.step(optimizer)
+            scaler.update()
+    assert_close(nets[0].flat_param, nets[1].flat_param)
 
 
 def test_reselect_keeps_a_schedule_unless_the_group_changes_it():

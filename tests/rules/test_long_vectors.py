@@ -5,16 +5,15 @@ import torch
 from torch.testing import assert_close
 
 import flatparam as fp
-from flatparam._rules import chunked_adam
-from flatparam._torch import pool
+from flatparam._torch import chunks, pool
 from tests.helpers import Tied, assert_derivative, elsewhere, gradient, probe, randn
 
 
 @pytest.fixture(autouse=True)
 def all_vectors_are_long(monkeypatch):
-    monkeypatch.setattr(chunked_adam, "SHORTEST", 1)
-    monkeypatch.setattr(chunked_adam, "_CPU_CHUNK", 7)
-    monkeypatch.setattr(pool, "_LARGE", 1)
+    monkeypatch.setattr(chunks, "MIN_NUMEL", 1)
+    monkeypatch.setattr(chunks, "_CPU_CHUNK", 7)
+    monkeypatch.setattr(pool, "_MIN_BYTES", 1)
 
 
 def wavy(w, batch):

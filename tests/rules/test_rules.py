@@ -92,3 +92,16 @@ def test_a_rule_of_another_kind_starts_its_own_state():
 def test_bad_input(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("betas", [0.9, (0.9,), (0.9, 0.99, 0.999), lambda step: (0.9, 0.99)])
+def test_betas_must_be_a_pair(betas):
+    with pytest.raises(TypeError, match="betas must be a pair"):
+        fp.adamw(betas=betas)
+
+
+@pytest.mark.parametrize("mask", [None, torch.tensor([True, False, True, True])])
+@pytest.mark.parametrize("make", [fp.sgd, fp.adam, lambda lr: fp.clip(fp.rmsprop(lambda step: lr), 1.0)])
+def test_a_misshapen_rate_is_named(make, mask):
+    with pytest.raises(ValueError, match=r"lr must broadcast .*\(4,\).*shape \(3,\)"):
+        fp.unroll(lambda w, _: w.sum(), torch.ones(4), [None], make(torch.ones(3)), mask=mask)

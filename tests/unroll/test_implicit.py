@@ -81,3 +81,9 @@ def test_runs_eagerly_inside_compiled_code():
     ridge = Ridge()
     found = torch.compile(ridge.implicit, backend="aot_eager")(tolerance=1e-12)
     assert_close(ridge.gradients(found), ridge.gradients(ridge.solve()))
+
+
+@pytest.mark.parametrize(("name", "value"), [("damping", None), ("tolerance", "1e-5"), ("max_steps", 10.5)])
+def test_an_option_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(TypeError, match=f"{name} must be a"):
+        fp.implicit(lambda w, _: w.square().sum(), torch.zeros(2), None, **{name: value})

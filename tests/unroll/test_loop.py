@@ -234,12 +234,8 @@ def test_a_gradient_penalty_sees_the_present_weights_as_constants(captured, mode
         optimizer.zero_grad()
         penalty(twin, x).backward()
         optimizer.step()
-    if captured and mode == "recompute":
-        with pytest.raises(RuntimeError, match="tensor that loss_fn differentiates by"):
-            adapt(x).sum().backward()
-    else:
-        assert_close(adapt(x), join(twin.parameters()))
-        assert_derivative(lambda x: probe(adapt(x)), x)
+    assert_close(adapt(x), join(twin.parameters()))
+    assert_derivative(lambda x: probe(adapt(x)), x)
 
 
 class Cube(torch.autograd.Function):

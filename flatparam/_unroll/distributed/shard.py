@@ -1,98 +1,136 @@
-"""One rank's rows of a tensor, and the collectives between those and the whole.
+"""One rank's rows of a tensor, and the differentiable collectives between those and the whole.
 
 Each collective is linear, and its backward is another of them. So derivatives of any order are exact.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from ..._torch.collectives import gather_into, scatter_into
+from ..._torch.collectives import all_gather_into, reduce_scatter_into
 from ..._torch.pool import empty
+from ..._torch.types import Context, Gradients
 from .sync import RankGroup, communicating
 
-Exchange = Callable[[Tensor], Tensor]
+# A collective that autograd does not see.
+_RawCollective = Callable[[Tensor], Tensor]
 
 
 class Shard:
-    """The rows are dealt as ``torch.chunk`` deals them, so the last ranks may have fewer, or none."""
+    """This rank's rows of a tensor of this ``shape``. As in ``torch.chunk``, the last ranks may have fewer or none."""
 
     def __init__(self, ranks: RankGroup, shape: torch.Size) -> None:
-        self.ranks, self.shape = ranks, shape
-        self._most = -(-shape[0] // ranks.count)
-        self._start = min(ranks.rank * self._most, shape[0])
-        self._rows = min(self._most, shape[0] - self._start)
+        self.ranks = ranks
+        self.rank = ranks.rank
+        self.shape = shape
+        self._rows_per_rank = -(-shape[0] // ranks.count)
+        self._start = min(ranks.rank * self._rows_per_rank, shape[0])
+        self._rows = min(self._rows_per_rank, shape[0] - self._start)
 
-    def cut(self, whole: Tensor) -> Tensor:
+    def with_shape(self, shape: torch.Size) -> "Shard":
+        """Return this rank's shard of another tensor."""
+        return Shard(self.ranks, shape)
+
+    def local_rows(self, whole: Tensor) -> Tensor:
         return whole.narrow(0, self._start, self._rows)
 
-    def among_zeros(self, own: Tensor) -> Tensor:
-        return _padded(own, self._start, self.shape[0] - self._start - self._rows)
+    def pad_to_whole(self, local: Tensor) -> Tensor:
+        """Return a whole tensor that has zeros in the other ranks' rows."""
+        return _pad_rows(local, self._start, self.shape[0] - self._start - self._rows)
 
-    def gather(self, own: Tensor) -> Tensor:
-        return _Collective.apply(own, self.ranks, self._announce("gathering", own), self._gather, self._scatter)
+    def all_gather(self, local: Tensor) -> Tensor:
+        """Return the whole tensor."""
+        event = self.ranks.begin_collective(f"gathering a tensor of shape {tuple(self.shape)}", local)
+        return _Collective.apply(local, self.ranks, event, self._all_gather, self._reduce_scatter)
 
-    def scatter(self, whole: Tensor, mean: bool = False) -> Tensor:
-        """This rank's rows of the sum over the ranks, or of the mean."""
-        there, back = (self._divided(way) if mean else way for way in (self._scatter, self._gather))
-        return _Collective.apply(whole, self.ranks, self._announce("summing", whole), there, back)
+    def reduce_scatter(self, whole: Tensor, mean: bool = False) -> Tensor:
+        """Return this rank's rows of the sum over the ranks, or of the mean."""
+        event = self.ranks.begin_collective(f"summing a tensor of shape {tuple(self.shape)}", whole)
+        if mean:
+            return _Collective.apply(
+                whole, self.ranks, event, self._mean(self._reduce_scatter), self._mean(self._all_gather)
+            )
+        return _Collective.apply(whole, self.ranks, event, self._reduce_scatter, self._all_gather)
 
-    def _divided(self, exchange: Exchange) -> Exchange:
-        return lambda tensor: exchange(tensor).div_(self.ranks.count)
+    def all_reduce(self, tensor: Tensor, description: str) -> Tensor:
+        return all_reduce(self.ranks, tensor, description)
 
-    def _announce(self, action: str, tensor: Tensor) -> str:
-        return self.ranks.announce(f"{action} a tensor of shape {tuple(self.shape)}", tensor)
+    def _mean(self, collective: _RawCollective) -> _RawCollective:
+        return lambda tensor: collective(tensor).div_(self.ranks.count)
 
-    def _gather(self, own: Tensor) -> Tensor:
-        whole = empty(torch.Size([self._most * self.ranks.count, *self.shape[1:]]), own.dtype, own.device)
+    # torch's collectives need as many rows on every rank, so these two pad.
+
+    def _all_gather(self, local: Tensor) -> Tensor:
+        whole = empty(torch.Size([self._rows_per_rank * self.ranks.count, *self.shape[1:]]), local.dtype, local.device)
+        padded = _pad_rows(local, 0, self._rows_per_rank - self._rows)
         with communicating():
-            gather_into(_real(whole), _real(_padded(own, 0, self._most - self._rows)), self.ranks.group)
+            all_gather_into(_as_real(whole), _as_real(padded), self.ranks.group)
         return whole[: self.shape[0]].detach()
 
-    def _scatter(self, whole: Tensor) -> Tensor:
-        own = empty(torch.Size([self._most, *self.shape[1:]]), whole.dtype, whole.device)
-        padding = self._most * self.ranks.count - self.shape[0]
+    def _reduce_scatter(self, whole: Tensor) -> Tensor:
+        local = empty(torch.Size([self._rows_per_rank, *self.shape[1:]]), whole.dtype, whole.device)
+        padded = _pad_rows(whole, 0, self._rows_per_rank * self.ranks.count - self.shape[0])
         with communicating():
-            scatter_into(_real(own), _real(_padded(whole, 0, padding)), self.ranks.group)
-        return own[: self._rows].detach()
+            reduce_scatter_into(_as_real(local), _as_real(padded), self.ranks.group)
+        return local[: self._rows].detach()
 
 
-def summed(ranks: RankGroup, tensor: Tensor, what: str) -> Tensor:
-    return _Collective.apply(tensor, ranks, ranks.announce(f"summing {what}", tensor), ranks.add_up, ranks.add_up)
+def all_reduce(ranks: RankGroup, tensor: Tensor, description: str) -> Tensor:
+    """Return the sum of ``tensor`` over the ranks. Errors call it by its ``description``."""
+
+    def collective(tensor: Tensor) -> Tensor:
+        total = tensor.detach().clone(memory_format=torch.contiguous_format)
+        with communicating():
+            dist.all_reduce(total, group=ranks.group)
+        return total
+
+    event = ranks.begin_collective(f"summing {description}", tensor)
+    return _Collective.apply(tensor, ranks, event, collective, collective)
 
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, ranks: RankGroup, event: str, there: Exchange, back: Exchange) -> Tensor:
-        result = there(tensor)
+    def forward(
+        ctx: Context,
+        tensor: Tensor,
+        ranks: RankGroup,
+        event: str,
+        collective: _RawCollective,
+        transpose: _RawCollective,
+    ) -> Tensor:
+        result = collective(tensor)
         ctx.set_materialize_grads(False)
-        ctx.ranks, ctx.event, ctx.reverse = ranks, event, (back, there)
-        ctx.spec = result.shape, result.dtype, result.device
+        ctx.ranks = ranks
+        ctx.event = event
+        ctx.collective = collective
+        ctx.transpose = transpose
+        ctx.result_spec = {"size": result.shape, "dtype": result.dtype, "device": result.device}
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
-        if not ctx.ranks.announce_backward(ctx.event, grad):
-            return (None,) * 5
-        shape, dtype, device = ctx.spec
-        grad = torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
+        ranks: RankGroup = ctx.ranks
         event = ctx.event
+        if not ranks.begin_backward(event, grad):
+            return (None,) * 5
+        if grad is None:  # another rank has one
+            grad = torch.zeros(**ctx.result_spec)
         if torch.is_grad_enabled():
             # If one rank's gradient has a history, all must have a node here.
-            if ctx.ranks.any("differentiates a gradient", grad.requires_grad) and not grad.requires_grad:
+            if ranks.any("differentiates a gradient", grad.requires_grad) and not grad.requires_grad:
                 grad = grad.detach().requires_grad_()
-            event = ctx.ranks.announce("a gradient", grad)
-        return _Collective.apply(grad, ctx.ranks, event, *ctx.reverse), None, None, None, None
+            event = ranks.begin_collective("a gradient", grad)
+        return _Collective.apply(grad, ranks, event, ctx.transpose, ctx.collective), None, None, None, None
 
 
-def _padded(tensor: Tensor, before: int, after: int) -> Tensor:
+def _pad_rows(tensor: Tensor, before: int, after: int) -> Tensor:
     if not (before or after):
         return tensor
     return torch.cat([tensor.new_zeros(before, *tensor.shape[1:]), tensor, tensor.new_zeros(after, *tensor.shape[1:])])
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _as_real(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -1,108 +1,104 @@
-"""An activation checkpoint that saves memory at every order.
+"""An activation checkpoint that saves memory at every order. It takes the place of torch's inside ``unroll``.
 
 torch's drops what a block saves in its forward pass. But an inner gradient is a graph itself, whose nodes save those
-activations again, and their gradients too. Here a block is one node that holds only its inputs, and so is its gradient.
+activations again, and their gradients too. Here a block becomes one ``RecomputeFunction``, which holds only the
+block's arguments. The block's VJP is checkpointed as a block in turn, and so on for each order.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from ..._torch.transforms import (
-    is_batched,
-    outside_batched_gradients,
-    tensors_in,
-    tree_flatten,
-    tree_map_only,
-    tree_unflatten,
-    version,
-)
-from .fingerprint import agree, fingerprint
+from ..._call import scope
+from ..._torch.patches import CheckpointImplementation
+from ..._torch.transforms import is_batched, tensors_in, traced, version
+from ..._torch.types import Args, Gradients, Kwargs, PyTree, TorchFunction
+from ..._undo import Attributes, UndoStack, run_with_undo
+from ..batches import copy_batch
+from .fingerprint import fingerprint, fingerprints_agree
 from .forward_context import ForwardContext
-from .function import (
-    Gradients,
-    Subgraph,
-    VJPRequest,
-    Watcher,
-    captured_by,
-    collapsed,
-    differentiable,
-    in_this_thread,
-    put_in,
-)
+from .function import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors, subgraph_vjp
+from .subgraph import Subgraph, SubgraphTracer
 
 
-def checkpointed(function: Callable[..., Any], again: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """``function(*args, **kwargs)``. ``again`` is the same, in the surroundings that it has now."""
-    return _CheckpointedBlock(again, (args, kwargs)).as_one_node(function, (args, kwargs), attached=True)
+def choose_checkpoint() -> CheckpointImplementation | None:
+    """Return this file's checkpoint within a step that is to be differentiated, and None, for torch's, elsewhere."""
+    step = scope.current().step
+    if step is None or not step.differentiable or traced() or not torch.is_grad_enabled():
+        return None
+
+    def checkpoint(undo: UndoStack, function: TorchFunction, args: Args, kwargs: Kwargs) -> PyTree:
+        undo.set([(Attributes(step), "unpack", None)])  # a recomputation could not take the mask's shortcut
+        return _CheckpointedBlock(scope.capture(function), args, kwargs).run_first(function, args, kwargs)
+
+    return lambda function, args, kwargs: run_with_undo(checkpoint, function, args, kwargs)
 
 
 class _CheckpointedBlock:
-    def __init__(self, again: Callable[..., Any], inputs: Any) -> None:
-        self._again, self._places = again, differentiable(tree_flatten(inputs)[0])
-        self._inputs = tree_map_only(Tensor, lambda t: t.detach() if t.requires_grad else t, inputs)
-        self._versions = list(map(version, tensors := tensors_in(inputs)))
+    """``function(*args, **kwargs)``, ready to run again. It has no inputs: its arguments count as captured."""
+
+    def __init__(self, function: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+        self._function = function
+        self._arguments = copy_batch((args, kwargs))  # the block may change the lists and dicts that it is given
+        tensors = tensors_in(self._arguments)
+        self._versions = [version(tensor) for tensor in tensors]
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-        self._conditions = ForwardContext(device, None)
+        self._forward_context = ForwardContext(device)
+        self._fingerprints: list[Tensor] = []
 
-    def _values(self, inputs: Any) -> list[Tensor]:
-        leaves = tree_flatten(inputs)[0]
-        return [leaves[place] for place in self._places]
+    def run_first(self, function: TorchFunction, args: Args, kwargs: Kwargs, outside: Sequence[Node] = ()) -> PyTree:
+        """Run the block on the caller's own containers, and return its outputs as those of one node."""
+        outputs, subgraph = _trace(function, args, kwargs, outside)
+        if not DetachedOutputs.can_replace(subgraph):
+            return outputs  # with their whole graph, which gives the same gradient
+        self._fingerprints = [fingerprint(tensor)[None] for tensor in _comparable(outputs)]
+        detached = DetachedOutputs(outputs, subgraph)
+        del outputs, subgraph
+        return detached.attach([], self._vjp)
 
-    def _run(self, function: Callable[..., Any], sources: Sequence[Tensor] | None) -> tuple[Subgraph, Any]:
-        torch.clear_autocast_cache()  # or the run would use the casts of another
-        run = Subgraph()
-        args, kwargs = put_in(iter(run.start(self._values(self._inputs), sources)), self._inputs, self._places)
-        output = function(*args, **kwargs)
-        run.finish([tensor for tensor in tensors_in(output) if tensor.requires_grad])
-        return run, output
-
-    def as_one_node(self, function: Callable[..., Any], inputs: Any, attached: bool) -> Any:
-        """``attached`` is for a function that may put tensors aside, whose graph must then lead to ``inputs``."""
-        sources = self._values(inputs)
-        with Watcher() as watcher:
-            run, output = self._run(function, sources if attached else None)
-        leaves, nest = tree_flatten(output)
-        places, found = differentiable(leaves), captured_by(run, watcher)
-        if found is None or not places:
-            return output if attached else self._run(function, sources)[1]
-        values = [leaves[place].detach() for place in places]
-        self._evidence = [(fingerprint(value)[None], value.dtype) for value in values if value.layout == torch.strided]
-        tree = tree_unflatten([None if place in places else leaf for place, leaf in enumerate(leaves)], nest)
-        del run, output, leaves
-        self._held = list(watcher.seen.values())  # a captured tensor that has gone would be taken for the run's own
-        outputs = iter(collapsed(values, sources, found[0], lambda request: self._answer(request)))
-        return put_in(outputs, tree, places)
-
-    def _is_as_before(self, output: Any) -> bool:
-        found = [fingerprint(t)[None] for t in tensors_in(output) if t.requires_grad and t.layout == torch.strided]
-        pairs = zip(found, self._evidence, strict=False)
-        return len(found) == len(self._evidence) and all(agree(new, old, dtype) for new, (old, dtype) in pairs)
-
-    def _answer(self, request: VJPRequest) -> Gradients:
-        if list(map(version, tensors_in(self._inputs))) != self._versions:
+    def _vjp(self, request: VJPRequest) -> Gradients:
+        if [version(tensor) for tensor in tensors_in(self._arguments)] != self._versions:
             raise RuntimeError("an input of a checkpointed block was modified in place. Give the block a copy of it.")
 
-        def vjp(sources: Sequence[Tensor] | None, grads: Gradients) -> Gradients:
-            with self._conditions.restored(), outside_batched_gradients():
-                run, output = self._run(self._again, sources)
-            same = self._is_as_before(output)
-            del output
-            with in_this_thread():
-                gradients = run.vjp(request._replace(gradients=grads)) if same else None
-            if gradients is None:
+        def recompute_vjp(*grad_outputs: Tensor | None) -> Gradients:
+            try:
+                return subgraph_vjp(self._recompute(request.next_nodes), request._replace(grad_outputs=grad_outputs))
+            except ReplayMismatch:
                 raise RuntimeError(
                     "a checkpointed block gave another result when it ran again, so the gradient would be wrong. "
                     "Nothing that it uses (a loop variable, a list, a generator, spectral norm's buffers) may change "
                     "until backward() is done. Pass such things as its arguments, or take the checkpoint away."
-                )
-            return gradients
+                ) from None
 
-        if not torch.is_grad_enabled():
-            return vjp(None, request.gradients)
-        inputs: Any = (Subgraph().start(self._values(self._inputs), request.sources), request.gradients), {}
-        if any(map(is_batched, tensors_in(request.gradients))):
-            return vjp(*inputs[0])
-        return _CheckpointedBlock(vjp, inputs).as_one_node(vjp, inputs, attached=False)
+        grad_outputs = request.grad_outputs
+        if not torch.is_grad_enabled() or any(map(is_batched, tensors_in(grad_outputs))):
+            return recompute_vjp(*grad_outputs)
+        block = _CheckpointedBlock(recompute_vjp, grad_outputs, {})
+        return block.run_first(recompute_vjp, grad_outputs, {}, request.next_nodes)
+
+    def _recompute(self, outside: Sequence[Node]) -> Subgraph:
+        args, kwargs = copy_batch(self._arguments)
+        with self._forward_context.restored():
+            outputs, subgraph = _trace(self._function, args, kwargs, outside)
+        tensors = _comparable(outputs)
+        if len(tensors) != len(self._fingerprints):
+            raise ReplayMismatch
+        for tensor, expected in zip(tensors, self._fingerprints, strict=True):
+            if not fingerprints_agree(fingerprint(tensor)[None], expected, tensor.dtype):
+                raise ReplayMismatch
+        return subgraph
+
+
+def _trace(function: TorchFunction, args: Args, kwargs: Kwargs, outside: Sequence[Node]) -> tuple[PyTree, Subgraph]:
+    torch.clear_autocast_cache()  # or this run would use the casts of another
+    tracer = SubgraphTracer(outside)
+    tracer.add_captured(tensors_in((args, kwargs)))
+    with tracer:
+        outputs = function(*args, **kwargs)
+    return outputs, tracer.finish(differentiable_tensors(outputs))
+
+
+def _comparable(outputs: PyTree) -> list[Tensor]:
+    return [tensor for tensor in differentiable_tensors(outputs) if tensor.layout == torch.strided]

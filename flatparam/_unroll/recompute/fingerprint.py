@@ -1,40 +1,48 @@
-"""A few numbers that stand for a vector, and whether two sets of them agree."""
+"""A few numbers that stand for a tensor, so that a replay can be compared with a first run that is long gone."""
 
 import torch
 from torch import Tensor
 
-from ..._rules.chunked_adam import SHORTEST, chunks
+from ..._torch import chunks
 
 _BUCKETS = 61  # a prime, so that no weight's rows line up with them
-_ROWS = 64  # wide rows are summed several times as fast
+_WIDE_ROW = 64 * _BUCKETS  # wide rows are summed several times as fast
 
 
-def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Not bit for bit: some kernels add in a different order each time, on GPUs above all."""
+def fingerprint(tensor: Tensor, origin: Tensor | None = None) -> Tensor:
+    """Return the norm of ``tensor - origin``, and then 61 sums: of every 61st entry, from each offset."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    if tensor.numel() < chunks.MIN_NUMEL:
+        values = (tensor.detach() if origin is None else tensor.detach() - origin.detach()).reshape(-1).to(dtype)
+        rows = torch.constant_pad_nd(values, (0, -len(values) % _BUCKETS)).view(-1, _BUCKETS)
+        return torch.cat([torch.linalg.vector_norm(values, dim=0, keepdim=True), rows.sum(0)])
+    norms = []
+    sums = []
+    for chunk, origin_chunk in chunks.chunks(tensor, origin):
+        values = chunk if origin is None else chunk - origin_chunk
+        norms.append(torch.linalg.vector_norm(values, dtype=dtype))
+        sums.append(_sum_rows(_sum_rows(values, _WIDE_ROW, dtype), _BUCKETS, dtype))
+    return torch.cat([torch.linalg.vector_norm(torch.stack(norms))[None], torch.stack(sums).sum(0)])
+
+
+def _sum_rows(vector: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """Return the sum of the rows that ``vector`` has at this ``width``. The last row may be short."""
+    full = len(vector) - len(vector) % width
+    sums = vector[:full].view(-1, width).sum(0, dtype=dtype)
+    sums[: len(vector) - full] += vector[full:]
+    return sums
+
+
+def fingerprints_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Compare two stacks of fingerprints of tensors of this ``dtype``, each relative to its norm.
+
+    They need not agree bit for bit: some kernels add in a different order each time, on GPUs above all.
+    """
     if found.shape != expected.shape:
         return False
     tolerance = min(max(100 * torch.finfo(dtype).eps, 0 if found.is_cpu else 1e-3), 0.05)
-    close = (found - expected).abs() <= tolerance * expected[:, :1].abs()
-    diverged = ~(found[:, :1].isfinite() | expected[:, :1].isfinite())  # then the gradient is NaN, as it should be
+    found_norms = found[:, :1]
+    expected_norms = expected[:, :1]
+    close = (found - expected).abs() <= tolerance * expected_norms.abs()
+    diverged = ~(found_norms.isfinite() | expected_norms.isfinite())  # then the gradient is NaN, as it should be
     return bool((close | diverged).all())
-
-
-def fingerprint(vector: Tensor, origin: Tensor | None = None) -> Tensor:
-    """The length of ``vector - origin`` and then, for its direction, the sums of its entries in some buckets."""
-    wide, lengths, sums = torch.promote_types(vector.dtype, torch.float32), [], []
-    if vector.numel() < SHORTEST:  # then each operation's overhead counts, and not the memory
-        values = (vector.detach() if origin is None else vector.detach() - origin.detach()).reshape(-1).to(wide)
-        buckets = torch.constant_pad_nd(values, (0, -len(values) % _BUCKETS)).view(-1, _BUCKETS)
-        return torch.cat([torch.linalg.vector_norm(values, dim=0, keepdim=True), buckets.sum(0)])
-    for piece, start in chunks(vector, origin):
-        piece = piece if start is None else piece - start
-        lengths.append(torch.linalg.vector_norm(piece, dtype=wide))
-        sums.append(_folded(_folded(piece, _BUCKETS * _ROWS, wide), _BUCKETS, wide))
-    return torch.cat([torch.linalg.vector_norm(torch.stack(lengths))[None], torch.stack(sums).sum(0)])
-
-
-def _folded(vector: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    whole = len(vector) - len(vector) % width
-    sums = vector[:whole].view(-1, width).sum(0, dtype=dtype)
-    sums[: len(vector) - whole] += vector[whole:]
-    return sums

@@ -1,11 +1,8 @@
-"""What has to be put back, or held still, for a step to run a second time as it did the first."""
+"""What has to be put back for code to run a second time as it did the first."""
 
-import random
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,83 +10,75 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..._call import scope
 from ..._torch.modules import buffer_slots
+from ..._torch.rng import RandomState
+from ..._torch.transforms import outside_batched_gradients
 from ..._undo import UndoStack, undo_context
 
 
 class ForwardContext:
-    """The random number generators, autocast, flatparam's scope and the modules' modes, as they are now.
+    """The random number generators, autocast, flatparam's scope and the modules' train or eval modes, as they are now.
 
-    What has not changed since the ``previous`` ones is shared with them.
+    A long run keeps one for each microstep, so what has not changed since the ``previous`` one is shared with it.
     """
 
-    def __init__(self, device: torch.device, previous: "ForwardContext | None") -> None:
+    def __init__(self, device: torch.device, previous: "ForwardContext | None" = None) -> None:
         self._device = device
-        self._generators = self._generator_states()
-        if previous is not None and previous._generators[0] == self._generators[0]:
-            self._generators[0] = previous._generators[0]
-        self._modes: dict[nn.Module, bool] = {}
-        self._earlier_modes = {} if previous is None else previous._modes
+        self._random_state: RandomState = RandomState(device, None if previous is None else previous._random_state)
+        self._training_modes: dict[nn.Module, bool] = {} if previous is None else previous._training_modes
         self._autocast = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {"cpu", device.type}
-            if torch.amp.is_autocast_available(kind)
+            (device_type, torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type))
+            for device_type in {"cpu", device.type}
+            if torch.amp.is_autocast_available(device_type)
         ]
         self._scope = scope.current()._replace(calls=())
 
-    def _generator_states(self) -> list[Any]:
-        numpy = sys.modules.get("numpy.random")
-        own = None if self._device.type == "cpu" else torch.get_device_module(self._device).get_rng_state(self._device)
-        return [random.getstate(), numpy and numpy.get_state(legacy=False), torch.get_rng_state(), own]
-
-    def _set_generators(self, states: list[Any]) -> None:
-        python, numpy, cpu, own = states
-        random.setstate(python)
-        torch.set_rng_state(cpu)
-        if numpy is not None:
-            sys.modules["numpy.random"].set_state(numpy)
-        if own is not None:
-            torch.get_device_module(self._device).set_rng_state(own, self._device)
-
     @contextmanager
-    def watching_modules(self) -> Iterator[None]:
-        """Note whether each module that this thread runs, and each of its children, is in training mode."""
+    def noting_training_modes(self) -> Iterator[None]:
+        """A context that notes the mode of each module that this thread runs, and of its children."""
         thread = threading.get_ident()
+        modes: dict[nn.Module, bool] = {}
 
-        def note(module: nn.Module, args: Any) -> None:
-            if threading.get_ident() == thread and module not in self._modes:
+        def note(module: nn.Module, args: object) -> None:
+            if threading.get_ident() == thread and module not in modes:
                 for layer in module.modules():
-                    self._modes.setdefault(layer, layer.training)
+                    modes.setdefault(layer, layer.training)
 
         with register_module_forward_pre_hook(note):
             yield
-        self._modes = self._earlier_modes if self._modes == self._earlier_modes else self._modes
+        if modes != self._training_modes:
+            self._training_modes = modes
 
     @contextmanager
     def restored(self) -> Iterator[None]:
+        """A context for the second run. It leaves the generators as it found them."""
         with ExitStack() as stack:
-            stack.callback(self._set_generators, self._generator_states())
-            self._set_generators(self._generators)
-            for kind, dtype, enabled in self._autocast:
-                stack.enter_context(torch.autocast(kind, dtype, enabled))
+            stack.callback(RandomState(self._device).restore)
+            self._random_state.restore()
+            for device_type, dtype, enabled in self._autocast:
+                stack.enter_context(torch.autocast(device_type, dtype, enabled))
             stack.enter_context(torch.enable_grad())
-            modes = [(vars(module), "training", mode) for module, mode in self._modes.items()]
-            stack.enter_context(undo_context(UndoStack.set, modes))
-            stack.enter_context(undo_context(scope.enter, self._scope))
+            stack.enter_context(outside_batched_gradients())
+            stack.enter_context(undo_context(self._restore_modes_and_scope))
             yield
+
+    def _restore_modes_and_scope(self, undo: UndoStack) -> None:
+        undo.set([(vars(module), "training", mode) for module, mode in self._training_modes.items()])
+        scope.enter(undo, self._scope)
 
 
 @contextmanager
-def buffers_restored() -> Iterator[None]:
-    """Have every module that this thread runs, other than in a pure call, work on copies of its buffers."""
+def on_copies_of_buffers() -> Iterator[None]:
+    """A context in which the modules that this thread runs do not update their buffers a second time."""
     thread = threading.get_ident()
     originals: dict[nn.Module, dict[str, Tensor | None]] = {}
 
-    def swap_in_copies(module: nn.Module, args: Any) -> None:
-        if threading.get_ident() != thread or module in originals or not (slots := buffer_slots(module)):
+    def swap_in_copies(module: nn.Module, args: object) -> None:
+        buffers = buffer_slots(module)
+        if not buffers or threading.get_ident() != thread or module in originals:
             return
-        if not any(call.pure for call in scope.current().calls):
-            originals[module] = dict(slots)
-            slots.update({key: buffer.clone() for key, buffer in slots.items() if buffer is not None})
+        if not any(call.pure for call in scope.current().calls):  # fp.call has made copies already
+            originals[module] = dict(buffers)
+            buffers.update({key: buffer.clone() for key, buffer in buffers.items() if buffer is not None})
 
     try:
         with register_module_forward_pre_hook(swap_in_copies):

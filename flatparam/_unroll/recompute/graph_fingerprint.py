@@ -1,56 +1,72 @@
-"""Evidence that a replay has used the same entries of what it captured, which its results cannot show.
+"""A fingerprint of how a microstep uses what it captures, which its results cannot show.
 
 ``weights[epoch]`` has the same value at any epoch if all weights are 1, and yet its gradient goes elsewhere. So this
-looks at what the nodes have saved, on the ways from the vector's own graph to the batch and to captured tensors.
+looks at what the nodes have saved, on every path from the vector's own computation to a captured tensor.
 """
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._torch.graph import Edge, Outline, node_number, saved_by
-from .fingerprint import agree, fingerprint
-from .saved import held_by
+from ..._torch.chunks import chunks
+from ..._torch.graph import edges_of, node_number, saved_by
+from .fingerprint import fingerprint, fingerprints_agree
+from .subgraph import Subgraph
 
-_PLAIN = Tensor, torch.nn.Parameter
-_MOST = 2**16  # entries; what is larger is as a rule an activation, and the results speak for those
+_MAX_NUMEL_TO_JOIN = 2**16  # smaller tensors share one fingerprint, which saves many small operations
 
 
 class GraphFingerprint(NamedTuple):
-    settings: int  # a hash of the nodes' kinds, edges and numbers
-    indices: list[Tensor]
-    values: list[Tensor]
+    structure: int  # a hash of those nodes' classes, edges and saved numbers
+    indices: Tensor  # a checksum of each saved integer or bool tensor
+    values: Tensor  # fingerprints of the saved floating-point tensors
 
-    def matches(self, first: "GraphFingerprint", dtype: torch.dtype, settings: bool) -> bool:
-        if (settings and self.settings != first.settings) or list(map(len, self[1:])) != list(map(len, first[1:])):
+    def matches(self, expected: "GraphFingerprint", dtype: torch.dtype) -> bool:
+        if self.structure != expected.structure or not torch.equal(self.indices, expected.indices):
             return False
-        dtype = dtype if dtype.itemsize < 4 else torch.float32
-        same_indices = all(map(torch.equal, self.indices, first.indices))
-        return same_indices and all(agree(*pair, dtype) for pair in zip(self.values, first.values, strict=True))
+        return fingerprints_agree(self.values, expected.values, dtype if dtype.itemsize < 4 else torch.float32)
 
 
-def wiring(graph: Outline, vectors: Collection[Edge], point: Any, device: torch.device) -> GraphFingerprint:
-    """``vectors`` are the edges to the vector and the state. ``point`` is the node of the vector that the loss got."""
-    main, settings, tensors = {None, point}, [], []
-    for node in sorted(graph.nodes, key=node_number):
-        edges = [edge for edge in node.next_functions if edge[0] is not None]
-        aside = [edge[1] for edge in edges if edge[0] not in main and edge not in vectors]
-        if len(aside) < len(edges):
-            main.add(node)
-        if aside:
-            numbers, saved = saved_by(node)
-            settings.append((type(node).__name__, *aside, *numbers))
-            tensors += [t.detach() for t in map(held_by, saved) if type(t) in _PLAIN and t.layout == torch.strided]
-    indices = [_checksum(t) for t in tensors if not (t.is_floating_point() or t.is_complex())]
-    values = [t.reshape(-1).to(device, torch.float32) for t in tensors if t.is_floating_point() and t.numel() <= _MOST]
-    # asinh keeps the largest values, such as a mask's, from hiding the others.
-    sketches = [fingerprint(torch.cat(values).nan_to_num().asinh())[None]] if values else []
-    return GraphFingerprint(
-        hash(tuple(settings)), [torch.stack([t.to(device) for t in indices])] if indices else [], sketches
-    )
+def graph_fingerprint(subgraph: Subgraph, device: torch.device) -> GraphFingerprint:
+    dependents = {node for node, _ in subgraph.inputs}  # the nodes that depend on the vector or the state
+    structure = []
+    tensors = []
+    for node in sorted(subgraph.nodes, key=node_number):
+        edges = edges_of(node)
+        side_outputs = [output for below, output in edges if below not in dependents]
+        if len(side_outputs) < len(edges):
+            dependents.add(node)
+        if side_outputs:  # it sends a gradient towards a captured tensor
+            saved = saved_by(node)
+            structure.append((type(node).__name__, side_outputs, saved.numbers))
+            tensors += [tensor.detach() for tensor in saved.tensors if _is_dense(tensor)]
+    floats = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors if _is_inexact(t)]
+    checksums = [_checksum(tensor).to(device) for tensor in tensors if not _is_inexact(tensor)]
+    indices = torch.stack(checksums) if checksums else torch.empty(0)
+    return GraphFingerprint(hash(repr(structure)), indices, _fingerprint_values(floats, device))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _checksum(indices: Tensor) -> Tensor:
     return (indices.reshape(-1).long() * torch.arange(1, indices.numel() + 1, device=indices.device).square()).sum()
+
+
+def _fingerprint_values(tensors: list[Tensor], device: torch.device) -> Tensor:
+    def compressed(values: Tensor) -> Tensor:
+        # asinh keeps the largest values, such as an attention mask's, from hiding the others.
+        return fingerprint(values.to(device, torch.float32).nan_to_num().asinh_())
+
+    small = [t.reshape(-1).to(device, torch.float32) for t in tensors if t.numel() <= _MAX_NUMEL_TO_JOIN]
+    rows = [compressed(torch.cat(small) if small else torch.zeros(1))]
+    for tensor in tensors:
+        if tensor.numel() > _MAX_NUMEL_TO_JOIN:
+            rows.append(torch.stack([compressed(chunk) for (chunk,) in chunks(tensor)]).sum(0))
+    return torch.stack(rows)

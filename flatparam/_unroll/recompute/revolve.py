@@ -1,55 +1,69 @@
-"""Which steps' starting points to store, so that going backwards runs the fewest steps again."""
+"""Which steps to keep snapshots of, so that going backwards runs the fewest steps again.
+
+A "slot" is room for one snapshot. A step is named by its index, and its snapshot is what it starts from.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import count
 from math import comb, inf
 
 
-def stride(length: int, slots: int) -> int:
-    """How far to run before storing again, to reverse ``length`` steps with ``slots``, of which the first is taken.
+def steps_to_next_snapshot(length: int, slots: int) -> int:
+    """Return how far to run before the next snapshot, to reverse ``length`` steps with ``slots``, the first in use.
 
-    This is the binomial schedule of Griewank and Walther (2000), which is optimal.
+    This is the binomial schedule of Griewank and Walther (2000), which is optimal: with ``slots`` snapshots, and no
+    step repeated more than ``repeats`` times, ``comb(slots + repeats, slots)`` steps can be reversed.
     """
     if slots == 1:
         return length - 1
     repeats = next(r for r in count(1) if comb(slots + r, slots) >= length)
-    return max(1, min(comb(slots + repeats - 1, slots), length - comb(slots + repeats - 2, slots - 1)))
+    # The steps before the snapshot have one repeat less. Those after it have one slot less.
+    most_before = comb(slots + repeats - 1, slots)
+    fewest_after = comb(slots + repeats - 2, slots - 1)
+    return max(1, min(most_before, length - fewest_after))
 
 
-def first_pass(slots: int, expected: int) -> Iterator[set[int]]:
-    """For each step in turn, the steps up to it whose starts are to be held. ``expected`` steps may be too few."""
-    held, following = {0}, 0
-    for index in range(expected):
-        if index == following:
-            held = held | {index}
-            # The first pass keeps no graph, so it is as if there were one more step that needs none.
-            following += stride(expected + 1 - index, slots + 1 - len(held))
-        yield held
-    yield from _online(slots, held, expected)
+def forward_schedule(slots: int, expected_steps: int) -> Iterator[set[int]]:
+    """For each step of the forward pass, yield the steps up to it that are to have a snapshot by then.
 
-
-def _online(slots: int, held: Iterable[int], first: int) -> Iterator[set[int]]:
-    """The schedule of Wang, Moin and Iaccarino (2009), which repeats no step more often than the binomial one.
-
-    A start's level rises as it is moved on. One with a higher level after it has done its work.
+    It never ends, since there may be more steps than expected.
     """
-    levels: dict[int, float] = dict.fromkeys(sorted(held), 0) | {0: inf}
+    kept = {0}
+    next_snapshot = 0
+    for index in range(expected_steps):
+        if index == next_snapshot:
+            kept = kept | {index}
+            # The forward pass keeps no graph, so it is as if there were one more step, which needs none.
+            next_snapshot += steps_to_next_snapshot(expected_steps + 1 - index, slots + 1 - len(kept))
+        yield kept
+    yield from _online_schedule(slots, kept, expected_steps)
+
+
+def _online_schedule(slots: int, kept: Iterable[int], first: int) -> Iterator[set[int]]:
+    """The schedule of Wang, Moin and Iaccarino (2009), for an unknown number of steps from ``first`` on.
+
+    Each snapshot has a level. One is dispensable if a later one has a higher level. When the slots are full, the last
+    dispensable snapshot goes. If there is none, the newest goes, and its successor gets the next level.
+    No step is then repeated more often than in the binomial schedule.
+    """
+    levels: dict[int, float] = dict.fromkeys(sorted(kept), 0) | {0: inf}
     level: float = 0
     for index in count(first):
         levels.setdefault(index, level)
         level = 0
         if len(levels) > slots:
-            if (spent := _last_outranked(levels)) is None:
+            dispensable = _last_dispensable(levels)
+            if dispensable is None:
                 level = levels.pop(index) + 1
             else:
-                del levels[spent]
+                del levels[dispensable]
         yield set(levels)
 
 
-def _last_outranked(levels: dict[int, float]) -> int | None:
-    highest: float = 0
+def _last_dispensable(levels: dict[int, float]) -> int | None:
+    highest_later: float = 0
     for index, level in reversed(levels.items()):
-        if level < highest:
+        if level < highest_later:
             return index
-        highest = level
+        highest_later = level
     return None

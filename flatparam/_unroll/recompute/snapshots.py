@@ -1,4 +1,4 @@
-"""A bounded set of the steps' starting points, from which any step's can be reached."""
+"""A bounded set of snapshots, from which the start of any step can be reached."""
 
 import gc
 import sys
@@ -7,105 +7,127 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from math import inf
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..._torch.transforms import tensors_in, tree_flatten, tree_map_only
+from ..._torch.types import PyTree
 from ..distributed.sync import RankGroup
-from .offload import InFile, InPlace, Offload, Snapshot, place_for
-from .revolve import first_pass, stride
+from .offload import InFile, InMemory, Offload, Snapshot, snapshot_class
+from .revolve import forward_schedule, steps_to_next_snapshot
 
-Start = tuple[Tensor, Any]  # a vector and a state
+# The default number of snapshots is as many as fit in these bytes, but within these bounds.
+_DEFAULT_BYTES = 256 * 2**20
+_DEFAULT_FEWEST = 8
+_DEFAULT_MOST = 128
 
-_BUDGET, _FEWEST, _MOST = 256 * 2**20, 8, 128  # for the default number
+
+class StepStart(NamedTuple):
+    vector: Tensor
+    state: PyTree
 
 
 class Snapshots:
     def __init__(
         self, limit: int | None, expected_steps: int, offload: Offload, ranks: RankGroup | None = None
     ) -> None:
+        self._requested_limit = limit
+        self._limit = limit or 1  # the default is worked out at the second step
+        self._expected_steps = expected_steps
+        self._store = snapshot_class(offload)
         self._ranks = ranks
-        self._limit, self._expected_steps = limit, expected_steps
-        self._place = place_for(offload)
-        self._held: dict[int, Snapshot] = {}
-        self._reached = inf
-        self._plan: Iterator[set[int]] | None = None
+        self._snapshots: dict[int, Snapshot] = {}  # by step
+        self._schedule: Iterator[set[int]] | None = None
+        self._last_reached = inf
 
-    def offer(self, index: int, start: Start) -> None:
-        """Store the start of step ``index``, in the first pass, if the schedule wants it."""
+    def offer(self, step: int, start: StepStart) -> None:
+        """In the forward pass, store the ``start`` of ``step`` if the schedule wants it."""
         start = tree_map_only(Tensor, Tensor.detach, start)
-        if index == 0:  # the caller may go on to change it in place
-            self._held[0] = self._place(tree_map_only(Tensor, Tensor.clone, start) if self._place is InPlace else start)
+        if step == 0:
+            self._snapshots[0] = self._store(start)
             return
-        if self._plan is None:  # only now is there a state to measure
-            size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(start))
-            if self._ranks is not None:  # all must run the same steps again
-                size = max(self._ranks.check_in_sync("measures a snapshot", size))
-                self._expected_steps = max(self._ranks.check_in_sync("counts its batches", self._expected_steps))
-            if (hidden := _hiding_tensors(start[1])) is not None:
-                self._hold_all(hidden)
-            self._limit = self._limit or max(_FEWEST, min(_BUDGET // max(size, 1), _MOST))
-            self._plan = islice(first_pass(self._limit, self._expected_steps), 1, None)
-        wanted = next(self._plan)
-        self._discard(lambda held: held not in wanted)
-        if index in wanted:
-            self._held[index] = self._place(start)
+        if self._schedule is None:  # only now is there a state to measure
+            self._schedule = self._make_schedule(start)
+        wanted = next(self._schedule)
+        self._discard(lambda each: each not in wanted)
+        if step in wanted:
+            self._snapshots[step] = self._store(start)
 
-    def _hold_all(self, hidden: object) -> None:
-        """Tensors that cannot be found cannot be stored apart from their graph, or be reached again."""
-        problem = f"the rule's state has tensors inside a {type(hidden).__name__}, so every step's must be kept"
+    def _make_schedule(self, start: StepStart) -> Iterator[set[int]]:
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(start))
+        expected_steps = self._expected_steps
+        if self._ranks is not None:  # all must run the same steps again
+            size = max(self._ranks.check_in_sync("measures a snapshot", size))
+            expected_steps = max(self._ranks.check_in_sync("counts its batches", expected_steps))
+        self._limit = self._requested_limit or max(_DEFAULT_FEWEST, min(_DEFAULT_BYTES // max(size, 1), _DEFAULT_MOST))
+        _, state = start
+        opaque = _object_with_tensors(state)
+        if opaque is not None:
+            # Such tensors cannot be detached from their graph, and a replay's would not be joined to the loop's.
+            self._report_opaque_state(opaque)
+            self._limit = sys.maxsize
+            expected_steps = 0
+        return islice(forward_schedule(self._limit, expected_steps), 1, None)
+
+    def _report_opaque_state(self, opaque: object) -> None:
+        problem = f"the rule's state has tensors inside a {type(opaque).__name__}, so every step's must be kept"
         advice = "Hold them in tuples, lists and dicts."
-        if self._limit is not None:
-            raise TypeError(f"snapshots={self._limit} cannot be met: {problem}. {advice}")
+        if self._requested_limit is not None:
+            raise TypeError(f"snapshots={self._requested_limit} cannot be met: {problem}. {advice}")
         warnings.warn(f"{problem} in memory. {advice}", RuntimeWarning, stacklevel=1)
-        self._limit, self._expected_steps = sys.maxsize, 0
 
-    def shares_memory(self, index: int) -> bool:
-        """Whether a snapshot would change with the tensors that step ``index`` starts from."""
-        return index in self._held and self._held[index].shares_memory
+    def shares_memory(self, step: int) -> bool:
+        """Whether overwriting the tensors that ``step`` starts from would change a snapshot."""
+        return step in self._snapshots and self._snapshots[step].shares_memory
 
-    def reach(self, index: int, advance: Callable[[int, Start], Start], last_use: bool) -> Start:
-        """The start of step ``index``. ``advance`` gives the start of the step after the one that it is given."""
-        if index > self._reached and index not in self._held:  # a new pass, and the last has left all slots taken
-            planned = self._planned(index)
-            self._discard(lambda held: held not in planned)
-        self._reached, position = index, max(held for held in self._held if held <= index)
-        if last_use or position < index:
-            self._discard(lambda held: held > index)
-        start = self._held[position].load()
-        while position < index:
-            goal = position + stride(index + 1 - position, (self._limit or 1) + 1 - len(self._held))
-            for step in range(position, goal):
-                start = advance(step, start)
-            if (position := goal) < index:
-                self._held[position] = self._place(start)
-        if last_use and index > 0:
-            self._discard(lambda held: held == index)
+    def reach(self, step: int, advance: Callable[[int, StepStart], StepStart], is_last_use: bool) -> StepStart:
+        """In a backward pass, return the start of ``step``. ``advance`` runs one step and returns the next start."""
+        if step > self._last_reached and step not in self._snapshots:
+            # This is a new pass, and the one before has left every slot in use.
+            useful = self._on_best_way_to(step)
+            self._discard(lambda each: each not in useful)
+        self._last_reached = step
+        position = max(each for each in self._snapshots if each <= step)
+        if is_last_use or position < step:
+            self._discard(lambda each: each > step)
+        start = self._snapshots[position].load()
+        while position < step:
+            goal = position + steps_to_next_snapshot(step + 1 - position, self._limit + 1 - len(self._snapshots))
+            for each in range(position, goal):
+                start = advance(each, start)
+            position = goal
+            if position < step:
+                self._snapshots[position] = self._store(start)
+        if is_last_use and step > 0:
+            self._discard(lambda each: each == step)
         return start
 
-    def _planned(self, index: int) -> list[int]:
-        """The snapshots with which the best way to ``index`` begins."""
-        held = [0]
-        while (goal := held[-1] + stride(index + 1 - held[-1], (self._limit or 1) + 1 - len(held))) in self._held:
-            held.append(goal)
-        return held
+    def _on_best_way_to(self, step: int) -> list[int]:
+        """Return the existing snapshots with which the optimal schedule for reaching ``step`` begins."""
+        way = [0]
+        while True:
+            following = way[-1] + steps_to_next_snapshot(step + 1 - way[-1], self._limit + 1 - len(way))
+            if following not in self._snapshots:
+                return way
+            way.append(following)
 
-    def withdraw(self) -> None:
-        """Leave no files. The first start stays, in memory, in case another pass should come."""
-        self._discard(lambda held: held > 0)
-        if isinstance(first := self._held.get(0), InFile):
+    def release(self) -> None:
+        """Drop the snapshots and their files. The first stays, in memory, in case another pass should come."""
+        self._discard(lambda each: each > 0)
+        first = self._snapshots.get(0)
+        if isinstance(first, InFile):
             with suppress(OSError, RuntimeError):  # the pass that needs it will name the file
-                self._held[0] = InPlace(first.load())
+                self._snapshots[0] = InMemory(first.load())
             first.discard()
 
     def _discard(self, condition: Callable[[int], bool]) -> None:
-        for index in list(filter(condition, self._held)):
-            self._held.pop(index).discard()
+        for step in list(filter(condition, self._snapshots)):
+            self._snapshots.pop(step).discard()
 
 
-def _hiding_tensors(state: Any) -> object:
-    """An object in ``state``, such as a dataclass, with an attribute that has a history."""
+def _object_with_tensors(state: PyTree) -> object:
+    """Return an object in ``state``, such as a dataclass, that holds a tensor with a history; or None."""
     for leaf in tree_flatten(state)[0]:
         if not isinstance(leaf, Tensor) and any(t.grad_fn is not None for t in tensors_in(gc.get_referents(leaf))):
             return leaf

@@ -1,133 +1,150 @@
-"""Record a loop so that its memory does not grow with its length.
+"""The forward pass of a recomputed loop. The package's docstring has the algorithm."""
 
-Each stage runs as it does in ``mode="full"``. Then its graph gives way to a single node, which runs the stage again
-when backward reaches it. Where that cannot be done, the graph stays and only its saved tensors go.
-"""
-
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._call.scope import StepContext
-from ..._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
+from ..._call.step_context import StepContext
+from ..._torch.transforms import tree_map_only
+from ..._torch.types import Context, Gradients, PyTree
 from ..distributed.sync import RankGroup
-from ..microstep import Carry, Microstep, Outcome
+from ..microstep import Carry, Microstep, MicrostepResult
 from .forward_context import ForwardContext
-from .function import Gradients, VJPRequest, Watcher, captured_by, collapsed, differentiable
-from .replayer import MicrostepRecord, Replayer, evidence, outputs_of
-from .saved import Shelf
-from .snapshots import Snapshots
+from .function import DetachedOutputs, VJPRequest, differentiable_tensors
+from .record import MicrostepRecord, outputs_of
+from .replayer import Replayer
+from .snapshots import Snapshots, StepStart
 
 
 class Tape:
-    """Records the stages of one loop, and holds all that they know of the user's objects.
+    """Runs the microsteps of one loop, and leaves a ``Replayer`` all that it needs to run them again."""
 
-    Those may hold the result in turn, and Python's collector cannot look inside a graph for that cycle. It can look at
-    a tensor's own node. So the results' nodes hold the tape, and the rest of the graph only refers to it weakly.
-    """
-
-    def __init__(self, snapshots: Snapshots, on_backward: Callable[[int], Any] | None, ranks: RankGroup | None) -> None:
-        self._replayer, self._ranks = Replayer(snapshots, on_backward, ranks), ranks
-        self._link = _Link(self._replayer)
-        self._conditions: ForwardContext | None = None
-        self._watching = False  # it slows every operation, so it waits for the first stage that needs it
+    def __init__(
+        self, snapshots: Snapshots, on_backward: Callable[[int], object] | None, ranks: RankGroup | None
+    ) -> None:
+        self._snapshots = snapshots
+        self._ranks = ranks
+        self._replayer = Replayer(snapshots, on_backward, ranks)
+        self._link = _ReplayerLink(self._replayer)
+        self._forward_context: ForwardContext | None = None  # the latest
+        self._has_kept_a_graph = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with self._replayer.working(lock=False):
+        """A context for the whole forward pass."""
+        with self._replayer.running():
             yield
         self._replayer.pool.clear()
 
-    def begin_step(self, vector: Tensor, state: Any) -> None:
-        self._replayer.snapshots.offer(len(self._replayer.steps), (vector, state))
-        self._replayer.steps.append([])
+    def begin_step(self, vector: Tensor, state: PyTree) -> StepStart:
+        """Offer the step's start as a snapshot. Return the vector and the state for the step to use."""
+        start = StepStart(vector, state)
+        if not self._replayer.records:
+            # The caller may go on to change its tensors in place. A replay would also have other strides than they do.
+            vector = vector if vector.requires_grad else vector.detach().requires_grad_()
+            start = tree_map_only(Tensor, _contiguous_copy, StepStart(vector, state))
+        self._snapshots.offer(len(self._replayer.records), start)
+        self._replayer.records.append([])
+        return start
 
-    def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> Outcome:
-        steps = self._replayer.steps
-        step, part = len(steps) - 1, len(steps[-1])
-        self._conditions, step_context.journal = ForwardContext(carry.vector.device, self._conditions), {}
-        take = MicrostepRecord(microstep, step, self._conditions, step_context.journal, carry)
-        steps[-1].append(take)
-        shelf, watcher = Shelf(partial(self._link.refill, step, part)), Watcher() if self._watching else None
-        inputs, spare = take.inputs(carry), step > 0 and not self._replayer.snapshots.shares_memory(step)
-        with self._conditions.watching_modules(), shelf.storing(), watcher or nullcontext():
-            run, outcome = take.run(carry, microstep.batch, step_context, inputs, spare)
-        take.evidence, take.shelf, take.cpu_bytes = evidence(carry.vector, outcome), weakref.ref(shelf), shelf.cpu_bytes
-        take.wiring = take.wiring_of(run, carry.vector.device)
-        shelf.empty()
-        del shelf
-        found = captured_by(run, watcher)
-        self._watching = self._watching or found is None
-        if self._ranks is not None and self._ranks.any("has recorded a stage", found is None):
-            found = None  # a graph that stays replays at another moment
+    def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> MicrostepResult:
+        """``run_microstep``, after which one node stands for all that it has added to the graph."""
+        step = len(self._replayer.records) - 1
+        position = len(self._replayer.records[step])
+        self._forward_context = ForwardContext(carry.vector.device, self._forward_context)
+        record = MicrostepRecord(microstep, step, carry, self._forward_context)
+        self._replayer.records[step].append(record)
 
-        grad, loss = outcome.grad.detach(), outcome.loss
-        leaves, nest = tree_flatten(outputs_of(outcome))
-        places = differentiable(leaves)
-        # The first step may fill caches, and so build nodes that no replay does.
-        if found is not None and step > 0 and places:
-            for place in places:
-                leaves[place] = leaves[place].detach()
-            del run, outcome, watcher
-            answer = partial(self._link.answer, step, part)
-            outputs = collapsed([leaves[place] for place in places], inputs, found[0], answer)
-            for place, output in zip(places, outputs, strict=True):
-                leaves[place] = output
+        result, subgraph = record.run_first(microstep, carry, step_context, not self._snapshots.shares_memory(step))
+        grad = result.grad.detach()
+        loss = result.loss
+        if self._on_all_ranks(DetachedOutputs.can_replace(subgraph)):
+            detached = DetachedOutputs(outputs_of(result), subgraph)
+            del result, subgraph
+            output, aux = detached.attach(differentiable_tensors(carry), partial(self._link.vjp, step, position))
         else:
-            take.exits = [node for node, _ in run.outline().exits]
-        for node in {leaves[place].grad_fn for place in places} - {None}:
-            node.register_prehook(partial(_reached, weakref.ref(self._replayer), step))
-        self._replayer.tidy(take)
+            self._warn_of_kept_graph(step)
+            # The next step may overwrite its state, which this graph has saved.
+            output, aux = tree_map_only(Tensor, Tensor.clone, outputs_of(result))
 
-        result, aux = tree_unflatten(leaves, nest)
+        for node in {tensor.grad_fn for tensor in differentiable_tensors((output, aux))}:
+            if node is not None:
+                node.register_prehook(partial(self._link.note_reached, step))
         aux = tree_map_only(Tensor, Tensor.clone, aux)  # a view would hold all of its base, at every step
-        if microstep.rule is None:
-            return Outcome(None, None, result, loss, aux)
-        return Outcome(result[0], result[1], grad, loss, aux)
+        if isinstance(output, Carry):
+            return MicrostepResult(output, grad, loss, aux)
+        return MicrostepResult(None, output, loss, aux)
 
-    def kept_by(self, results: Any) -> Any:
-        return tree_map_only(Tensor, lambda t: _Keep.apply(t, self) if t.grad_fn is not None else t, results)
+    def _on_all_ranks(self, condition: bool) -> bool:
+        return condition if self._ranks is None else not self._ranks.any("has recorded a microstep", not condition)
+
+    def _warn_of_kept_graph(self, step: int) -> None:
+        if not self._has_kept_a_graph:
+            self._has_kept_a_graph = True
+            warnings.warn(
+                f"mode='recompute' keeps the activations of step {step}, and of any like it. The gradient is exact, "
+                "but memory grows. The loss has a reentrant checkpoint, or hands a computed tensor that it captures "
+                "straight to TorchScript or an extension. Pass use_reentrant=False, or write tensor.view_as(tensor).",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def attach_to(self, results: PyTree, *, copy_gradients: bool = False) -> PyTree:
+        """Return ``results``, made to keep this tape alive. The rule may overwrite the gradients of its state."""
+
+        def attach(tensor: Tensor) -> Tensor:
+            return tensor if tensor.grad_fn is None else _HoldTape.apply(tensor, self, copy_gradients)
+
+        return tree_map_only(Tensor, attach, results)
 
     def __del__(self) -> None:
-        # The results have gone, but a tensor that loss_fn put aside may still lead into the graph. If they have gone
-        # with a cycle, the collector has cleared the weak reference by now.
-        self._link.hold()
+        # The results have gone, but a tensor that loss_fn put aside may still lead into the graph.
+        self._link.make_strong()
 
 
-class _Link:
-    """The graph's way to the replayer."""
+class _ReplayerLink:
+    """The graph's reference to the replayer. It is weak for as long as the loop's results exist.
+
+    The replayer holds the user's loss function, which may hold those results. Python's collector cannot see a cycle
+    that passes through the inside of a graph. It can see a tensor's own node, so ``_HoldTape`` has the strong one.
+    """
 
     def __init__(self, replayer: Replayer) -> None:
-        self._replayer: Callable[[], Any] = weakref.ref(replayer)
+        self._get: Callable[[], Replayer | None] = weakref.ref(replayer)
 
-    def hold(self) -> None:
-        replayer = self._replayer()
-        self._replayer = lambda: replayer
+    def make_strong(self) -> None:
+        replayer = self._get()  # None if the collector has found such a cycle
+        self._get = lambda: replayer
 
-    def refill(self, step: int, part: int) -> list[Tensor]:
-        return self._replayer().refill(step, part)
+    def vjp(self, step: int, position: int, request: VJPRequest) -> Gradients:
+        replayer = self._get()
+        if replayer is None:
+            raise RuntimeError("the result of this unroll has been collected. Keep it until backward() is done.")
+        return replayer.vjp(replayer.records[step][position], request)
 
-    def answer(self, step: int, part: int, request: VJPRequest) -> Gradients:
-        return self._replayer().answer(step, part, request)
+    def note_reached(self, step: int, grads: Gradients) -> None:
+        replayer = self._get()
+        if replayer is not None and any(grad is not None for grad in grads):
+            replayer.note_reached(step)
 
 
-def _reached(reference: Callable[[], Replayer | None], step: int, grads: Gradients) -> None:
-    if (replayer := reference()) is not None and any(grad is not None for grad in grads):
-        replayer.reached(step)
-
-
-class _Keep(torch.autograd.Function):
+class _HoldTape(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, result: Tensor, tape: Tape) -> Tensor:
+    def forward(ctx: Context, result: Tensor, tape: Tape, copy_gradient: bool) -> Tensor:
         ctx.tape = tape
+        ctx.copy_gradient = copy_gradient
         ctx.set_materialize_grads(False)
         return result.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
-        return grad, None
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
+        return grad.clone() if ctx.copy_gradient and grad is not None else grad, None, None
+
+
+def _contiguous_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.layout == torch.strided else tensor.clone()

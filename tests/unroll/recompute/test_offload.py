@@ -55,13 +55,15 @@ def test_a_relative_folder_survives_a_change_of_directory(tmp_path, monkeypatch)
     run.check()
 
 
-@pytest.mark.parametrize("damage", ["removed", "cut short", "a bit", "the last bit", "swapped"])
+@pytest.mark.parametrize("damage", ["removed", "cut short", "a bit", "the last bit", "swapped", "two words"])
 def test_a_damaged_snapshot_is_named(tmp_path, damage):
     run = Run(tmp_path)
     *_, other, path = files(tmp_path)
     data = bytearray(path.read_bytes())
     if damage.endswith("bit"):
         data[5000 if damage == "a bit" else -1] ^= 1
+    if damage == "two words":
+        data[4000:4016] = data[4008:4016] + data[4000:4008]
     path.write_bytes({"cut short": data[:-8], "swapped": other.read_bytes()}.get(damage, data))
     if damage == "removed":
         path.unlink()

@@ -26,10 +26,10 @@ def reverse(steps, slots, expected, passes=1):
 
     for index in range(steps):
         snapshots.offer(index, (torch.tensor(index), None))
-        most = max(most, len(snapshots._held))
+        most = max(most, len(snapshots._snapshots))
     for index in [*reversed(range(steps))] * passes:
-        assert snapshots.reach(index, advance, last_use=False)[0] == index
-        most = max(most, len(snapshots._held))
+        assert snapshots.reach(index, advance, is_last_use=False)[0] == index
+        most = max(most, len(snapshots._snapshots))
     return sum(runs), most
 
 

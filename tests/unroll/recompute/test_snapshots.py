@@ -222,7 +222,7 @@ def test_an_index_that_has_moved_on_never_sends_the_gradient_elsewhere(use, step
         epoch = 2
         return gradient(probe(vector), weights)
 
-    if steps == 1 and use in ("item", "slice", "batch", "rate"):  # the first step's graph has kept the number
+    if steps == 1 and use != "zero":  # the first step keeps the graph of what does not depend on the vector
         assert_close(run("recompute"), run("full"))
     else:
         with pytest.raises(RuntimeError, match="a loop variable"):

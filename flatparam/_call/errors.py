@@ -1,0 +1,30 @@
+"""Errors of torch's that users meet through flatparam, and that name no way out."""
+
+# By a phrase of torch's message: what to say instead. None of these contains such a phrase itself.
+_EXPLANATIONS = {
+    "Inference tensors cannot be saved for backward": (
+        "the loss uses a tensor that was made under torch.inference_mode(), which autograd cannot differentiate "
+        "through. Use torch.no_grad() instead, or give unroll that tensor in batches, which it copies."
+    ),
+    "must override the setup_context": (
+        "the model applies an autograd Function that has no setup_context, which vmap and torch.func cannot run. If "
+        "that is a reentrant checkpoint, pass use_reentrant=False. Otherwise give the Function a setup_context, or "
+        "loop over the tasks and use torch.autograd.grad."
+    ),
+    "attempting to call Tensor.requires_grad_()": (
+        "the model calls requires_grad_() inside vmap or torch.func, which forbid that. A Hugging Face model does so "
+        "after gradient_checkpointing_enable(): call model.disable_input_require_grads(). Otherwise take that gradient "
+        "with torch.func.grad."
+    ),
+    "don't yet support saved tensor hooks": (
+        "vmap or torch.func is taking a gradient inside an activation checkpoint, or under other saved-tensor hooks, "
+        "which they forbid. Move the checkpoint inside the model, or loop over the tasks."
+    ),
+}
+
+
+def raise_with_explanation(error: RuntimeError) -> None:
+    """Raise an error that names the way out, from ``error``, if that is a known one."""
+    for phrase, explanation in _EXPLANATIONS.items():
+        if phrase in str(error):
+            raise RuntimeError(explanation) from error

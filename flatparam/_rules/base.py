@@ -1,0 +1,170 @@
+"""``Rule``, which users implement, and ``BaseRule``, which is all that masks, shards and groups know of a rule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from .._messages import describe
+from .._torch.types import PyTree
+from .state import with_int_count
+
+
+@runtime_checkable
+class Rule(Protocol):
+    """An update rule for ``unroll``. Both methods are pure: they return new tensors and change none.
+
+    >>> class Signs:
+    ...     def init(self, vector):
+    ...         return ()
+    ...
+    ...     def step(self, vector, grad, state):
+    ...         return vector - grad.sign(), state
+    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(2), Signs()).vector
+    tensor([-2.])
+    """
+
+    def init(self, vector: Tensor, /) -> PyTree:
+        """The state before the first step: tensors in any nest of tuples, lists and dicts."""
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, /) -> tuple[Tensor, PyTree]:
+        """The next vector and the next state."""
+
+
+class Sharding(Protocol):
+    """How a tensor's rows are dealt to the ranks of ``unroll(group=...)``. ``Shard`` implements and documents it."""
+
+    shape: torch.Size
+    rank: int
+
+    def with_shape(self, shape: torch.Size) -> "Sharding": ...
+
+    def local_rows(self, whole: Tensor) -> Tensor: ...
+
+    def pad_to_whole(self, local: Tensor) -> Tensor: ...
+
+    def all_gather(self, local: Tensor) -> Tensor: ...
+
+    def reduce_scatter(self, whole: Tensor) -> Tensor: ...
+
+    def all_reduce(self, tensor: Tensor, description: str) -> Tensor: ...
+
+
+# Gets a hyperparameter's name and tensor, and returns the tensor to use instead.
+HyperparameterMap = Callable[[str, Tensor], Tensor]
+# Gets a tensor of a state that has one entry for each weight, and its sharding.
+StateMap = Callable[[Tensor, Sharding], Tensor]
+
+
+class BaseRule:
+    """A rule as the loop sees it. The defaults assume nothing about what it does."""
+
+    is_built_in: ClassVar[bool] = True
+    needs_matrix: ClassVar[bool] = False
+
+    def init(self, vector: Tensor) -> PyTree:
+        raise NotImplementedError
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        """Return the next vector and state.
+
+        With ``inplace``, the caller has no further use for ``state``, so the rule may overwrite it. A backward pass
+        that frees the graph may then overwrite the new state and its gradients too.
+        """
+        raise NotImplementedError
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether stepping some entries alone equals stepping all, where the others have no gradient."""
+        return False
+
+    def children(self) -> list["BaseRule"]:
+        """Return the rules that this one wraps."""
+        return []
+
+    def leaves(self) -> Iterator["BaseRule"]:
+        """Yield the rules within this one that wrap no others."""
+        children = self.children()
+        if not children:
+            yield self
+        for child in children:
+            yield from child.leaves()
+
+    def hyperparameters(self) -> dict[str, object]:
+        """Return this rule's own settings by name, without those of its children."""
+        return {}
+
+    def map_tensors(self, convert: HyperparameterMap) -> "BaseRule":
+        """Return this rule with each tensor hyperparameter converted. An ``elementwise`` rule must have it."""
+        raise NotImplementedError
+
+    def state_kind(self) -> object:
+        """Return a value that is equal for rules which can take over each other's state."""
+        return type(self)
+
+    def sharded(self, shard: Sharding) -> "BaseRule":
+        """Return a rule that takes the same steps, given only this rank's rows of the vector and the gradient."""
+        return _GatheredRule(self, shard)
+
+    def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
+        """Return ``state`` with ``convert`` applied to each tensor of which ``sharded`` keeps only this rank's rows."""
+        return with_int_count(state)
+
+
+@dataclass(frozen=True, eq=False)
+class _UserRule(BaseRule):
+    rule: Rule
+    is_built_in = False
+
+    def init(self, vector: Tensor) -> PyTree:
+        return self.rule.init(vector)
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        return self.rule.step(vector, grad, state)
+
+    def hyperparameters(self) -> dict[str, object]:
+        return getattr(self.rule, "__dict__", {})
+
+    def state_kind(self) -> object:
+        return type(self.rule)
+
+
+@dataclass(frozen=True, eq=False)
+class _GatheredRule(BaseRule):
+    """Runs ``rule`` on the whole vector on every rank, because it may look at any entry."""
+
+    rule: BaseRule
+    shard: Sharding
+
+    def init(self, vector: Tensor) -> PyTree:
+        return self.rule.init(self.shard.all_gather(vector))
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        moved, state = self.rule.step(self.shard.all_gather(vector), self.shard.all_gather(grad), state)
+        if moved.shape != self.shard.shape:
+            raise ValueError(f"rule must keep the shape {tuple(self.shard.shape)}, but gave {describe(moved)}.")
+        return self.shard.local_rows(moved).clone(), state  # a view would keep the whole vector alive
+
+
+def as_base_rule(rule: Rule) -> BaseRule:
+    return rule if isinstance(rule, BaseRule) else _UserRule(rule)
+
+
+def is_rule(rule: object) -> bool:
+    return hasattr(rule, "init") and hasattr(rule, "step")  # the compiler cannot trace isinstance with a protocol
+
+
+def check_rule(rule: object, argument: str) -> None:
+    if not is_rule(rule):
+        raise TypeError(f"{argument} must be a rule such as fp.sgd(0.1), got {describe(rule)}.")
+
+
+def check_moved(vector: Tensor, moved: Tensor) -> None:
+    """Raise unless ``moved``, which a rule has made from ``vector``, is like it."""
+    if moved.shape != vector.shape or moved.dtype != vector.dtype:
+        raise ValueError(
+            f"rule turned the vector, {describe(vector)}, into {describe(moved)}. Give each tensor "
+            "hyperparameter the vector's dtype, and a shape that broadcasts to the vector's."
+        )

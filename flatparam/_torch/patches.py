@@ -1,0 +1,390 @@
+"""Every lasting change that flatparam makes to torch. Importing flatparam makes only the last one.
+
+| What is changed | From the first | Why |
+|---|---|---|
+| ``checkpoint._CheckpointFrame.__init__`` | call | A recomputation needs its call's weights |
+| ``checkpoint._checkpoint_hook``, ``_NoopSaveInputs`` | call | ``torch.func`` forbids saved-tensor hooks |
+| The function behind ``checkpoint`` | ``unroll`` | torch's saves no memory at second order |
+| ``BackwardCFunction.__init__`` | ``fp.split``; call, before torch 2.14 | A custom ``backward`` needs its weights |
+| ``Function.apply`` | ``fp.split`` | It ignores ``__torch_function__`` |
+| A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
+| A hook on registering a submodule | ``flatten`` | DDP must ignore the layers' weights |
+| The operator ``flatparam::sampled_product`` | scattered split | ``torch.compile`` cannot trace sparse tensors |
+| ``Unrolled`` is a pytree node | import | ``vmap`` must be able to return it |
+
+The last four use torch's own registries. The others wrap a private name, call what was there before, and do nothing
+for code that does not use flatparam. A new torch could stop going through such a name, and the gradient would then
+be wrong with no error. So each wrapper is tried once on a tiny example, and raises if it is not reached.
+
+Upstream: pytorch/pytorch#84864 (a checkpoint loses its forward pass's surroundings), #122729 (checkpoints under
+``torch.func``) and #189898 (a proposal to stop calling the constructor of a Function's node).
+"""
+
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils import _pytree
+from torch.utils import checkpoint as torch_checkpoint
+
+from .._undo import UndoStack
+from .compiler import never_compiled
+from .types import Args, Context, Kwargs, TorchFunction
+
+Wrapper = Callable[[TorchFunction], TorchFunction]
+# Runs a checkpointed function in torch's place. It gets the function, its arguments and its keyword arguments.
+CheckpointImplementation = Callable[[TorchFunction, Args, Kwargs], object]
+
+# Checking that a wrapper is reached.
+
+
+class _Probe(threading.local):
+    active = False  # this thread runs a check, so wrappers only report that they were reached
+    reached = False
+
+
+_probe = _Probe()
+
+
+@cache
+def _check(name: str, example: Callable[[], object]) -> None:
+    """Raise unless ``example`` reaches the wrapper of ``name``. Only a success is cached."""
+    reached: list[bool] = []
+    errors: list[Exception] = []
+
+    def run() -> None:
+        _probe.active = True
+        try:
+            example()
+        except Exception as error:
+            errors.append(error)
+        else:
+            reached.append(_probe.reached)
+
+    # A new thread has none of the caller's transforms, modes and hooks.
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    if not any(reached):
+        raise _unsupported(name) from next(iter(errors), None)
+
+
+def _unsupported(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"flatparam relies on {name}, which does not work as expected in torch {torch.__version__}, so gradients could "
+        "be wrong. Upgrade flatparam, or install an earlier torch. Another library may also have replaced it."
+    )
+
+
+def _original(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise _unsupported(name)
+    return getattr(owner, name)
+
+
+def _report_reached(*_: object) -> None:
+    _probe.reached = True
+
+
+def _example_input() -> Tensor:
+    return torch.ones(1, device="cpu", requires_grad=True)
+
+
+# Activation checkpoints.
+
+
+@cache
+def wrap_checkpoint_recomputation(wrap: Wrapper) -> None:
+    """Have every non-reentrant checkpoint recompute with ``wrap(function)``. ``wrap`` runs in the forward pass."""
+    # The frame's own method, because the functions that make frames differ between releases.
+    frame_class = _original(torch_checkpoint, "_CheckpointFrame")
+    original = frame_class.__init__
+
+    def init(frame: object, recompute_fn: TorchFunction, *args: object, **kwargs: object) -> None:
+        original(frame, _reporting(recompute_fn) if _probe.active else wrap(recompute_fn), *args, **kwargs)
+
+    frame_class.__init__ = init
+
+
+def _reporting(function: TorchFunction) -> TorchFunction:
+    def report_and_run(*args: object, **kwargs: object) -> object:
+        _report_reached()
+        return function(*args, **kwargs)
+
+    return report_and_run
+
+
+@cache
+def keep_checkpoint_activations(condition: Callable[[], bool]) -> None:
+    """Have checkpoints keep their activations while ``condition()`` holds, which gives the same gradient.
+
+    It needs no check: where it is not reached, ``torch.func`` raises.
+    """
+
+    class CheckpointHook(_original(torch_checkpoint, "_checkpoint_hook")):  # type: ignore[misc]
+        def __enter__(self) -> None:
+            self.skipped = condition()
+            if not self.skipped:
+                super().__enter__()
+
+        def __exit__(self, *exception: object) -> None:
+            if not self.skipped:
+                super().__exit__(*exception)
+
+    vars(torch_checkpoint)["_checkpoint_hook"] = CheckpointHook
+    # torch 2.11 first passes the inputs to a Function that has no rules for torch.func. If its result has no
+    # history, torch skips the checkpoint.
+    if (save_inputs := getattr(torch_checkpoint, "_NoopSaveInputs", None)) is not None:
+        original = save_inputs.apply
+        save_inputs.apply = staticmethod(lambda *args: torch.empty(0) if condition() else original(*args))
+
+
+@cache
+def replace_checkpoints(choose: Callable[[], CheckpointImplementation | None]) -> None:
+    """Have each non-reentrant checkpoint without special options run ``choose()`` instead, unless that is None.
+
+    Models import ``checkpoint`` by name, so this wraps the function that it calls in turn.
+    """
+
+    def run(
+        original: Callable[[], object], function: TorchFunction, args: Args, kwargs: Kwargs, options: Kwargs
+    ) -> object:
+        if _probe.active:
+            _report_reached()
+            return original()
+        special = options.get("debug") or options.get("context_fn") not in (None, torch_checkpoint.noop_context_fn)
+        implementation = None if special or options.get("use_reentrant") is not False else choose()
+        return original() if implementation is None else implementation(function, args, kwargs)
+
+    if hasattr(torch_checkpoint, "_checkpoint_impl"):  # from torch 2.14
+        inner = torch_checkpoint._checkpoint_impl
+
+        def checkpoint_impl(function: TorchFunction, args: Args, kwargs: Kwargs, **options: object) -> object:
+            return run(partial(inner, function, args, kwargs, **options), function, args, kwargs, options)
+
+        torch_checkpoint._checkpoint_impl = never_compiled(checkpoint_impl, including_callees=True)
+        return
+
+    # Before that, ``checkpoint`` is a decorated function, and calls what this attribute of the bare one holds.
+    bare = _bare_checkpoint()
+    if bare is None:  # torch's own then runs, which gives the same gradient
+        return
+    previous = getattr(bare, "__dynamo_disable", None)
+    # torch's default for the attribute imports the compiler, so it waits until a checkpoint needs it.
+    get_inner = cache(lambda: previous or torch.compiler.disable(bare))
+
+    def checkpoint(function: TorchFunction, *args: object, **keywords: object) -> object:
+        kwargs = {key: value for key, value in keywords.items() if key not in _CHECKPOINT_OPTIONS}
+        return run(lambda: get_inner()(function, *args, **keywords), function, args, kwargs, keywords)
+
+    vars(bare)["__dynamo_disable"] = never_compiled(checkpoint, including_callees=True)
+
+
+_CHECKPOINT_OPTIONS = {"use_reentrant", "context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state"}
+
+
+def _bare_checkpoint() -> TorchFunction | None:
+    """Return torch's ``checkpoint`` without decorators, or None if a program has put a function of its own there."""
+    function: TorchFunction = torch_checkpoint.checkpoint
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    return function if getattr(function, "__globals__", None) is vars(torch_checkpoint) else None
+
+
+def check_checkpoint_patches() -> None:
+    """Check the wrappers above, if a checkpoint may have run. Call it between a forward and a backward pass."""
+    # Every checkpoint imports the compiler, which takes seconds. A program that has none need not wait for that.
+    if "torch._dynamo" not in sys.modules:
+        return
+    _check("torch.utils.checkpoint._CheckpointFrame", _recompute_a_checkpoint)
+    if replace_checkpoints.cache_info().currsize:
+        _check("the function behind torch.utils.checkpoint.checkpoint", _run_a_checkpoint)
+
+
+def _recompute_a_checkpoint() -> None:
+    output = _checkpointed_exp()
+    _probe.reached = False
+    output.grad_fn._saved_result  # type: ignore[union-attr]  # noqa: B018  (reading it recomputes it)
+
+
+def _run_a_checkpoint() -> None:
+    if hasattr(torch_checkpoint, "_checkpoint_impl") or _bare_checkpoint() is not None:
+        _checkpointed_exp()
+    else:
+        _report_reached()
+
+
+def _checkpointed_exp() -> Tensor:
+    return torch_checkpoint.checkpoint(torch.exp, _example_input(), use_reentrant=False, preserve_rng_state=False)
+
+
+# Custom autograd Functions.
+
+
+class _Identity(Function):
+    @staticmethod
+    def forward(ctx: Context, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _apply_a_function() -> Tensor:
+    return _Identity.apply(_example_input())
+
+
+def observe_function_nodes(undo: UndoStack, observer: Callable[[Context], None]) -> None:
+    """Run ``observer(ctx)`` for each custom Function that this thread applies, at least until ``undo`` is unwound."""
+    if not hasattr(torch.autograd.graph, "node_creation_hook"):  # it is new in torch 2.14
+        observe_function_calls(observer)
+        return
+    _check("torch.autograd.graph.node_creation_hook", _observe_a_node)
+    hook = _node_creation_hook(observer)
+    entered: list[None] = []
+
+    def leave() -> None:
+        if entered:
+            hook.__exit__(entered.pop())
+
+    undo.callback(leave)
+    entered.append(hook.__enter__())
+
+
+@cache
+def _node_creation_hook(observer: Callable[[Context], None]) -> Any:
+    def observe(node: Any) -> None:
+        if isinstance(node, BackwardCFunction):
+            observer(node)  # type: ignore[arg-type]
+
+    return vars(torch.autograd.graph)["node_creation_hook"](never_compiled(observe, including_callees=True))
+
+
+def _observe_a_node() -> None:
+    with _node_creation_hook(_report_reached):
+        _apply_a_function()
+
+
+def observe_function_calls(observer: Callable[[Context], None]) -> None:
+    """Run ``observer(ctx)`` before the ``forward`` of every custom Function, in any thread, from now on."""
+    _wrap_node_constructor(observer)
+    _check("torch.autograd.function.BackwardCFunction.__init__", _apply_a_function)
+
+
+@cache
+def _wrap_node_constructor(observer: Callable[[Context], None]) -> None:
+    original = BackwardCFunction.__init__
+
+    def init(node: Any, *args: object, **kwargs: object) -> None:
+        original(node, *args, **kwargs)
+        (_report_reached if _probe.active else observer)(node)
+
+    BackwardCFunction.__init__ = never_compiled(init, including_callees=True)  # type: ignore[method-assign,assignment]
+
+
+def wrap_backward(node: Context, wrap: Wrapper) -> None:
+    """Have the engine run ``wrap(backward)`` for this one node of a custom Function."""
+    _check("the method through which autograd runs a custom backward", _run_a_wrapped_backward)
+    _wrap_backward(node, wrap)
+
+
+def _wrap_backward(node: Context, wrap: Wrapper) -> None:
+    # The engine looks the method up on the node, so an attribute of the node takes its place.
+    name = "apply_boxed" if getattr(node._forward_cls, "boxed_grads_call", False) else "apply"
+    if name not in vars(node):  # two threads' observers may both see a node
+        method = getattr(type(node), name)
+        reference = weakref.ref(node)  # a cycle would keep the graph until the next collection
+        setattr(node, name, wrap(lambda *grads: method(reference(), *grads)))
+
+
+def _run_a_wrapped_backward() -> None:
+    output = _apply_a_function()
+    _wrap_backward(output.grad_fn, _reporting)  # type: ignore[arg-type]
+    _probe.reached = False
+    with torch.autograd.set_multithreading_enabled(False):
+        output.backward()
+
+
+def substitute_function_inputs(kind: type, substitute: Callable[[Any], Tensor]) -> None:
+    """Have every custom Function take ``substitute(tensor)`` in place of an input whose type is ``kind``."""
+    _wrap_function_apply(kind, substitute)
+    _check("torch.autograd.Function.apply", _reach_function_apply)
+
+
+@cache
+def _wrap_function_apply(kind: type, substitute: Callable[[Any], Tensor]) -> None:
+    # Before torch 2.14, apply has a second level, which is also reached by references that were taken earlier.
+    owner = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+    original = inspect.getattr_static(owner, "apply")
+
+    def apply(cls: type, /, *args: object, **kwargs: object) -> object:
+        if kind in map(type, args):
+            args = tuple(substitute(value) if type(value) is kind else value for value in args)
+        result = original.__get__(None, cls)(*args, **kwargs)
+        if cls is _Identity:
+            vars(result)["went_through_apply"] = True
+        return result
+
+    owner.apply = classmethod(never_compiled(apply, including_callees=False))  # type: ignore[attr-defined]
+
+
+def _reach_function_apply() -> None:
+    _probe.reached = hasattr(_apply_a_function(), "went_through_apply")
+
+
+# Entries in torch's own registries.
+
+
+@cache
+def hook_ddp_construction(hook: Callable[[DistributedDataParallel, nn.Module], None]) -> None:
+    """Run ``hook(ddp, module)`` whenever DDP takes a module, before it lists that module's parameters.
+
+    It needs no check: where it is not reached, DDP raises that some parameters got no gradient.
+    """
+
+    def on_registration(parent: nn.Module, name: str, module: nn.Module) -> None:
+        if isinstance(parent, DistributedDataParallel) and name == "module":
+            hook(parent, module)
+
+    register_module_module_registration_hook(on_registration)
+
+
+@cache
+def hook_optimizer_steps(before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Run ``before(optimizer, args, kwargs)`` and ``after(optimizer, args, kwargs)`` around every optimizer's step."""
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
+@cache  # the operator lasts for as long as the library object
+def define_operator(schema: str, kernel: TorchFunction, meta_kernel: TorchFunction) -> torch.library.Library:
+    """Add an operator without a derivative to ``torch.ops.flatparam``."""
+    library = torch.library.Library("flatparam", "FRAGMENT")
+    name = library.define(schema)
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    library.impl(name, meta_kernel, "Meta")
+    return library
+
+
+def register_pytree_dataclass(cls: type, fields: tuple[str, ...]) -> None:
+    """Let transforms take and return instances of ``cls``. They take no None, so such fields are left out."""
+
+    def flatten(instance: object) -> tuple[list[object], tuple[str, ...]]:
+        present = tuple(field for field in fields if getattr(instance, field) is not None)
+        return [getattr(instance, field) for field in present], present
+
+    def unflatten(values: Iterable[object], present: tuple[str, ...]) -> object:
+        return cls(**dict.fromkeys(fields) | dict(zip(present, values, strict=True)))
+
+    _pytree.register_pytree_node(cls, flatten, unflatten)

@@ -1,0 +1,63 @@
+"""Under a mask, keep the inner gradient out of the layers that have no trainable entry.
+
+All of a call's weights are normally views from one graph node, so asking for any gradient computes them all. Here the
+tensors that the mask touches are cut from one alias of the vector, and the others from a second. The inner gradient
+is then asked of the first alias alone. The meta-gradient still goes through both.
+"""
+
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from .._call.step_context import Unpack
+from .._slices.layout import Layout
+from .._torch.engine import has_hooks
+from .._torch.graph import edges_of, walk
+
+# Gives the names of a layout's tensors that have an entry in the mask.
+TouchedNames = Callable[[Layout], Collection[str]]
+
+
+def touched_names(mask: Tensor) -> TouchedNames:
+    @cache
+    def names(layout: Layout) -> list[str]:
+        touched = torch.stack([part.any() for part in layout.unpack(mask).values()]).tolist()
+        return [name for name, is_touched in zip(layout.shapes, touched, strict=True) if is_touched]
+
+    return names
+
+
+class _Aliases(NamedTuple):
+    touched: Tensor
+    untouched: Tensor
+
+
+class MaskShortcut:
+    """The shortcut for one evaluation of the loss at ``vector``."""
+
+    def __init__(self, vector: Tensor, touched: TouchedNames) -> None:
+        self._vector = vector
+        self._touched = touched
+        self._aliases: list[_Aliases] = []  # for each call
+
+    def unpack(self, layout: Layout, unpack: Unpack) -> dict[str, Tensor]:
+        """Return the weights for one call."""
+        aliases = _Aliases(self._vector.view_as(self._vector), self._vector.view_as(self._vector))
+        self._aliases.append(aliases)
+        touched = unpack(aliases.touched)
+        return unpack(aliases.untouched) | {name: touched[name] for name in self._touched(layout)}
+
+    def inputs_for(self, loss: Tensor) -> list[Tensor]:
+        """Return the aliases whose gradients add up to the masked one, or none if ``loss`` has another path."""
+        if not self._aliases or has_hooks(self._vector) or self._vector.retains_grad:
+            return []
+        vector_node = get_gradient_edge(self._vector).node
+        nodes = walk([get_gradient_edge(loss).node], lambda edge: edge[0] is not vector_node).nodes
+        others = nodes - {alias.grad_fn for aliases in self._aliases for alias in aliases}
+        if vector_node in nodes or any(below is vector_node for node in others for below, _ in edges_of(node)):
+            return []
+        return [aliases.touched for aliases in self._aliases if aliases.touched.grad_fn in nodes]

@@ -1,0 +1,136 @@
+"""One microstep as the tape keeps it: how to run it, and how to tell whether a second run was the same."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from ..._call.step_context import ReplayLog, StepContext
+from ..._torch.graph import without_saved_tensor_hooks
+from ..._torch.transforms import tree_flatten, tree_unflatten
+from ..._torch.types import PyTree
+from ..batches import copy_batch
+from ..microstep import Carry, Microstep, MicrostepResult, run_microstep
+from .fingerprint import fingerprint, fingerprints_agree
+from .forward_context import ForwardContext, on_copies_of_buffers
+from .function import ReplayMismatch, differentiable_tensors, in_this_thread
+from .graph_fingerprint import GraphFingerprint, graph_fingerprint
+from .subgraph import Subgraph, SubgraphTracer
+
+
+def outputs_of(result: MicrostepResult) -> tuple[Carry | Tensor, PyTree]:
+    """Return what the rest of the loop uses of ``result``, and so may send gradients to."""
+    return result.grad if result.carry is None else result.carry, result.aux
+
+
+class MicrostepRecord:
+    """``microstep``, which is part of the step number ``step``, and is about to run from ``carry``."""
+
+    _fingerprint: Tensor
+    _graph_fingerprint: GraphFingerprint | None  # if it captures anything
+
+    def __init__(self, microstep: Microstep, step: int, carry: Carry, forward_context: ForwardContext) -> None:
+        self.step = step
+        self.update = microstep.update
+        self.forward_context = forward_context
+        self._replay_log: ReplayLog = {}
+        # The inputs are the tensors of the carry that require grad now. In a snapshot, none does.
+        leaves = tree_flatten(carry)[0]
+        self._input_positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        # The loss may change its batch: pop the labels, or call requires_grad_() on the images.
+        self._batch_requires_grad: list[bool] = []
+        self._microstep = microstep._replace(batch=copy_batch(microstep.batch, self._note_requires_grad))
+
+    def _note_requires_grad(self, tensor: Tensor) -> Tensor:
+        self._batch_requires_grad.append(tensor.requires_grad)
+        return tensor
+
+    def run_first(
+        self, microstep: Microstep, carry: Carry, step_context: StepContext, inplace: bool
+    ) -> tuple[MicrostepResult, Subgraph]:
+        """Run and trace the microstep, and keep its fingerprints."""
+        step_context.replay_log = self._replay_log
+        tracer = self._new_tracer([])
+        with self.forward_context.noting_training_modes(), tracer:
+            result = self._run(microstep, tracer, carry, differentiable_tensors(carry), step_context, inplace)
+        subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
+        self._fingerprint = _fingerprint_result(carry.vector, result)
+        self._graph_fingerprint = graph_fingerprint(subgraph, carry.vector.device) if subgraph.captured else None
+        return result, subgraph
+
+    def replay_values(self, carry: Carry, inplace: bool) -> MicrostepResult:
+        """Run it again for its values. It still builds a graph, or torch would pick kernels that round otherwise."""
+        with self._replaying() as (microstep, step_context):
+            return self._run(microstep, SubgraphTracer(), carry, None, step_context, inplace)
+
+    def replay_subgraph(
+        self, carry: Carry, sources: Sequence[Tensor] | None, outside: list[Node], inplace: bool
+    ) -> Subgraph:
+        """Run and trace it again. Raise ``ReplayMismatch`` unless it does just what it did the first time.
+
+        ``sources`` and ``outside`` are for the ``SubgraphTracer``.
+        """
+        with self._replaying() as (microstep, step_context):
+            tracer = self._new_tracer(outside)
+            with tracer:
+                result = self._run(microstep, tracer, carry, sources, step_context, inplace)
+            subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
+        vector = carry.vector
+        if not fingerprints_agree(_fingerprint_result(vector, result), self._fingerprint, vector.dtype):
+            raise ReplayMismatch
+        expected = self._graph_fingerprint
+        if expected is not None and not graph_fingerprint(subgraph, vector.device).matches(expected, vector.dtype):
+            raise ReplayMismatch
+        return subgraph
+
+    def _new_tracer(self, outside: list[Node]) -> SubgraphTracer:
+        # The first step may fill caches that no replay fills again. So whatever it computes without the vector counts
+        # as captured, and keeps its own graph.
+        return SubgraphTracer(outside, only_dependents=self.step == 0)
+
+    def _run(
+        self,
+        microstep: Microstep,
+        tracer: SubgraphTracer,
+        carry: Carry,
+        sources: Sequence[Tensor] | None,
+        step_context: StepContext,
+        inplace: bool,
+    ) -> MicrostepResult:
+        leaves, structure = tree_flatten(carry)
+        if not all(i < len(leaves) and isinstance(leaves[i], Tensor) for i in self._input_positions):
+            raise ReplayMismatch
+        inputs = tracer.add_inputs([leaves[i] for i in self._input_positions], sources)
+        for i, tensor in zip(self._input_positions, inputs, strict=True):
+            leaves[i] = tensor
+        torch.clear_autocast_cache()  # or this run would use the casts of another
+        with in_this_thread(), without_saved_tensor_hooks():
+            return run_microstep(microstep, tree_unflatten(leaves, structure), step_context, inplace)
+
+    @contextmanager
+    def _replaying(self) -> Iterator[tuple[Microstep, StepContext]]:
+        """A context for a second run, which gives the arguments for it."""
+        required_grad = iter(self._batch_requires_grad)
+
+        def as_before(tensor: Tensor) -> Tensor:
+            return tensor if next(required_grad, True) or not tensor.requires_grad else tensor.detach()
+
+        batch = copy_batch(self._microstep.batch, as_before)
+        replay_log = {topic: list(entries) for topic, entries in self._replay_log.items()}
+        try:
+            with self.forward_context.restored(), on_copies_of_buffers():
+                yield self._microstep._replace(batch=batch), StepContext(True, replay_log, replaying=True)
+        except Exception as error:
+            error.add_note(f"mode='recompute' was running step {self.step} again, for the backward pass.")
+            raise
+
+
+def _fingerprint_result(start: Tensor, result: MicrostepResult) -> Tensor:
+    """Return a fingerprint each for the gradient, the change of the vector, the loss and each tensor of aux."""
+    rows = [fingerprint(result.grad)]
+    if result.carry is not None:
+        rows.append(fingerprint(result.carry.vector, start))
+    rows += [fingerprint(tensor).to(rows[0]) for tensor in (result.loss, *differentiable_tensors(result.aux))]
+    return torch.stack(rows)
