@@ -1,4 +1,4 @@
-"""An ordinary training step on a deep, narrow model, where the cost per tensor shows most."""
+"""An ordinary training step: of a small GPT-2, and of a deep, narrow model, where the cost per tensor shows most."""
 
 import copy
 import time
@@ -8,6 +8,7 @@ from torch import nn
 
 import flatparam as fp
 
+from .long_runs import TOKENS, gpt2, text_loss
 from .measure import Race, Row, peak_tensor_bytes, training_step
 
 
@@ -22,7 +23,23 @@ def flatten_time(layers):
     return time.perf_counter() - start
 
 
+def small_gpt2(batch, fused):
+    """With the default AdamW, the flat model gains more from having one tensor to step than with the fused one."""
+    model, tokens = gpt2("small"), torch.randint(256, (batch, TOKENS))
+
+    def step(model):
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=fused)
+        return training_step(model, optimizer, lambda m: text_loss(m(tokens).logits, tokens, torch.ones(batch)))
+
+    contenders = {"flat": step(fp.flatten(copy.deepcopy(model))), "plain": step(model)}
+    case = f"Step, GPT-2, {batch} x {TOKENS} tokens, {'fused' if fused else 'default'} AdamW"
+    return Race(case, contenders, rounds=101, seconds=0.1).cost("flat", "plain", at_most=1.05)
+
+
 def rows():
+    for batch, fused in ((4, False), (4, True), (16, True)):
+        yield small_gpt2(batch, fused)
+
     model, x = deep(50), torch.randn(8, 32)
 
     def adam(model, **options):
