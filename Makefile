@@ -13,10 +13,10 @@ test: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
-	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/layers tests/model tests/rules tests/unroll tests/backward
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --slow -k "interrupts or leaks"
+	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/layers tests/model tests/rules tests/unroll tests/backward
 
 # timm needs torchvision, which needs the torch that it was built with.
 sweep: $(VENV)-sweep/.sweep

@@ -65,7 +65,12 @@ class UndoStack:
 
     def unwind(self) -> None:
         while self._callbacks:
-            self._callbacks[-1]()
+            try:
+                self._callbacks[-1]()
+            except Exception:  # unlike an interrupt, it would come again, and keep the others from running
+                self._callbacks.pop()
+                self.unwind()
+                raise
             self._callbacks.pop()
 
 
@@ -86,7 +91,10 @@ def run_with_undo(function: Callable[Concatenate[UndoStack, P], T], /, *args: P.
 def undo_context(
     function: Callable[Concatenate[UndoStack, P], object], /, *args: P.args, **kwargs: P.kwargs
 ) -> Iterator[None]:
-    """``run_with_undo`` for a ``with`` block. An interrupt as the block ends delays the unwinding until collection."""
+    """``run_with_undo`` for a ``with`` block.
+
+    If an interrupt lands just as the block ends, the stack is unwound when this generator is garbage-collected.
+    """
     undo = UndoStack()
     try:
         function(undo, *args, **kwargs)

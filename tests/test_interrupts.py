@@ -126,3 +126,17 @@ def test_flatten_and_unflatten_lose_no_weight(slow):
         elif nets:
             check(nets[0])
     assert lines > 100
+
+
+def test_an_undoing_that_fails_does_not_stop_the_others():
+    from flatparam._undo import run_with_undo
+
+    settings = {"mode": "old"}
+
+    def change(undo):
+        undo.set([(settings, "mode", "new")])
+        undo.callback(lambda: settings["missing"])
+
+    with pytest.raises(KeyError, match="missing"):
+        run_with_undo(change)
+    assert settings == {"mode": "old"}

@@ -57,7 +57,7 @@ class CacheTracker:
         self._own_caches: dict[nn.Module, Edits] = {}  # filled by runs with the model's own weights
         self._supplied_caches: dict[nn.Module, _SuppliedCache] = {}  # filled by runs with a supplied vector
         self._last_vector: weakref.ref[Tensor] | None = None
-        self._last_settings = 0, False  # that vector's version, and the grad mode
+        self._last_settings = 0, False, False
         self._guessed: dict[tuple[nn.Module, Location], Tensor] = {}  # the last values that only a name made caches
         self._warnings: list[str] = []
         self.watch([])
@@ -79,7 +79,7 @@ class CacheTracker:
         hidden = {}
         if call.vector is not None:
             self._last_vector = weakref.ref(call.vector)
-            self._last_settings = version(call.vector), torch.is_grad_enabled()
+            self._last_settings = _settings(call.vector)
             hidden = self._caches_of_own_weights()
             for layer, edits in hidden.items():
                 undo.callback(partial(apply_edits, layer, edits))
@@ -106,7 +106,7 @@ class CacheTracker:
     def _is_last_vector(self, vector: Tensor | None) -> bool:
         if vector is None or self._last_vector is None or self._last_vector() is not vector:
             return False
-        return self._last_settings == (version(vector), torch.is_grad_enabled())
+        return self._last_settings == _settings(vector)
 
     def _caches_of_own_weights(self) -> dict[nn.Module, Edits]:
         for layer, edits in list(self._own_caches.items()):  # forget those that have been cleared since
@@ -187,6 +187,11 @@ class CacheTracker:
                     f"{type(layer).__name__}.{location.attribute} is named as a cache, so each vector computes it "
                     "anew, and it has changed. If it is a random constant, rename it or make it a buffer."
                 )
+
+
+def _settings(vector: Tensor) -> tuple[int, bool, bool]:
+    """Return what must not change between two runs with ``vector``, if the second is to use the caches of the first."""
+    return version(vector), vector.requires_grad, torch.is_grad_enabled()
 
 
 class _SuppliedCache:

@@ -73,9 +73,7 @@ class Call:
         # These are for call hooks and splits to fill in.
         self.replaced: dict[str, Tensor] = {}  # by name: what the layers get in place of a weight
         self.handlers: dict[str, WeightHandler] = {}  # by name: who computes the layers that use a weight
-        self.extra_assignments: list[
-            Callable[[], Assignment]
-        ] = []  # more to assign in the module while the call is in it
+        self.extra_assignments: list[Callable[[], Assignment]] = []  # made whenever the tensors are put in
         self.finishers: list[Callable[[PyTree], PyTree]] = []  # functions of the output
         self.constants: dict[str, Tensor] = {}  # by path: the call hooks' buffers
 
@@ -112,9 +110,9 @@ class Call:
         return list({w.grad_fn or id(w): w for w in self.weights.values() if w.requires_grad}.values())
 
     def training_modes(self) -> dict[str, bool]:
-        """Return whether each layer is in training mode, by path, as it was when this was first asked."""
+        """Return the layers' train or eval modes, as they were when this was first asked."""
         if self._training_modes is None:
-            self._training_modes = {path: layer.training for path, layer in self.slots.layers.items()}
+            self._training_modes = self.slots.training_modes()
         return self._training_modes
 
     def run(self, forward: Callable[[], PyTree]) -> PyTree:
@@ -164,6 +162,11 @@ class Call:
 
         This is for ReparamModule's context managers alone: a ``with`` block is no function for ``functional_call``.
         """
+        if self.finishers and latest(self.key, self.slots.module) is None:
+            raise RuntimeError(
+                "direct_feedback needs the model's output, which unflatten_weight and unflattened_param never see. "
+                "Call net(x, flat_param=w) instead."
+            )
         undo.set([(*self.slots.places[path], tensor) for path, tensor in self._prepare_module(undo).items()])
         self.enter_scope(undo)
 

@@ -58,7 +58,9 @@ class GuardedBackward:
         needs_graph = differentiable_outputs or new_numbers or is_declared_once_differentiable(self._function)
         if needs_graph and _have_no_graph(gradients):
             return self._refusing_backward(grad_inputs, differentiable_outputs)
-        if not _depend_on_others(gradients, new_numbers, differentiable_outputs):
+        if _have_no_graph(gradients) and self._kept_with_graph() and any(map(_varies, gradients)):
+            self._warn_of_no_graph()  # not an error, since a linear function may save what it does not need
+        elif not _depend_on_others(gradients, new_numbers, differentiable_outputs):
             self._warn_if_made_in_forward(gradients)
         return grad_inputs
 
@@ -93,15 +95,23 @@ class GuardedBackward:
 
     def _refusing_backward(self, grad_inputs: PyTree, differentiable_outputs: list[Tensor]) -> PyTree:
         """Return ``grad_inputs``, made to raise if they are differentiated by anything that they may depend on."""
-        sources = [*differentiable_outputs, *self._sources()]
+        sources = [*differentiable_outputs, *self._sources(), *self._kept_with_graph()]
         if self._step is not None and self._step.vector is not None:
             sources.append(self._step.vector)
+        if not sources:  # there is no tensor to tie the error to
+            self._warn_of_no_graph()
         message = _NO_GRAPH.format(self._function.__name__)
 
         def refusing(grad: Tensor | None) -> Tensor | None:
             return refuse_backward(grad, message, *sources) if isinstance(grad, Tensor) else grad
 
         return tuple(map(refusing, grad_inputs)) if isinstance(grad_inputs, tuple) else refusing(grad_inputs)
+
+    def _kept_with_graph(self) -> list[Tensor]:
+        return [kept for kept in tensors_kept_by(self._node) if kept.requires_grad]
+
+    def _warn_of_no_graph(self) -> None:
+        warnings.warn(_NO_GRAPH.format(self._function.__name__), RuntimeWarning, stacklevel=1)
 
     def _warn_if_made_in_forward(self, gradients: Sequence[Tensor]) -> None:
         """Warn of a Function that computes its gradient in ``forward`` and keeps it, as fused losses do.
@@ -110,7 +120,7 @@ class GuardedBackward:
         """
         shapes = {grad.shape for grad in gradients}
         for kept in tensors_kept_by(self._node):
-            if kept.is_floating_point() and not kept.requires_grad and kept.shape in shapes and not _is_mask(kept):
+            if kept.is_floating_point() and not kept.requires_grad and kept.shape in shapes and _varies(kept):
                 name = self._function.__name__
                 warnings.warn(
                     f"{name}.backward makes its gradient from a tensor that {name}.forward kept, which has no graph. "
@@ -137,6 +147,9 @@ def _depend_on_others(gradients: Sequence[Tensor], new_numbers: range, grad_outp
     return not {node for node, _ in exits} <= {torch.autograd.graph.get_gradient_edge(t).node for t in grad_outputs}
 
 
-def _is_mask(tensor: Tensor) -> bool:
-    """Whether ``tensor`` has many entries but only two values, so that its derivative is zero almost everywhere."""
-    return tensor.numel() > 2 and bool(((tensor == tensor.min()) | (tensor == tensor.max())).all())
+def _varies(tensor: Tensor) -> bool:
+    """Whether ``tensor`` may have a derivative. A mask, which has many entries but only two values, has none."""
+    if is_batched_gradient(tensor):  # its values cannot be read
+        return False
+    values = tensor.real
+    return values.numel() <= 2 or not bool(((values == values.min()) | (values == values.max())).all())

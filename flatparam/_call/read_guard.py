@@ -33,8 +33,7 @@ def note_nodes(key: object, numbers: range, tensors: list[Tensor]) -> None:
     nodes = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
     for node in nodes:
         node.metadata[token] = None  # type: ignore[index]
-    # With no node to tell when the graph goes, the entry stays.
-    _calls_with_graphs[weakref.ref(token, _calls_with_graphs.pop if nodes else None)] = _CallNodes(key, numbers)
+    _calls_with_graphs[weakref.ref(token, _calls_with_graphs.pop)] = _CallNodes(key, numbers)
 
 
 def bypasses_call(key: object) -> bool:

@@ -61,13 +61,17 @@ class Slots:
             layer_path, _, key = path.rpartition(".")
             self._add(layer_path, Attributes(self.layers[layer_path]), key)
 
+    def training_modes(self) -> dict[str, bool]:
+        """Return whether each layer is in training mode, by path."""
+        return {path: layer.training for path, layer in self.layers.items()}
+
     def set_training_modes(self, undo: UndoStack, modes: Mapping[str, bool]) -> None:
         """Put each layer into training or eval mode, by path, until ``undo`` is unwound."""
         changed = [(path, layer) for path, layer in self.layers.items() if layer.training != modes[path]]
         undo.set([(vars(layer), "training", modes[path]) for path, layer in changed])
 
     def functional_call(self, undo: UndoStack, tensors: Mapping[str, Tensor], function: Callable[[], T]) -> T:
-        """Return ``function()``, run while the slots hold ``tensors``. Every run of a model comes through here."""
+        """Return ``function()``, run while the slots hold ``tensors``."""
         # An interrupt can leave torch's swapping half done, so the way to undo it is registered first.
         undo.save([self.places[path] for path in tensors])
         if is_dynamo_compiling():  # or torch's look at the slots would make the module's own weights graph inputs

@@ -67,7 +67,8 @@ class WeightSpecs:
 
     def weights(self, vector: Tensor) -> dict[str, Tensor]:
         """Return the tensors that the layers compute with, by name: views of ``vector`` where possible, or copies."""
-        weights = self._layout.unpack(vector)
+        # Batch norm's backward kernel is silently wrong for a weight with a stride, as from a matrix's column.
+        weights = self._layout.unpack(vector.contiguous())
         for name in self.names_to_copy(vector):
             weights[name] = self.by_name[name].copy_of(weights[name])
         return weights

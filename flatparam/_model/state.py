@@ -134,7 +134,7 @@ class FlatState:
         own = self.storage.vector
         if not isinstance(vector, Tensor):
             raise TypeError(f"{argument} must be a tensor, got {describe(vector)}. net.layout.pack(...) makes one.")
-        if vector.shape != own.shape:
+        if vector.shape != (self.storage.layout.numel,):
             fix = "For a batch of vectors, use torch.vmap." if vector.dim() > 1 else "See net.layout.shapes."
             raise ValueError(f"{argument} must have shape {tuple(own.shape)}, got {tuple(vector.shape)}. {fix}")
         if vector.dtype != own.dtype and not (any_dtype and (vector.is_floating_point() or vector.is_complex())):
@@ -304,6 +304,8 @@ class FlatState:
             call.step.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
             # A replay must have the backward rules of the first run, even if they have been removed since.
             hooks, call.constants = call.step.record_or_replay("hooks", (hooks, call.constants))
+            if request.method is not None:  # it runs no forward hook, through which a tape would note these
+                call.slots.set_training_modes(undo, call.step.record_or_replay("modes", call.slots.training_modes()))
         for hook in hooks:
             hook.bind(call)
         return call

@@ -193,7 +193,9 @@ class MaskedOptimizer(SharedGradOptimizer):
             tensors = [nn.Parameter(piece.read(vector)) for piece in pieces]
             piece_of.update(zip(tensors, pieces, strict=True))
             param_groups.append(group.options | {"params": tensors})
-        inner = build_with_disjoint_groups(self._make_inner.func, param_groups, self._make_inner.keywords)
+        make_inner = self._make_inner
+        factory = partial(make_inner.func, *make_inner.args) if make_inner.args else make_inner.func
+        inner = build_with_disjoint_groups(factory, param_groups, make_inner.keywords)
         return inner, piece_of
 
     def _set_inner(self, inner: Optimizer, pieces: dict[Tensor, Piece], declared: list[Options]) -> None:

@@ -14,7 +14,7 @@ from .._model.flat_module import FlatModule
 from .._slices.layout import Layout, layout_of, start_of
 from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
-from .._slices.split_parameter import ParameterSplit, SplitParameter, split_of
+from .._slices.split_parameter import ParameterSplit, SplitParameter, patch_custom_functions, split_of
 from .._stored.names import stored
 from .._torch.engine import has_hooks
 from .._torch.modules import drop_hooks, place_of
@@ -64,6 +64,8 @@ def split(model: nn.Module, *selectors: Selector, dtype: torch.dtype | None = No
     check_disjoint(pieces)
     _check_not_split_by_parent(model, weights)
     module_split, leaves = _plan_split(model, weights, layout, pieces, dtype)
+    if module_split.parameter_splits:
+        patch_custom_functions()  # it may raise, so it comes before any change to the model
     merge(model)
     module_split.was_trainable = {name: weight.requires_grad for name, weight in weights.items()}
     run_to_completion(partial(module_split.install, weights))

@@ -61,7 +61,8 @@ StateMap = Callable[[Tensor, Sharding], Tensor]
 class BaseRule:
     """A rule as the loop sees it. The defaults assume nothing about what it does."""
 
-    is_built_in: ClassVar[bool] = True
+    # These two are asked only of rules that wrap no others.
+    is_built_in: ClassVar[bool] = False  # it is one of flatparam's optimizers
     needs_matrix: ClassVar[bool] = False
 
     def init(self, vector: Tensor) -> PyTree:
@@ -116,7 +117,6 @@ class BaseRule:
 @dataclass(frozen=True, eq=False)
 class _UserRule(BaseRule):
     rule: Rule
-    is_built_in = False
 
     def init(self, vector: Tensor) -> PyTree:
         return self.rule.init(vector)

@@ -50,7 +50,7 @@ class _Clip(BaseRule):
         limit = value_at("max_norm", self.max_norm, count)
         norm = safe_norm(grad, self._sum_over_ranks) + 1e-6  # as in clip_grad_norm_
         if isinstance(limit, Tensor) or limit != torch.inf:
-            grad = grad * (limit / norm).clamp(max=1)
+            grad = (grad * (limit / norm).clamp(max=1)).to(grad.dtype)
         moved, state = self._inner.step(vector, grad, state, inplace=inplace)
         return moved, with_count(state, count + 1) if callable(self.max_norm) else state
 

@@ -209,6 +209,9 @@ class _ShardedGroups(BaseRule):
         moved, state = self.rule.step_onto(self.shard.pad_to_whole(vector), whole, whole_grad, state, inplace)
         return self.shard.reduce_scatter(moved), state
 
+    def children(self) -> list[BaseRule]:
+        return [self.rule]
+
 
 class _ShardedPart(BaseRule):
     """Takes a whole part, and returns it with zeros in the other ranks' rows. A scalar counts as rank 0's."""
@@ -228,3 +231,6 @@ class _ShardedPart(BaseRule):
         rows = self._shard.local_rows
         moved, state = self._rule.step(rows(vector), rows(grad), state, inplace=inplace)
         return self._shard.pad_to_whole(moved), state
+
+    def children(self) -> list[BaseRule]:
+        return [self._rule]

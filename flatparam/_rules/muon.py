@@ -108,7 +108,7 @@ class _Muon(ScheduledRule[H]):
 
     def _orthogonalise(self: "_Muon[Value]", matrix: Tensor) -> Tensor:
         """Run the Newton-Schulz iteration on a ``matrix`` that has no more rows than columns."""
-        matrix = matrix / safe_norm(matrix).clamp(min=self.eps)
+        matrix = matrix / safe_norm(matrix).to(matrix.real.dtype).clamp(min=self.eps)
         for _ in range(self.ns_steps):
             gram = matrix @ matrix.T
             matrix = self.linear * matrix + (self.cubic * gram + self.quintic * (gram @ gram)) @ matrix

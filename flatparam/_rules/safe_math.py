@@ -13,7 +13,7 @@ def safe_sqrt(value: Tensor) -> Tensor:
 
 
 def safe_norm(tensor: Tensor, reduce: Callable[[Tensor], Tensor] = lambda total: total) -> Tensor:
-    """Return the 2-norm, without overflow in half precision. ``reduce`` may add other ranks' sums of squares."""
+    """Return the 2-norm, in single precision at least. ``reduce`` may add other ranks' sums of squares."""
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     squares = (wide * wide.conj()).real if wide.is_complex() else wide * wide
-    return safe_sqrt(reduce(squares.sum())).to(tensor.real.dtype if tensor.is_complex() else tensor.dtype)
+    return safe_sqrt(reduce(squares.sum()))

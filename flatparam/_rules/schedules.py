@@ -54,6 +54,7 @@ def map_hyperparameter(convert: HyperparameterMap, name: str, hyperparameter: An
 class ScheduledRule(BaseRule, Generic[H]):
     """The base of the built-in optimizers. Each is a dataclass of hyperparameters, whose names are in pickles."""
 
+    is_built_in = True
     __match_args__: ClassVar[tuple[str, ...]]  # the dataclass's fields, in a form that the compiler can read
     state_keys: ClassVar[tuple[str, ...]] = ()  # those that ``update`` needs
 

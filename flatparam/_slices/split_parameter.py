@@ -88,8 +88,7 @@ class ParameterSplit:
 
     def adopt(self, weight: Tensor) -> None:
         """Freeze ``weight`` and turn it, in place, into the ``SplitParameter`` of these leaves."""
-        patches.substitute_function_inputs(SplitParameter, _as_function_of_leaves)
-        patches.observe_function_calls(note_function_call)
+        patch_custom_functions()
         optimizer_hooks.listen_to_steps(self, self.leaves)
         weight.requires_grad_(False)
         vars(weight)[_SPLIT_ATTRIBUTE] = self
@@ -240,6 +239,12 @@ class SplitParameter(nn.Parameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._as_parameter())
+
+
+def patch_custom_functions() -> None:
+    """Have custom Functions take a ``SplitParameter`` as a function of its leaves. Raise if this torch cannot."""
+    patches.substitute_function_inputs(SplitParameter, _as_function_of_leaves)
+    patches.observe_function_calls(note_function_call)
 
 
 def split_of(weight: Tensor) -> ParameterSplit:

@@ -112,7 +112,12 @@ class ModuleWrapper(nn.Module):
         entries = {name: state_dict.pop(prefix + name) for name in names if name.split(".")[0] not in other_children}
         for key, tensor in self.__own_tensors().items():
             if key in entries and not hasattr(wrapped, key):  # older checkpoints lack the wrapper's own tensors
-                tensor.detach().copy_(entries.pop(key).detach())
+                saved = entries.pop(key).detach()
+                if saved.shape == tensor.shape:
+                    tensor.detach().copy_(saved)
+                else:
+                    shapes = f"{tuple(saved.shape)} in the checkpoint and {tuple(tensor.shape)} in the model"
+                    error_msgs.append(f"size mismatch for {prefix + key}: it has the shape {shapes}.")
         wrapped_state = {prefix + key: value for key, value in self._migrate(entries).items()}
         wrapped._load_from_state_dict(wrapped_state, prefix, *rest)
         state_dict.update(wrapped_state)

@@ -1,6 +1,7 @@
 """The state of the global random number generators that model code can draw from."""
 
 import ctypes
+import pickle
 import random
 import sys
 
@@ -34,10 +35,8 @@ class RandomState:
         return self._comparable() != RandomState(self._device)._comparable()
 
     def _comparable(self) -> tuple[object, ...]:
-        numpy = None if self._numpy is None else repr(self._numpy["state"].get("pos", self._numpy["state"]))
-        numpy_key = None if self._numpy is None else bytes(self._numpy["state"].get("key", b""))
         accelerator = None if self._accelerator is None else _bytes_of(self._accelerator)
-        return self._python, numpy, numpy_key, _bytes_of(self._cpu), accelerator
+        return self._python, pickle.dumps(self._numpy), _bytes_of(self._cpu), accelerator
 
 
 def _has_generator(device: torch.device) -> bool:

@@ -216,3 +216,18 @@ def test_parametrize_cached_does_not_carry_a_weight_to_another_vector():
         found = [fp.call(net, w, x) for w in vectors]
         assert_close(net(x), own)
     assert_close(found, [load(twin, w)(x) for w in vectors])
+
+
+def test_a_cache_without_a_graph_is_not_used_once_the_vector_requires_grad():
+    class Doubling(nn.Linear):
+        doubled = None
+
+        def forward(self, x):
+            if self.doubled is None:
+                self.doubled = 2 * self.weight
+            return self.doubled @ x + self.bias
+
+    net, w = fp.flatten(Doubling(1, 1)), torch.ones(2)
+    fp.call(net, w, torch.ones(1))
+    fp.call(net, w.requires_grad_(), torch.ones(1)).backward()
+    assert w.grad.tolist() == [2, 1]

@@ -175,7 +175,31 @@ def test_the_second_derivative_of_a_custom_op(has_graph):
 
     square.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
     with nullcontext() if has_graph else pytest.raises(RuntimeError, match="have no graph"):
+        check_meta_gradient(lambda x: square(x).sin())
+    # Under a linear loss, nothing but the saved input tells this from a linear function.
+    with nullcontext() if has_graph else pytest.raises(RuntimeWarning, match="have no graph"):
         check_meta_gradient(square)
+
+
+@pytest.mark.parametrize(("saves_input", "problem"), [(True, RuntimeError), (False, RuntimeWarning)])
+def test_a_function_without_a_second_derivative_outside_any_call(saves_input, problem):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x if saves_input else x.clone())
+            return x * x
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    def loss(w, target):
+        return Square.apply(w).sum() + (w - target).square().sum()
+
+    target = torch.tensor([3.0], requires_grad=True)
+    with pytest.raises(problem, match=r"Square\.backward gives gradients that have no graph"):
+        fp.implicit(loss, torch.tensor([1.5]), target).backward()
 
 
 @pytest.mark.parametrize("kept", ["saved", "on ctx"])

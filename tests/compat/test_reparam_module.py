@@ -290,3 +290,10 @@ def test_reset():
     assert_same_state(net, twin)
     with pytest.raises(ValueError, match=r"state\.init must be"):
         net.reset(SimpleNamespace(init="xaver", init_param=1))
+
+
+def test_direct_feedback_is_refused_where_the_output_is_not_seen():
+    net = ReparamModule(nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2)))
+    fp.direct_feedback(net, "1")
+    with pytest.raises(RuntimeError, match=r"direct_feedback.*flat_param=w"), net.unflattened_param(net.flat_param):
+        pass

@@ -81,3 +81,10 @@ def test_tensors_on_the_flat_module_itself_are_saved():
     other.load_state_dict(net.state_dict())
     assert (other.rate, other.count) == (0.5, 0)
     other.load_state_dict(mlp().state_dict())
+
+
+def test_a_tensor_on_the_flat_model_does_not_load_from_another_shape():
+    net = fp.flatten(nn.Linear(1, 1))
+    net.register_buffer("scales", torch.ones(3))
+    with pytest.raises(RuntimeError, match=r"size mismatch for scales.*\(1,\).*\(3,\)"):
+        net.load_state_dict(net.state_dict() | {"scales": torch.zeros(1)})

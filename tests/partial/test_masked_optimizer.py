@@ -1,5 +1,6 @@
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -284,3 +285,15 @@ def test_global_hooks_run_once_and_the_state_can_be_looked_at():
     assert steps == [optimizer]
     assert optimizer.state[net.flat_param] == {}
     assert len(optimizer.state_dict()["state"]) == 2
+
+
+def test_a_partial_keeps_its_positional_arguments():
+    def make(lr, groups):
+        return torch.optim.SGD(groups, lr)
+
+    net = fp.flatten(torch.nn.Linear(1, 1))
+    before = net.flat_param.detach().clone()
+    optimizer = fp.MaskedOptimizer(net, partial(make, 0.5), ["bias"])
+    net(torch.ones(1)).backward()
+    optimizer.step()
+    assert_close(net.flat_param.detach(), before - torch.tensor([0, 0.5]))

@@ -105,3 +105,16 @@ def test_betas_must_be_a_pair(betas):
 def test_a_misshapen_rate_is_named(make, mask):
     with pytest.raises(ValueError, match=r"lr must broadcast .*\(4,\).*shape \(3,\)"):
         fp.unroll(lambda w, _: w.sum(), torch.ones(4), [None], make(torch.ones(3)), mask=mask)
+
+
+def test_weight_decay_gives_masked_entries_no_momentum_within_grouped():
+    net, mask = fp.flatten(torch.nn.Linear(2, 1, bias=False)), torch.tensor([True, False])
+    rule = fp.grouped(net, [("*", fp.sgd(0.1, momentum=0.9, weight_decay=0.5))])
+    state = fp.unroll(lambda w, _: w.sum(), torch.ones(2), [None], rule, mask=mask).state
+    assert state["parts"]["weight@0"]["momentum_buffer"].tolist() == [[1.5, 0]]
+
+
+def test_clip_takes_a_norm_that_half_precision_cannot_hold():
+    start = torch.zeros(16, dtype=torch.float16)
+    vector = fp.unroll(lambda w, _: 2**15 * w.float().sum(), start, [None], fp.clip(fp.sgd(1.0), 4.0)).vector
+    assert_close(vector, start - 1)

@@ -43,11 +43,11 @@ class Tape:
 
     def begin_step(self, vector: Tensor, state: PyTree) -> StepStart:
         """Offer the step's start as a snapshot. Return the vector and the state for the step to use."""
+        vector = vector if vector.requires_grad else vector.detach().requires_grad_()  # a subgraph needs an input
         start = StepStart(vector, state)
         if not self._replayer.records:
             # The caller may go on to change its tensors in place. A replay would also have other strides than they do.
-            vector = vector if vector.requires_grad else vector.detach().requires_grad_()
-            start = tree_map_only(Tensor, _contiguous_copy, StepStart(vector, state))
+            start = tree_map_only(Tensor, _contiguous_copy, start)
         self._snapshots.offer(len(self._replayer.records), start)
         self._replayer.records.append([])
         return start
@@ -68,7 +68,8 @@ class Tape:
             del result, subgraph
             output, aux = detached.attach(differentiable_tensors(carry), partial(self._link.vjp, step, position))
         else:
-            self._warn_of_kept_graph(step)
+            if subgraph.outputs:
+                self._warn_of_kept_graph(step)
             # The next step may overwrite its state, which this graph has saved.
             output, aux = tree_map_only(Tensor, Tensor.clone, outputs_of(result))
 
@@ -95,7 +96,10 @@ class Tape:
             )
 
     def attach_to(self, results: PyTree, *, copy_gradients: bool = False) -> PyTree:
-        """Return ``results``, made to keep this tape alive. The rule may overwrite the gradients of its state."""
+        """Return ``results``, made to keep this tape alive.
+
+        ``copy_gradients`` is for the state. The rule's backward overwrites its gradients, which the user may hold.
+        """
 
         def attach(tensor: Tensor) -> Tensor:
             return tensor if tensor.grad_fn is None else _HoldTape.apply(tensor, self, copy_gradients)

@@ -205,3 +205,38 @@ def test_losses_that_were_put_aside_outlive_the_result():
         return gradient(sum(losses), w)
 
     assert_close(*both_modes(run))
+
+
+def test_a_method_is_replayed_in_the_mode_that_it_ran_in():
+    class Model(nn.Linear):
+        def loss(self, x):
+            return nn.functional.dropout(x @ self.weight, 0.5, self.training).square().sum()
+
+    net, x, found = fp.flatten(Model(4, 4, bias=False)), torch.randn(4, 4), []
+    for mode in ("full", "recompute"):
+        torch.manual_seed(1)
+        net.train()
+        options = {"rule": fp.sgd(0.01), "mode": mode}
+        vector = fp.unroll(lambda w, x: fp.call(net, w, x, method="loss"), net.flat_param, [x] * 3, **options).vector
+        net.eval()
+        found.append(torch.autograd.grad(vector.square().sum(), net.flat_param))
+        assert not net.module.training
+    assert_close(*found)
+
+
+def test_a_constant_gradient_is_accumulated_without_a_warning():
+    start = torch.zeros(1, requires_grad=True)
+    vector = fp.unroll(lambda w, _: w.sum(), start, range(2), fp.sgd(1.0), mode="recompute", accumulate=2).vector
+    assert (vector.item(), torch.autograd.grad(vector, start)[0].item()) == (-1, 1)
+
+
+def test_a_rule_may_detach_the_vector():
+    class Detaching:
+        def init(self, vector):
+            return ()
+
+        def step(self, vector, grad, state):
+            return (vector - grad / 4).detach(), state
+
+    start = torch.ones(1, requires_grad=True)
+    assert fp.unroll(lambda w, _: w.square().sum(), start, range(3), Detaching(), mode="recompute").vector == 1 / 8
