@@ -10,7 +10,7 @@ from .._call.call import Call
 from .._messages import describe
 from .._stored.names import stored
 from .._torch.ddp import unaffected_by_broadcast
-from .rule_handler import BackwardHandler, BackwardRule
+from .rule_handler import BackwardHandler, CustomBackwardFunction
 from .straight_through import straight_through
 
 Direction = Literal["forward", "backward"]
@@ -27,7 +27,9 @@ class WeightHook:
 
     direction: Direction
 
-    def __init__(self, paths: dict[str, list[str]], source: Callable[[Tensor], Tensor] | BackwardRule | None) -> None:
+    def __init__(
+        self, paths: dict[str, list[str]], source: Callable[[Tensor], Tensor] | CustomBackwardFunction | None
+    ) -> None:
         self.paths = paths
         self.source: Callable[..., object] | None = source
         self.constants = [self.buffer_name(name) for name in paths] if source is None else []
@@ -74,17 +76,17 @@ class BackwardWeights(WeightHook):
 
     def _make_handler(self, call: Call, name: str, weight: Tensor, forward_weight: Tensor) -> BackwardHandler:
         backward_weight = self._substitute_for(call, name, weight)
-        return BackwardHandler(name, forward_weight, call.step, backward_weight=backward_weight)
+        return BackwardHandler(name, forward_weight, call.step_context, backward_weight=backward_weight)
 
 
 @stored("custom backward")
 class CustomBackward(BackwardWeights):
     """Makes the layers compute all their gradients with the user's rule."""
 
-    source: BackwardRule
+    source: CustomBackwardFunction
 
     def _make_handler(self, call: Call, name: str, weight: Tensor, forward_weight: Tensor) -> BackwardHandler:
-        return BackwardHandler(name, forward_weight, call.step, rule=self.source)
+        return BackwardHandler(name, forward_weight, call.step_context, rule=self.source)
 
 
 def check_shape(value: object, shape: torch.Size, description: str, name: str) -> Tensor:

@@ -21,7 +21,7 @@ from .._torch.transforms import untransformed
 from .._torch.types import Args, Context, Gradients
 from .._undo import Assignment
 from .handle import Handle, check_generator, check_net
-from .second_order import refuse_second_derivative, rule_applies
+from .second_order import backward_rule_applies, refuse_second_derivative
 
 _SEED_BUFFER = "feedback_seed"
 
@@ -128,7 +128,7 @@ class _FeedbackCall:
     def __init__(self, feedback: _DirectFeedback, call: Call) -> None:
         self._feedback = feedback
         self._module = call.slots.module
-        self._step = call.step
+        self._step_context = call.step_context
         self._seeds = {name: call.lookup(path) for name, path in zip(feedback.names, feedback.constants, strict=True)}
         # None once the call has ended. An activation checkpoint runs the hooks again after that.
         self._hidden_outputs: list[tuple[str, Tensor]] | None = []
@@ -141,7 +141,7 @@ class _FeedbackCall:
         _check_output(output, f"submodule {name!r}")
         if self._hidden_outputs is not None:
             self._hidden_outputs.append((name, output))
-        return _BlockGradient.apply(self._step, output)
+        return _BlockGradient.apply(self._step_context, output)
 
     def connect_output(self, output: Tensor) -> Tensor:
         """Return the model's ``output``, with a backward pass that also sends its error to the collected outputs."""
@@ -156,7 +156,7 @@ class _FeedbackCall:
                 )
             spec = _MatrixSpec(name, hidden.shape[1:].numel(), output.shape[1:].numel(), hidden.dtype, hidden.device)
             matrix = self._feedback.matrix(spec, self._seeds[name])
-            output = _ProjectError.apply(self._step, output, hidden, matrix)
+            output = _ProjectError.apply(self._step_context, output, hidden, matrix)
         return output
 
 
@@ -173,16 +173,16 @@ class _BlockGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(step: StepContext | None, hidden: Tensor) -> Tensor:
+    def forward(step_context: StepContext | None, hidden: Tensor) -> Tensor:
         return hidden.clone()  # the next layer may work in place
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[StepContext | None, Tensor], output: Tensor) -> None:
-        ctx.step, _ = inputs
+        ctx.step_context, _ = inputs
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
-        if rule_applies(ctx.step):
+        if backward_rule_applies(ctx.step_context):
             return None, None
         return None, grad
 
@@ -193,20 +193,20 @@ class _ProjectError(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(step: StepContext | None, output: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
+    def forward(step_context: StepContext | None, output: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
         return output.clone()
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[StepContext | None, Tensor, Tensor, Tensor], output: Tensor) -> None:
-        ctx.step, _, hidden, ctx.matrix = inputs
+        ctx.step_context, _, hidden, ctx.matrix = inputs
         ctx.save_for_backward(hidden)
 
     @staticmethod
     def backward(ctx: Context, error: Tensor) -> Gradients:
-        if not rule_applies(ctx.step):
+        if not backward_rule_applies(ctx.step_context):
             return None, error, None, None
         (hidden,) = ctx.saved_tensors
         feedback = (error.flatten(1).to(hidden.dtype) @ ctx.matrix).view(hidden.shape)
-        grad_output = refuse_second_derivative(error, ctx.step, hidden)
-        grad_hidden = refuse_second_derivative(feedback, ctx.step, hidden)
+        grad_output = refuse_second_derivative(error, ctx.step_context, hidden)
+        grad_hidden = refuse_second_derivative(feedback, ctx.step_context, hidden)
         return None, grad_output, grad_hidden, None

@@ -16,7 +16,7 @@ from .._torch.modules import place_of
 class Handle:
     """Undoes a change to a model's backward pass, on ``remove()`` or at the end of a ``with`` block."""
 
-    def __init__(self, net: FlatModule, hooks: Sequence[CallHook], buffers: Mapping[str, Tensor]) -> None:
+    def __init__(self, net: FlatModule, call_hooks: Sequence[CallHook], buffers: Mapping[str, Tensor]) -> None:
         flat_state = state_of(net)
         places = {name: place_of(flat_state.module, name) for name in buffers}
         for name, (owner, key) in places.items():
@@ -27,9 +27,9 @@ class Handle:
         # As buffers, the tensors are saved, moved, replicated and broadcast with the model.
         for name, (owner, key) in places.items():
             owner.register_buffer(key, buffers[name])
-        flat_state.hooks = sorted([*flat_state.hooks, *hooks], key=lambda hook: hook.priority)
+        flat_state.call_hooks = sorted([*flat_state.call_hooks, *call_hooks], key=lambda hook: hook.priority)
         self._net = net
-        self._overlays = hooks  # pickles hold this attribute name
+        self._overlays = call_hooks  # pickles hold this attribute name
 
     def remove(self) -> None:
         """Restore ordinary backpropagation, and drop the tensors that were added to the ``state_dict``."""

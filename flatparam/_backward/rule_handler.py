@@ -14,11 +14,11 @@ from .._layers.refusal import refuse_backward
 from .._messages import describe
 from .._torch.transforms import with_cached_signature
 from .._torch.types import Args, Context, TorchFunction
-from .second_order import refuse_second_derivative, rule_applies
+from .second_order import backward_rule_applies, refuse_second_derivative
 
 # native(grad_output, input, weight) and rule(native, grad_output, input, weight), as in ``custom_backward``.
 NativeBackward = Callable[[Tensor, Tensor, Tensor], Gradients]
-BackwardRule = Callable[[NativeBackward, Tensor, Tensor, Tensor], Gradients]
+CustomBackwardFunction = Callable[[NativeBackward, Tensor, Tensor, Tensor], Gradients]
 
 _CUSTOM_FUNCTION = "a custom autograd function"
 
@@ -32,14 +32,14 @@ class BackwardHandler:
         self,
         name: str,
         weight: Tensor,
-        step: StepContext | None,
+        step_context: StepContext | None,
         *,
         backward_weight: Tensor | None = None,
-        rule: BackwardRule | None = None,
+        rule: CustomBackwardFunction | None = None,
     ) -> None:
         self._name = name
         self._weight = weight
-        self._step = step
+        self._step_context = step_context
         self._backward_weight = backward_weight
         self._rule = rule
         # An extension's kernel can use the weight without being intercepted. Its backward pass then raises here.
@@ -52,7 +52,7 @@ class BackwardHandler:
             # Token ids get no gradient, so the backward weight is not needed.
             return layer_call.operation.forward(layer_call.input, self._weight, None)
         weight = like_input(self._weight, layer_call.input)
-        layer = _LayerSpec(self._name, layer_call.operation, self._rule, self._step)
+        layer = _LayerSpec(self._name, layer_call.operation, self._rule, self._step_context)
         return _LayerWithRule.apply(layer, layer_call.input, weight, layer_call.bias, self._backward_weight)
 
     def check_other_use(self, func: TorchFunction, args: Args, result: object) -> None:
@@ -77,8 +77,8 @@ class _LayerSpec:
 
     name: str
     operation: Operation
-    rule: BackwardRule | None
-    step: StepContext | None
+    rule: CustomBackwardFunction | None
+    step_context: StepContext | None
 
     def run_rule(self, grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Gradients:
         """Return the gradients that the user's rule gives, after checking their number and shapes."""
@@ -128,11 +128,15 @@ class _LayerWithRule(torch.autograd.Function):
         input, weight, bias, backward_weight = ctx.saved_tensors
         _, needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         needs = needs_input, needs_weight, needs_bias
-        if not rule_applies(layer.step):
+        if not backward_rule_applies(layer.step_context):
             gradients = layer.operation.backward(grad, input, weight, needs)
         elif layer.rule is None:
             # Only the input's gradient depends on the weight, so one call gives all three.
             gradients = layer.operation.backward(grad, input, backward_weight.to(weight.dtype), needs)
         else:
             gradients = layer.run_rule(grad, input, weight, bias)
-        return None, *(refuse_second_derivative(gradient, layer.step, input, weight) for gradient in gradients), None
+        return (
+            None,
+            *(refuse_second_derivative(gradient, layer.step_context, input, weight) for gradient in gradients),
+            None,
+        )

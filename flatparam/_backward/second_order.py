@@ -17,13 +17,15 @@ _MESSAGE = (
 )
 
 
-def rule_applies(step: StepContext | None) -> bool:
-    """Return whether the running backward pass should use the rule of a call made in ``step``."""
-    return step is None or step.is_inner_pass
+def backward_rule_applies(step_context: StepContext | None) -> bool:
+    """Return whether the running backward pass should use the rule of a call made in ``step_context``."""
+    return step_context is None or step_context.is_inner_pass
 
 
-def refuse_second_derivative(gradient: Tensor | None, step: StepContext | None, *sources: Tensor) -> Tensor | None:
+def refuse_second_derivative(
+    gradient: Tensor | None, step_context: StepContext | None, *sources: Tensor
+) -> Tensor | None:
     """Return ``gradient``, which a rule made from ``sources``. Outside ``unroll``, differentiating it will raise."""
-    if gradient is None or step is not None or not torch.is_grad_enabled():
+    if gradient is None or step_context is not None or not torch.is_grad_enabled():
         return gradient
     return refuse_backward(gradient, _MESSAGE, *sources)

@@ -40,7 +40,7 @@ class WeightFinder:
         if not selectors:
             raise ValueError("selectors is empty. Name at least one parameter or submodule, or give a glob.")
         selected = {name: self._paths[name] for selector in selectors for name in self._match(selector, direction)}
-        for hook in state_of(self._net).hooks:
+        for hook in state_of(self._net).call_hooks:
             if isinstance(hook, WeightHook) and hook.direction == direction:
                 taken = [name for name in selected if name in hook.paths]
                 if taken:

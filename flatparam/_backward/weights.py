@@ -8,7 +8,7 @@ from .._messages import describe
 from .._model.flat_module import FlatModule
 from .call_hooks import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_shape
 from .handle import Handle, check_generator, check_net
-from .rule_handler import BackwardRule
+from .rule_handler import CustomBackwardFunction
 from .targets import WeightFinder
 
 
@@ -57,7 +57,7 @@ def substitute(
     return Handle(net, hooks, buffers)
 
 
-def custom_backward(net: FlatModule, *selectors: str, rule: BackwardRule) -> Handle:
+def custom_backward(net: FlatModule, *selectors: str, rule: CustomBackwardFunction) -> Handle:
     """Have ``rule`` compute the backward pass of the selected linear and convolution weights' layers.
 
     ``rule(native, grad_output, input, weight)`` returns ``(grad_input, grad_weight, grad_bias)``, any of which

@@ -10,7 +10,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._messages import describe, did_you_mean
 from .._torch.modules import NormWithStatistics
-from .._torch.transforms import batch_levels, beyond_reverse_mode, constant_copy, outside_grad, tensors_in, transformed
+from .._torch.transforms import (
+    batch_levels,
+    constant_copy,
+    in_vmap_or_forward_mode,
+    outside_grad,
+    tensors_in,
+    under_transform,
+)
 from .._torch.types import Context, PyTree
 from .slots import Slots
 
@@ -57,7 +64,7 @@ def _copy(buffer: Tensor, layer: nn.Module, inputs: PyTree) -> Tensor:
     if isinstance(layer, NormWithStatistics) and buffer.is_floating_point():
         if not layer.training:
             return constant_copy(buffer)  # a frozen layer keeps its fused kernel only if its inputs are constants
-        if beyond_reverse_mode():
+        if in_vmap_or_forward_mode():
             # Under vmap each task has its own statistics. Adding a zero like each input batches the copy as they are.
             return buffer + sum(t.new_zeros((), dtype=buffer.dtype).to(buffer.device) for t in tensors_in(inputs))
     return buffer.clone()
@@ -71,7 +78,7 @@ def write_back(buffers: MutableMapping[str, Tensor], results: Mapping[str, Tenso
             continue
         if old.requires_grad or new.requires_grad or old.shape != new.shape:
             buffers[name] = new.clone()  # a checkpoint's recomputation may go on to update the call's own
-        elif not transformed():
+        elif not under_transform():
             old.copy_(new)
         elif is_dynamo_compiling():
             raise RuntimeError(

@@ -24,7 +24,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch.computed_weights import pre_hooks
 from .._torch.rng import RandomState
-from .._torch.transforms import tensors_in, transformed, version
+from .._torch.transforms import tensors_in, under_transform, version
 from .._undo import Assignment, Attributes, UndoStack
 from . import scope
 from .attribute_edits import (
@@ -130,10 +130,12 @@ class CacheTracker:
         if not edits_by_layer:
             return
         drew_numbers = run.random_state is not None and run.random_state.has_advanced()
-        needs_gradient = run.records_gradients or drew_numbers
+        only_if_requires_grad = run.records_gradients or drew_numbers
         for layer, edits in edits_by_layer.items():
             known = self._known_edits(layer, supplied=run.call.vector is not None)
-            fills_cache = any(_fills_cache(at, edit, needs_gradient=needs_gradient) for at, edit in edits.items())
+            fills_cache = any(
+                _fills_cache(at, edit, only_if_requires_grad=only_if_requires_grad) for at, edit in edits.items()
+            )
             if fills_cache or layer in run.call.layers_with_changed_buffers or known.keys() & edits.keys():
                 self._check_filled_by_name(layer, edits, drew_numbers)
                 self._record(run, layer, edits, known)
@@ -176,7 +178,7 @@ class CacheTracker:
                 "cache" not in location.attribute
                 or not isinstance(value, Tensor)
                 or value.requires_grad
-                or transformed()
+                or under_transform()
             ):
                 continue
             previous = self._guessed.get((layer, location), value)
@@ -250,11 +252,11 @@ def with_empty_dicts(caches: Iterable[tuple[nn.Module, str]]) -> list[Assignment
     return [(Attributes(layer), name, {}) for layer, name in caches]
 
 
-def _fills_cache(location: Location, edit: Edit, *, needs_gradient: bool) -> bool:
+def _fills_cache(location: Location, edit: Edit, *, only_if_requires_grad: bool) -> bool:
     """Whether ``edit`` stores a tensor that may come from the weights, where there was no tensor or number."""
     if isinstance(edit.before, int | float) or any(tensor.numel() for tensor in tensors_in(edit.before)):
         return False
-    if needs_gradient and "cache" not in location.attribute:
+    if only_if_requires_grad and "cache" not in location.attribute:
         return any(tensor.requires_grad for tensor in tensors_in(edit.after))
     return any(tensor.numel() for tensor in tensors_in(edit.after))
 

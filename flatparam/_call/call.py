@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._layers.intercept import InterceptMode, WeightHandler
-from .._layers.norms import refuse_synchronised
+from .._layers.norms import refuse_sync_batch_norm
 from .._torch import modes, patches
 from .._torch.computed_weights import recurrent_weights
 from .._torch.engine import next_node_number
 from .._torch.parametrize import without_cached_weights
-from .._torch.transforms import beyond_reverse_mode, tensors_in, transformed, version
+from .._torch.transforms import in_vmap_or_forward_mode, tensors_in, under_transform, version
 from .._torch.types import PyTree
 from .._undo import Assignment, UndoStack, run_with_undo
 from . import read_guard, scope
@@ -60,11 +60,11 @@ class Call:
         self._paths = dict(paths)
         self.weights = weights
         self.vector = vector
-        self.step = scope.current().step
+        self.step_context = scope.current().step_context
 
         # By slot path: what else goes into the module, which is buffers and computed weights.
         self.other_tensors = {path: slots.read(path) for path in slots.computed}
-        self.pure = False  # whether it works on copies of all the module's buffers
+        self.copies_buffers = False  # whether it works on copies of all the module's buffers
         self._given_buffers: MutableMapping[str, Tensor] = {}
         # The layers for which the run changed such a copy, and so not the module's own buffer.
         self.layers_with_changed_buffers: set[nn.Module] = set()
@@ -75,26 +75,31 @@ class Call:
         self.handlers: dict[str, WeightHandler] = {}  # by name: who computes the layers that use a weight
         self.extra_assignments: list[Callable[[], Assignment]] = []  # made whenever the tensors are put in
         self.finishers: list[Callable[[PyTree], PyTree]] = []  # functions of the output
-        self.constants: dict[str, Tensor] = {}  # by path: the call hooks' buffers
+        self.hook_buffers: dict[str, Tensor] = {}  # by path: the call hooks' buffers
 
     def use_buffers(
-        self, buffers: MutableMapping[str, Tensor] | None, *, pure: bool, constants: Collection[str], inputs: PyTree
+        self,
+        buffers: MutableMapping[str, Tensor] | None,
+        *,
+        copies_buffers: bool,
+        constants: Collection[str],
+        inputs: PyTree,
     ) -> None:
-        """Run with the caller's ``buffers`` and update them. A ``pure`` call leaves all the module's own alone."""
-        self.pure = pure
+        """Run with the caller's ``buffers`` and update them. A ``copies_buffers`` call leaves all the module's own alone."""
+        self.copies_buffers = copies_buffers
         self._given_buffers = start = {} if buffers is None else buffers
-        if buffers and not is_dynamo_compiling() and torch.is_grad_enabled() and self.sources():
+        if buffers and not is_dynamo_compiling() and torch.is_grad_enabled() and self.representative_weights():
             warn_if_adapted(self.slots, buffers)
-        if not pure:
+        if not copies_buffers:
             self.other_tensors.update(start)
             return
-        if buffers and self.step is not None:
-            start = self.step.record_or_replay("buffers", start, _cloned)
+        if buffers and self.step_context is not None:
+            start = self.step_context.record_or_replay("buffers", start, _cloned)
         self.other_tensors.update(copy_buffers(self.slots, start, constants, (self.vector, inputs)))
 
     def lookup(self, path: str) -> Tensor:
         """Return a call hook's buffer, as this call sees it."""
-        return self.other_tensors[path] if path in self.other_tensors else self.constants[path]
+        return self.other_tensors[path] if path in self.other_tensors else self.hook_buffers[path]
 
     def weight(self, name: str, paths: Sequence[str]) -> Tensor:
         """Return the weight ``name``. A frozen one is not in the vector, so it is taken from its slots, ``paths``."""
@@ -105,7 +110,7 @@ class Call:
             self.weights[name] = self.slots.read(paths[0])
         return self.weights[name]
 
-    def sources(self) -> list[Tensor]:
+    def representative_weights(self) -> list[Tensor]:
         """Return one weight for each graph node, or leaf, that the weights' gradients go to."""
         return list({w.grad_fn or id(w): w for w in self.weights.values() if w.requires_grad}.values())
 
@@ -124,9 +129,9 @@ class Call:
             if numbers and self.vector is not None:
                 read_guard.note_nodes(self.key, numbers, [next(iter(self.weights.values())), *tensors_in(output)])
             patches.check_checkpoint_patches()
-        if self._given_buffers and not (self.step is not None and self.step.replaying):
+        if self._given_buffers and not (self.step_context is not None and self.step_context.replaying):
             write_back(self._given_buffers, self.other_tensors)
-            if self.step is not None and self.step.differentiable:
+            if self.step_context is not None and self.step_context.differentiable:
                 note_adapted(self.slots, self._given_buffers)
         for finish in self.finishers:
             output = finish(output)
@@ -134,7 +139,7 @@ class Call:
 
     def _forward(self, undo: UndoStack, forward: Callable[[], T]) -> T:
         self.enter_scope(undo)
-        if self.pure and not is_dynamo_compiling():
+        if self.copies_buffers and not is_dynamo_compiling():
             undo.callback(partial(self._note_changed_buffers, self._buffer_versions()))
         output = forward()
         # The run may have put new tensors into these slots.
@@ -190,11 +195,15 @@ class Call:
     def enter_scope(self, undo: UndoStack) -> None:
         """Add this call to the thread's scope, and switch its handlers on, until ``undo`` is unwound."""
         outer = scope.current()
-        higher_order = outer.higher_order or transformed() or beyond_reverse_mode()
+        higher_order = outer.higher_order or under_transform() or in_vmap_or_forward_mode()
         if higher_order and self.slots.sync_batch_norms:
-            refuse_synchronised(self.slots.sync_batch_norms)
-        scope.enter(undo, scope.Scope(higher_order, outer.step, (*outer.calls, self), outer.shortcuts))
-        handlers = [handler for handler in self.handlers.values() if outer.shortcuts or not handler.is_shortcut]
+            refuse_sync_batch_norm(self.slots.sync_batch_norms)
+        scope.enter(
+            undo, scope.Scope(higher_order, outer.step_context, (*outer.calls, self), outer.allow_sliced_gradients)
+        )
+        handlers = [
+            handler for handler in self.handlers.values() if outer.allow_sliced_gradients or not handler.is_shortcut
+        ]
         if handlers:
             modes.enter(undo, InterceptMode(handlers))
 

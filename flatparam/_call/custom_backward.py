@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._layers.refusal import refuse_backward
-from .._torch.engine import accumulating, is_once_differentiable, next_node_number
+from .._torch.engine import in_plain_backward, is_once_differentiable, next_node_number
 from .._torch.functions import function_of, is_declared_once_differentiable, tensors_kept_by
 from .._torch.graph import node_number, walk
-from .._torch.transforms import is_batched_gradient, tensors_in, traced
+from .._torch.transforms import compiling_or_transformed, is_legacy_batched, tensors_in
 from .._torch.types import Args, Context, PyTree, TorchFunction
 from .._undo import UndoStack, run_with_undo
 from .step_context import StepContext
@@ -31,20 +31,24 @@ def refuse_once_differentiable(name: str, *grad_outputs: Tensor | None) -> NoRet
 class GuardedBackward:
     """Runs ``backward`` for ``node``, and checks it where the pass is more than a plain ``loss.backward()``.
 
-    ``sources`` returns the weights of the calls in which the Function was applied.
+    ``get_weights`` returns the weights of the calls in which the Function was applied.
     """
 
     def __init__(
-        self, node: Context, backward: TorchFunction, sources: Callable[[], list[Tensor]], step: StepContext | None
+        self,
+        node: Context,
+        backward: TorchFunction,
+        get_weights: Callable[[], list[Tensor]],
+        step_context: StepContext | None,
     ) -> None:
         self._node = weakref.proxy(node)  # the node holds this object
         self._function = function_of(node)
         self._backward = backward
-        self._sources = sources
-        self._step = step
+        self._get_weights = get_weights
+        self._step_context = step_context
 
     def __call__(self, *grad_outputs: Tensor | None) -> PyTree:
-        if accumulating() or traced():
+        if in_plain_backward() or compiling_or_transformed():
             return self._run(grad_outputs)
         differentiable_outputs = [grad for grad in tensors_in(grad_outputs) if grad.requires_grad]
         first_number = next_node_number()
@@ -88,16 +92,16 @@ class GuardedBackward:
                 "torch.utils.checkpoint with use_reentrant=False."
             )
 
-        for source in self._sources():
+        for source in self._get_weights():
             if source.grad_fn is not None:
                 undo.callback(source.grad_fn.register_prehook(refuse).remove)
         return self._run(grad_outputs)
 
     def _refusing_backward(self, grad_inputs: PyTree, differentiable_outputs: list[Tensor]) -> PyTree:
         """Return ``grad_inputs``, made to raise if they are differentiated by anything that they may depend on."""
-        sources = [*differentiable_outputs, *self._sources(), *self._kept_with_graph()]
-        if self._step is not None and self._step.vector is not None:
-            sources.append(self._step.vector)
+        sources = [*differentiable_outputs, *self._get_weights(), *self._kept_with_graph()]
+        if self._step_context is not None and self._step_context.vector is not None:
+            sources.append(self._step_context.vector)
         if not sources:  # there is no tensor to tie the error to
             self._warn_of_no_graph()
         message = _NO_GRAPH.format(self._function.__name__)
@@ -135,7 +139,7 @@ class GuardedBackward:
 def _have_no_graph(gradients: Sequence[Tensor]) -> bool:
     if any(grad.requires_grad and not is_once_differentiable(grad) for grad in gradients):
         return False
-    return any(is_batched_gradient(grad) or grad.any() for grad in gradients)  # zeros stop the gradient on purpose
+    return any(is_legacy_batched(grad) or grad.any() for grad in gradients)  # zeros stop the gradient on purpose
 
 
 def _depend_on_others(gradients: Sequence[Tensor], new_numbers: range, grad_outputs: Sequence[Tensor]) -> bool:
@@ -149,7 +153,7 @@ def _depend_on_others(gradients: Sequence[Tensor], new_numbers: range, grad_outp
 
 def _varies(tensor: Tensor) -> bool:
     """Whether ``tensor`` may have a derivative. A mask, which has many entries but only two values, has none."""
-    if is_batched_gradient(tensor):  # its values cannot be read
+    if is_legacy_batched(tensor):  # its values cannot be read
         return False
     values = tensor.real
     return values.numel() <= 2 or not bool(((values == values.min()) | (values == values.max())).all())

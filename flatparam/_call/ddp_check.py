@@ -21,7 +21,7 @@ class Model(Protocol):
     def registry(self) -> Mapping[str, Tensor | None]:
         """The parameters that may train, by name."""
 
-    def constants(self) -> Sequence[str]:
+    def hook_buffer_paths(self) -> Sequence[str]:
         """Return the paths of the buffers that flatparam has added."""
 
 
@@ -30,11 +30,11 @@ _checked: weakref.WeakKeyDictionary[Model, tuple[int, ...]] = weakref.WeakKeyDic
 
 
 def watch_ddp(model: Model) -> None:
-    """Register ``model``, which ``check_synchronised`` needs once."""
+    """Register ``model``, which ``check_known_to_ddp`` needs once."""
     _checked[model] = ()
 
 
-def check_synchronised(model: Model) -> None:
+def check_known_to_ddp(model: Model) -> None:
     name = _first_unknown_in_any_model() if is_dynamo_compiling() else _first_unknown(model)
     if name:
         raise RuntimeError(
@@ -50,7 +50,7 @@ def _first_unknown(model: Model) -> str:
     if ddp is None:
         return ""
     tensors = {key: p for key, p in model.registry.items() if p is not None and p.requires_grad}
-    tensors |= {path: model.module.get_buffer(path) for path in model.constants()}
+    tensors |= {path: model.module.get_buffer(path) for path in model.hook_buffer_paths()}
     ids = (id(ddp), *map(id, tensors.values()))
     if ids != _checked[model]:
         is_wrapped = any(module is model.module for module in ddp.modules())

@@ -43,7 +43,7 @@ def bypasses_call(key: object) -> bool:
     """
     for call in reversed(scope.current().calls):
         if call.key is key:
-            return call.vector is not None or (in_autograd_function() and bool(call.sources()))
+            return call.vector is not None or (in_autograd_function() and bool(call.representative_weights()))
     number = running_node_number()
     if number is None:
         return False

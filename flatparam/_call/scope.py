@@ -2,7 +2,7 @@
 
 ``functional_call`` puts the module's own weights back when the forward pass returns. But two kinds of model code run
 after that: a checkpointed function, and a custom Function's ``backward``. Left alone, they would silently compute with
-the wrong weights. So when one is made, ``capture`` notes the current ``Scope``, and in the backward pass it runs
+the wrong weights. So when one is made, ``bind_to_scope`` notes the current ``Scope``, and in the backward pass it runs
 that code inside the same calls again, each through ``functional_call``.
 """
 
@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._layers.unfused import HigherOrderMode
 from .._torch import functions, modes, patches
-from .._torch.transforms import transformed
+from .._torch.transforms import under_transform
 from .._torch.types import Context, TorchFunction
 from .._undo import UndoStack, run_with_undo, undo_context
 from .custom_backward import GuardedBackward, refuse_once_differentiable
@@ -34,9 +34,9 @@ class RunningCall(Protocol):
     key: object
     slots: Slots
     vector: Tensor | None
-    pure: bool
+    copies_buffers: bool
 
-    def sources(self) -> list[Tensor]: ...
+    def representative_weights(self) -> list[Tensor]: ...
 
     def training_modes(self) -> dict[str, bool]: ...
 
@@ -47,10 +47,10 @@ class RunningCall(Protocol):
 
 class Scope(NamedTuple):
     higher_order: bool = False  # layers run in twice-differentiable form
-    step: StepContext | None = None  # inside unroll
+    step_context: StepContext | None = None  # inside unroll
     calls: tuple[RunningCall, ...] = ()  # outermost first
     # Whether a split weight's layers may skip the gradient of its other entries. A custom backward may need it all.
-    shortcuts: bool = True
+    allow_sliced_gradients: bool = True
 
 
 _EMPTY = Scope()
@@ -77,9 +77,9 @@ def enter(undo: UndoStack, scope: Scope) -> None:
     if is_dynamo_compiling():
         return
     if _thread.scope == _EMPTY and scope != _EMPTY:
-        patches.wrap_checkpoint_recomputation(capture)
+        patches.wrap_checkpoint_recomputation(bind_to_scope)
         patches.keep_checkpoint_activations(_is_call_under_transform)
-        patches.observe_function_nodes(undo, _capture_custom_backward)
+        patches.observe_functions_in_thread(undo, _bind_custom_backward)
     undo.set([(vars(_thread), "scope", scope)])
 
 
@@ -106,13 +106,13 @@ def higher_order() -> Iterator[None]:
     >>> grad.square().sum().backward()
     """
     outer = current()
-    with undo_context(enter, Scope(True, outer.step, outer.calls, outer.shortcuts)):
+    with undo_context(enter, Scope(True, outer.step_context, outer.calls, outer.allow_sliced_gradients)):
         yield
     if not is_dynamo_compiling():
         patches.check_checkpoint_patches()
 
 
-def capture(function: TorchFunction, *, is_recomputation: bool = True) -> TorchFunction:
+def bind_to_scope(function: TorchFunction, *, is_recomputation: bool = True) -> TorchFunction:
     """Return ``function``, made to run with the weights and the scope that hold now.
 
     A recomputation also gets the layers' train or eval modes back, since ``model.eval()`` may well come before it.
@@ -127,7 +127,9 @@ def capture(function: TorchFunction, *, is_recomputation: bool = True) -> TorchF
     def resume(undo: UndoStack, run: Callable[[], T]) -> T:
         for slots, flags in training_modes:
             slots.set_training_modes(undo, flags)
-        enter(undo, Scope(scope.higher_order, scope.step, (), scope.shortcuts and is_recomputation))
+        enter(
+            undo, Scope(scope.higher_order, scope.step_context, (), scope.allow_sliced_gradients and is_recomputation)
+        )
         for call in scope.calls:
             call.enter_scope(undo)
         return _with_tensors_of(calls, run)
@@ -143,10 +145,10 @@ def _with_tensors_of(calls: Sequence[RunningCall], function: Callable[[], T]) ->
 
 
 def _is_call_under_transform() -> bool:
-    return bool(current().calls) and transformed()
+    return bool(current().calls) and under_transform()
 
 
-def _capture_custom_backward(node: Context) -> None:
+def _bind_custom_backward(node: Context) -> None:
     """Have the custom Function of ``node`` run its ``backward`` in the current scope, and guard its result."""
     scope = current()
     if scope == _EMPTY:
@@ -158,7 +160,7 @@ def _capture_custom_backward(node: Context) -> None:
             "Pass use_reentrant=False to torch.utils.checkpoint; for a Hugging Face model, call "
             "gradient_checkpointing_enable(gradient_checkpointing_kwargs={'use_reentrant': False})."
         )
-    if scope.step is not None and scope.step.differentiable:
+    if scope.step_context is not None and scope.step_context.differentiable:
         name = functions.transformed_once_differentiable(function)
         if name is not None:
             patches.wrap_backward(node, lambda _: partial(refuse_once_differentiable, name))
@@ -168,7 +170,7 @@ def _capture_custom_backward(node: Context) -> None:
 
 
 def _guard(node: Context, scope: Scope, backward: TorchFunction) -> TorchFunction:
-    def sources() -> list[Tensor]:
-        return [source for call in scope.calls for source in call.sources()]
+    def weights() -> list[Tensor]:
+        return [weight for call in scope.calls for weight in call.representative_weights()]
 
-    return GuardedBackward(node, capture(backward, is_recomputation=False), sources, scope.step)
+    return GuardedBackward(node, bind_to_scope(backward, is_recomputation=False), weights, scope.step_context)

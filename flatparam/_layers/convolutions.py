@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch.compiler import compiling
-from .._torch.transforms import batch_levels, in_forward_mode, is_batched_gradient, with_cached_signature
+from .._torch.transforms import batch_levels, in_forward_mode, is_legacy_batched, with_cached_signature
 from .._torch.types import Args, Context, Gradients, Kwargs, TorchFunction, VmapInfo
-from .match_original import can_use_kernels, match_original
+from .match_original import can_use_fused_kernel, match_original
 from .operations import Convolution
 from .parsers import ConvolutionArguments
-from .vmap_rules import TaskDims, fold_tasks, unfold_tasks
+from .vmap_rules import VmapDims, fold_vmap_dim, unfold_vmap_dim
 
 CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv3d}
 _SMALL_IMAGE_POSITIONS = 64
@@ -32,7 +32,7 @@ def convolve(func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     call = ConvolutionArguments(*args, **kwargs)
     x, weight = call.input, call.weight
     is_usual = x.dim() == weight.dim() and x.numel() > 0 and not isinstance(call.padding, str)
-    if is_usual and can_use_kernels(x, weight, call.bias):
+    if is_usual and can_use_fused_kernel(x, weight, call.bias):
         if batch_levels(weight) or (call.groups > 1 and (x.requires_grad or weight.requires_grad)):
             return match_original(func, args, kwargs, lambda: _convolve_grouped(call))
         if _is_small_pointwise(call):
@@ -64,7 +64,7 @@ def _for_all_tasks(operation: Convolution, info: VmapInfo) -> Convolution:
 
 def _can_use_functions(*tensors: Tensor) -> bool:
     """Return whether the Functions below apply. They have no rules for forward mode or ``is_grads_batched=True``."""
-    return not (in_forward_mode() or any(map(is_batched_gradient, tensors)))
+    return not (in_forward_mode() or any(map(is_legacy_batched, tensors)))
 
 
 def _forward(x: Tensor, weight: Tensor, operation: Convolution) -> Tensor:
@@ -95,8 +95,8 @@ class _Convolution(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
 
     @staticmethod
-    def vmap(info: VmapInfo, dims: TaskDims, x: Tensor, weight: Tensor, operation: Convolution) -> tuple[Tensor, int]:
-        tensors = fold_tasks(info, (x, weight), dims[:2], channel_dims=(1, 0))
+    def vmap(info: VmapInfo, dims: VmapDims, x: Tensor, weight: Tensor, operation: Convolution) -> tuple[Tensor, int]:
+        tensors = fold_vmap_dim(info, (x, weight), dims[:2], channel_dims=(1, 0))
         output = _Convolution.apply(*tensors, _for_all_tasks(operation, info))
         return output.unflatten(1, (info.batch_size, -1)), 1
 
@@ -127,11 +127,11 @@ class _ConvolutionBackward(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: VmapInfo, dims: TaskDims, grad: Tensor, x: Tensor, weight: Tensor, operation: Convolution, needs: _Needs
-    ) -> tuple[Gradients, TaskDims]:
-        tensors = fold_tasks(info, (grad, x, weight), dims[:3], channel_dims=(1, 1, 0))
+        info: VmapInfo, dims: VmapDims, grad: Tensor, x: Tensor, weight: Tensor, operation: Convolution, needs: _Needs
+    ) -> tuple[Gradients, VmapDims]:
+        tensors = fold_vmap_dim(info, (grad, x, weight), dims[:3], channel_dims=(1, 1, 0))
         gradients = _ConvolutionBackward.apply(*tensors, _for_all_tasks(operation, info), needs)
-        return unfold_tasks(info, gradients, channel_dims=(1, 0))
+        return unfold_vmap_dim(info, gradients, channel_dims=(1, 0))
 
     @staticmethod
     def backward(ctx: Context, grad_grad_x: Tensor | None, grad_grad_weight: Tensor | None) -> Gradients:

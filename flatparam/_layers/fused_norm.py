@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch.transforms import in_forward_mode, is_batched, is_batched_gradient, with_cached_signature
+from .._torch.transforms import backward_is_transformed, in_forward_mode, is_legacy_batched, with_cached_signature
 from .._torch.types import Context, Gradients, VmapInfo
-from .vmap_rules import TaskDims, fold_tasks, unfold_tasks
+from .vmap_rules import VmapDims, fold_vmap_dim, unfold_vmap_dim
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ class BatchNormKernel(NamedTuple):
 
     def supports_gradient(self, grad: Tensor) -> bool:
         """Return whether ``_NormBackward`` can take ``grad``. Its ``vmap`` rule does not serve ``is_grads_batched``."""
-        return not is_batched_gradient(grad)
+        return not is_legacy_batched(grad)
 
     def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> _Outputs:
         running = (self.running_mean, self.running_var)
@@ -63,7 +63,7 @@ class LayerNormKernel(NamedTuple):
         return values
 
     def supports_gradient(self, grad: Tensor) -> bool:
-        return not is_batched(grad)
+        return not backward_is_transformed(grad)
 
     def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> _Outputs:
         return torch.native_layer_norm(x, self.shape, weight, bias, self.eps)
@@ -106,10 +106,10 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: VmapInfo, dims: TaskDims, kernel: BatchNormKernel, *tensors: Tensor | None
-    ) -> tuple[tuple[Tensor | None, ...], TaskDims]:
-        outputs = _Norm.apply(kernel, *fold_tasks(info, tensors, dims[1:], channel_dims=(1, 0, 0)))
-        return unfold_tasks(info, outputs, channel_dims=(1, 0, 0))
+        info: VmapInfo, dims: VmapDims, kernel: BatchNormKernel, *tensors: Tensor | None
+    ) -> tuple[tuple[Tensor | None, ...], VmapDims]:
+        outputs = _Norm.apply(kernel, *fold_vmap_dim(info, tensors, dims[1:], channel_dims=(1, 0, 0)))
+        return unfold_vmap_dim(info, outputs, channel_dims=(1, 0, 0))
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor | None, *_: None) -> Gradients:
@@ -158,10 +158,10 @@ class _NormBackward(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: VmapInfo, dims: TaskDims, kernel: BatchNormKernel, needs: Sequence[bool], *tensors: Tensor | None
-    ) -> tuple[Gradients, TaskDims]:
-        folded = fold_tasks(info, tensors, dims[2:], channel_dims=(1, 1, 0, 0, 0))
-        return unfold_tasks(info, _NormBackward.apply(kernel, needs, *folded), channel_dims=(1, 0, 0))
+        info: VmapInfo, dims: VmapDims, kernel: BatchNormKernel, needs: Sequence[bool], *tensors: Tensor | None
+    ) -> tuple[Gradients, VmapDims]:
+        folded = fold_vmap_dim(info, tensors, dims[2:], channel_dims=(1, 1, 0, 0, 0))
+        return unfold_vmap_dim(info, _NormBackward.apply(kernel, needs, *folded), channel_dims=(1, 0, 0))
 
     @staticmethod
     def backward(ctx: Context, *grad_grads: Tensor | None) -> Gradients:
@@ -169,7 +169,7 @@ class _NormBackward(torch.autograd.Function):
         if not given:
             return (None,) * 7
         grad, x, weight, mean, rstd = ctx.saved_tensors
-        if torch.is_grad_enabled() or in_forward_mode() or any(map(is_batched, given)):
+        if torch.is_grad_enabled() or in_forward_mode() or any(map(backward_is_transformed, given)):
             arithmetic = _differentiable_arithmetic(ctx.kernel, x)
         else:
             arithmetic = _inplace_arithmetic(ctx.kernel, x, mean, rstd)
@@ -238,8 +238,8 @@ def _double_backward(
     # Cloned, because a sum over no dimension returns ``product`` itself, which the next line may overwrite.
     grad_weight = None if weight is None else _sum_to_weight(kernel, product, weight).clone()
     grad_x = addcmul(grad_x, z, -scaled_mean(product))
-    grad_grad = add(addcmul(mul(projected, scale), z, grad_grad_weight), grad_grad_bias)
-    return grad_grad, grad_x, grad_weight
+    d_grad = add(addcmul(mul(projected, scale), z, grad_grad_weight), grad_grad_bias)
+    return d_grad, grad_x, grad_weight
 
 
 def _standardise(kernel: Kernel, x: Tensor) -> tuple[Tensor, Tensor]:

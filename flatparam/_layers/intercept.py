@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.modes import Mode, autocast_dtype, in_autograd_function
+from .._torch.modes import FunctionMode, autocast_dtype, in_autograd_function
 from .._torch.transforms import tensors_in
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .parsers import PARSERS, LayerCall
@@ -40,7 +40,7 @@ class WeightHandler(Protocol):
         """Raise if ``tensor`` must not go into ``func``, which is not a layer or ran inside a custom Function."""
 
 
-class InterceptMode(Mode):
+class InterceptMode(FunctionMode):
     """Gives each layer call to the handler of its weight, and lets the handlers check every other use."""
 
     def __init__(self, handlers: Iterable[WeightHandler]) -> None:

@@ -41,7 +41,7 @@ def match_original(original: TorchFunction, args: Args, kwargs: Kwargs, replacem
     return cast(ResultT, tuple(_convert(tensor, format) for tensor, format in zip(result, formats, strict=True)))
 
 
-def can_use_kernels(first: Tensor, *others: Tensor | None) -> bool:
+def can_use_fused_kernel(first: Tensor, *others: Tensor | None) -> bool:
     """Return whether this is uncompiled reverse mode, on plain tensors that are all float32 or all float64."""
     if compiling() or in_forward_mode() or functionalized():
         return False

@@ -14,10 +14,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._torch.transforms import beyond_reverse_mode, traced, transformed
+from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode, under_transform
 from .._torch.types import TorchFunction
 from .fused_norm import BatchNormKernel, LayerNormKernel, fused_norm
-from .match_original import can_use_kernels
+from .match_original import can_use_fused_kernel
 
 
 def layer_norm(
@@ -30,7 +30,7 @@ def layer_norm(
 ) -> Tensor:
     if tuple(input.shape[-len(normalized_shape) :]) != tuple(normalized_shape):
         return torch.layer_norm(input, normalized_shape)  # raises torch's own error, under the compiler too
-    if can_use_kernels(input, weight, bias) and not transformed():
+    if can_use_fused_kernel(input, weight, bias) and not under_transform():
         return fused_norm(LayerNormKernel(eps, tuple(normalized_shape)), input, weight, bias)
     mean, var = _moments(input, list(range(-len(normalized_shape), 0)))
     return _affine((input - mean) * (var + eps).rsqrt(), weight, bias).to(input.dtype).contiguous()
@@ -54,7 +54,7 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    if not beyond_reverse_mode():  # this kernel alone is right at every order of plain autograd
+    if not in_vmap_or_forward_mode():  # this kernel alone is right at every order of plain autograd
         return F.group_norm(input, num_groups, weight, bias, eps)
     grouped = torch.unflatten(input, 1, (num_groups, -1))
     mean, var = _moments(grouped, list(range(2, grouped.dim())))
@@ -73,11 +73,11 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     dims = [0, *range(2, input.dim())] if training else None
-    if dims is None or not can_use_kernels(input, weight, bias, running_mean, running_var):
+    if dims is None or not can_use_fused_kernel(input, weight, bias, running_mean, running_var):
         return _channel_norm(input, dims, running_mean, running_var, weight, bias, momentum, eps)
     kernel = BatchNormKernel(eps, momentum)
     if running_mean is not None and running_var is not None:
-        if transformed():  # the kernel cannot write to a transform's tensors
+        if under_transform():  # the kernel cannot write to a transform's tensors
             _track_moments(input.detach(), dims, running_mean, running_var, momentum)
         else:
             kernel = BatchNormKernel(eps, momentum, running_mean.data, running_var.data)
@@ -135,7 +135,7 @@ def _track_moments(
 
 def _update_running(running: Tensor, observed: Tensor, momentum: float) -> None:
     # As in the fused kernel, the update must not invalidate graphs that have saved the buffer.
-    target = running if traced() else running.data
+    target = running if compiling_or_transformed() else running.data
     target.copy_((1 - momentum) * running + momentum * observed.detach().mean(0).flatten())
 
 
@@ -164,7 +164,7 @@ def _channel_affine(output: Tensor, weight: Tensor | None, bias: Tensor | None) 
     return _affine(output, weight, bias)
 
 
-def refuse_synchronised(layers: Mapping[str, nn.Module]) -> None:
+def refuse_sync_batch_norm(layers: Mapping[str, nn.Module]) -> None:
     """Raise if one of these SyncBatchNorm ``layers``, by path, would take its statistics over several ranks."""
     if not (dist.is_available() and dist.is_initialized()):
         return

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch.transforms import is_batched
+from .._torch.transforms import backward_is_transformed
 from .regions import ALL, Axis, Block, Region, Scattered, as_indices, is_all, select_along
 
 # For the input, the weight and the bias: whether each needs a gradient, and those gradients.
@@ -95,7 +95,9 @@ class Linear:
         left, right = (inputs, grads) if self.transposed else (grads, inputs)
         if isinstance(region, Block):
             return left.T @ right
-        if torch.is_grad_enabled() or is_batched(grad):  # the sampled product has no derivative, and no rule for vmap
+        if torch.is_grad_enabled() or backward_is_transformed(
+            grad
+        ):  # the sampled product has no derivative, and no rule for vmap
             return region.read(left.T @ right)
         return region.sampled_product(left, right)
 

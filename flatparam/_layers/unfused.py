@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.kernels import fused_weight_norm, materialize_causal_bias, math_attention
-from .._torch.modes import Mode, autocast_dtype
+from .._torch.modes import FunctionMode, autocast_dtype
 from .._torch.transforms import are_constant, in_forward_mode, tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
 from . import convolutions, norms, recurrent
@@ -57,7 +57,7 @@ _REPLACEMENTS: dict[TorchFunction, TorchFunction] = {
 }
 
 
-class HigherOrderMode(Mode):
+class HigherOrderMode(FunctionMode):
     """Corrects the higher derivatives of the functions in ``_REPLACEMENTS``, and speeds up those of convolutions."""
 
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:

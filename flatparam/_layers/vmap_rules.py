@@ -10,11 +10,11 @@ from torch import Tensor
 from .._torch.types import VmapInfo
 
 # The mapped dimension of each argument or result, or None for one that is not mapped.
-TaskDims = tuple[int | None, ...]
+VmapDims = tuple[int | None, ...]
 
 
-def fold_tasks(
-    info: VmapInfo, tensors: Sequence[Tensor | None], task_dims: TaskDims, channel_dims: Sequence[int]
+def fold_vmap_dim(
+    info: VmapInfo, tensors: Sequence[Tensor | None], task_dims: VmapDims, channel_dims: Sequence[int]
 ) -> list[Tensor | None]:
     """Merge each tensor's tasks into its channel dimension. A tensor that is not mapped is repeated for each task."""
 
@@ -29,9 +29,9 @@ def fold_tasks(
     return [fold(*each) for each in zip(tensors, task_dims, channel_dims, strict=True)]
 
 
-def unfold_tasks(
+def unfold_vmap_dim(
     info: VmapInfo, tensors: Sequence[Tensor | None], channel_dims: Sequence[int]
-) -> tuple[tuple[Tensor | None, ...], TaskDims]:
+) -> tuple[tuple[Tensor | None, ...], VmapDims]:
     """Split the tasks off the channels again. Return the results and their task dimensions, as a ``vmap`` rule does."""
     pairs = list(zip(tensors, channel_dims, strict=True))
     results = tuple(None if tensor is None else tensor.unflatten(dim, (info.batch_size, -1)) for tensor, dim in pairs)

@@ -13,7 +13,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._torch.computed_weights import pre_hooks
 from .._torch.kernels import WeightNormParametrization, fused_weight_norm
-from .._torch.transforms import beyond_reverse_mode
+from .._torch.transforms import in_vmap_or_forward_mode
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -21,7 +21,7 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     reduced_dims = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
     norm = torch.linalg.vector_norm(v, dim=reduced_dims, keepdim=True) if reduced_dims else v.abs()
     plain = v * (g / norm)
-    if beyond_reverse_mode():
+    if in_vmap_or_forward_mode():
         return plain
     # The fused kernel's value, to the bit, with the derivatives of the plain formula.
     return fused_weight_norm(v.detach(), g.detach(), dim) + (plain - plain.detach())

@@ -51,7 +51,7 @@ def call(
         )
     if not isinstance(args, tuple):
         args = () if args is None else (args,)
-    if scope.current().step is not None and isinstance(model, DistributedDataParallel):
+    if scope.current().step_context is not None and isinstance(model, DistributedDataParallel):
         model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
     request = CallRequest(vector, True, buffers, method)
     return run_with_undo(_call_with_request, model, net, request, args, dict(kwargs or {}))
@@ -77,8 +77,8 @@ def _call_with_request(
 
 def _register_for_replicas(undo: UndoStack, flat_state: FlatState, request: CallRequest) -> None:
     """DataParallel broadcasts only registered tensors, so register the vector and the buffers for this call."""
-    step = scope.current().step
-    if step is not None and step.replay_log is not None:
+    step_context = scope.current().step_context
+    if step_context is not None and step_context.replay_log is not None:
         raise RuntimeError(
             "mode='recompute' cannot replay DataParallel's threads exactly. Use mode='full', or "
             "DistributedDataParallel."

@@ -43,7 +43,7 @@ class FlatModule(ModuleWrapper):
     def _take_over(self, module: nn.Module) -> None:
         """Wrap ``module``, and move its parameters into a new vector."""
         check_module(module)
-        parameters = {name: p for name, p in module.named_parameters() if self._takes(p)}
+        parameters = {name: p for name, p in module.named_parameters() if self._belongs_in_vector(p)}
         check_parameters(module, parameters)
         child_slots(self)["module"] = module
         self.training = module.training
@@ -51,7 +51,7 @@ class FlatModule(ModuleWrapper):
         self._flat_core.take_over(parameters)
 
     @staticmethod
-    def _takes(parameter: Tensor) -> bool:
+    def _belongs_in_vector(parameter: Tensor) -> bool:
         """Return whether ``parameter`` goes into the vector."""
         return parameter.requires_grad
 

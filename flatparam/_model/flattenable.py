@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._messages import describe
 from .._torch.computed_weights import computed_weights
-from .._torch.engine import has_hooks
+from .._torch.engine import has_any_gradient_hooks
 from .._torch.module_wrapper import ModuleWrapper
 from .._torch.modules import INTERNALS, join, parameter_slots
 from .._torch.overrides import is_hiding
@@ -72,7 +72,7 @@ def _check_parameter(name: str, parameter: Tensor, first_name: str, first: Tenso
             f"{name!r} is {parameter.dtype} but {first_name!r} is {first.dtype}, and one vector cannot be "
             "both. Store the complex parameter as torch.view_as_real(...)."
         )
-    if has_hooks(parameter):
+    if has_any_gradient_hooks(parameter):
         raise ValueError(
             f"{name!r} has a gradient hook, which would no longer run. Remove it and register it on "
             "net.flat_param, or on a leaf from net.split(...)."

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._slices.layout import Layout, start_of
-from .._torch.transforms import transformed
+from .._torch.transforms import under_transform
 
 # On these devices, half-precision kernels can crash on a tensor that is not 16-byte aligned: pytorch/pytorch#194497.
 _STRICT_DEVICES = {"cuda"}
@@ -32,7 +32,7 @@ class WeightSpec(NamedTuple):
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         """Return a differentiable copy of ``tensor``, in this dtype and memory format."""
-        if self.channels_last and transformed():  # vmap supports only the contiguous format
+        if self.channels_last and under_transform():  # vmap supports only the contiguous format
             return tensor.to(self.dtype).movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
         memory_format = _channels_last_format(tensor) if self.channels_last else torch.contiguous_format
         return tensor.to(self.dtype, memory_format=memory_format, copy=True)

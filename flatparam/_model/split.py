@@ -94,7 +94,9 @@ class VectorSplit:
                 # The layer uses the leaf itself, so its gradient is ready as early as in the plain model.
                 weights[name] = specs.by_name[name].copy_of(leaves[0]) if name in copied else leaves[0]
                 continue
-            handler = SliceHandler(weights[name], [self._device_regions[key] for key in keys], leaves, is_merged=synced)
+            handler = SliceHandler(
+                weights[name], [self._device_regions[key] for key in keys], leaves, is_reconciled=synced
+            )
             handler.tensor = handler.whole()
             weights[name] = handler.tensor
             if handler.tensor.dim() > 1:
@@ -104,7 +106,7 @@ class VectorSplit:
     def _latest_values(self, key: str, vector: Tensor) -> Tensor:
         """Return what the leaf ``key`` would hold after a sync, without writing to anything. For compiled code."""
         leaf = self.parameters[key]
-        last_synced = self.leaves.shared.get(key)
+        last_synced = self.leaves.last_synced.get(key)
         if last_synced is None:  # the leaf is the vector's own memory
             return leaf
         return newest(self.leaves.pieces[key].read(vector.detach()), leaf, last_synced)
@@ -116,7 +118,7 @@ class VectorSplit:
     def assemble(self, registered: Mapping[str, Tensor]) -> Tensor:
         """Return a new vector made of the ``registered`` tensors, for when the vector's memory cannot be used."""
         vector = torch.cat([registered[key].reshape(-1) for key in self._contiguous_keys])
-        for key in self.leaves.shared:  # the leaves with scattered entries
+        for key in self.leaves.last_synced:  # the leaves with scattered entries
             leaf = registered[key]
             if is_dynamo_compiling() and leaf is self.parameters[key]:
                 leaf = self._latest_values(key, vector)

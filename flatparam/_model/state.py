@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from .._call import scope
 from .._call.caches import named_caches, with_empty_dicts
 from .._call.call import Call, CallHook, latest
-from .._call.ddp_check import check_synchronised, watch_ddp
+from .._call.ddp_check import check_known_to_ddp, watch_ddp
 from .._call.errors import raise_with_explanation
 from .._call.lock import ModuleLock
 from .._call.slots import Slots
@@ -26,7 +26,7 @@ from .._torch.compiler import never_compiled, set_compiler
 from .._torch.ddp import ignore_hidden_parameters
 from .._torch.modes import autocast_is_half
 from .._torch.modules import ParameterSlots, attribute_at, place_of
-from .._torch.transforms import beyond_reverse_mode, traced, transformed, version
+from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode, under_transform, version
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .._undo import Attributes, UndoStack, assign, run_to_completion, run_with_undo
 from .gather import gather
@@ -43,7 +43,7 @@ class CallRequest(NamedTuple):
     """How to run the model once. It cannot go in ``forward``'s arguments, which DataParallel cuts up."""
 
     vector: Tensor | None = None  # None: the model's own weights
-    pure: bool = False  # whether to leave the module's buffers alone, as fp.call does
+    copies_buffers: bool = False  # whether to leave the module's buffers alone, as fp.call does
     buffers: MutableMapping[str, Tensor] | None = None
     method: str | None = None
 
@@ -78,11 +78,11 @@ class FlatState:
     _get_pickled: Callable[[], PickledState] | None = None
 
     def __init__(
-        self, children: dict[str, nn.Module], registry: dict[str, Tensor], hooks: Sequence[CallHook] = ()
+        self, children: dict[str, nn.Module], registry: dict[str, Tensor], call_hooks: Sequence[CallHook] = ()
     ) -> None:
         self.children = children
         self.registry = registry
-        self.hooks = list(hooks)
+        self.call_hooks = list(call_hooks)
         self.lock = ModuleLock()
         self.requests = _Requests()
 
@@ -112,7 +112,7 @@ class FlatState:
     def unflatten(self) -> None:
         self.storage.set_split(None)
         self.index.caches.revert_supplied()
-        for hook in list(self.hooks):
+        for hook in list(self.call_hooks):
             self.remove_hook(hook)
         run_to_completion(partial(restore_plain_module, self.storage, self.module))
 
@@ -153,13 +153,13 @@ class FlatState:
     def lock_and_sync(self, undo: UndoStack) -> None:
         """Keep other threads out until ``undo`` is unwound, and bring the module up to date."""
         self.lock.acquire(undo)
-        if self.storage.released or traced() or self.replica_scope or self.running():
+        if self.storage.released or compiling_or_transformed() or self.replica_scope or self.running():
             return
         self.index.check(self.module)
         registered = None if self.requests.broadcasting else self.registry["flat_param"]
         if type(registered) is nn.Parameter and registered is not self.storage.vector:
             self.check_vector(registered, "flat_param")  # some loaders write to the registry themselves
-            self.storage.link(registered, private=False)
+            self.storage.link(registered, exclusively_owned=False)
         self.storage.sync()
 
     def running(self) -> scope.RunningCall | None:
@@ -173,7 +173,11 @@ class FlatState:
         self.sync()
         if split is None:
             return storage.vector if self.requests.broadcasting else self.registry["flat_param"]
-        return split.assemble(self.registry) if traced() or self._must_assemble(split) else storage.attached_vector()
+        return (
+            split.assemble(self.registry)
+            if compiling_or_transformed() or self._must_assemble(split)
+            else storage.attached_vector()
+        )
 
     def sync(self) -> None:
         """Sync the storage. Compiled code breaks its graph for that, so it does so only when it must."""
@@ -185,7 +189,7 @@ class FlatState:
 
     def _must_assemble(self, split: VectorSplit) -> bool:
         """Return whether the leaves may hold values, batches or tangents that the vector's memory lacks."""
-        return transformed() or beyond_reverse_mode() or split.is_substituted(self.registry)
+        return under_transform() or in_vmap_or_forward_mode() or split.is_substituted(self.registry)
 
     def run_locked(self, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         def run(undo: UndoStack) -> None:
@@ -202,18 +206,18 @@ class FlatState:
         if self.requests.pending is not None or self.requests.claimed is not None:
             self.requests.set(undo, pending=None, claimed=self.requests.pending)
 
-    def run(self, default: CallRequest, owner: nn.Module, args: Args, kwargs: Kwargs) -> PyTree:
-        """Run ``owner`` as ``fp.call`` has requested, or else as ``default`` says."""
+    def run(self, default: CallRequest, runnable: nn.Module, args: Args, kwargs: Kwargs) -> PyTree:
+        """Run ``runnable`` as ``fp.call`` has requested, or else as ``default`` says."""
         if is_dynamo_compiling():
-            if self.hooks:  # the compiler would drop the backward rules
-                return torch.compiler.disable(self.run)(default, owner, args, kwargs)
-            return run_with_undo(self._run, default, owner, args, kwargs, None)
+            if self.call_hooks:  # the compiler would drop the backward rules
+                return torch.compiler.disable(self.run)(default, runnable, args, kwargs)
+            return run_with_undo(self._run, default, runnable, args, kwargs, None)
         self.check_usable("run")
         # After a graph break the compiler would take on each function below by itself, and so skip half the set-up.
         # So it is switched off here, and on again for the model's own code.
         compiler = set_compiler(None)
         try:
-            return run_with_undo(self._run, default, owner, args, kwargs, compiler)
+            return run_with_undo(self._run, default, runnable, args, kwargs, compiler)
         finally:
             set_compiler(compiler)
             self.index.caches.issue_warnings()
@@ -221,15 +225,15 @@ class FlatState:
     run = never_compiled(run, including_callees=False)
 
     def _run(
-        self, undo: UndoStack, default: CallRequest, owner: nn.Module, args: Args, kwargs: Kwargs, compiler: object
+        self, undo: UndoStack, default: CallRequest, runnable: nn.Module, args: Args, kwargs: Kwargs, compiler: object
     ) -> PyTree:
         self.lock.acquire(undo)
         request = self._take_request(undo) or default
         call = self.make_call(undo, request, (args, kwargs))
-        function = self._function_to_run(owner, request.method or default.method)
+        function = self._function_to_run(runnable, request.method or default.method)
 
         def forward() -> PyTree:
-            if compiler is None or self.hooks or call.handlers:
+            if compiler is None or self.call_hooks or call.handlers:
                 return function(*args, **kwargs)
             try:
                 set_compiler(compiler)
@@ -250,16 +254,16 @@ class FlatState:
         buffers = {path: self.module.get_buffer(path) for path in request.buffers or ()}
         return request._replace(vector=self.registry["flat_param"], buffers=buffers)
 
-    def _function_to_run(self, owner: nn.Module, method: str | None) -> TorchFunction:
+    def _function_to_run(self, runnable: nn.Module, method: str | None) -> TorchFunction:
         if method is not None:
-            return attribute_at(owner, method)
-        if owner is self.module:
-            return owner
-        return partial(nn.Module.__call__, owner)  # a ReparamModule with its own forward, whose __call__ leads here
+            return attribute_at(runnable, method)
+        if runnable is self.module:
+            return runnable
+        return partial(nn.Module.__call__, runnable)  # a ReparamModule with its own forward, whose __call__ leads here
 
     def _run_eagerly(self, call: Call, forward: Callable[[], PyTree], request: CallRequest) -> PyTree:
         """Run ``call``, and look at what the forward pass did to its weights, which the compiler cannot trace."""
-        keeps_edits = call.vector is None and not traced()
+        keeps_edits = call.vector is None and not compiling_or_transformed()
         vector = self.storage.vector if call.vector is None else call.vector
         version_before = version(vector)
         try:
@@ -284,7 +288,7 @@ class FlatState:
         if is_outermost:
             self.index.check(self.module)
         if self.replica_scope is None:
-            check_synchronised(self)
+            check_known_to_ddp(self)
         else:
             scope.enter(undo, self.replica_scope)
         if request.vector is None or self.storage.needs_sync:  # a supplied vector may be the model's own
@@ -296,17 +300,24 @@ class FlatState:
         elif call.vector is not None:
             caches = named_caches(call.slots.layers.values()) if is_replica else self.index.caches.named_caches
             undo.set(with_empty_dicts(caches))
-        call.use_buffers(request.buffers, pure=request.pure, constants=set(self.constants()), inputs=inputs)
+        call.use_buffers(
+            request.buffers,
+            copies_buffers=request.copies_buffers,
+            constants=set(self.hook_buffer_paths()),
+            inputs=inputs,
+        )
 
-        hooks = list(self.hooks)
-        call.constants = {path: call.slots.read(path) for path in self.constants()}
-        if call.step is not None:
-            call.step.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
+        call_hooks = list(self.call_hooks)
+        call.hook_buffers = {path: call.slots.read(path) for path in self.hook_buffer_paths()}
+        if call.step_context is not None:
+            call.step_context.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
             # A replay must have the backward rules of the first run, even if they have been removed since.
-            hooks, call.constants = call.step.record_or_replay("hooks", (hooks, call.constants))
+            call_hooks, call.hook_buffers = call.step_context.record_or_replay("hooks", (call_hooks, call.hook_buffers))
             if request.method is not None:  # it runs no forward hook, through which a tape would note these
-                call.slots.set_training_modes(undo, call.step.record_or_replay("modes", call.slots.training_modes()))
-        for hook in hooks:
+                call.slots.set_training_modes(
+                    undo, call.step_context.record_or_replay("modes", call.slots.training_modes())
+                )
+        for hook in call_hooks:
             hook.bind(call)
         return call
 
@@ -329,9 +340,14 @@ class FlatState:
         return call
 
     def _call_with(self, vector: Tensor) -> Call:
-        step = scope.current().step
-        if step is not None and step.unpack is not None and vector is step.vector and not self.hooks:
-            return self._new_call(step.unpack(self.storage.layout, self.storage.specs.weights), vector)
+        step_context = scope.current().step_context
+        if (
+            step_context is not None
+            and step_context.unpack is not None
+            and vector is step_context.vector
+            and not self.call_hooks
+        ):
+            return self._new_call(step_context.unpack(self.storage.layout, self.storage.specs.weights), vector)
         return self._new_call(self.storage.specs.weights(vector), vector)
 
     def _new_call(self, weights: dict[str, Tensor], vector: Tensor | None) -> Call:
@@ -346,13 +362,13 @@ class FlatState:
 
     # Backward rules.
 
-    def constants(self) -> list[str]:
+    def hook_buffer_paths(self) -> list[str]:
         """Return the paths of the buffers that the backward rules have added to the module."""
-        return [name for hook in self.hooks for name in hook.constants]
+        return [name for hook in self.call_hooks for name in hook.constants]
 
     def remove_hook(self, hook: CallHook) -> None:
-        if hook in self.hooks:
-            self.hooks.remove(hook)
+        if hook in self.call_hooks:
+            self.call_hooks.remove(hook)
             for name in hook.constants:
                 delattr(*place_of(self.module, name))
 
@@ -369,7 +385,7 @@ class FlatState:
         self.lock.acquire(undo)  # a request that is still there is this thread's
         if not (self.replica_scope or self.running()):
             self.index.check(self.module)
-        flat_state = FlatState(children, registry, self.hooks)
+        flat_state = FlatState(children, registry, self.call_hooks)
         flat_state.storage = self.storage
         flat_state.index = self.index
         flat_state.requests.pending = self.requests.pending
@@ -385,7 +401,7 @@ class FlatState:
             "released": self.storage.released,
             "children": self.children,
             "registry": self.registry,
-            "overlays": self.hooks,
+            "overlays": self.call_hooks,
         }
 
     def __setstate__(self, state: PickledState) -> None:

@@ -67,14 +67,14 @@ class VectorStorage:
         self._has_warned_of_duplicates = False
         self._pickle_token: weakref.ref[set[object]] | None = None
 
-    def link(self, vector: nn.Parameter, *, private: bool = True) -> None:
+    def link(self, vector: nn.Parameter, *, exclusively_owned: bool = True) -> None:
         """Make ``vector`` the model's memory, and point the weights and the leaves at it.
 
-        They get storage slices only if the memory is ``private``. Otherwise another tensor could free it under them.
+        They get storage slices only if the memory is ``exclusively_owned``. Otherwise another tensor could free it under them.
         """
         self._address = -1  # after an interrupt, the next sync links again
         self.vector = vector
-        self._allocation = protect_allocation(vector) if private else None
+        self._allocation = protect_allocation(vector) if exclusively_owned else None
         self._memory = vector.data  # outlasts an assignment to vector.data
         pieces = {name: whole(self.layout, name) for name in self.weights}
         # Each alias shares the vector's version counter, so a write to it invalidates the graphs that saved the vector.
@@ -134,7 +134,7 @@ class VectorStorage:
                 increment_version(self.vector)
         self.needs_sync = False
         if self.split is not None:
-            self._sync_leaves(self.split, self.split.leaves.shared)
+            self._sync_leaves(self.split, self.split.leaves.last_synced)
         for parameter_split in self.parameter_splits:
             _run_untransformed(parameter_split.sync)
 
@@ -143,7 +143,7 @@ class VectorStorage:
         # An optimizer that holds a weight and the vector too would step those entries twice. It skips a parameter
         # whose grad is None, so that is what such weights report during its step.
         names = [name for name, weight in self.weights.items() if id(weight) in stepped]
-        duplicates = [name for name in names if not stepped.isdisjoint(map(id, self.trainable_sources(name)))]
+        duplicates = [name for name in names if not stepped.isdisjoint(map(id, self.trainable_parameters_of(name)))]
         if duplicates and not self._has_warned_of_duplicates:
             self._has_warned_of_duplicates = True
             warnings.warn(
@@ -170,7 +170,7 @@ class VectorStorage:
         if vector.shape != (self.layout.numel,):
             found = describe(vector)
             vector.data = self._memory
-            self.link(vector, private=False)
+            self.link(vector, exclusively_owned=False)
             raise ValueError(
                 f"flat_param.data was given {found}, but must have shape ({self.layout.numel},). The earlier "
                 "weights are back. To change the architecture, call net.unflatten() first."
@@ -179,20 +179,20 @@ class VectorStorage:
             self.specs = self.specs.converted(lambda tensor: tensor.to(vector.dtype), self.weights, vector.device)
         vector.data = vector.data.contiguous()
         in_shared_memory = vector.is_cpu and vector.is_shared()  # so share_memory_() will not move it again
-        self.link(vector, private=in_shared_memory or not has_views(vector))
+        self.link(vector, exclusively_owned=in_shared_memory or not has_views(vector))
 
     def _copy_assigned(self, assigned: list[tuple[LinkedTensors, str]]) -> None:
         """Copy weights and leaves whose data was assigned into the vector, and point them at the vector again."""
         for group, key in assigned:
             self._check_assigned_shape(group, key)
         # The user may have kept the old values, as in backup = p.data, and those must not be overwritten.
-        if all(group.vacate(key) for group, key in assigned):
+        if all(group.copy_out_old_aliases(key) for group, key in assigned):
             for group, key in assigned:
                 run_to_completion(partial(self._copy_in_place, group, key))
             return
         # The old values cannot be moved out of the vector's memory, so the vector moves.
         if self.split is not None:
-            self._sync_leaves(self.split, self.split.leaves.shared)
+            self._sync_leaves(self.split, self.split.leaves.last_synced)
         values = self._memory.clone()
         for group, key in assigned:
             group.pieces[key].write(values, group.tensors[key].data)
@@ -218,7 +218,7 @@ class VectorStorage:
     def _sync_leaves(self, split: VectorSplit, keys: Collection[str]) -> None:
         """Exchange changes between the vector and those of the leaves ``keys`` that have a copy of their entries."""
         if keys and not self.vector.is_meta:
-            _run_untransformed(split.leaves.merge, keys)
+            _run_untransformed(split.leaves.reconcile, keys)
         # The leaves have version counters of their own, which a write to the vector does not advance.
         if version(self.vector) != self._version:
             increment_version(split.parameters.values())
@@ -329,7 +329,7 @@ class VectorStorage:
         self._aliases.tensors[name].data = values.detach().to(self.vector.dtype).contiguous()
         self._link_weight(name)
 
-    def trainable_sources(self, name: str) -> list[Tensor]:
+    def trainable_parameters_of(self, name: str) -> list[Tensor]:
         """Return the trainable parameters that get the gradient of the weight ``name``: the vector, or its leaves."""
         if self.split is None:
             return [self.vector] if self.vector.requires_grad else []

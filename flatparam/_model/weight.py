@@ -20,9 +20,9 @@ from .._call.read_guard import bypasses_call
 from .._layers.intercept import is_metadata_access, operation_name, replaced, uses_values
 from .._layers.parsers import PARSERS
 from .._layers.refusal import refuse_backward
-from .._stored.names import reduced, stored
+from .._stored.names import reduce_as, stored
 from .._torch.compiler import compiling, outside_fake_mode
-from .._torch.engine import remove_hooks
+from .._torch.engine import remove_gradient_hooks
 from .._torch.memory import can_assign_data
 from .._torch.modes import no_subclasses, no_torch_function
 from .._torch.overrides import HiddenParameter
@@ -42,7 +42,7 @@ class WeightStorage(Protocol):
 
     def current(self, name: str) -> Tensor: ...
     def assign(self, name: str, values: Tensor) -> None: ...
-    def trainable_sources(self, name: str) -> list[Tensor]: ...
+    def trainable_parameters_of(self, name: str) -> list[Tensor]: ...
     def gradient(self, name: str) -> Tensor | None: ...
     def set_gradient(self, name: str, gradient: Tensor | None) -> None: ...
     def for_state_dict(self, name: str) -> Tensor: ...
@@ -92,7 +92,7 @@ class WeightView(HiddenParameter):
     @property
     def requires_grad(self) -> bool:
         name, storage = name_and_storage(self)
-        return bool(storage.trainable_sources(name))
+        return bool(storage.trainable_parameters_of(name))
 
     @requires_grad.setter
     def requires_grad(self, mode: bool) -> None:
@@ -135,7 +135,7 @@ class WeightView(HiddenParameter):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         name, storage = name_and_storage(self)
-        return reduced("weight", *storage.for_pickle(name), self.shape, user_attributes(self))
+        return reduce_as("weight", *storage.for_pickle(name), self.shape, user_attributes(self))
 
     def __deepcopy__(self, memo: dict[int, object]) -> nn.Parameter:
         name, storage = name_and_storage(self)
@@ -201,7 +201,7 @@ def to_plain_parameter(weight: Tensor) -> None:
     """Make ``weight`` an ordinary parameter again, in place. It keeps the memory that it has."""
     weight.__class__ = nn.Parameter
     vars(weight).pop(_LINK, None)
-    remove_hooks(weight)
+    remove_gradient_hooks(weight)
 
 
 def _on_storage_collected(
@@ -272,7 +272,7 @@ def _guarded_alias(weight: WeightView) -> Tensor:
     """Return a plain tensor on the memory of ``weight``, which raises if a gradient reaches it."""
     name, storage = name_and_storage(weight)
     alias = storage.current(name).detach()
-    sources = storage.trainable_sources(name) if torch.is_grad_enabled() else []
+    sources = storage.trainable_parameters_of(name) if torch.is_grad_enabled() else []
     if not sources:
         return alias
     # The node has edges to the vector or its leaves, so that autograd.grad runs it too.

@@ -85,7 +85,7 @@ def _regions_of_module_splits(model: nn.Module) -> Iterator[_TrainedRegion]:
             if name in whole or weight.requires_grad:  # the second covers a head that was added after the split
                 yield _TrainedRegion(join(path, name), weight.shape, Block(ALL, ALL, weight.shape), weight)
         for split in module_split.parameter_splits:
-            split.merge(parameter_slots(split.layer())[split.key])
+            split.reconcile(parameter_slots(split.layer())[split.key])
             for region, leaf in zip(split.regions, split.leaves, strict=True):
                 yield _TrainedRegion(join(path, split.name), split.shape, region, leaf)
 

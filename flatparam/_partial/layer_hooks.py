@@ -36,7 +36,7 @@ def remove(split: ParameterSplit) -> None:
     slots = parameter_slots(layer)
     weight = slots.get(split.key)
     if type(weight) is SplitParameter:
-        split.merge(weight)
+        split.reconcile(weight)
         to_ordinary_parameter(weight)
     for key, leaf in zip(split.keys, split.leaves, strict=True):
         slots.pop(key, None)
@@ -97,7 +97,7 @@ def _before_load(
     slots = parameter_slots(layer)
     weight = slots[split.key]
     if type(weight) is SplitParameter:
-        split.merge(weight)
+        split.reconcile(weight)
         split.before_loading = weight
     state_dict.update({prefix + key: slots[key] for key in split.keys})
 
@@ -114,7 +114,7 @@ def _after_load(split: ParameterSplit, layer: nn.Module, *_: object) -> None:
     for leaf in split.leaves:
         if leaf.device != new_weight.device:
             leaf.data = leaf.data.to(new_weight.device)
-    split.merge(new_weight)
+    split.reconcile(new_weight)
 
 
 # Pickles hold these keys.

@@ -8,7 +8,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
-from .._call.ddp_check import check_synchronised, watch_ddp
+from .._call.ddp_check import check_known_to_ddp, watch_ddp
 from .._messages import describe
 from .._model.flat_module import FlatModule
 from .._slices.layout import Layout, layout_of, start_of
@@ -16,7 +16,7 @@ from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._slices.split_parameter import ParameterSplit, SplitParameter, patch_custom_functions, split_of
 from .._stored.names import stored
-from .._torch.engine import has_hooks
+from .._torch.engine import has_any_gradient_hooks
 from .._torch.modules import drop_hooks, place_of
 from .._torch.overrides import is_hiding
 from .._torch.types import Args
@@ -191,7 +191,7 @@ def _check_sliceable(name: str, weight: Tensor, layer: nn.Module, leaf_keys: Ite
         raise TypeError(f"{name!r} is in a TorchScript module, which cannot be sliced. Split the Python module.")
     if weight.is_meta and hasattr(layer, "_hf_hook"):
         raise ValueError(f"{name!r} is offloaded by Accelerate, so it cannot train. Keep its layer in memory.")
-    if has_hooks(weight):
+    if has_any_gradient_hooks(weight):
         raise ValueError(f"{name!r} has a gradient hook, which would no longer run. Register it on the leaf instead.")
     earlier_leaf_keys = split_of(weight).keys if type(weight) is SplitParameter else []
     for key in leaf_keys:
@@ -249,7 +249,7 @@ class ModuleSplit:
         # A layer's own hook is not enough: it does not run if the layer has been replaced or is never called.
         for parameter_split in self.parameter_splits:
             layer_hooks.check_not_replaced(parameter_split, parameter_split.layer())
-        check_synchronised(self)
+        check_known_to_ddp(self)
 
     # The next three members are what the DDP check needs of a model.
 
@@ -264,7 +264,7 @@ class ModuleSplit:
             return {}
         return dict(self.module.named_parameters())
 
-    def constants(self) -> list[str]:
+    def hook_buffer_paths(self) -> list[str]:
         return []
 
     def __getstate__(self) -> _PickledState:

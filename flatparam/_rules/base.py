@@ -85,13 +85,13 @@ class BaseRule:
         """Return the rules that this one wraps."""
         return []
 
-    def leaves(self) -> Iterator["BaseRule"]:
+    def innermost_rules(self) -> Iterator["BaseRule"]:
         """Yield the rules within this one that wrap no others."""
         children = self.children()
         if not children:
             yield self
         for child in children:
-            yield from child.leaves()
+            yield from child.innermost_rules()
 
     def hyperparameters(self) -> dict[str, object]:
         """Return this rule's own settings by name, without those of its children."""

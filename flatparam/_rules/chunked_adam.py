@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch.chunks import allow_out, chunks
+from .._torch.chunks import can_use_out, chunks
 from .._torch.engine import is_last_pass
 from .._torch.pool import empty_like
 from .._torch.types import Context, Gradients
@@ -67,7 +67,7 @@ class AdamStep(torch.autograd.Function):
             return (None,) * 6
         c = ctx.coefficients
         saved = _StepTensors(*ctx.saved_tensors)
-        in_chunks = allow_out(given)
+        in_chunks = can_use_out(given)
         gradients: Gradients
         if in_chunks:
             overwrite = ctx.inplace and is_last_pass()

@@ -55,14 +55,14 @@ def _is_pair(group: object) -> bool:
 
 
 def _check_fit(rule: BaseRule, piece: Piece, selector: object) -> None:
-    for leaf in rule.leaves():
-        if leaf.needs_matrix and len(piece.shape) != 2:
+    for inner in rule.innermost_rules():
+        if inner.needs_matrix and len(piece.shape) != 2:
             raise ValueError(
                 f"muon works on matrices, but {selector!r} gives it {piece.name!r}, in the shape "
                 f"{tuple(piece.shape)}. Give that to another rule, such as fp.adamw."
             )
-        for name, value in leaf.hyperparameters().items():
-            if leaf.is_built_in and isinstance(value, Tensor) and not _broadcasts_to(value.shape, piece.shape):
+        for name, value in inner.hyperparameters().items():
+            if inner.is_built_in and isinstance(value, Tensor) and not _broadcasts_to(value.shape, piece.shape):
                 raise ValueError(
                     f"{name} must broadcast against {piece.name!r}, of shape {tuple(piece.shape)}, got "
                     f"{describe(value)}. Within grouped, give each tensor its own rule and its own values."
@@ -79,7 +79,7 @@ def _label(piece: Piece) -> str:
     return f"{piece.name}@{first}"
 
 
-class _Part(NamedTuple):
+class _RuleTarget(NamedTuple):
     """One tensor or slice, and its rule."""
 
     label: str
@@ -94,10 +94,12 @@ class _Grouped(BaseRule):
     """The vector is split once and joined once. A slice for each part would make a whole vector in its backward."""
 
     numel: int
-    parts: list[tuple[str, torch.Size, slice | Tensor, Rule]]  # plain tuples, so that pickles do not name ``_Part``
+    parts: list[
+        tuple[str, torch.Size, slice | Tensor, Rule]
+    ]  # plain tuples, so that pickles do not name ``_RuleTarget``
 
-    def _parts(self) -> list[_Part]:
-        return [_Part(label, shape, where, as_base_rule(rule)) for label, shape, where, rule in self.parts]
+    def _parts(self) -> list[_RuleTarget]:
+        return [_RuleTarget(label, shape, where, as_base_rule(rule)) for label, shape, where, rule in self.parts]
 
     def init(self, vector: Tensor) -> RuleState:
         pairs = zip(self._parts(), self._read_parts(vector, self._segments(vector)), strict=True)
@@ -107,9 +109,9 @@ class _Grouped(BaseRule):
         return self.step_onto(None, vector, grad, state, inplace)
 
     def step_onto(
-        self, background: Tensor | None, vector: Tensor, grad: Tensor, state: PyTree, inplace: bool
+        self, fill: Tensor | None, vector: Tensor, grad: Tensor, state: PyTree, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        """``step``, where the entries that are in no part come from ``background`` if there is one."""
+        """``step``, where the entries that are in no part come from ``fill`` if there is one."""
         parts = self._parts()
         segments = self._segments(vector)
         inputs = zip(
@@ -127,7 +129,7 @@ class _Grouped(BaseRule):
                     "each tensor hyperparameter a shape that broadcasts to that of every tensor in its group."
                 )
             moved_parts.append(moved)
-        vector = self._write_parts(segments if background is None else self._segments(background), moved_parts)
+        vector = self._write_parts(segments if fill is None else self._segments(fill), moved_parts)
         new_state = {"parts": states}
         return vector, with_count(new_state, steps_taken(state) + 1) if is_counting(state) else new_state
 
@@ -216,7 +218,7 @@ class _ShardedGroups(BaseRule):
 class _ShardedPart(BaseRule):
     """Takes a whole part, and returns it with zeros in the other ranks' rows. A scalar counts as rank 0's."""
 
-    def __init__(self, part: _Part, shard: Sharding) -> None:
+    def __init__(self, part: _RuleTarget, shard: Sharding) -> None:
         self._is_first_rank = shard.rank == 0
         self._shard = shard.with_shape(part.shape) if part.shape else None
         self._rule = part.rule if self._shard is None else part.rule.sharded(self._shard)

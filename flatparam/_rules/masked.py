@@ -24,7 +24,7 @@ class MaskedRule(BaseRule):
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
         # Weight decay must not build up momentum for entries that do not train. A user's rule may need their values.
-        is_built_in = all(rule.is_built_in for rule in self.rule.leaves())
+        is_built_in = all(rule.is_built_in for rule in self.rule.innermost_rules())
         visible = torch.where(self.mask, vector, 0) if is_built_in else vector
         moved, state = self.rule.step(visible, torch.where(self.mask, grad, 0), state, inplace=inplace)
         check_moved(vector, moved)

@@ -13,7 +13,7 @@ from .._stored.names import stored
 from .base import Rule, Sharding
 from .optimizers import descend
 from .safe_math import safe_norm
-from .schedules import H, Hyperparameter, ScheduledRule, Value, check_hyperparameters
+from .schedules import FieldT, Hyperparameter, ScheduledRule, Value, check_hyperparameters
 from .state import RuleState
 
 _ADJUSTMENTS = None, "original", "match_rms_adamw"
@@ -58,15 +58,15 @@ def muon(
 
 @stored("muon")
 @dataclass(frozen=True, eq=False)
-class _Muon(ScheduledRule[H]):
-    lr: H
-    weight_decay: H
-    momentum: H
+class _Muon(ScheduledRule[FieldT]):
+    lr: FieldT
+    weight_decay: FieldT
+    momentum: FieldT
     nesterov: bool
-    linear: H
-    cubic: H
-    quintic: H
-    eps: H
+    linear: FieldT
+    cubic: FieldT
+    quintic: FieldT
+    eps: FieldT
     ns_steps: int
     adjust_lr_fn: str | None
     shard: Sharding | None = None  # if it is given only this rank's rows of the matrix

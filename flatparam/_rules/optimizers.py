@@ -13,7 +13,7 @@ from .._torch.transforms import batch_levels
 from .base import Rule
 from .chunked_adam import AdamStep, Coefficients
 from .safe_math import safe_sqrt
-from .schedules import H, Hyperparameter, ScheduledRule, Value, check_hyperparameters, is_used
+from .schedules import FieldT, Hyperparameter, ScheduledRule, Value, check_hyperparameters, is_used
 from .state import RuleState
 
 
@@ -152,11 +152,11 @@ def rmsprop(
 
 @stored("sgd")
 @dataclass(frozen=True, eq=False)
-class _SGD(ScheduledRule[H]):
-    lr: H
-    momentum: H
-    dampening: H
-    weight_decay: H
+class _SGD(ScheduledRule[FieldT]):
+    lr: FieldT
+    momentum: FieldT
+    dampening: FieldT
+    weight_decay: FieldT
     nesterov: bool
     maximize: bool
 
@@ -178,16 +178,16 @@ class _SGD(ScheduledRule[H]):
 
 @stored("adam")
 @dataclass(frozen=True, eq=False)
-class _Adam(ScheduledRule[H]):
-    lr: H
-    beta1: H
-    beta2: H
-    eps: H
-    weight_decay: H
+class _Adam(ScheduledRule[FieldT]):
+    lr: FieldT
+    beta1: FieldT
+    beta2: FieldT
+    eps: FieldT
+    weight_decay: FieldT
     amsgrad: bool
     maximize: bool
     decoupled: bool
-    eps_root: H | float = 0  # the default is for pickles of release 0.1.0
+    eps_root: FieldT | float = 0  # the default is for pickles of release 0.1.0
     state_keys = "step", "exp_avg", "exp_avg_sq"
 
     def initial_state(self, vector: Tensor) -> RuleState:
@@ -249,15 +249,15 @@ class _Adam(ScheduledRule[H]):
 
 @stored("rmsprop")
 @dataclass(frozen=True, eq=False)
-class _RMSprop(ScheduledRule[H]):
-    lr: H
-    alpha: H
-    eps: H
-    weight_decay: H
-    momentum: H
+class _RMSprop(ScheduledRule[FieldT]):
+    lr: FieldT
+    alpha: FieldT
+    eps: FieldT
+    weight_decay: FieldT
+    momentum: FieldT
     centered: bool
     maximize: bool
-    eps_root: H | float = 0  # the default is for pickles of release 0.1.0
+    eps_root: FieldT | float = 0  # the default is for pickles of release 0.1.0
     state_keys = ("square_avg",)
 
     def initial_state(self, vector: Tensor) -> RuleState:

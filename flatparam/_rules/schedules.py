@@ -14,7 +14,7 @@ from .state import RuleState, for_whole_vector, is_counting, steps_taken, with_c
 Value = float | Tensor
 Hyperparameter = Value | Callable[[int], Value]
 # The type of a rule's fields: ``Hyperparameter`` as the user gave them, and ``Value`` within one step.
-H = TypeVar("H", bound=Hyperparameter)
+FieldT = TypeVar("FieldT", bound=Hyperparameter)
 
 
 def check_hyperparameters(*, at_least: float = 0, below: float = torch.inf, **hyperparameters: object) -> None:
@@ -51,7 +51,7 @@ def map_hyperparameter(convert: HyperparameterMap, name: str, hyperparameter: An
     return convert(name, hyperparameter) if isinstance(hyperparameter, Tensor) else hyperparameter
 
 
-class ScheduledRule(BaseRule, Generic[H]):
+class ScheduledRule(BaseRule, Generic[FieldT]):
     """The base of the built-in optimizers. Each is a dataclass of hyperparameters, whose names are in pickles."""
 
     is_built_in = True

@@ -9,7 +9,7 @@ from .._layers.intercept import like_input
 from .._layers.operations import Operation
 from .._layers.parsers import LayerCall
 from .._layers.regions import Region
-from .._torch.transforms import beyond_reverse_mode, transformed
+from .._torch.transforms import in_vmap_or_forward_mode, under_transform
 from .._torch.types import Args, Context, Gradients, TorchFunction
 from .pieces import Piece
 
@@ -17,22 +17,24 @@ from .pieces import Piece
 class SliceHandler:
     """Computes the layers of a frozen ``weight`` whose ``regions`` train as ``leaves``, one leaf to a region.
 
-    ``is_merged`` says whether the weight already holds the leaves' values. As a rule it does. It may not where nothing
+    ``is_reconciled`` says whether the weight already holds the leaves' values. As a rule it does. It may not where nothing
     can be merged: under transforms and the compiler, or when other tensors have been substituted for the leaves.
     """
 
     is_shortcut = True
     tensor: Tensor  # set by the caller that puts the whole weight into the module
 
-    def __init__(self, weight: Tensor, regions: Sequence[Region], leaves: Sequence[Tensor], *, is_merged: bool) -> None:
+    def __init__(
+        self, weight: Tensor, regions: Sequence[Region], leaves: Sequence[Tensor], *, is_reconciled: bool
+    ) -> None:
         self._weight = weight
         self._regions = regions
         self._leaves = leaves
-        self._is_merged = is_merged
+        self._is_reconciled = is_reconciled
 
     def whole(self) -> Tensor:
         """Return the weight as a function of the leaves. It is exact for any use, but costs the whole gradient."""
-        if self._is_merged:
+        if self._is_reconciled:
             return Attach.apply(self._weight, self._regions, *self._leaves)
         weight = self._weight
         for region, leaf in zip(self._regions, self._leaves, strict=True):
@@ -43,10 +45,10 @@ class SliceHandler:
         """Compute the layer in the cheapest way that its operation supports for these regions."""
         operation = layer_call.operation
         if not self._weight.is_complex():
-            if not self._is_merged and all(operation.supports_region_change(region) for region in self._regions):
+            if not self._is_reconciled and all(operation.supports_region_change(region) for region in self._regions):
                 return self._apply_with_changes(layer_call)
             # _SlicedLayer has no rules for transforms or forward mode.
-            can_use_function = self._is_merged or not (transformed() or beyond_reverse_mode())
+            can_use_function = self._is_reconciled or not (under_transform() or in_vmap_or_forward_mode())
             if can_use_function and all(operation.supports_region_gradient(region) for region in self._regions):
                 return self._apply_function(layer_call)
         return operation.forward(layer_call.input, like_input(self.whole(), layer_call.input), layer_call.bias)
@@ -54,7 +56,7 @@ class SliceHandler:
     def _apply_function(self, layer_call: LayerCall) -> Tensor:
         """Run the layer on the merged weight, with a backward pass that computes only the regions' gradients."""
         operation, input, _, bias, _ = layer_call
-        weight = like_input(self._weight if self._is_merged else self.whole().detach(), input)
+        weight = like_input(self._weight if self._is_reconciled else self.whole().detach(), input)
         parts = [operation.region_input(input, region) for region in self._regions]
         # Copied, because a saved view would keep all of the input alive.
         region_inputs = [None if part is input else part.contiguous() for part in parts]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._messages import describe
 from .._stored.names import stored
 from .._torch import unpacking
-from .._torch.transforms import beyond_reverse_mode, traced
+from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode
 from .pieces import Piece
 
 
@@ -68,7 +68,7 @@ class Layout:
         if not size or size[-1] != self._numel:
             raise ValueError(f"vector must have {self._numel} entries in its last dimension, got {describe(vector)}.")
         batch = size[:-1]
-        if not (batch or traced() or beyond_reverse_mode()):  # the fast path
+        if not (batch or compiling_or_transformed() or in_vmap_or_forward_mode()):  # the fast path
             return dict(zip(self._shapes, unpacking.unpack(vector, self._templates), strict=True))
         # The backward pass of one split is one cat. That of each slice would allocate a whole vector.
         chunks = vector.split_with_sizes(self._sizes, -1)
@@ -168,6 +168,12 @@ def whole(layout: Layout, name: str) -> Piece:
 
 def _are_known_to_differ(a: object, b: object) -> bool:
     """Return whether two tensors have different values, or False where their values cannot be read."""
-    if a is b or traced() or not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.is_meta or b.is_meta:
+    if (
+        a is b
+        or compiling_or_transformed()
+        or not (isinstance(a, Tensor) and isinstance(b, Tensor))
+        or a.is_meta
+        or b.is_meta
+    ):
         return False
     return a.shape != b.shape or not (a.is_set_to(b) or torch.allclose(a, b.to(a), rtol=0, atol=0, equal_nan=True))

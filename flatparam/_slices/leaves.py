@@ -38,26 +38,26 @@ class LinkedTensors:
         self.tensors = dict(tensors)
         self.pieces = {key: piece.to(base.device) for key, piece in pieces.items()}
         # For each tensor that can have a storage of its own: the memory to take it from.
-        self._storage_sources: dict[str, Tensor] = {}
+        self._memory_to_slice: dict[str, Tensor] = {}
         if memory is not None and can_slice_storage(memory):
-            self._storage_sources = {key: memory.view(-1) for key in own_storage if pieces[key].shape.numel()}
+            self._memory_to_slice = {key: memory.view(-1) for key in own_storage if pieces[key].shape.numel()}
         # The views, with the address and the storage that each was given.
         self._views = {key: self.tensors[key] for key, piece in pieces.items() if isinstance(piece.where, slice)}
         self._addresses: dict[str, int] = {}
         self._storages: dict[str, StorageWeakRef] = {}
         # For each copy: the values that it last shared with the base.
-        self.shared: dict[str, Tensor] = {}
+        self.last_synced: dict[str, Tensor] = {}
         for key in self.pieces:
             self._link(key)
 
     def _link(self, key: str) -> None:
-        values = self.pieces[key].read(self._storage_sources.get(key, self._base))
+        values = self.pieces[key].read(self._memory_to_slice.get(key, self._base))
         if key not in self._views:
-            shared = values.clone()
+            last_synced = values.clone()
             self.tensors[key].data = values
-            self.shared[key] = shared
+            self.last_synced[key] = last_synced
             return
-        if key in self._storage_sources:
+        if key in self._memory_to_slice:
             values = with_sliced_storage(values)
         self._storages[key] = StorageWeakRef(values.untyped_storage())
         self.tensors[key].data = values
@@ -73,42 +73,42 @@ class LinkedTensors:
             keys = views
         return [key for key in keys if key in views and _address(views[key]) != self._addresses[key]]
 
-    def vacate(self, key: str) -> bool:
+    def copy_out_old_aliases(self, key: str) -> bool:
         """Give a copy to aliases of a moved view's old memory, as from ``old = p.data``. Return whether it worked."""
-        return key in self._storage_sources and move_users_to_copy(self._storages[key])
+        return key in self._memory_to_slice and move_users_to_copy(self._storages[key])
 
     def fetch(self, key: str) -> None:
         """Copy a moved view's values into the base, and make it a view of the base again."""
         self.pieces[key].write(self._base, self.tensors[key].data)
         self._link(key)
 
-    def merge(self, keys: Iterable[str]) -> None:
+    def reconcile(self, keys: Iterable[str]) -> None:
         """Carry changes between the base and the copies among ``keys``. Where both have changed, the base wins."""
         for key in keys:
-            if key in self.shared:
-                merge_leaf(self._base, self.pieces[key], self.tensors[key], self.shared[key])
+            if key in self.last_synced:
+                reconcile_leaf(self._base, self.pieces[key], self.tensors[key], self.last_synced[key])
 
 
-def merge_leaf(base: Tensor, place: Piece | Region, leaf: Tensor, shared: Tensor) -> bool:
-    """Make ``leaf`` agree with its ``place`` in ``base``, and update ``shared``. The leaf's dtype may be wider.
+def reconcile_leaf(base: Tensor, place: Piece | Region, leaf: Tensor, last_synced: Tensor) -> bool:
+    """Make ``leaf`` agree with its ``place`` in ``base``, and update ``last_synced``. The leaf's dtype may be wider.
 
     Return whether the leaf had changes that the base lacked. A graph that has added their difference to its outputs is
     wrong from then on, so the caller may invalidate it.
     """
-    values = leaf.data.view(shared.shape)
+    values = leaf.data.view(last_synced.shape)
     in_base = place.read(base)
     # Only the CPU compares values to skip work. A GPU would have to synchronise, so it goes by the leaf's version.
-    if not (base.is_cpu and torch.equal(in_base, shared)):
-        values.copy_(newest(in_base, values, shared))
+    if not (base.is_cpu and torch.equal(in_base, last_synced)):
+        values.copy_(newest(in_base, values, last_synced))
     rounded = values.to(base.dtype)
     if base.is_cpu:
         leaf_changed = not _are_identical(rounded, in_base)
     else:
-        leaf_changed = vars(shared).get("leaf_version", version(leaf)) != version(leaf)
+        leaf_changed = vars(last_synced).get("leaf_version", version(leaf)) != version(leaf)
     if leaf_changed or not base.is_cpu:
         place.write(base, rounded)
-    shared.copy_(rounded)
-    vars(shared)["leaf_version"] = version(leaf)
+    last_synced.copy_(rounded)
+    vars(last_synced)["leaf_version"] = version(leaf)
     return leaf_changed
 
 
@@ -116,12 +116,12 @@ def _are_identical(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or bool(a.isnan().any() and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
 
-def newest(in_base: Tensor, leaf: Tensor, shared: Tensor) -> Tensor:
+def newest(in_base: Tensor, leaf: Tensor, last_synced: Tensor) -> Tensor:
     """Return the values that a merge would give ``leaf``, and write nothing. The whole gradient goes to ``leaf``.
 
-    They are its own, except where the base has changed since the two last ``shared`` their values.
+    They are its own, except where the base has changed since the two last ``last_synced`` their values.
     """
-    keep_leaf = (in_base == shared) | (in_base.isnan() & shared.isnan()) | (in_base == leaf.to(in_base.dtype))
+    keep_leaf = (in_base == last_synced) | (in_base.isnan() & last_synced.isnan()) | (in_base == leaf.to(in_base.dtype))
     from_base = in_base.to(leaf.dtype)
     if leaf.requires_grad:
         from_base = from_base + (leaf - leaf.detach())

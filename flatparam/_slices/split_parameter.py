@@ -26,11 +26,11 @@ from .._torch.engine import running_node_number
 from .._torch.functions import break_graph_in_custom_function, function_that_took, note_function_call
 from .._torch.modes import attention_without_dispatch, is_multi_head_attention, no_subclasses
 from .._torch.modules import parameter_slots
-from .._torch.transforms import beyond_reverse_mode, traced
+from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode
 from .._torch.types import Args, Kwargs, TorchFunction
 from . import optimizer_hooks
 from .gradients import SliceHandler
-from .leaves import merge_leaf, newest
+from .leaves import newest, reconcile_leaf
 
 # The attribute in which a SplitParameter keeps its ParameterSplit.
 _SPLIT_ATTRIBUTE = "_flatparam_slices"
@@ -58,15 +58,15 @@ class ParameterSplit:
     before_loading: Tensor | None = None
     # Whether an optimizer step may skip its merge: a layer call has merged since the last step, and no alias through
     # which the weight could be edited has been handed out since.
-    just_merged = False
+    just_reconciled = False
 
     def __init__(self, layer: nn.Module, key: str, name: str, positions: _Positions, dtype: torch.dtype | None) -> None:
         weight = parameter_slots(layer)[key].detach()
         self._locate(layer, key, name, weight.shape, positions)
         # For each leaf: the values that it last shared with the weight.
-        self._shared = self._copy_regions(weight)
+        self._last_synced = self._copy_regions(weight)
         dtype = dtype or weight.dtype
-        self.leaves = [nn.Parameter(values.to(dtype, copy=True).contiguous()) for values in self._shared]
+        self.leaves = [nn.Parameter(values.to(dtype, copy=True).contiguous()) for values in self._last_synced]
 
     def _locate(self, layer: nn.Module, key: str, name: str, shape: torch.Size, positions: _Positions) -> None:
         # Weak, or a dropped model would wait for the garbage collector.
@@ -94,19 +94,19 @@ class ParameterSplit:
         vars(weight)[_SPLIT_ATTRIBUTE] = self
         weight.__class__ = SplitParameter
 
-    def merge(self, weight: Tensor) -> None:
+    def reconcile(self, weight: Tensor) -> None:
         """Carry changes between ``weight`` and the leaves. Where both have changed, the weight wins."""
         base = _plain_alias(weight).data
-        self.just_merged = False
+        self.just_reconciled = False
         if base.is_meta:
             return
         for i, (region, leaf) in enumerate(zip(self._regions_on(base.device), self.leaves, strict=True)):
-            if (self._shared[i].dtype, self._shared[i].device) != (base.dtype, base.device):
+            if (self._last_synced[i].dtype, self._last_synced[i].device) != (base.dtype, base.device):
                 with torch.inference_mode(False):
-                    self._shared[i] = self._shared[i].to(base)
+                    self._last_synced[i] = self._last_synced[i].to(base)
             if leaf.device != base.device:  # halfway through model.to()
                 continue
-            leaf_changed = merge_leaf(base, region, _plain_alias(leaf), self._shared[i])
+            leaf_changed = reconcile_leaf(base, region, _plain_alias(leaf), self._last_synced[i])
             if leaf_changed:
                 increment_version(_plain_alias(weight))
 
@@ -115,20 +115,20 @@ class ParameterSplit:
         layer = self.layer()
         weight = None if layer is None else parameter_slots(layer).get(self.key)
         if type(weight) is SplitParameter:
-            self.merge(weight)
+            self.reconcile(weight)
 
     def before_step(self, stepped: Set[int]) -> None:
-        if not self.just_merged:
+        if not self.just_reconciled:
             self.sync()
 
     def after_step(self) -> None:
-        if not self.just_merged:
+        if not self.just_reconciled:
             self.sync()
-        self.just_merged = False
+        self.just_reconciled = False
 
     def write(self, weight: Tensor, region: Region, values: Tensor) -> None:
         """Set ``region`` of ``weight``. Leaves of a wider dtype get their share of ``values`` without its rounding."""
-        self.merge(weight)
+        self.reconcile(weight)
         leaves = list(zip(self._regions_on(weight.device), self.leaves, strict=True))
         unrounded = _plain_alias(weight).to(self.leaves[0].dtype, copy=True)
         for leaf_region, leaf in leaves:
@@ -137,7 +137,7 @@ class ParameterSplit:
         _plain_alias(weight).copy_(unrounded)
         for leaf_region, leaf in leaves:
             leaf.detach().view(leaf_region.shape).copy_(leaf_region.read(unrounded))
-        self.merge(weight)
+        self.reconcile(weight)
 
     def handler(self, weight: Tensor) -> SliceHandler | None:
         """Return the handler for one use of ``weight``, or None if no leaf needs a gradient and its values will do."""
@@ -148,27 +148,27 @@ class ParameterSplit:
         # In functional_call, and in a flat model's call, the layer holds other tensors in place of the leaves.
         leaves = [slots.get(key, own) for key, own in zip(self.keys, self.leaves, strict=True)]
         is_substituted = any(leaf is not own for leaf, own in zip(leaves, self.leaves, strict=True))
-        if is_substituted or traced() or beyond_reverse_mode():
-            return self._handler_without_merge(base, leaves)
+        if is_substituted or compiling_or_transformed() or in_vmap_or_forward_mode():
+            return self._handler_without_writing(base, leaves)
 
         training = [i for i, leaf in enumerate(leaves) if leaf.requires_grad and torch.is_grad_enabled()]
         # A compiled backward pass comes here too, and needs the weight as its forward pass saw it.
         if training or (running_node_number() is None and self._leaves_may_have_changed(base)):
-            self.merge(weight)
-            self.just_merged = True
+            self.reconcile(weight)
+            self.just_reconciled = True
         if not training:
             return None
         regions = self._regions_on(base.device)
-        return SliceHandler(base, [regions[i] for i in training], [leaves[i] for i in training], is_merged=True)
+        return SliceHandler(base, [regions[i] for i in training], [leaves[i] for i in training], is_reconciled=True)
 
-    def _handler_without_merge(self, base: Tensor, leaves: Sequence[Tensor]) -> SliceHandler:
+    def _handler_without_writing(self, base: Tensor, leaves: Sequence[Tensor]) -> SliceHandler:
         """Write nothing, but use each of the split's own leaves with the values that a merge would give it."""
         regions = self._regions_on(base.device)
         values = [
-            newest(region.read(base), leaf.reshape(region.shape), shared.to(base)) if leaf is own else leaf
-            for region, leaf, own, shared in zip(regions, leaves, self.leaves, self._shared, strict=True)
+            newest(region.read(base), leaf.reshape(region.shape), last_synced.to(base)) if leaf is own else leaf
+            for region, leaf, own, last_synced in zip(regions, leaves, self.leaves, self._last_synced, strict=True)
         ]
-        return SliceHandler(base, regions, values, is_merged=False)
+        return SliceHandler(base, regions, values, is_reconciled=False)
 
     def _check_function_input(self, weight: Tensor) -> None:
         if not is_dynamo_compiling() and (function := function_that_took(weight)):
@@ -180,20 +180,23 @@ class ParameterSplit:
     def _leaves_may_have_changed(self, base: Tensor) -> bool:
         if not base.is_cpu:  # a GPU would have to synchronise to compare
             return True
-        pairs = zip(self.leaves, self._shared, strict=True)
-        return not all(torch.equal(leaf.data.view(shared.shape).to(shared.dtype), shared) for leaf, shared in pairs)
+        pairs = zip(self.leaves, self._last_synced, strict=True)
+        return not all(
+            torch.equal(leaf.data.view(last_synced.shape).to(last_synced.dtype), last_synced)
+            for leaf, last_synced in pairs
+        )
 
     def __getstate__(self) -> _PickledSplit:
         layer = self.layer()
         weight = parameter_slots(layer)[self.key]
-        self.merge(weight)
+        self.reconcile(weight)
         positions = {key: region.positions(self.shape) for key, region in zip(self.keys, self.regions, strict=True)}
         return {"place": (layer, self.key, self.name, self.shape, positions), "weight": weight, "leaves": self.leaves}
 
     def __setstate__(self, state: _PickledSplit) -> None:
         self._locate(*state["place"])
         self.leaves = state["leaves"]
-        self._shared = self._copy_regions(state["weight"].detach())
+        self._last_synced = self._copy_regions(state["weight"].detach())
         self.adopt(state["weight"])
 
 
@@ -226,7 +229,7 @@ class SplitParameter(nn.Parameter):
         return _run_on_whole_weights(func, args, kwargs)
 
     def _as_parameter(self) -> nn.Parameter:
-        split_of(self).merge(self)
+        split_of(self).reconcile(self)
         parameter = nn.Parameter(_plain_alias(self), requires_grad=False)
         vars(parameter).update({key: value for key, value in vars(self).items() if key != _SPLIT_ATTRIBUTE})
         return parameter
@@ -244,7 +247,7 @@ class SplitParameter(nn.Parameter):
 def patch_custom_functions() -> None:
     """Have custom Functions take a ``SplitParameter`` as a function of its leaves. Raise if this torch cannot."""
     patches.substitute_function_inputs(SplitParameter, _as_function_of_leaves)
-    patches.observe_function_calls(note_function_call)
+    patches.observe_functions_globally(note_function_call)
 
 
 def split_of(weight: Tensor) -> ParameterSplit:
@@ -268,7 +271,7 @@ def _as_function_of_leaves(weight: Tensor) -> Tensor:
     split = split_of(weight)
     handler = split.handler(weight)
     if not is_dynamo_compiling():
-        split.just_merged = False  # the result is an alias, through which the weight could be edited
+        split.just_reconciled = False  # the result is an alias, through which the weight could be edited
     return _plain_alias(weight) if handler is None else handler.whole()
 
 
@@ -281,7 +284,7 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
     def substitute(weight: Tensor) -> Tensor:
         if writes_to_first and weight is first:
             # The leaves get this edit only at the next use, since a loop over all parameters is about to edit them too.
-            split_of(weight).merge(weight)
+            split_of(weight).reconcile(weight)
             plain = _plain_alias(weight)
         else:
             plain = _as_function_of_leaves(weight)
@@ -309,7 +312,7 @@ def _run_on_parameter(func: TorchFunction, args: Args, kwargs: Kwargs) -> object
         value = values[0] if values else True  # the default of requires_grad_()
         split = split_of(weight)
         _check_assignment(split, operation_name(func), value)
-        split.merge(weight)
+        split.reconcile(weight)
     with no_subclasses():
         return func(*args, **kwargs)
 

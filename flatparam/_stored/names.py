@@ -26,20 +26,20 @@ def _restore(kind: str, *args: object) -> object:
 _restore.__module__ = "flatparam"  # pickles import it as flatparam._restore, so this file can move too
 
 
-def reduced(kind: str, *args: object) -> tuple[Callable[..., object], tuple[object, ...]]:
+def reduce_as(kind: str, *args: object) -> tuple[Callable[..., object], tuple[object, ...]]:
     """Return a ``__reduce__`` result that calls what is registered as ``kind`` with ``args``."""
     return _restore, (kind, *args)
 
 
 def stored(kind: str) -> Callable[[Target], Target]:
-    """Return a decorator that has a class's instances pickled as ``kind``, or registers a function for ``reduced``."""
+    """Return a decorator that has a class's instances pickled as ``kind``, or registers a function for ``reduce_as``."""
 
     def reduce_ex(self: object, protocol: int) -> str | tuple[object, ...]:
         if type(self) is not KINDS[kind]:  # a user's subclass is pickled under its own name
             return object.__reduce_ex__(self, protocol)
         if isinstance(self, tuple):  # a named tuple is immutable, so its fields go to the constructor
-            return reduced(kind, *self)
-        return *reduced(kind), self.__getstate__()
+            return reduce_as(kind, *self)
+        return *reduce_as(kind), self.__getstate__()
 
     def register(target: Target) -> Target:
         KINDS[kind] = target

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .transforms import in_forward_mode, is_batched, traced
+from .transforms import backward_is_transformed, compiling_or_transformed, in_forward_mode
 
 MIN_NUMEL = 2**15  # below it, each operation's overhead counts for more than the memory traffic
 _CPU_CHUNK = 2**16  # entries per thread
@@ -22,7 +22,7 @@ def chunks(*tensors: Tensor | None) -> Iterator[tuple[Tensor, ...]]:
 
 def are_long_and_plain(vector: Tensor, *others: Tensor) -> bool:
     """Whether these are ordinary long tensors of one shape and one full precision, in eager reverse mode."""
-    if traced() or in_forward_mode() or vector.numel() < MIN_NUMEL:
+    if compiling_or_transformed() or in_forward_mode() or vector.numel() < MIN_NUMEL:
         return False
     if vector.dtype not in (torch.float32, torch.float64):
         return False
@@ -30,11 +30,11 @@ def are_long_and_plain(vector: Tensor, *others: Tensor) -> bool:
     return all(_is_plain(t) and (t.shape, t.dtype, t.device) == spec for t in (vector, *others))
 
 
-def allow_out(gradients: list[Tensor]) -> bool:
+def can_use_out(gradients: list[Tensor]) -> bool:
     """Whether a ``backward`` may use ``out=`` with ``gradients``: they are not batched, and get no derivative."""
     return not (torch.is_grad_enabled() or in_forward_mode()) and all(map(_is_plain, gradients))
 
 
 def _is_plain(tensor: Tensor) -> bool:
     dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return dense and not is_batched(tensor) and tensor.is_contiguous()
+    return dense and not backward_is_transformed(tensor) and tensor.is_contiguous()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .overrides import hidden_in
-from .transforms import transformed
+from .transforms import under_transform
 
 
 def running_ddp() -> DistributedDataParallel | None:
@@ -21,7 +21,7 @@ def running_ddp() -> DistributedDataParallel | None:
 def unaffected_by_broadcast(buffer: Tensor) -> Tensor:
     """Return ``buffer``, safe to save for backward. torch 2.11 counts each forward pass's broadcast as a change."""
     distributed = dist.is_available() and dist.is_initialized()
-    return buffer.data if distributed and not transformed() else buffer
+    return buffer.data if distributed and not under_transform() else buffer
 
 
 def unknown_to(ddp: DistributedDataParallel, tensors: Mapping[str, Tensor]) -> list[str]:

@@ -21,7 +21,7 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def accumulating() -> bool:
+def in_plain_backward() -> bool:
     """Whether the running pass is a plain ``.backward()``: one that adds to every ``.grad`` and builds no graph."""
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
 
@@ -35,19 +35,19 @@ def after_this_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def has_gradient_hooks(leaf: Tensor) -> bool:
-    """Whether ``register_hook`` has been used on ``leaf``."""
-    return bool(leaf._backward_hooks)
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether ``register_hook`` has been used on ``tensor``."""
+    return bool(tensor._backward_hooks)
 
 
-def has_hooks(leaf: Tensor) -> bool:
-    """Whether ``register_hook`` or ``register_post_accumulate_grad_hook`` has been used on ``leaf``."""
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+def has_any_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether ``register_hook`` or ``register_post_accumulate_grad_hook`` has been used on ``tensor``."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def remove_hooks(leaf: Tensor) -> None:
-    if leaf._backward_hooks:
-        leaf._backward_hooks.clear()
+def remove_gradient_hooks(tensor: Tensor) -> None:
+    if tensor._backward_hooks:
+        tensor._backward_hooks.clear()
 
 
 def is_once_differentiable(gradient: Tensor) -> bool:

@@ -48,7 +48,7 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def leaf_of(node: Node) -> Tensor | None:
+def accumulated_tensor(node: Node) -> Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 

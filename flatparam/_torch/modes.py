@@ -40,7 +40,7 @@ def is_multi_head_attention(func: TorchFunction) -> bool:
     return func is F.multi_head_attention_forward
 
 
-class Mode(TorchFunctionMode):
+class FunctionMode(TorchFunctionMode):
     """Sends each torch call of this thread to ``handle``, including those inside multi-head attention."""
 
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
@@ -55,7 +55,7 @@ class Mode(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
 
-def enter(undo: UndoStack, mode: Mode) -> None:
+def enter(undo: UndoStack, mode: FunctionMode) -> None:
     """Switch ``mode`` on until ``undo`` is unwound."""
     undo.callback(partial(_pop_modes_down_to, torch._C._len_torch_function_stack()))
     torch._C._push_on_torch_function_stack(mode)
@@ -66,7 +66,7 @@ def _pop_modes_down_to(depth: int) -> None:
         torch._C._pop_torch_function_stack()
 
 
-def is_active(mode: type[Mode]) -> bool:
+def is_active(mode: type[FunctionMode]) -> bool:
     """Return whether a mode of exactly this class is on. Under the compiler, the answer is always False."""
     return not is_dynamo_compiling() and any(type(active) is mode for active in _get_current_function_mode_stack())
 

@@ -245,10 +245,10 @@ def _apply_a_function() -> Tensor:
     return _Identity.apply(_example_input())
 
 
-def observe_function_nodes(undo: UndoStack, observer: Callable[[Context], None]) -> None:
+def observe_functions_in_thread(undo: UndoStack, observer: Callable[[Context], None]) -> None:
     """Run ``observer(ctx)`` for each custom Function that this thread applies, at least until ``undo`` is unwound."""
     if not hasattr(torch.autograd.graph, "node_creation_hook"):  # it is new in torch 2.14
-        observe_function_calls(observer)
+        observe_functions_globally(observer)
         return
     _check("torch.autograd.graph.node_creation_hook", _observe_a_node)
     hook = _node_creation_hook(observer)
@@ -276,7 +276,7 @@ def _observe_a_node() -> None:
         _apply_a_function()
 
 
-def observe_function_calls(observer: Callable[[Context], None]) -> None:
+def observe_functions_globally(observer: Callable[[Context], None]) -> None:
     """Run ``observer(ctx)`` before the ``forward`` of every custom Function, in any thread, from now on."""
     _wrap_node_constructor(observer)
     _check("torch.autograd.function.BackwardCFunction.__init__", _apply_a_function)

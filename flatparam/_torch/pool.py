@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from .chunks import allow_out, are_long_and_plain
+from .chunks import are_long_and_plain, can_use_out
 from .memory import has_views, with_sliced_storage
 from .types import Context
 
@@ -76,4 +76,4 @@ class _Fork(torch.autograd.Function):
     def backward(ctx: Context, first: Tensor | None, second: Tensor | None) -> Tensor | None:
         if first is None or second is None:
             return second if first is None else first
-        return torch.add(first, second, out=empty_like(first)) if allow_out([first, second]) else first + second
+        return torch.add(first, second, out=empty_like(first)) if can_use_out([first, second]) else first + second

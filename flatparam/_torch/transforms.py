@@ -37,20 +37,20 @@ def tensors_in(tree: PyTree) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def transformed() -> bool:
+def under_transform() -> bool:
     """Whether any ``torch.func`` transform is active. The compiler can trace this."""
     return torch._C._are_functorch_transforms_active()
 
 
-def traced() -> bool:
+def compiling_or_transformed() -> bool:
     """Whether a transform or the compiler is active, so that tensors may have no memory of their own."""
-    return is_dynamo_compiling() or transformed()
+    return is_dynamo_compiling() or under_transform()
 
 
-def beyond_reverse_mode() -> bool:
+def in_vmap_or_forward_mode() -> bool:
     """Whether operations are batched by ``vmap`` or carry forward-mode tangents."""
     if is_dynamo_compiling():
-        return transformed()  # the compiler does not tell the transforms apart
+        return under_transform()  # the compiler does not tell the transforms apart
     return in_forward_mode() or any(kind != _Transform.Grad for kind in _active_transforms())
 
 
@@ -60,7 +60,7 @@ def in_forward_mode() -> bool:
 
 
 def functionalized() -> bool:
-    return transformed() and _Transform.Functionalize in _active_transforms()
+    return under_transform() and _Transform.Functionalize in _active_transforms()
 
 
 def _active_transforms() -> list[_Transform]:
@@ -82,7 +82,7 @@ def are_constant(tensors: list[Tensor]) -> bool:
     """Whether nothing differentiates through ``tensors`` or maps over them, under any of the active transforms."""
     if is_dynamo_compiling() or any(tensor.requires_grad for tensor in tensors):
         return False
-    if not transformed():
+    if not under_transform():
         return not any(map(_has_tangent, tensors))
     # Ask the innermost transform, then unwrap its tensors and ask the ones around it.
     innermost = retrieve_current_functorch_interpreter()
@@ -103,7 +103,7 @@ def _has_tangent(tensor: Tensor) -> bool:
     return in_forward_mode() and torch._unpack_dual(tensor, forward_ad._current_level)[1] is not None
 
 
-def is_batched_gradient(tensor: Tensor) -> bool:
+def is_legacy_batched(tensor: Tensor) -> bool:
     """Whether ``tensor`` comes from ``autograd.grad(is_grads_batched=True)``, which uses an older ``vmap``."""
     return _functorch.is_legacy_batchedtensor(tensor)
 
@@ -113,9 +113,9 @@ def outside_batched_gradients() -> AbstractContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode")))
 
 
-def is_batched(gradient: Tensor) -> bool:
+def backward_is_transformed(gradient: Tensor) -> bool:
     """Whether a backward pass that was recorded outside any transform is running under one."""
-    return not is_dynamo_compiling() and (transformed() or is_batched_gradient(gradient))
+    return not is_dynamo_compiling() and (under_transform() or is_legacy_batched(gradient))
 
 
 def outside_grad(tensor: Tensor) -> Tensor:
@@ -132,7 +132,7 @@ def untransformed() -> AbstractContextManager[object]:
 
 def constant_copy(tensor: Tensor) -> Tensor:
     """Return a copy that the active transforms do not wrap, unless they have wrapped ``tensor``."""
-    if is_dynamo_compiling() or not transformed() or _functorch.is_functorch_wrapped_tensor(tensor):
+    if is_dynamo_compiling() or not under_transform() or _functorch.is_functorch_wrapped_tensor(tensor):
         return tensor.clone()
     with untransformed():
         return tensor.clone()

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from . import pool
-from .engine import accumulating, has_gradient_hooks
+from .engine import has_gradient_hooks, in_plain_backward
 from .memory import has_views
-from .transforms import is_batched, is_batched_gradient, traced
+from .transforms import backward_is_transformed, compiling_or_transformed, is_legacy_batched
 from .types import Context, Gradients
 
 
@@ -37,7 +37,7 @@ class _Unpack(torch.autograd.Function):
             example.new_zeros(template.shape) if grad is None else grad
             for grad, template in zip(grads, ctx.templates, strict=True)
         ]
-        if traced() or any(map(is_batched_gradient, parts)):
+        if compiling_or_transformed() or any(map(is_legacy_batched, parts)):
             return torch.cat([part.reshape(-1) for part in parts]), None
         vector_node, _ = ctx.next_functions[0]
         leaf = getattr(vector_node, "variable", None)  # only an AccumulateGrad node has one
@@ -66,7 +66,7 @@ class _Pack(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         if grad is None:
             return None, None, *[None] * len(ctx.templates)
-        if is_batched(grad):  # _unflatten_dense_tensors has no rule for that
+        if backward_is_transformed(grad):  # _unflatten_dense_tensors has no rule for that
             parts = grad.split_with_sizes([template.numel() for template in ctx.templates])
             return None, None, *[part.view(like.shape) for part, like in zip(parts, ctx.templates, strict=True)]
         return None, None, *torch._utils._unflatten_dense_tensors(grad, ctx.templates)
@@ -75,7 +75,7 @@ class _Pack(torch.autograd.Function):
 def _can_accumulate_in_place(leaf: Tensor) -> bool:
     """Return whether this backward pass is about to add to ``leaf.grad``, and nothing would notice an early add."""
     grad = leaf.grad
-    if grad is None or not leaf.requires_grad or not accumulating() or has_gradient_hooks(leaf):
+    if grad is None or not leaf.requires_grad or not in_plain_backward() or has_gradient_hooks(leaf):
         return False
     if grad.layout != torch.strided or not grad.is_contiguous():
         return False

@@ -13,9 +13,9 @@ from .._call.errors import raise_with_explanation
 from .._call.step_context import StepContext
 from .._messages import describe
 from .._torch import patches
-from .._torch.transforms import in_forward_mode, tensors_in, traced, tree_map, tree_map_only
+from .._torch.transforms import compiling_or_transformed, in_forward_mode, tensors_in, tree_map, tree_map_only
 from .._torch.types import PyTree
-from .mask_shortcut import MaskShortcut, TouchedNames
+from .mask_shortcut import MaskShortcut, NamesInMask
 from .recompute.checkpoint import choose_checkpoint
 
 LossFunction = Callable[[Tensor, PyTree], PyTree]
@@ -32,7 +32,7 @@ class Objective(NamedTuple):
     loss_fn: LossFunction
     differentiable: bool  # whether the gradient will itself be differentiated
     has_aux: bool = False
-    touched: TouchedNames | None = None  # under a mask: the tensors that need a gradient
+    in_mask: NamesInMask | None = None  # under a mask: the tensors that need a gradient
 
 
 class LossAndGradient(NamedTuple):
@@ -48,33 +48,41 @@ def check_loss_and_vector(loss_fn: object, vector: object) -> None:
         raise TypeError(f"vector must be a floating-point tensor, such as net.flat_param, got {describe(vector)}.")
 
 
-def loss_and_gradient(objective: Objective, vector: Tensor, batch: PyTree, step: StepContext | None) -> LossAndGradient:
+def loss_and_gradient(
+    objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
+) -> LossAndGradient:
     """Return the loss at ``vector``, and its gradient with respect to the loss function's first argument alone."""
     # Plain autograd is used where it can be, because torch.func refuses saved-tensor hooks, and so checkpoints.
-    needs_func = traced() or (in_forward_mode() and (objective.differentiable or objective.has_aux))
+    needs_func = compiling_or_transformed() or (in_forward_mode() and (objective.differentiable or objective.has_aux))
     take_gradient = _with_func_grad if needs_func else _with_autograd
     if is_dynamo_compiling():
-        loss, grad, aux = take_gradient(objective, vector, batch, step)
+        loss, grad, aux = take_gradient(objective, vector, batch, step_context)
     else:
         try:
-            loss, grad, aux = take_gradient(objective, vector, batch, step)
+            loss, grad, aux = take_gradient(objective, vector, batch, step_context)
         except RuntimeError as error:
             raise_with_explanation(error)
             raise
-    if step is not None:
-        step.is_inner_pass = False
-        step.vector = None
+    if step_context is not None:
+        step_context.is_inner_pass = False
+        step_context.vector = None
     return LossAndGradient(loss.detach(), grad if objective.differentiable else grad.detach(), aux)
 
 
-def _with_func_grad(objective: Objective, vector: Tensor, batch: PyTree, step: StepContext | None) -> LossAndGradient:
-    grad, (loss, aux) = torch.func.grad_and_value(lambda w: _evaluate(objective, w, batch, step), has_aux=True)(vector)
+def _with_func_grad(
+    objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
+) -> LossAndGradient:
+    grad, (loss, aux) = torch.func.grad_and_value(lambda w: _evaluate(objective, w, batch, step_context), has_aux=True)(
+        vector
+    )
     return LossAndGradient(loss, grad, aux)
 
 
-def _with_autograd(objective: Objective, vector: Tensor, batch: PyTree, step: StepContext | None) -> LossAndGradient:
+def _with_autograd(
+    objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
+) -> LossAndGradient:
     keeps_graph = objective.differentiable or (objective.has_aux and torch.is_grad_enabled())
-    if step is not None and step.differentiable:
+    if step_context is not None and step_context.differentiable:
         patches.replace_checkpoints(choose_checkpoint)
     with torch.enable_grad():
         # The loss gets a new node, so that its own references to the same tensor count as constants.
@@ -83,14 +91,14 @@ def _with_autograd(objective: Objective, vector: Tensor, batch: PyTree, step: St
             batch = _with_new_nodes(batch)
         else:
             vector = vector.detach().requires_grad_()
-        shortcut = None if objective.touched is None else MaskShortcut(vector, objective.touched)
-        if step is not None:
-            step.vector = vector
-            step.unpack = None if shortcut is None else shortcut.unpack
+        shortcut = None if objective.in_mask is None else MaskShortcut(vector, objective.in_mask)
+        if step_context is not None:
+            step_context.vector = vector
+            step_context.unpack = None if shortcut is None else shortcut.unpack
         with _stopping_gradients_at(vector):
-            loss, aux = _evaluate(objective, vector, batch, step)
-        if step is not None:
-            step.unpack = None
+            loss, aux = _evaluate(objective, vector, batch, step_context)
+        if step_context is not None:
+            step_context.unpack = None
         patches.check_checkpoint_patches()
 
         aliases = [] if shortcut is None else shortcut.inputs_for(loss)
@@ -104,10 +112,12 @@ def _with_autograd(objective: Objective, vector: Tensor, batch: PyTree, step: St
     return LossAndGradient(loss, grad, aux if keeps_graph else tree_map_only(Tensor, Tensor.detach, aux))
 
 
-def _evaluate(objective: Objective, vector: Tensor, batch: PyTree, step: StepContext | None) -> tuple[Tensor, PyTree]:
+def _evaluate(
+    objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
+) -> tuple[Tensor, PyTree]:
     """Return the scalar loss and ``aux``, computed in the scope of this step."""
     outer = scope.current()
-    inner = scope.Scope(objective.differentiable or outer.higher_order, step, outer.calls)
+    inner = scope.Scope(objective.differentiable or outer.higher_order, step_context, outer.calls)
     loss, aux = _split_result(scope.run_in(inner, objective.loss_fn, vector, batch), objective.has_aux)
     if not loss.requires_grad:
         raise ValueError(_IGNORES_VECTOR)

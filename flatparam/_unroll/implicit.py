@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._layers.refusal import refuse_backward
 from .._messages import describe
-from .._torch.transforms import in_forward_mode, transformed
+from .._torch.transforms import in_forward_mode, under_transform
 from .._torch.types import Context, Gradients, PyTree
 from .distributed.checks import check_same_tensor
 from .distributed.shard import all_reduce
@@ -72,7 +72,7 @@ def _implicit(
 ) -> Tensor:
     check_loss_and_vector(loss_fn, vector)
     _check_options(options)
-    if transformed() or in_forward_mode():
+    if under_transform() or in_forward_mode():
         raise RuntimeError(
             "implicit needs plain autograd, and cannot run under vmap, torch.func or forward mode. Loop over the tasks."
         )
@@ -140,7 +140,7 @@ class _Minimiser(torch.autograd.Function):
         ctx.save_for_backward(grad, minimiser)
         ctx.options = options
         ctx.ranks = ranks
-        ctx.event = None if ranks is None else ranks.begin_collective("a minimiser", minimiser)
+        ctx.label = None if ranks is None else ranks.begin_collective("a minimiser", minimiser)
         return minimiser.clone()
 
     @staticmethod
@@ -157,7 +157,7 @@ class _Minimiser(torch.autograd.Function):
             return tensor if ranks is None else all_reduce(ranks, tensor, "a vector of the solver") / ranks.count
 
         if ranks is not None:
-            ranks.begin_backward(ctx.event, grad_output)
+            ranks.begin_backward(ctx.label, grad_output)
         # The ranks' incoming gradients add up, and each rank's loss counts for its share of the mean.
         with torch.no_grad(), nullcontext() if ranks is None else ranks.sharing_errors():
             solution = -_solve(lambda direction: mean(hessian_product(direction)), mean(grad_output), ctx.options)

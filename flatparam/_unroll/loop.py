@@ -18,7 +18,14 @@ from .._rules.schedules import is_used
 from .._rules.state import for_whole_vector, with_selection, without_selection
 from .._stored.names import stored
 from .._torch.patches import register_pytree_dataclass
-from .._torch.transforms import batch_levels, in_forward_mode, tensors_in, traced, tree_flatten, tree_map
+from .._torch.transforms import (
+    batch_levels,
+    compiling_or_transformed,
+    in_forward_mode,
+    tensors_in,
+    tree_flatten,
+    tree_map,
+)
 from .._torch.types import PyTree
 from .batches import batches_by_step, copy_batch
 from .distributed.checks import check_same_state, check_same_tensor, checked_steps
@@ -26,9 +33,9 @@ from .distributed.shard import Shard
 from .distributed.state import refuse_sharded, to_dtensor, to_local
 from .distributed.sync import GroupLike, RankGroup
 from .gradient import LossFunction, Objective, check_loss_and_vector
-from .mask_shortcut import touched_names
+from .mask_shortcut import names_in_mask
 from .microstep import Carry, Microstep, Update, add_gradient, run_microstep
-from .options import LoopOptions, Mode, Progress, RuleSchedule, check_batches, check_options
+from .options import LoopOptions, Progress, RulePerStep, UnrollMode, check_batches, check_options
 from .recompute.offload import Offload
 from .recompute.snapshots import Snapshots
 from .recompute.tape import Tape
@@ -65,7 +72,7 @@ def unroll(
     *,
     mask: Tensor | None = None,
     state: PyTree = None,
-    mode: Mode = "full",
+    mode: UnrollMode = "full",
     has_aux: bool = False,
     accumulate: int = 1,
     on_step: Callable[[Progress], object] | None = None,
@@ -118,7 +125,7 @@ class _Loop(NamedTuple):
     """All that stays the same from step to step."""
 
     objective: Objective
-    rules: RuleSchedule
+    rules: RulePerStep
     tape: Tape | None  # with mode="recompute"
     should_stop: Callable[[Progress], bool] | None  # runs on_step
     wrap_rule: Callable[[BaseRule], BaseRule] = lambda rule: rule  # applies the mask and the sharding
@@ -145,10 +152,14 @@ def _unroll(
 
     ranks = None if group is None else RankGroup(group, vector.device)
     with nullcontext() if ranks is None else ranks.sharing_errors():
-        rules = RuleSchedule(rule)
+        rules = RulePerStep(rule)
         check_options(options, vector, batches, rules)
         differentiable = options.mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
-        touched = None if options.mask is None or traced() or in_forward_mode() else touched_names(options.mask)
+        in_mask = (
+            None
+            if options.mask is None or compiling_or_transformed() or in_forward_mode()
+            else names_in_mask(options.mask)
+        )
         tape = None
         if options.mode == "recompute" and differentiable and not in_forward_mode():
             expected_steps = -(-operator.length_hint(batches) // options.accumulate)
@@ -157,7 +168,7 @@ def _unroll(
             )
         on_step = options.on_step
         should_stop = None if on_step is None else lambda progress: _asks_to_stop(on_step(progress))
-        loop = _Loop(Objective(loss_fn, differentiable, has_aux, touched), rules, tape, should_stop)
+        loop = _Loop(Objective(loss_fn, differentiable, has_aux, in_mask), rules, tape, should_stop)
         steps = batches_by_step(batches, options.accumulate)
         with nullcontext() if tape is None else tape.recording():
             if ranks is None:
@@ -171,7 +182,9 @@ def _run_in_one_process(
     refuse_sharded(state, vector)
     if mask is None:
         return _hold_tape(loop, _run_steps(loop, vector, state, steps))
-    selected = None if traced() or vector.dim() != 1 else compact_selection(mask, loop.rules.rules, state)
+    selected = (
+        None if compiling_or_transformed() or vector.dim() != 1 else compact_selection(mask, loop.rules.rules, state)
+    )
     if selected is None:
         loop = loop._replace(wrap_rule=lambda rule: MaskedRule(rule, mask))
         return _hold_tape(loop, _run_steps(loop, vector, state, steps))
@@ -299,8 +312,10 @@ def _needs_new_state(previous: BaseRule, rule: BaseRule, state: PyTree, index: i
     if is_dynamo_compiling() or not tensors_in(state):
         return True
     # Going from Adam to SGD plainly starts afresh. Regrouping the same rules, or changing the user's own, does not.
-    same_kinds = {leaf.state_kind() for leaf in previous.leaves()} == {leaf.state_kind() for leaf in rule.leaves()}
-    if same_kinds or not all(leaf.is_built_in for leaf in (*previous.leaves(), *rule.leaves())):
+    same_kinds = {inner.state_kind() for inner in previous.innermost_rules()} == {
+        inner.state_kind() for inner in rule.innermost_rules()
+    }
+    if same_kinds or not all(inner.is_built_in for inner in (*previous.innermost_rules(), *rule.innermost_rules())):
         warnings.warn(
             f"the rule for step {index} is of another kind than the one before, so it starts with a new state. To "
             "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself.",
@@ -309,11 +324,11 @@ def _needs_new_state(previous: BaseRule, rule: BaseRule, state: PyTree, index: i
     return True
 
 
-def _warn_of_half_precision(rules: RuleSchedule, vector: Tensor, step_context: StepContext) -> None:
+def _warn_of_half_precision(rules: RulePerStep, vector: Tensor, step_context: StepContext) -> None:
     if not (step_context.half_precision or vector.element_size() <= 2):
         return
-    leaves = [leaf for rule in rules.rules for leaf in rule.leaves() if leaf.is_built_in]
-    if any(not is_used(leaf.hyperparameters().get("eps_root", 1)) for leaf in leaves):
+    built_in = [inner for rule in rules.rules for inner in rule.innermost_rules() if inner.is_built_in]
+    if any(not is_used(rule.hyperparameters().get("eps_root", 1)) for rule in built_in):
         warnings.warn(
             "an adaptive rule with no eps_root is being differentiated in half precision, where its meta-gradient is "
             "mostly rounding noise. Give the rule an eps_root such as 1e-6, or use torch.no_grad() if no "

@@ -15,49 +15,49 @@ from torch.autograd.graph import get_gradient_edge
 
 from .._call.step_context import Unpack
 from .._slices.layout import Layout
-from .._torch.engine import has_hooks
+from .._torch.engine import has_any_gradient_hooks
 from .._torch.graph import edges_of, walk
 
 # Gives the names of a layout's tensors that have an entry in the mask.
-TouchedNames = Callable[[Layout], Collection[str]]
+NamesInMask = Callable[[Layout], Collection[str]]
 
 
-def touched_names(mask: Tensor) -> TouchedNames:
+def names_in_mask(mask: Tensor) -> NamesInMask:
     @cache
     def names(layout: Layout) -> list[str]:
-        touched = torch.stack([part.any() for part in layout.unpack(mask).values()]).tolist()
-        return [name for name, is_touched in zip(layout.shapes, touched, strict=True) if is_touched]
+        in_mask = torch.stack([part.any() for part in layout.unpack(mask).values()]).tolist()
+        return [name for name, is_touched in zip(layout.shapes, in_mask, strict=True) if is_touched]
 
     return names
 
 
 class _Aliases(NamedTuple):
-    touched: Tensor
-    untouched: Tensor
+    in_mask: Tensor
+    outside_mask: Tensor
 
 
 class MaskShortcut:
     """The shortcut for one evaluation of the loss at ``vector``."""
 
-    def __init__(self, vector: Tensor, touched: TouchedNames) -> None:
+    def __init__(self, vector: Tensor, in_mask: NamesInMask) -> None:
         self._vector = vector
-        self._touched = touched
+        self._names_in_mask = in_mask
         self._aliases: list[_Aliases] = []  # for each call
 
     def unpack(self, layout: Layout, unpack: Unpack) -> dict[str, Tensor]:
         """Return the weights for one call."""
         aliases = _Aliases(self._vector.view_as(self._vector), self._vector.view_as(self._vector))
         self._aliases.append(aliases)
-        touched = unpack(aliases.touched)
-        return unpack(aliases.untouched) | {name: touched[name] for name in self._touched(layout)}
+        in_mask = unpack(aliases.in_mask)
+        return unpack(aliases.outside_mask) | {name: in_mask[name] for name in self._names_in_mask(layout)}
 
     def inputs_for(self, loss: Tensor) -> list[Tensor]:
         """Return the aliases whose gradients add up to the masked one, or none if ``loss`` has another path."""
-        if not self._aliases or has_hooks(self._vector) or self._vector.retains_grad:
+        if not self._aliases or has_any_gradient_hooks(self._vector) or self._vector.retains_grad:
             return []
         vector_node = get_gradient_edge(self._vector).node
         nodes = walk([get_gradient_edge(loss).node], lambda edge: edge[0] is not vector_node).nodes
         others = nodes - {alias.grad_fn for aliases in self._aliases for alias in aliases}
         if vector_node in nodes or any(below is vector_node for node in others for below, _ in edges_of(node)):
             return []
-        return [aliases.touched for aliases in self._aliases if aliases.touched.grad_fn in nodes]
+        return [aliases.in_mask for aliases in self._aliases if aliases.in_mask.grad_fn in nodes]

@@ -13,11 +13,11 @@ from .._messages import describe, did_you_mean
 from .._rules.base import BaseRule, Rule, as_base_rule, is_rule
 from .._slices.selectors import check_mask
 from .._stored.names import stored
-from .._torch.transforms import transformed
+from .._torch.transforms import under_transform
 from .recompute.offload import Offload
 
-Mode = Literal["full", "recompute", "first_order"]
-_MODES = get_args(Mode)
+UnrollMode = Literal["full", "recompute", "first_order"]
+_MODES = get_args(UnrollMode)
 
 
 @stored("Progress")
@@ -33,7 +33,7 @@ class LoopOptions(NamedTuple):
     """The arguments of ``unroll`` that have these names."""
 
     mask: Tensor | None
-    mode: Mode
+    mode: UnrollMode
     accumulate: int
     on_step: Callable[[Progress], object] | None
     snapshots: int | None
@@ -41,7 +41,7 @@ class LoopOptions(NamedTuple):
     on_backward: Callable[[int], object] | None
 
 
-class RuleSchedule:
+class RulePerStep:
     """The rule for each step, from ``unroll``'s ``rule``: one for all steps, or a list with one for each."""
 
     def __init__(self, rule: Rule | Sequence[Rule]) -> None:
@@ -62,7 +62,7 @@ class RuleSchedule:
         return self.rules[index]
 
 
-def check_options(options: LoopOptions, vector: Tensor, batches: object, rules: RuleSchedule) -> None:
+def check_options(options: LoopOptions, vector: Tensor, batches: object, rules: RulePerStep) -> None:
     mode = options.mode
     if not _is_count(options.accumulate):
         raise ValueError(
@@ -72,7 +72,7 @@ def check_options(options: LoopOptions, vector: Tensor, batches: object, rules: 
         raise TypeError(f"on_step must be a function of one argument, got {describe(options.on_step)}.")
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, got {mode!r}.{did_you_mean(str(mode), _MODES)}")
-    if mode == "recompute" and transformed() and torch.is_grad_enabled():
+    if mode == "recompute" and under_transform() and torch.is_grad_enabled():
         raise RuntimeError(
             "mode='recompute' needs plain autograd, and cannot run under vmap or torch.func. "
             "Use mode='full' there, or loop over the tasks."
@@ -99,8 +99,8 @@ def _check_recompute_options(options: LoopOptions) -> None:
             raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
     if snapshots is not None and not _is_count(snapshots):
         raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
-    is_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(r"(cuda(:\d+)?)?", str(offload))
-    if not (offload is None or is_folder or offload == torch.device("cpu")):
+    is_cpu_or_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(r"(cuda(:\d+)?)?", str(offload))
+    if not (offload is None or is_cpu_or_folder or offload == torch.device("cpu")):
         raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
     if options.on_backward is not None and not callable(options.on_backward):
         raise TypeError(f"on_backward must be a function of a step's index, got {describe(options.on_backward)}.")

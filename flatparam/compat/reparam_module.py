@@ -86,7 +86,7 @@ class ReparamModule(ContainerBackedModule):
         cls.__init__ = initialise_and_flatten  # type: ignore[method-assign,assignment]
 
     @staticmethod
-    def _takes(parameter: Tensor) -> bool:
+    def _belongs_in_vector(parameter: Tensor) -> bool:
         return parameter.is_floating_point() or parameter.is_complex()
 
     @property
@@ -98,7 +98,7 @@ class ReparamModule(ContainerBackedModule):
     def flat_w(self) -> Tensor:
         """``flat_param`` or, within ``fp.call``, the vector that it was given."""
         running = state_of(self).running()
-        if running is not None and running.pure and running.vector is not None:
+        if running is not None and running.copies_buffers and running.vector is not None:
             return running.vector
         return self.flat_param
 

@@ -42,17 +42,17 @@ class Shard:
 
     def all_gather(self, local: Tensor) -> Tensor:
         """Return the whole tensor."""
-        event = self.ranks.begin_collective(f"gathering a tensor of shape {tuple(self.shape)}", local)
-        return _Collective.apply(local, self.ranks, event, self._all_gather, self._reduce_scatter)
+        label = self.ranks.begin_collective(f"gathering a tensor of shape {tuple(self.shape)}", local)
+        return _Collective.apply(local, self.ranks, label, self._all_gather, self._reduce_scatter)
 
     def reduce_scatter(self, whole: Tensor, mean: bool = False) -> Tensor:
         """Return this rank's rows of the sum over the ranks, or of the mean."""
-        event = self.ranks.begin_collective(f"summing a tensor of shape {tuple(self.shape)}", whole)
+        label = self.ranks.begin_collective(f"summing a tensor of shape {tuple(self.shape)}", whole)
         if mean:
             return _Collective.apply(
-                whole, self.ranks, event, self._mean(self._reduce_scatter), self._mean(self._all_gather)
+                whole, self.ranks, label, self._mean(self._reduce_scatter), self._mean(self._all_gather)
             )
-        return _Collective.apply(whole, self.ranks, event, self._reduce_scatter, self._all_gather)
+        return _Collective.apply(whole, self.ranks, label, self._reduce_scatter, self._all_gather)
 
     def all_reduce(self, tensor: Tensor, description: str) -> Tensor:
         return all_reduce(self.ranks, tensor, description)
@@ -86,8 +86,8 @@ def all_reduce(ranks: RankGroup, tensor: Tensor, description: str) -> Tensor:
             dist.all_reduce(total, group=ranks.group)
         return total
 
-    event = ranks.begin_collective(f"summing {description}", tensor)
-    return _Collective.apply(tensor, ranks, event, collective, collective)
+    label = ranks.begin_collective(f"summing {description}", tensor)
+    return _Collective.apply(tensor, ranks, label, collective, collective)
 
 
 class _Collective(torch.autograd.Function):
@@ -96,14 +96,14 @@ class _Collective(torch.autograd.Function):
         ctx: Context,
         tensor: Tensor,
         ranks: RankGroup,
-        event: str,
+        label: str,
         collective: _RawCollective,
         transpose: _RawCollective,
     ) -> Tensor:
         result = collective(tensor)
         ctx.set_materialize_grads(False)
         ctx.ranks = ranks
-        ctx.event = event
+        ctx.label = label
         ctx.collective = collective
         ctx.transpose = transpose
         ctx.result_spec = {"size": result.shape, "dtype": result.dtype, "device": result.device}
@@ -112,8 +112,8 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         ranks: RankGroup = ctx.ranks
-        event = ctx.event
-        if not ranks.begin_backward(event, grad):
+        label = ctx.label
+        if not ranks.begin_backward(label, grad):
             return (None,) * 5
         if grad is None:  # another rank has one
             grad = torch.zeros(**ctx.result_spec)
@@ -121,8 +121,8 @@ class _Collective(torch.autograd.Function):
             # If one rank's gradient has a history, all must have a node here.
             if ranks.any("differentiates a gradient", grad.requires_grad) and not grad.requires_grad:
                 grad = grad.detach().requires_grad_()
-            event = ranks.begin_collective("a gradient", grad)
-        return _Collective.apply(grad, ranks, event, ctx.transpose, ctx.collective), None, None, None, None
+            label = ranks.begin_collective("a gradient", grad)
+        return _Collective.apply(grad, ranks, label, ctx.transpose, ctx.collective), None, None, None, None
 
 
 def _pad_rows(tensor: Tensor, before: int, after: int) -> Tensor:

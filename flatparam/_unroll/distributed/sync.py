@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..._messages import describe
 from ..._torch.collectives import all_gather_into
 from ..._torch.engine import after_this_pass, pass_keeps_graph, pass_number
-from ..._torch.transforms import in_forward_mode, is_batched, transformed
+from ..._torch.transforms import backward_is_transformed, in_forward_mode, under_transform
 
 GroupLike = dist.ProcessGroup | DeviceMesh | None
 
@@ -43,7 +43,7 @@ class RankGroup:
     _latest_loop = 0  # loops are numbered, so that the collectives of two cannot be taken for each other
 
     def __init__(self, group: GroupLike, device: torch.device) -> None:
-        if transformed() or in_forward_mode():
+        if under_transform() or in_forward_mode():
             raise RuntimeError(
                 "group= needs plain autograd, and cannot run under vmap, torch.func or forward mode, where torch's "
                 "collectives give wrong results. Loop over the tasks, and use backward() or torch.autograd.grad."
@@ -64,10 +64,10 @@ class RankGroup:
             return [message.value for message in messages]
         for rank, other in enumerate(places):
             if other.startswith(_FAILED):
-                raise _not_to_share(RuntimeError(f"rank {rank} of the group {other}"))
+                raise _mark_unshared(RuntimeError(f"rank {rank} of the group {other}"))
         rank = next(rank for rank, other in enumerate(places) if other != places[0])
         found = f"rank 0 {places[0]}, but rank {rank} {places[rank]}"
-        raise _not_to_share(RuntimeError(f"the ranks are out of step: {found}. {_ADVICE}"))
+        raise _mark_unshared(RuntimeError(f"the ranks are out of step: {found}. {_ADVICE}"))
 
     def _exchange(self, message: _Message) -> list[_Message]:
         packed = bytearray(_MESSAGE.pack(message.place.encode(), message.value))
@@ -89,28 +89,28 @@ class RankGroup:
             yield
         except Exception as error:
             if not hasattr(error, _DO_NOT_SHARE):
-                _not_to_share(error)
+                _mark_unshared(error)
                 self._exchange(_Message(f"{_FAILED}{type(error).__name__}: {error}", 0))
             raise
 
     def begin_collective(self, action: str, tensor: Tensor) -> str:
-        """Check that all ranks are about to run this collective on ``tensor``. Return a name for this one event."""
+        """Check that all ranks are about to run this collective on ``tensor``. Return a label for this one exchange."""
         self._collectives += 1
         history = "with" if tensor.requires_grad and torch.is_grad_enabled() else "without"
-        event = f"{action} (exchange {self._collectives} of loop {self._loop})"
-        self.check_in_sync(f"is at {event}, in {tensor.dtype} and {history} history")
-        return event
+        label = f"{action} (exchange {self._collectives} of loop {self._loop})"
+        self.check_in_sync(f"is at {label}, in {tensor.dtype} and {history} history")
+        return label
 
-    def begin_backward(self, event: str, grad: Tensor | None) -> bool:
-        """Check that all ranks are about to go back through ``event``. Return whether any has a gradient to send."""
+    def begin_backward(self, label: str, grad: Tensor | None) -> bool:
+        """Check that all ranks are about to go back through ``label``. Return whether any has a gradient to send."""
         with self.sharing_errors():
-            if (grad is not None and is_batched(grad)) or in_forward_mode():
+            if (grad is not None and backward_is_transformed(grad)) or in_forward_mode():
                 raise RuntimeError("a loop with group= cannot take batched or dual gradients. Take one at a time.")
         if pass_number() not in self._running_passes:
             self._running_passes.add(pass_number())
             after_this_pass(partial(self._end_pass, pass_number()))
         options = f"retain_graph={pass_keeps_graph()} and create_graph={torch.is_grad_enabled()}"
-        return self.any(f"goes back through {event} with {options}", grad is not None)
+        return self.any(f"goes back through {label} with {options}", grad is not None)
 
     def _end_pass(self, number: int) -> None:
         self._running_passes.remove(number)
@@ -123,11 +123,11 @@ def communicating() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _not_to_share(error)
+        _mark_unshared(error)
         raise
 
 
-def _not_to_share(error: Exception) -> Exception:
+def _mark_unshared(error: Exception) -> Exception:
     setattr(error, _DO_NOT_SHARE, True)
     return error
 

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 
 from ..._call import scope
 from ..._torch.patches import CheckpointImplementation
-from ..._torch.transforms import is_batched, tensors_in, traced, version
+from ..._torch.transforms import backward_is_transformed, compiling_or_transformed, tensors_in, version
 from ..._torch.types import Args, Gradients, Kwargs, PyTree, TorchFunction
 from ..._undo import Attributes, UndoStack, run_with_undo
 from ..batches import copy_batch
@@ -25,13 +25,18 @@ from .subgraph import Subgraph, SubgraphTracer
 
 def choose_checkpoint() -> CheckpointImplementation | None:
     """Return this file's checkpoint within a step that is to be differentiated, and None, for torch's, elsewhere."""
-    step = scope.current().step
-    if step is None or not step.differentiable or traced() or not torch.is_grad_enabled():
+    step_context = scope.current().step_context
+    if (
+        step_context is None
+        or not step_context.differentiable
+        or compiling_or_transformed()
+        or not torch.is_grad_enabled()
+    ):
         return None
 
     def checkpoint(undo: UndoStack, function: TorchFunction, args: Args, kwargs: Kwargs) -> PyTree:
-        undo.set([(Attributes(step), "unpack", None)])  # a recomputation could not take the mask's shortcut
-        return _CheckpointedBlock(scope.capture(function), args, kwargs).run_first(function, args, kwargs)
+        undo.set([(Attributes(step_context), "unpack", None)])  # a recomputation could not take the mask's shortcut
+        return _CheckpointedBlock(scope.bind_to_scope(function), args, kwargs).run_first(function, args, kwargs)
 
     return lambda function, args, kwargs: run_with_undo(checkpoint, function, args, kwargs)
 
@@ -73,7 +78,7 @@ class _CheckpointedBlock:
                 ) from None
 
         grad_outputs = request.grad_outputs
-        if not torch.is_grad_enabled() or any(map(is_batched, tensors_in(grad_outputs))):
+        if not torch.is_grad_enabled() or any(map(backward_is_transformed, tensors_in(grad_outputs))):
             return recompute_vjp(*grad_outputs)
         block = _CheckpointedBlock(recompute_vjp, grad_outputs, {})
         return block.run_first(recompute_vjp, grad_outputs, {}, request.next_nodes)

@@ -76,7 +76,7 @@ def on_copies_of_buffers() -> Iterator[None]:
         buffers = buffer_slots(module)
         if not buffers or threading.get_ident() != thread or module in originals:
             return
-        if not any(call.pure for call in scope.current().calls):  # fp.call has made copies already
+        if not any(call.copies_buffers for call in scope.current().calls):  # fp.call has made copies already
             originals[module] = dict(buffers)
             buffers.update({key: buffer.clone() for key, buffer in buffers.items() if buffer is not None})
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, saved_tensors_hooks
 
-from ..._torch.engine import has_hooks
+from ..._torch.engine import has_any_gradient_hooks
 from ..._torch.graph import edges_of, grad_within, is_wanted
 from ..._torch.transforms import tensors_in, tree_flatten, tree_unflatten
 from ..._torch.types import Context, Gradients, PyTree
@@ -52,14 +52,16 @@ class DetachedOutputs:
     """
 
     def __init__(self, outputs: PyTree, subgraph: Subgraph) -> None:
-        self._leaves, self._structure = tree_flatten(outputs)
-        self._positions = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        self._flat_outputs, self._structure = tree_flatten(outputs)
+        self._positions = [
+            i for i, output in enumerate(self._flat_outputs) if isinstance(output, Tensor) and output.requires_grad
+        ]
         for i in self._positions:
-            self._leaves[i] = self._leaves[i].detach()
+            self._flat_outputs[i] = self._flat_outputs[i].detach()
         self._node_count = len(subgraph.nodes)
         captured = [tensor for tensor in subgraph.captured if tensor is not None]
         self._captured = [weakref.ref(tensor) for tensor in captured]
-        self._must_stay = [tensor for tensor in captured if not tensor.is_leaf or has_hooks(tensor)]
+        self._keep_alive = [tensor for tensor in captured if not tensor.is_leaf or has_any_gradient_hooks(tensor)]
 
     @staticmethod
     def can_replace(subgraph: Subgraph) -> bool:
@@ -74,15 +76,15 @@ class DetachedOutputs:
         captured = [reference() for reference in self._captured]
         has_edge = [True] * len(inputs) + [tensor is not None for tensor in captured]
         spec = _NodeSpec(weakref.ref(vjp), len(inputs), has_edge, self._node_count)
-        values = [self._leaves[i] for i in self._positions]
+        values = [self._flat_outputs[i] for i in self._positions]
         # The node "saves" ``vjp`` in place of each tensor. So it holds no values, and a backward pass that frees the
         # graph frees all that ``vjp`` refers to.
         with saved_tensors_hooks(lambda _: vjp, lambda _: torch.empty(0)):
             attached = RecomputeFunction.apply(spec, values, *inputs, *[t for t in captured if t is not None])
-        leaves = list(self._leaves)
+        flat_outputs = list(self._flat_outputs)
         for i, tensor in zip(self._positions, attached, strict=True):
-            leaves[i] = tensor
-        return tree_unflatten(leaves, self._structure)
+            flat_outputs[i] = tensor
+        return tree_unflatten(flat_outputs, self._structure)
 
 
 class _NodeSpec(NamedTuple):
@@ -93,26 +95,26 @@ class _NodeSpec(NamedTuple):
 
 
 class RecomputeFunction(torch.autograd.Function):
-    """Returns ``values`` as a function of ``sources``: the inputs, and then the captured tensors."""
+    """Returns ``values`` as a function of ``edge_tensors``: the inputs, and then the captured tensors."""
 
     @staticmethod
-    def forward(ctx: Context, spec: _NodeSpec, values: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Context, spec: _NodeSpec, values: list[Tensor], *edge_tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.spec = spec
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*sources)
+        ctx.save_for_backward(*edge_tensors)
         return tuple(value.detach() for value in values)
 
     @staticmethod
     def backward(ctx: Context, *grad_outputs: Tensor | None) -> Gradients:
         spec: _NodeSpec = ctx.spec
-        sources = ctx.saved_tensors  # raises if an earlier pass has freed the graph
+        edge_tensors = ctx.saved_tensors  # raises if an earlier pass has freed the graph
         vjp = spec.vjp()
         if vjp is None or all(grad is None for grad in grad_outputs):
-            return (None,) * (2 + len(sources))
+            return (None,) * (2 + len(edge_tensors))
         next_nodes = [node for node, _ in edges_of(ctx)]
         answers = map(is_wanted, next_nodes)
         wanted = [has_edge and next(answers) for has_edge in spec.has_edge]
-        gradients = vjp(VJPRequest(grad_outputs, sources[: spec.input_count], next_nodes, wanted, spec.node_count))
+        gradients = vjp(VJPRequest(grad_outputs, edge_tensors[: spec.input_count], next_nodes, wanted, spec.node_count))
         return None, None, *[grad for grad, has_edge in zip(gradients, spec.has_edge, strict=True) if has_edge]
 
 

@@ -88,7 +88,7 @@ class MicrostepRecord:
     def _new_tracer(self, outside: list[Node]) -> SubgraphTracer:
         # The first step may fill caches that no replay fills again. So whatever it computes without the vector counts
         # as captured, and keeps its own graph.
-        return SubgraphTracer(outside, only_dependents=self.step == 0)
+        return SubgraphTracer(outside, exclude_independent=self.step == 0)
 
     def _run(
         self,

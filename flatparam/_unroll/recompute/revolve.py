@@ -8,22 +8,22 @@ from itertools import count
 from math import comb, inf
 
 
-def steps_to_next_snapshot(length: int, slots: int) -> int:
-    """Return how far to run before the next snapshot, to reverse ``length`` steps with ``slots``, the first in use.
+def steps_to_next_snapshot(length: int, capacity: int) -> int:
+    """Return how far to run before the next snapshot, to reverse ``length`` steps with ``capacity``, the first in use.
 
-    This is the binomial schedule of Griewank and Walther (2000), which is optimal: with ``slots`` snapshots, and no
+    This is the binomial schedule of Griewank and Walther (2000), which is optimal: with ``capacity`` snapshots, and no
     step repeated more than ``repeats`` times, ``comb(slots + repeats, slots)`` steps can be reversed.
     """
-    if slots == 1:
+    if capacity == 1:
         return length - 1
-    repeats = next(r for r in count(1) if comb(slots + r, slots) >= length)
+    repeats = next(r for r in count(1) if comb(capacity + r, capacity) >= length)
     # The steps before the snapshot have one repeat less. Those after it have one slot less.
-    most_before = comb(slots + repeats - 1, slots)
-    fewest_after = comb(slots + repeats - 2, slots - 1)
+    most_before = comb(capacity + repeats - 1, capacity)
+    fewest_after = comb(capacity + repeats - 2, capacity - 1)
     return max(1, min(most_before, length - fewest_after))
 
 
-def forward_schedule(slots: int, expected_steps: int) -> Iterator[set[int]]:
+def forward_schedule(capacity: int, expected_steps: int) -> Iterator[set[int]]:
     """For each step of the forward pass, yield the steps up to it that are to have a snapshot by then.
 
     It never ends, since there may be more steps than expected.
@@ -34,12 +34,12 @@ def forward_schedule(slots: int, expected_steps: int) -> Iterator[set[int]]:
         if index == next_snapshot:
             kept = kept | {index}
             # The forward pass keeps no graph, so it is as if there were one more step, which needs none.
-            next_snapshot += steps_to_next_snapshot(expected_steps + 1 - index, slots + 1 - len(kept))
+            next_snapshot += steps_to_next_snapshot(expected_steps + 1 - index, capacity + 1 - len(kept))
         yield kept
-    yield from _online_schedule(slots, kept, expected_steps)
+    yield from _online_schedule(capacity, kept, expected_steps)
 
 
-def _online_schedule(slots: int, kept: Iterable[int], first: int) -> Iterator[set[int]]:
+def _online_schedule(capacity: int, kept: Iterable[int], first: int) -> Iterator[set[int]]:
     """The schedule of Wang, Moin and Iaccarino (2009), for an unknown number of steps from ``first`` on.
 
     Each snapshot has a level. One is dispensable if a later one has a higher level. When the slots are full, the last
@@ -51,7 +51,7 @@ def _online_schedule(slots: int, kept: Iterable[int], first: int) -> Iterator[se
     for index in count(first):
         levels.setdefault(index, level)
         level = 0
-        if len(levels) > slots:
+        if len(levels) > capacity:
             dispensable = _last_dispensable(levels)
             if dispensable is None:
                 level = levels.pop(index) + 1

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._layers.intercept import is_metadata_access
 from ..._torch.engine import next_node_number
-from ..._torch.graph import Edge, edges_of, leaf_of, node_number, walk, without_overrides
+from ..._torch.graph import Edge, accumulated_tensor, edges_of, node_number, walk, without_overrides
 from ..._torch.types import Args, Context, Gradients, Kwargs, TorchFunction
 
 
@@ -38,11 +38,11 @@ class SubgraphTracer(TorchFunctionMode):
         only_dependents: Whether to treat new tensors that do not depend on the inputs as captured too.
     """
 
-    def __init__(self, outside: Iterable[Node] = (), *, only_dependents: bool = False) -> None:
+    def __init__(self, outside: Iterable[Node] = (), *, exclude_independent: bool = False) -> None:
         super().__init__()
         self._first_number = next_node_number()
         self._outside = set(outside)
-        self._only_dependents = only_dependents
+        self._exclude_independent = exclude_independent
         self._inputs: list[Edge] = []
         self._first_input: Tensor | None = None
         self._seen: dict[Edge, Tensor] = {}
@@ -86,7 +86,7 @@ class SubgraphTracer(TorchFunctionMode):
     def _is_captured(self, node: Node) -> bool:
         if self._inputs and node is self._inputs[0][0]:
             return False
-        return not self._is_new(node) or (self._only_dependents and not self._depends_on_inputs(node))
+        return not self._is_new(node) or (self._exclude_independent and not self._depends_on_inputs(node))
 
     def _depends_on_inputs(self, node: Node) -> bool:
         known = self._is_dependent
@@ -108,7 +108,7 @@ class SubgraphTracer(TorchFunctionMode):
 
         nodes, exits = walk([edge.node for edge in edges], is_inside)
         captured_edges = [edge for edge in exits if edge not in self._inputs]
-        captured = [seen[edge] if edge in seen else leaf_of(edge[0]) for edge in captured_edges]
+        captured = [seen[edge] if edge in seen else accumulated_tensor(edge[0]) for edge in captured_edges]
         return Subgraph(nodes, edges, self._inputs, self._first_input, captured_edges, captured)
 
 
