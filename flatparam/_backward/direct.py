@@ -85,7 +85,10 @@ class _MatrixSpec(NamedTuple):
 
 @stored("direct feedback")
 class _DirectFeedback:
-    """The call hook of ``direct_feedback``. Pickles hold its attributes' names, and old ones its module and name."""
+    """The call hook of ``direct_feedback``.
+
+    Pickles hold its attributes' names. Old ones also name this module and class, so do not move it.
+    """
 
     priority = 2
 
@@ -101,7 +104,7 @@ class _DirectFeedback:
             call.finishers.append(feedback_call.connect_output)
 
     def matrix(self, spec: _MatrixSpec, seed_buffer: Tensor) -> Tensor:
-        """Return the feedback matrix. It is cached until its seed changes, as it does when a checkpoint is loaded."""
+        """Return the feedback matrix. It is cached until its seed changes, as when a ``state_dict`` is loaded."""
         with untransformed():
             seed = int(seed_buffer)
             cached_seed, matrix = self._matrices.get(spec, (None, None))

@@ -135,8 +135,5 @@ class _LayerWithRule(torch.autograd.Function):
             gradients = layer.operation.backward(grad, input, backward_weight.to(weight.dtype), needs)
         else:
             gradients = layer.run_rule(grad, input, weight, bias)
-        return (
-            None,
-            *(refuse_second_derivative(gradient, layer.step_context, input, weight) for gradient in gradients),
-            None,
-        )
+        guarded = [refuse_second_derivative(gradient, layer.step_context, input, weight) for gradient in gradients]
+        return None, *guarded, None

@@ -48,7 +48,7 @@ class WeightFinder:
         return selected
 
     def _match(self, selector: object, direction: Direction) -> list[str]:
-        """Return the names that match. The backward direction skips parameters that no layer multiplies by."""
+        """Return the names that match. The backward direction skips vectors, such as biases, and non-floats."""
         if not isinstance(selector, str):
             raise TypeError(
                 "a selector here must name whole parameters (a name, a submodule or a glob), got "

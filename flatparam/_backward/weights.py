@@ -21,6 +21,9 @@ def substitute(
     ``<name>_forward`` or ``<name>_backward``, and follows ``.to()`` and DDP. ``backward`` defaults to the forward
     weight and is for linear and convolution weights; ``forward`` alone works for any parameter.
 
+    A tensor is copied, and ``forward``'s result counts as a constant, so a learned scale in it gets no gradient. For
+    that, use ``fp.straight_through`` in the layer.
+
     Args:
         net: A FlatModule.
         selectors: Names or globs of whole parameters.

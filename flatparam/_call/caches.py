@@ -8,8 +8,8 @@ Before a run with other weights, a layer's edits are reverted if:
 - the run changed its copy of one of that layer's buffers.
 
 A tensor may come from the weights if it has a gradient. If the run recorded no gradients, any tensor may, unless the
-run drew random numbers: those must not be drawn again. An attribute with "cache" in its name is taken for a cache
-whatever it holds. That is a guess, so there is a warning where it proves doubtful.
+run drew random numbers: those must not be drawn again. A tensor in an attribute with "cache" in its name always
+may. That is a guess, so there is a warning where it proves doubtful.
 """
 
 import warnings
@@ -44,7 +44,7 @@ class _Run(NamedTuple):
     """What was noted when a run began."""
 
     call: Call
-    records_gradients: bool  # for all its weights
+    records_gradients: bool  # grad mode is on, and the vector requires grad
     snapshot: AttributeSnapshot
     random_state: RandomState | None
     hidden: dict[nn.Module, Edits]  # what the model's own weights had cached, and this run does not see
@@ -58,7 +58,8 @@ class CacheTracker:
         self._supplied_caches: dict[nn.Module, _SuppliedCache] = {}  # filled by runs with a supplied vector
         self._last_vector: weakref.ref[Tensor] | None = None
         self._last_settings = 0, False, False
-        self._guessed: dict[tuple[nn.Module, Location], Tensor] = {}  # the last values that only a name made caches
+        # The last value of each attribute that was taken for a cache by its name alone.
+        self._guessed: dict[tuple[nn.Module, Location], Tensor] = {}
         self._warnings: list[str] = []
         self.watch([])
 
@@ -133,9 +134,7 @@ class CacheTracker:
         only_if_requires_grad = run.records_gradients or drew_numbers
         for layer, edits in edits_by_layer.items():
             known = self._known_edits(layer, supplied=run.call.vector is not None)
-            fills_cache = any(
-                _fills_cache(at, edit, only_if_requires_grad=only_if_requires_grad) for at, edit in edits.items()
-            )
+            fills_cache = any(_fills_cache(at, edit, only_if_requires_grad) for at, edit in edits.items())
             if fills_cache or layer in run.call.layers_with_changed_buffers or known.keys() & edits.keys():
                 self._check_filled_by_name(layer, edits, drew_numbers)
                 self._record(run, layer, edits, known)
@@ -224,7 +223,8 @@ class _SuppliedCache:
             self.revert(layer)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return getattr, ({}, "get")  # a copy of the layer gets a hook that does nothing, and needs no flatparam
+        # A copy of the layer gets the hook ``{}.get``, which returns the arguments unchanged and needs no flatparam.
+        return getattr, ({}, "get")
 
 
 def _expire(reference: weakref.ref[_SuppliedCache], grads: object) -> None:
@@ -252,7 +252,7 @@ def with_empty_dicts(caches: Iterable[tuple[nn.Module, str]]) -> list[Assignment
     return [(Attributes(layer), name, {}) for layer, name in caches]
 
 
-def _fills_cache(location: Location, edit: Edit, *, only_if_requires_grad: bool) -> bool:
+def _fills_cache(location: Location, edit: Edit, only_if_requires_grad: bool) -> bool:
     """Whether ``edit`` stores a tensor that may come from the weights, where there was no tensor or number."""
     if isinstance(edit.before, int | float) or any(tensor.numel() for tensor in tensors_in(edit.before)):
         return False

@@ -29,7 +29,8 @@ class CallHook(Protocol):
     """Changes every call of a model until it is removed. Backward rules are made of these."""
 
     priority: int  # hooks run from the lowest to the highest
-    constants: list[str]  # the paths of the buffers that it added to the module, to which no call writes
+    # The paths of the buffers that it added to the module, to which no call writes. Pickles hold this name.
+    constants: list[str]
 
     def bind(self, call: "Call") -> None:
         """Change ``call``, which has not run yet."""
@@ -85,7 +86,10 @@ class Call:
         constants: Collection[str],
         inputs: PyTree,
     ) -> None:
-        """Run with the caller's ``buffers`` and update them. A ``copies_buffers`` call leaves all the module's own alone."""
+        """Run with the caller's ``buffers`` and update them.
+
+        With ``copies_buffers``, the module's own stay as they are. The ``constants`` are never written, so get no copy.
+        """
         self.copies_buffers = copies_buffers
         self._given_buffers = start = {} if buffers is None else buffers
         if buffers and not is_dynamo_compiling() and torch.is_grad_enabled() and self.representative_weights():
@@ -111,7 +115,7 @@ class Call:
         return self.weights[name]
 
     def representative_weights(self) -> list[Tensor]:
-        """Return one weight for each graph node, or leaf, that the weights' gradients go to."""
+        """Return a few weights through whose graph nodes the gradients of all pass. A vector's views share one."""
         return list({w.grad_fn or id(w): w for w in self.weights.values() if w.requires_grad}.values())
 
     def training_modes(self) -> dict[str, bool]:
@@ -198,12 +202,9 @@ class Call:
         higher_order = outer.higher_order or under_transform() or in_vmap_or_forward_mode()
         if higher_order and self.slots.sync_batch_norms:
             refuse_sync_batch_norm(self.slots.sync_batch_norms)
-        scope.enter(
-            undo, scope.Scope(higher_order, outer.step_context, (*outer.calls, self), outer.allow_sliced_gradients)
-        )
-        handlers = [
-            handler for handler in self.handlers.values() if outer.allow_sliced_gradients or not handler.is_shortcut
-        ]
+        sliced = outer.allow_sliced_gradients
+        scope.enter(undo, scope.Scope(higher_order, outer.step_context, (*outer.calls, self), sliced))
+        handlers = [handler for handler in self.handlers.values() if sliced or not handler.is_shortcut]
         if handlers:
             modes.enter(undo, InterceptMode(handlers))
 

@@ -1,9 +1,9 @@
 """What flatparam has set up around the running code, and how to set it up again later.
 
-``functional_call`` puts the module's own weights back when the forward pass returns. But two kinds of model code run
-after that: a checkpointed function, and a custom Function's ``backward``. Left alone, they would silently compute with
-the wrong weights. So when one is made, ``bind_to_scope`` notes the current ``Scope``, and in the backward pass it runs
-that code inside the same calls again, each through ``functional_call``.
+``functional_call`` puts the module's own weights back when the forward pass returns. But a checkpointed function and a
+custom Function's ``backward`` run after that, and would silently compute with the wrong weights. So when one is made,
+``bind_to_scope`` notes the current ``Scope``, and in the backward pass it runs that code inside the same calls again,
+each through ``functional_call``. Backward hooks are not bound: ``read_guard.py`` refuses one that reads a weight.
 """
 
 import threading
@@ -127,9 +127,8 @@ def bind_to_scope(function: TorchFunction, *, is_recomputation: bool = True) -> 
     def resume(undo: UndoStack, run: Callable[[], T]) -> T:
         for slots, flags in training_modes:
             slots.set_training_modes(undo, flags)
-        enter(
-            undo, Scope(scope.higher_order, scope.step_context, (), scope.allow_sliced_gradients and is_recomputation)
-        )
+        sliced = scope.allow_sliced_gradients and is_recomputation
+        enter(undo, Scope(scope.higher_order, scope.step_context, (), sliced))
         for call in scope.calls:
             call.enter_scope(undo)
         return _with_tensors_of(calls, run)

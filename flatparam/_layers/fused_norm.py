@@ -82,7 +82,7 @@ def fused_norm(kernel: Kernel, x: Tensor, weight: Tensor | None, bias: Tensor | 
     """Normalise ``x``. This is for reverse mode in single or double precision. Batch norm may be under ``vmap`` too."""
     if weight is None and bias is not None:
         weight = torch.ones_like(bias)  # the backward pass takes the bias's shape from the weight
-    # Batch norm's backward kernel ignores the weight's stride. A weight has one if the vector is a matrix's column.
+    # Batch norm's backward kernel takes the weight to be contiguous, which a column such as W[:, 0] is not.
     output, _, _ = _Norm.apply(kernel, x, None if weight is None else weight.contiguous(), bias)
     return output
 

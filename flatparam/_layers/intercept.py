@@ -26,7 +26,7 @@ _VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data", "_version"}
 
 
 class WeightHandler(Protocol):
-    """Computes the layers that use one weight."""
+    """Computes the linear, convolution and embedding calls that use one weight."""
 
     # The tensor that the module holds as the weight. Uses that are not intercepted get their gradient from its graph.
     tensor: Tensor

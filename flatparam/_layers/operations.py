@@ -35,7 +35,7 @@ class Operation(Protocol):
     def supports_region_gradient(self, region: Region) -> bool: ...
 
     def region_gradient(self, grad: Tensor, region_input: Tensor, weight: Tensor, region: Region) -> Tensor:
-        """Return the gradient of ``region``, without computing that of the weight's other entries."""
+        """Return the gradient of ``region``, if possible without computing that of the weight's other entries."""
 
     def supports_region_change(self, region: Region) -> bool: ...
 
@@ -95,9 +95,8 @@ class Linear:
         left, right = (inputs, grads) if self.transposed else (grads, inputs)
         if isinstance(region, Block):
             return left.T @ right
-        if torch.is_grad_enabled() or backward_is_transformed(
-            grad
-        ):  # the sampled product has no derivative, and no rule for vmap
+        # The sampled product has no derivative, and no rule for vmap.
+        if torch.is_grad_enabled() or backward_is_transformed(grad):
             return region.read(left.T @ right)
         return region.sampled_product(left, right)
 

@@ -1,8 +1,8 @@
 """Weight norm in plain operations.
 
 The fused kernel's second derivative treats the norm as a constant, and is silently wrong. So a flattened module never
-uses it, in ``higher_order()`` or out of it. A torch function mode cannot see that kernel under the compiler, so the
-module's parametrizations and hooks are given the subclasses here instead.
+uses its derivatives, in ``higher_order()`` or out of it. A torch function mode cannot see that kernel under the
+compiler, so the module's parametrizations and hooks are given the subclasses here instead.
 """
 
 from typing import SupportsIndex

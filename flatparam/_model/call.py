@@ -32,7 +32,7 @@ def call(
     Args:
         model: A FlatModule, or DataParallel or DistributedDataParallel around one.
         vector: Weights in the order of ``net.layout``, with the dtype and device of ``net.flat_param``.
-        args: The positional arguments, as a tuple. Anything else is taken as the only argument.
+        args: The positional arguments, as a tuple. None is no argument, and anything else is the only one.
         kwargs: The keyword arguments.
         buffers: Some or all buffers, keyed as ``net.module.named_buffers()``, to use in place of the model's.
             They are updated as the model's own would be. The model's own never are.

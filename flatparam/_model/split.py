@@ -94,9 +94,8 @@ class VectorSplit:
                 # The layer uses the leaf itself, so its gradient is ready as early as in the plain model.
                 weights[name] = specs.by_name[name].copy_of(leaves[0]) if name in copied else leaves[0]
                 continue
-            handler = SliceHandler(
-                weights[name], [self._device_regions[key] for key in keys], leaves, is_reconciled=synced
-            )
+            regions = [self._device_regions[key] for key in keys]
+            handler = SliceHandler(weights[name], regions, leaves, is_reconciled=synced)
             handler.tensor = handler.whole()
             weights[name] = handler.tensor
             if handler.tensor.dim() > 1:

@@ -43,7 +43,7 @@ class CallRequest(NamedTuple):
     """How to run the model once. It cannot go in ``forward``'s arguments, which DataParallel cuts up."""
 
     vector: Tensor | None = None  # None: the model's own weights
-    copies_buffers: bool = False  # whether to leave the module's buffers alone, as fp.call does
+    copies_buffers: bool = False  # to leave the module's own alone, as fp.call does
     buffers: MutableMapping[str, Tensor] | None = None
     method: str | None = None
 
@@ -67,7 +67,7 @@ class FlatState:
     Args:
         children: The FlatModule's dict of submodules. Holding the FlatModule itself would make a reference cycle.
         registry: The FlatModule's dict of parameters, which has ``flat_param`` or the parameters of a split.
-        hooks: The backward rules.
+        call_hooks: The backward rules and the substitute weights.
     """
 
     storage: VectorStorage
@@ -173,11 +173,9 @@ class FlatState:
         self.sync()
         if split is None:
             return storage.vector if self.requests.broadcasting else self.registry["flat_param"]
-        return (
-            split.assemble(self.registry)
-            if compiling_or_transformed() or self._must_assemble(split)
-            else storage.attached_vector()
-        )
+        if compiling_or_transformed() or self._must_assemble(split):
+            return split.assemble(self.registry)
+        return storage.attached_vector()
 
     def sync(self) -> None:
         """Sync the storage. Compiled code breaks its graph for that, so it does so only when it must."""
@@ -300,23 +298,19 @@ class FlatState:
         elif call.vector is not None:
             caches = named_caches(call.slots.layers.values()) if is_replica else self.index.caches.named_caches
             undo.set(with_empty_dicts(caches))
-        call.use_buffers(
-            request.buffers,
-            copies_buffers=request.copies_buffers,
-            constants=set(self.hook_buffer_paths()),
-            inputs=inputs,
-        )
+        paths = self.hook_buffer_paths()
+        call.use_buffers(request.buffers, copies_buffers=request.copies_buffers, constants=set(paths), inputs=inputs)
 
         call_hooks = list(self.call_hooks)
-        call.hook_buffers = {path: call.slots.read(path) for path in self.hook_buffer_paths()}
-        if call.step_context is not None:
-            call.step_context.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
+        call.hook_buffers = {path: call.slots.read(path) for path in paths}
+        step_context = call.step_context
+        if step_context is not None:
+            step_context.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
             # A replay must have the backward rules of the first run, even if they have been removed since.
-            call_hooks, call.hook_buffers = call.step_context.record_or_replay("hooks", (call_hooks, call.hook_buffers))
-            if request.method is not None:  # it runs no forward hook, through which a tape would note these
-                call.slots.set_training_modes(
-                    undo, call.step_context.record_or_replay("modes", call.slots.training_modes())
-                )
+            call_hooks, call.hook_buffers = step_context.record_or_replay("hooks", (call_hooks, call.hook_buffers))
+            if request.method is not None:  # it runs no forward hook, through which a tape would note the modes
+                modes = step_context.record_or_replay("training modes", call.slots.training_modes())
+                call.slots.set_training_modes(undo, modes)
         for hook in call_hooks:
             hook.bind(call)
         return call
@@ -341,13 +335,9 @@ class FlatState:
 
     def _call_with(self, vector: Tensor) -> Call:
         step_context = scope.current().step_context
-        if (
-            step_context is not None
-            and step_context.unpack is not None
-            and vector is step_context.vector
-            and not self.call_hooks
-        ):
-            return self._new_call(step_context.unpack(self.storage.layout, self.storage.specs.weights), vector)
+        unpack = step_context.unpack if step_context is not None and vector is step_context.vector else None
+        if unpack is not None and not self.call_hooks:
+            return self._new_call(unpack(self.storage.layout, self.storage.specs.weights), vector)
         return self._new_call(self.storage.specs.weights(vector), vector)
 
     def _new_call(self, weights: dict[str, Tensor], vector: Tensor | None) -> Call:

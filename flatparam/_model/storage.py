@@ -70,7 +70,8 @@ class VectorStorage:
     def link(self, vector: nn.Parameter, *, exclusively_owned: bool = True) -> None:
         """Make ``vector`` the model's memory, and point the weights and the leaves at it.
 
-        They get storage slices only if the memory is ``exclusively_owned``. Otherwise another tensor could free it under them.
+        If no other tensor uses that memory, it is ``exclusively_owned``, and each gets a storage object that covers
+        just its own entries (``_torch/memory.py``). Otherwise that other tensor could free the memory under them.
         """
         self._address = -1  # after an interrupt, the next sync links again
         self.vector = vector

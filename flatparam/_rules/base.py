@@ -78,7 +78,7 @@ class BaseRule:
 
     @property
     def elementwise(self) -> bool:
-        """Whether stepping some entries alone equals stepping all, where the others have no gradient."""
+        """Whether the rule can run on a mask's entries alone, and give them the same values as on the whole vector."""
         return False
 
     def children(self) -> list["BaseRule"]:
@@ -94,7 +94,7 @@ class BaseRule:
             yield from child.innermost_rules()
 
     def hyperparameters(self) -> dict[str, object]:
-        """Return this rule's own settings by name, without those of its children."""
+        """Return all that must be equal on every rank, by name, without the settings of this rule's children."""
         return {}
 
     def map_tensors(self, convert: HyperparameterMap) -> "BaseRule":

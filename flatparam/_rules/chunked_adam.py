@@ -27,7 +27,7 @@ class Coefficients(NamedTuple):
 
 
 class _StepTensors(NamedTuple):
-    """The gradient that a step took, and the moments that it made; or the derivatives by those three inputs."""
+    """The gradient that a step took, and the moments that it made."""
 
     grad: Tensor
     mean: Tensor
@@ -68,7 +68,6 @@ class AdamStep(torch.autograd.Function):
         c = ctx.coefficients
         saved = _StepTensors(*ctx.saved_tensors)
         in_chunks = can_use_out(given)
-        gradients: Gradients
         if in_chunks:
             overwrite = ctx.inplace and is_last_pass()
             gradients = _backward_in_chunks(c, saved, (d_moved, d_mean, d_square), ctx.needs_input_grad[2:4], overwrite)
@@ -84,7 +83,8 @@ def _root(square: Tensor, c: Coefficients) -> Tensor:
     return torch.add(square, c.eps_root).sqrt_() if c.eps_root else square.sqrt()
 
 
-def _differentiable_backward(c: Coefficients, saved: _StepTensors, grad_outputs: Gradients) -> _StepTensors:
+def _differentiable_backward(c: Coefficients, saved: _StepTensors, grad_outputs: Gradients) -> Gradients:
+    """Return the derivatives by the gradient and by the two old moments."""
     d_moved = grad_outputs[0]
     d_mean, d_square = (torch.zeros_like(saved.grad) if each is None else each for each in grad_outputs[1:])
     if d_moved is not None:
@@ -95,7 +95,7 @@ def _differentiable_backward(c: Coefficients, saved: _StepTensors, grad_outputs:
         d_mean = d_mean + through_mean
         d_square = d_square + through_square.masked_fill(is_zero, 0)
     d_grad = (1 - c.beta1) * d_mean + 2 * (1 - c.beta2) * saved.grad * d_square
-    return _StepTensors(d_grad, c.beta1 * d_mean, c.beta2 * d_square)
+    return d_grad, c.beta1 * d_mean, c.beta2 * d_square
 
 
 def _backward_in_chunks(

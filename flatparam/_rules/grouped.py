@@ -94,9 +94,8 @@ class _Grouped(BaseRule):
     """The vector is split once and joined once. A slice for each part would make a whole vector in its backward."""
 
     numel: int
-    parts: list[
-        tuple[str, torch.Size, slice | Tensor, Rule]
-    ]  # plain tuples, so that pickles do not name ``_RuleTarget``
+    # Plain tuples, so that pickles do not name ``_RuleTarget``.
+    parts: list[tuple[str, torch.Size, slice | Tensor, Rule]]
 
     def _parts(self) -> list[_RuleTarget]:
         return [_RuleTarget(label, shape, where, as_base_rule(rule)) for label, shape, where, rule in self.parts]
@@ -111,7 +110,10 @@ class _Grouped(BaseRule):
     def step_onto(
         self, fill: Tensor | None, vector: Tensor, grad: Tensor, state: PyTree, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        """``step``, where the entries that are in no part come from ``fill`` if there is one."""
+        """``step``, where the entries that are in no part come from ``fill`` if there is one.
+
+        Under sharding it is zero outside this rank's entries, so that the sum over the ranks counts each entry once.
+        """
         parts = self._parts()
         segments = self._segments(vector)
         inputs = zip(
@@ -196,7 +198,7 @@ class _Grouped(BaseRule):
 class _ShardedGroups(BaseRule):
     """Each rank steps its rows of every part, and leaves zeros in the other rows.
 
-    Those rows are not that rank's entries of the vector. A sum over the ranks gives each its own entries back.
+    Each part is sharded by its own rows, which do not line up with the vector's shards. A reduce-scatter converts back.
     """
 
     rule: _Grouped

@@ -17,8 +17,8 @@ from .pieces import Piece
 class SliceHandler:
     """Computes the layers of a frozen ``weight`` whose ``regions`` train as ``leaves``, one leaf to a region.
 
-    ``is_reconciled`` says whether the weight already holds the leaves' values. As a rule it does. It may not where nothing
-    can be merged: under transforms and the compiler, or when other tensors have been substituted for the leaves.
+    ``is_reconciled`` says whether the weight already holds the leaves' values. It may not where nothing can be
+    written: under transforms and the compiler, or when other tensors have been substituted for the leaves.
     """
 
     is_shortcut = True
@@ -54,11 +54,11 @@ class SliceHandler:
         return operation.forward(layer_call.input, like_input(self.whole(), layer_call.input), layer_call.bias)
 
     def _apply_function(self, layer_call: LayerCall) -> Tensor:
-        """Run the layer on the merged weight, with a backward pass that computes only the regions' gradients."""
+        """Run the layer with the leaves' values, and a backward pass that computes only the regions' gradients."""
         operation, input, _, bias, _ = layer_call
         weight = like_input(self._weight if self._is_reconciled else self.whole().detach(), input)
         parts = [operation.region_input(input, region) for region in self._regions]
-        # Copied, because a saved view would keep all of the input alive.
+        # A strided view is copied, because saving it would keep all of the input alive.
         region_inputs = [None if part is input else part.contiguous() for part in parts]
         return _SlicedLayer.apply(operation, self._regions, input, weight, bias, *region_inputs, *self._leaves)
 
@@ -68,7 +68,7 @@ class SliceHandler:
         weight = like_input(self._weight, input)
         output = operation.forward(input, weight, bias)
         for region, leaf in zip(self._regions, self._leaves, strict=True):
-            # Rounded twice, as merging and then autocast would round it.
+            # Rounded twice, as writing it into the weight and then autocast would round it.
             values = leaf.reshape(region.shape).to(self._weight.dtype).to(weight.dtype)
             output = operation.add_region_change(output, input, weight, region, values - region.read(weight))
         return output

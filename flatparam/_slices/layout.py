@@ -168,12 +168,8 @@ def whole(layout: Layout, name: str) -> Piece:
 
 def _are_known_to_differ(a: object, b: object) -> bool:
     """Return whether two tensors have different values, or False where their values cannot be read."""
-    if (
-        a is b
-        or compiling_or_transformed()
-        or not (isinstance(a, Tensor) and isinstance(b, Tensor))
-        or a.is_meta
-        or b.is_meta
-    ):
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return False
+    if a is b or compiling_or_transformed() or a.is_meta or b.is_meta:
         return False
     return a.shape != b.shape or not (a.is_set_to(b) or torch.allclose(a, b.to(a), rtol=0, atol=0, equal_nan=True))

@@ -1,7 +1,7 @@
 """Keep tensors equal to pieces of a larger base tensor, whichever of the two is written to.
 
-A tensor whose entries are adjacent in the base can be a view of it. Any other is a copy, and has to be merged. That is
-a three-way merge: the values that the two last shared tell which of them has changed since.
+A tensor whose entries are adjacent in the base can be a view of it. Any other is a copy, and has to be *reconciled*:
+the values on which the two last agreed tell which of them has changed since, and that one is copied into the other.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -45,7 +45,7 @@ class LinkedTensors:
         self._views = {key: self.tensors[key] for key, piece in pieces.items() if isinstance(piece.where, slice)}
         self._addresses: dict[str, int] = {}
         self._storages: dict[str, StorageWeakRef] = {}
-        # For each copy: the values that it last shared with the base.
+        # For each copy: its values when it last agreed with the base.
         self.last_synced: dict[str, Tensor] = {}
         for key in self.pieces:
             self._link(key)
@@ -74,7 +74,10 @@ class LinkedTensors:
         return [key for key in keys if key in views and _address(views[key]) != self._addresses[key]]
 
     def copy_out_old_aliases(self, key: str) -> bool:
-        """Give a copy to aliases of a moved view's old memory, as from ``old = p.data``. Return whether it worked."""
+        """Move the tensors that still alias a moved view's old memory, as after ``old = p.data``, to a copy of it.
+
+        That memory can then be overwritten. Return whether it worked.
+        """
         return key in self._memory_to_slice and move_users_to_copy(self._storages[key])
 
     def fetch(self, key: str) -> None:
@@ -117,9 +120,9 @@ def _are_identical(a: Tensor, b: Tensor) -> bool:
 
 
 def newest(in_base: Tensor, leaf: Tensor, last_synced: Tensor) -> Tensor:
-    """Return the values that a merge would give ``leaf``, and write nothing. The whole gradient goes to ``leaf``.
+    """Return the values that reconciling would give ``leaf``, and write nothing. The whole gradient goes to ``leaf``.
 
-    They are its own, except where the base has changed since the two last ``last_synced`` their values.
+    They are its own, except where the base has changed since it held ``last_synced``.
     """
     keep_leaf = (in_base == last_synced) | (in_base.isnan() & last_synced.isnan()) | (in_base == leaf.to(in_base.dtype))
     from_base = in_base.to(leaf.dtype)

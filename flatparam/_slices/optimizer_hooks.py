@@ -1,4 +1,4 @@
-"""Tell the owner of some parameters when an optimizer steps on them, so that it can merge leaves and weights."""
+"""Tell the owner of some parameters when an optimizer steps on them, so that it can reconcile them."""
 
 import weakref
 from collections.abc import Iterable, Set

@@ -51,19 +51,19 @@ class _PickledSplit(TypedDict):
 class ParameterSplit:
     """The leaves of one weight, which is the parameter ``key`` of ``layer``, and is called ``name`` in the model.
 
-    Each leaf is a copy of its entries, in ``dtype`` if that is given, and is merged with the weight when that is used.
+    Each leaf is a copy of its entries, in ``dtype`` if that is given. The two are reconciled when the weight is used.
     """
 
     # The weight, while ``load_state_dict`` may be replacing it.
     before_loading: Tensor | None = None
-    # Whether an optimizer step may skip its merge: a layer call has merged since the last step, and no alias through
-    # which the weight could be edited has been handed out since.
+    # Whether an optimizer step may skip reconciling: a layer call has done it since the last step, and no alias
+    # through which the weight could be edited has been handed out since.
     just_reconciled = False
 
     def __init__(self, layer: nn.Module, key: str, name: str, positions: _Positions, dtype: torch.dtype | None) -> None:
         weight = parameter_slots(layer)[key].detach()
         self._locate(layer, key, name, weight.shape, positions)
-        # For each leaf: the values that it last shared with the weight.
+        # For each leaf: its values when it last agreed with the weight.
         self._last_synced = self._copy_regions(weight)
         dtype = dtype or weight.dtype
         self.leaves = [nn.Parameter(values.to(dtype, copy=True).contiguous()) for values in self._last_synced]
@@ -111,7 +111,7 @@ class ParameterSplit:
                 increment_version(_plain_alias(weight))
 
     def sync(self) -> None:
-        """Merge with the weight that the layer has now. Compiled code and a flat model's calls never do so."""
+        """Reconcile with the layer's weight. Its uses in compiled code and in a flat model's calls do not do that."""
         layer = self.layer()
         weight = None if layer is None else parameter_slots(layer).get(self.key)
         if type(weight) is SplitParameter:
@@ -162,7 +162,7 @@ class ParameterSplit:
         return SliceHandler(base, [regions[i] for i in training], [leaves[i] for i in training], is_reconciled=True)
 
     def _handler_without_writing(self, base: Tensor, leaves: Sequence[Tensor]) -> SliceHandler:
-        """Write nothing, but use each of the split's own leaves with the values that a merge would give it."""
+        """Write nothing, but use each of the split's own leaves with the values that reconciling would give it."""
         regions = self._regions_on(base.device)
         values = [
             newest(region.read(base), leaf.reshape(region.shape), last_synced.to(base)) if leaf is own else leaf
@@ -181,10 +181,7 @@ class ParameterSplit:
         if not base.is_cpu:  # a GPU would have to synchronise to compare
             return True
         pairs = zip(self.leaves, self._last_synced, strict=True)
-        return not all(
-            torch.equal(leaf.data.view(last_synced.shape).to(last_synced.dtype), last_synced)
-            for leaf, last_synced in pairs
-        )
+        return not all(torch.equal(leaf.data.view(old.shape).to(old.dtype), old) for leaf, old in pairs)
 
     def __getstate__(self) -> _PickledSplit:
         layer = self.layer()

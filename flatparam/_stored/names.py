@@ -32,7 +32,7 @@ def reduce_as(kind: str, *args: object) -> tuple[Callable[..., object], tuple[ob
 
 
 def stored(kind: str) -> Callable[[Target], Target]:
-    """Return a decorator that has a class's instances pickled as ``kind``, or registers a function for ``reduce_as``."""
+    """Return a decorator that gives a class, or a function for ``reduce_as``, the permanent name ``kind``."""
 
     def reduce_ex(self: object, protocol: int) -> str | tuple[object, ...]:
         if type(self) is not KINDS[kind]:  # a user's subclass is pickled under its own name

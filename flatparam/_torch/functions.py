@@ -34,7 +34,7 @@ def is_reentrant_checkpoint(function: type[Function]) -> bool:
 
 def is_declared_once_differentiable(function: object) -> bool:
     code = getattr(getattr(function, "backward", None), "__code__", None)
-    return code is once_differentiable(print).__code__  # all that the decorator returns share their code
+    return code is once_differentiable(print).__code__  # every such wrapper has the same code object
 
 
 def transformed_once_differentiable(function: type[Function]) -> str | None:

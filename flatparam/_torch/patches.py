@@ -1,20 +1,23 @@
 """Every lasting change that flatparam makes to torch. Importing flatparam makes only the last one.
 
-| What is changed | From the first | Why |
+| What is changed | Installed by the first | Why |
 |---|---|---|
-| ``checkpoint._CheckpointFrame.__init__`` | call | A recomputation needs its call's weights |
-| ``checkpoint._checkpoint_hook``, ``_NoopSaveInputs`` | call | ``torch.func`` forbids saved-tensor hooks |
-| The function behind ``checkpoint`` | ``unroll`` | torch's saves no memory at second order |
-| ``BackwardCFunction.__init__`` | ``fp.split``; call, before torch 2.14 | A custom ``backward`` needs its weights |
+| ``checkpoint._CheckpointFrame.__init__`` | flat model's call | A recomputation needs its call's weights |
+| ``checkpoint._checkpoint_hook``, ``_NoopSaveInputs`` | flat model's call | ``torch.func`` forbids saved-tensor hooks |
+| ``checkpoint._checkpoint_impl`` (1) | ``unroll`` | torch's checkpoint saves no memory at second order |
+| ``BackwardCFunction.__init__`` | ``fp.split`` (2) | A custom ``backward`` needs its weights |
 | ``Function.apply`` | ``fp.split`` | It ignores ``__torch_function__`` |
 | A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
 | A hook on registering a submodule | ``flatten`` | DDP must ignore the layers' weights |
 | The operator ``flatparam::sampled_product`` | scattered split | ``torch.compile`` cannot trace sparse tensors |
 | ``Unrolled`` is a pytree node | import | ``vmap`` must be able to return it |
 
-The last four use torch's own registries. The others wrap a private name, call what was there before, and do nothing
-for code that does not use flatparam. A new torch could stop going through such a name, and the gradient would then
-be wrong with no error. So each wrapper is tried once on a tiny example, and raises if it is not reached.
+(1) Before torch 2.14: the attribute ``__dynamo_disable`` of ``checkpoint``, which holds the function that it calls.
+(2) Before torch 2.14, which has a public hook for this, also by the first call of a flat model.
+
+The last four use torch's own registries. The others wrap a function of torch's, call what was there before, and do
+nothing for code that does not use flatparam. A new torch could stop going through such a function. Where the gradient
+would then be wrong with no error, the wrapper is tried once on a tiny example, and raises if it is not reached.
 
 Upstream: pytorch/pytorch#84864 (a checkpoint loses its forward pass's surroundings), #122729 (checkpoints under
 ``torch.func``) and #189898 (a proposal to stop calling the constructor of a Function's node).
@@ -220,7 +223,7 @@ def _recompute_a_checkpoint() -> None:
 def _run_a_checkpoint() -> None:
     if hasattr(torch_checkpoint, "_checkpoint_impl") or _bare_checkpoint() is not None:
         _checkpointed_exp()
-    else:
+    else:  # nothing was wrapped, so there is nothing to check
         _report_reached()
 
 
@@ -324,7 +327,8 @@ def substitute_function_inputs(kind: type, substitute: Callable[[Any], Tensor]) 
 
 @cache
 def _wrap_function_apply(kind: type, substitute: Callable[[Any], Tensor]) -> None:
-    # Before torch 2.14, apply has a second level, which is also reached by references that were taken earlier.
+    # Before torch 2.14, Function.apply calls _SingleLevelFunction.apply. Wrapping that one also catches an alias, such
+    # as ``square = Square.apply``, that was made before the patch.
     owner = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
     original = inspect.getattr_static(owner, "apply")
 
@@ -378,7 +382,7 @@ def define_operator(schema: str, kernel: TorchFunction, meta_kernel: TorchFuncti
 
 
 def register_pytree_dataclass(cls: type, fields: tuple[str, ...]) -> None:
-    """Let transforms take and return instances of ``cls``. They take no None, so such fields are left out."""
+    """Let transforms take and return instances of ``cls``. They reject None, so such fields are left out."""
 
     def flatten(instance: object) -> tuple[list[object], tuple[str, ...]]:
         present = tuple(field for field in fields if getattr(instance, field) is not None)

@@ -72,9 +72,8 @@ def loss_and_gradient(
 def _with_func_grad(
     objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
 ) -> LossAndGradient:
-    grad, (loss, aux) = torch.func.grad_and_value(lambda w: _evaluate(objective, w, batch, step_context), has_aux=True)(
-        vector
-    )
+    grad_and_value = torch.func.grad_and_value(lambda w: _evaluate(objective, w, batch, step_context), has_aux=True)
+    grad, (loss, aux) = grad_and_value(vector)
     return LossAndGradient(loss, grad, aux)
 
 

@@ -155,17 +155,14 @@ def _unroll(
         rules = RulePerStep(rule)
         check_options(options, vector, batches, rules)
         differentiable = options.mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
-        in_mask = (
-            None
-            if options.mask is None or compiling_or_transformed() or in_forward_mode()
-            else names_in_mask(options.mask)
-        )
+        in_mask = None
+        if options.mask is not None and not (compiling_or_transformed() or in_forward_mode()):
+            in_mask = names_in_mask(options.mask)
         tape = None
         if options.mode == "recompute" and differentiable and not in_forward_mode():
             expected_steps = -(-operator.length_hint(batches) // options.accumulate)
-            tape = Tape(
-                Snapshots(options.snapshots, expected_steps, options.offload, ranks), options.on_backward, ranks
-            )
+            snapshots = Snapshots(options.snapshots, expected_steps, options.offload, ranks)
+            tape = Tape(snapshots, options.on_backward, ranks)
         on_step = options.on_step
         should_stop = None if on_step is None else lambda progress: _asks_to_stop(on_step(progress))
         loop = _Loop(Objective(loss_fn, differentiable, has_aux, in_mask), rules, tape, should_stop)
@@ -182,9 +179,8 @@ def _run_in_one_process(
     refuse_sharded(state, vector)
     if mask is None:
         return _hold_tape(loop, _run_steps(loop, vector, state, steps))
-    selected = (
-        None if compiling_or_transformed() or vector.dim() != 1 else compact_selection(mask, loop.rules.rules, state)
-    )
+    can_compact = vector.dim() == 1 and not compiling_or_transformed()
+    selected = compact_selection(mask, loop.rules.rules, state) if can_compact else None
     if selected is None:
         loop = loop._replace(wrap_rule=lambda rule: MaskedRule(rule, mask))
         return _hold_tape(loop, _run_steps(loop, vector, state, steps))
@@ -249,9 +245,8 @@ def _run_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[
                 result = run(Microstep(loop.objective, batch, None, loop.shard), Carry(vector), step_context)
                 grad_sum = add_gradient(grad_sum, result.grad)
             else:
-                microstep = Microstep(
-                    loop.objective, batch, Update(loop.wrap_rule(rule), restart, position), loop.shard
-                )
+                update = Update(loop.wrap_rule(rule), restart, position)
+                microstep = Microstep(loop.objective, batch, update, loop.shard)
                 result = run(microstep, Carry(vector, state, grad_sum), step_context)
                 assert result.carry is not None
                 vector, state, _ = result.carry

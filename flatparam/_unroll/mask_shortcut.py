@@ -44,12 +44,12 @@ class MaskShortcut:
         self._names_in_mask = in_mask
         self._aliases: list[_Aliases] = []  # for each call
 
-    def unpack(self, layout: Layout, unpack: Unpack) -> dict[str, Tensor]:
+    def unpack(self, layout: Layout, default_unpack: Unpack) -> dict[str, Tensor]:
         """Return the weights for one call."""
         aliases = _Aliases(self._vector.view_as(self._vector), self._vector.view_as(self._vector))
         self._aliases.append(aliases)
-        in_mask = unpack(aliases.in_mask)
-        return unpack(aliases.outside_mask) | {name: in_mask[name] for name in self._names_in_mask(layout)}
+        in_mask = default_unpack(aliases.in_mask)
+        return default_unpack(aliases.outside_mask) | {name: in_mask[name] for name in self._names_in_mask(layout)}
 
     def inputs_for(self, loss: Tensor) -> list[Tensor]:
         """Return the aliases whose gradients add up to the masked one, or none if ``loss`` has another path."""

@@ -1,4 +1,7 @@
-"""One replacement for two classes called ``ReparamModule``: the wrapper, and dataset-distillation's base class."""
+"""One replacement for two classes called ``ReparamModule``.
+
+"The wrapper" is that of SsnL/PyTorch-Reparam-Module. The other is the base class of SsnL/dataset-distillation.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager

@@ -25,8 +25,8 @@ if TYPE_CHECKING:  # importing it takes a second
 
 _NOT_DIFFERENTIABLE = (
     "a sharded state carries gradients only when it is passed, as it is, to the next unroll as state=. DTensor's own "
-    "derivatives count the ranks' losses in another way, so they would be wrong. Detach it for any other use, "
-    "such as torch.save."
+    "derivatives take the ranks to share one loss, where unroll adds up a loss from each, so they would be wrong. "
+    "Detach it for any other use, such as torch.save."
 )
 
 

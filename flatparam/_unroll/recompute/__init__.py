@@ -2,19 +2,21 @@
 
 The algorithm
 -------------
-Forward, for each microstep (``Tape.record`` in ``tape.py``):
+Forward (``Tape.begin_step`` for each step, and then ``Tape.record`` for each of its microsteps, in ``tape.py``):
 
 1. At the start of a step, store a snapshot of the vector and the state if the schedule wants one (``snapshots.py``).
-2. Note the random generators, autocast and the modules' modes (``forward_context.py``).
+2. Note the random generators, autocast and the modules' train or eval modes (``forward_context.py``).
 3. Run the microstep as ``mode="full"`` does, and trace its subgraph: the nodes that it makes, and the tensors that it
-   *captures*, which is all that it uses beside the vector and the state (``subgraph.py``).
-4. Keep a fingerprint, which is a few sums of the results and of what the nodes have saved (``fingerprint.py``).
+   *captures*, which are those that require grad and are neither the vector nor the state (``subgraph.py``).
+4. Keep a fingerprint, which is a few sums of the results (``fingerprint.py``), and of what the nodes have saved on
+   the way to the captured tensors (``graph_fingerprint.py``).
 5. Drop the subgraph. In its place put one ``RecomputeFunction`` node, which has an edge to each input and each captured
-   tensor, and holds no activations (``function.py``).
+   tensor, and holds no activations (``function.py``). In the rare case that it cannot, keep the subgraph and warn.
 
 Backward, when autograd reaches that node (``Replayer.vjp`` in ``replayer.py``):
 
 1. Load the nearest earlier snapshot and run forward to the start of this step, storing new snapshots on the way.
+   Those steps are not checked, so a change in one shows as a mismatch in this one.
 2. Run the microstep again in its forward context, and trace its subgraph again.
 3. Raise if the fingerprint differs, for the gradient would be wrong.
 4. Return the vector-Jacobian product (VJP) of the new subgraph. autograd takes it on from there.

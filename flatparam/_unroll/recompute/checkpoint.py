@@ -1,8 +1,8 @@
 """An activation checkpoint that saves memory at every order. It takes the place of torch's inside ``unroll``.
 
 torch's drops what a block saves in its forward pass. But an inner gradient is a graph itself, whose nodes save those
-activations again, and their gradients too. Here a block becomes one ``RecomputeFunction``, which holds only the
-block's arguments. The block's VJP is checkpointed as a block in turn, and so on for each order.
+activations again, and their gradients too. Here a *block*, which is a checkpointed function, becomes one
+``RecomputeFunction`` that holds only its arguments. The block's VJP is checkpointed in turn, and so on for each order.
 """
 
 from collections.abc import Sequence
@@ -26,12 +26,8 @@ from .subgraph import Subgraph, SubgraphTracer
 def choose_checkpoint() -> CheckpointImplementation | None:
     """Return this file's checkpoint within a step that is to be differentiated, and None, for torch's, elsewhere."""
     step_context = scope.current().step_context
-    if (
-        step_context is None
-        or not step_context.differentiable
-        or compiling_or_transformed()
-        or not torch.is_grad_enabled()
-    ):
+    is_differentiated = step_context is not None and step_context.differentiable and torch.is_grad_enabled()
+    if not is_differentiated or compiling_or_transformed():
         return None
 
     def checkpoint(undo: UndoStack, function: TorchFunction, args: Args, kwargs: Kwargs) -> PyTree:

@@ -47,15 +47,13 @@ def differentiable_tensors(tree: PyTree) -> list[Tensor]:
 class DetachedOutputs:
     """The ``outputs`` of a first run, without their ``subgraph``.
 
-    Make one, drop every other reference to the outputs and the subgraph, and then call ``attach``. The subgraph must
-    be gone by then, to show which of the captured leaves it made for itself. The node must not keep those alive.
+    Make one, drop every other reference to the outputs and the subgraph, and then call ``attach``. A tensor that the
+    loss itself made with ``requires_grad=True`` has then died with the subgraph, and gets no edge to keep it alive.
     """
 
     def __init__(self, outputs: PyTree, subgraph: Subgraph) -> None:
         self._flat_outputs, self._structure = tree_flatten(outputs)
-        self._positions = [
-            i for i, output in enumerate(self._flat_outputs) if isinstance(output, Tensor) and output.requires_grad
-        ]
+        self._positions = [i for i, t in enumerate(self._flat_outputs) if isinstance(t, Tensor) and t.requires_grad]
         for i in self._positions:
             self._flat_outputs[i] = self._flat_outputs[i].detach()
         self._node_count = len(subgraph.nodes)
@@ -90,7 +88,7 @@ class DetachedOutputs:
 class _NodeSpec(NamedTuple):
     vjp: weakref.ref[VJPFunction]
     input_count: int
-    has_edge: list[bool]  # for each input and captured tensor; False for a leaf that went with the subgraph
+    has_edge: list[bool]  # for each input and captured tensor; False for one that died with the subgraph
     node_count: int
 
 

@@ -1,7 +1,7 @@
 """A fingerprint of how a microstep uses what it captures, which its results cannot show.
 
-``weights[epoch]`` has the same value at any epoch if all weights are 1, and yet its gradient goes elsewhere. So this
-looks at what the nodes have saved, on every path from the vector's own computation to a captured tensor.
+``loss_scales[epoch]`` has the same value at any epoch while all scales are 1, and yet its gradient goes elsewhere. So
+this looks at what the nodes have saved, on every path from the vector's own computation to a captured tensor.
 """
 
 from typing import NamedTuple

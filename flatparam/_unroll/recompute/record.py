@@ -26,7 +26,7 @@ def outputs_of(result: MicrostepResult) -> tuple[Carry | Tensor, PyTree]:
 
 
 class MicrostepRecord:
-    """``microstep``, which is part of the step number ``step``, and is about to run from ``carry``."""
+    """All that is needed to run ``microstep`` again. It is part of step number ``step``, and starts from ``carry``."""
 
     _fingerprint: Tensor
     _graph_fingerprint: GraphFingerprint | None  # if it captures anything

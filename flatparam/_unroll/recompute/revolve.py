@@ -1,6 +1,7 @@
 """Which steps to keep snapshots of, so that going backwards runs the fewest steps again.
 
-A "slot" is room for one snapshot. A step is named by its index, and its snapshot is what it starts from.
+The ``capacity`` counts the snapshot at the start too.
+A step is named by its index, and its snapshot is what it starts from.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,15 +10,15 @@ from math import comb, inf
 
 
 def steps_to_next_snapshot(length: int, capacity: int) -> int:
-    """Return how far to run before the next snapshot, to reverse ``length`` steps with ``capacity``, the first in use.
+    """Return how far to run before the next snapshot, to reverse ``length`` steps within this ``capacity``.
 
     This is the binomial schedule of Griewank and Walther (2000), which is optimal: with ``capacity`` snapshots, and no
-    step repeated more than ``repeats`` times, ``comb(slots + repeats, slots)`` steps can be reversed.
+    step repeated more than ``repeats`` times, ``comb(capacity + repeats, capacity)`` steps can be reversed.
     """
     if capacity == 1:
         return length - 1
     repeats = next(r for r in count(1) if comb(capacity + r, capacity) >= length)
-    # The steps before the snapshot have one repeat less. Those after it have one slot less.
+    # The steps before the snapshot have one repeat less. Those after it have one snapshot less.
     most_before = comb(capacity + repeats - 1, capacity)
     fewest_after = comb(capacity + repeats - 2, capacity - 1)
     return max(1, min(most_before, length - fewest_after))
@@ -42,7 +43,7 @@ def forward_schedule(capacity: int, expected_steps: int) -> Iterator[set[int]]:
 def _online_schedule(capacity: int, kept: Iterable[int], first: int) -> Iterator[set[int]]:
     """The schedule of Wang, Moin and Iaccarino (2009), for an unknown number of steps from ``first`` on.
 
-    Each snapshot has a level. One is dispensable if a later one has a higher level. When the slots are full, the last
+    Each snapshot has a level. One is dispensable if a later one has a higher level. At full capacity, the last
     dispensable snapshot goes. If there is none, the newest goes, and its successor gets the next level.
     No step is then repeated more often than in the binomial schedule.
     """

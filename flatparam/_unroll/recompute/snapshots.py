@@ -84,7 +84,7 @@ class Snapshots:
     def reach(self, step: int, advance: Callable[[int, StepStart], StepStart], is_last_use: bool) -> StepStart:
         """In a backward pass, return the start of ``step``. ``advance`` runs one step and returns the next start."""
         if step > self._last_reached and step not in self._snapshots:
-            # This is a new pass, and the one before has left every slot in use.
+            # This is a new pass, and the one before has left no room for another snapshot.
             useful = self._on_best_way_to(step)
             self._discard(lambda each: each not in useful)
         self._last_reached = step

@@ -19,7 +19,7 @@ class Subgraph(NamedTuple):
     nodes: set[Node]
     outputs: list[GradientEdge]
     inputs: list[Edge]
-    first_input: Tensor | None  # all inputs come from one node, so this tensor leads to them all
+    first_input: Tensor | None  # an output of the ``_Inputs`` node, by which a pass can be stopped at that node
     # The other edges that leave the subgraph, in an order that depends on its structure alone, and their tensors.
     # A tensor is None if it went straight into an extension's kernel, where the tracer cannot see it.
     captured_edges: list[Edge]
@@ -35,7 +35,7 @@ class SubgraphTracer(TorchFunctionMode):
 
     Args:
         outside: Nodes that are known to be older. Each thread numbers its nodes alone, so the range can mislead.
-        only_dependents: Whether to treat new tensors that do not depend on the inputs as captured too.
+        only_dependents: Whether to leave nodes that do not depend on the inputs outside the subgraph.
     """
 
     def __init__(self, outside: Iterable[Node] = (), *, exclude_independent: bool = False) -> None:
