@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._torch.compiler import compiling
+from .._torch.graph import without_overrides
 from .._torch.modes import autocast_dtype
 from .._torch.transforms import functionalized, in_forward_mode, tensors_in, tree_map_only, untransformed
 from .._torch.types import Args, Kwargs, TorchFunction
@@ -34,7 +35,8 @@ def match_original(original: TorchFunction, args: Args, kwargs: Kwargs, replacem
     """Return ``replacement()`` with the dtypes and strides of ``original(*args, **kwargs)``, or raise as that would."""
     if compiling():
         return replacement()
-    formats = _original_formats(original, args, kwargs)
+    with without_overrides():  # an active mode would be called for each shape, stride and dtype
+        formats = _original_formats(original, args, kwargs)
     result = replacement()
     if isinstance(result, Tensor):
         return cast(ResultT, _convert(result, formats[0]))

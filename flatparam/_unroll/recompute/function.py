@@ -24,7 +24,9 @@ class VJPRequest(NamedTuple):
     """What a backward pass asks of a ``RecomputeFunction``."""
 
     grad_outputs: Gradients
-    inputs: Sequence[Tensor]  # empty tensors that have the edges of the first run's inputs
+    # Empty tensors that have the edges of the first run's inputs, and of its captured tensors.
+    inputs: Sequence[Tensor]
+    captured: Sequence[Tensor]
     next_nodes: list[Node]  # those that the node's edges lead to
     # For each input, and then each captured tensor of the first run: whether the pass needs its gradient.
     wanted: list[bool]
@@ -112,7 +114,9 @@ class RecomputeFunction(torch.autograd.Function):
         next_nodes = [node for node, _ in edges_of(ctx)]
         answers = map(is_wanted, next_nodes)
         wanted = [has_edge and next(answers) for has_edge in spec.has_edge]
-        gradients = vjp(VJPRequest(grad_outputs, edge_tensors[: spec.input_count], next_nodes, wanted, spec.node_count))
+        inputs = edge_tensors[: spec.input_count]
+        captured = edge_tensors[spec.input_count :]
+        gradients = vjp(VJPRequest(grad_outputs, inputs, captured, next_nodes, wanted, spec.node_count))
         return None, None, *[grad for grad, has_edge in zip(gradients, spec.has_edge, strict=True) if has_edge]
 
 
@@ -135,7 +139,7 @@ def subgraph_vjp(subgraph: Subgraph, request: VJPRequest) -> Gradients:
     gradients: Sequence[Tensor | None] = []
     with in_this_thread():
         if wants_captured:
-            boundary = [tensor for tensor in (subgraph.first_input, *subgraph.captured) if tensor is not None]
+            boundary = [t for t in (subgraph.first_input, *subgraph.captured, *request.captured) if t is not None]
             gradients = grad_within(subgraph.nodes, outputs, grad_outputs, wanted_edges, boundary)
         elif wanted_edges:  # the inputs come from one node, so autograd stops there by itself
             inputs = [GradientEdge(*edge) for edge in wanted_edges]

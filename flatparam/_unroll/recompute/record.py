@@ -1,7 +1,7 @@
 """One microstep as the tape keeps it: how to run it, and how to tell whether a second run was the same."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -74,7 +74,8 @@ class MicrostepRecord:
         """
         with self._replaying() as (microstep, step_context):
             tracer = self._new_tracer(outside)
-            with tracer:
+            # The mode slows every operation. A replay needs only the edges that it finds, and no tensors for them.
+            with tracer if tracer.exclude_independent else nullcontext():
                 result = self._run(microstep, tracer, carry, sources, step_context, inplace)
             subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
         vector = carry.vector

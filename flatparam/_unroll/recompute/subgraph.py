@@ -21,17 +21,17 @@ class Subgraph(NamedTuple):
     inputs: list[Edge]
     first_input: Tensor | None  # an output of the ``_Inputs`` node, by which a pass can be stopped at that node
     # The other edges that leave the subgraph, in an order that depends on its structure alone, and their tensors.
-    # A tensor is None if it went straight into an extension's kernel, where the tracer cannot see it.
+    # A tensor is None if the tracer did not see it: it was not active, or the tensor went into an extension's kernel.
     captured_edges: list[Edge]
     captured: list[Tensor | None]
 
 
 class SubgraphTracer(TorchFunctionMode):
-    """Traces the code that runs while it is active, from its construction to ``finish``.
+    """Traces the code that runs from its construction to ``finish``.
 
     The nodes made in that time have sequence numbers in a known range, so a walk from the outputs finds the edges that
     leave the subgraph. But a Function needs tensors to make such edges, and only a leaf's node leads to its tensor.
-    So this mode notes the other older tensors as operations use them.
+    So while it is active as a mode, it notes the other older tensors as operations use them.
 
     Args:
         outside: Nodes that are known to be older. Each thread numbers its nodes alone, so the range can mislead.
@@ -42,7 +42,7 @@ class SubgraphTracer(TorchFunctionMode):
         super().__init__()
         self._first_number = next_node_number()
         self._outside = set(outside)
-        self._exclude_independent = exclude_independent
+        self.exclude_independent = exclude_independent
         self._inputs: list[Edge] = []
         self._first_input: Tensor | None = None
         self._seen: dict[Edge, Tensor] = {}
@@ -86,7 +86,7 @@ class SubgraphTracer(TorchFunctionMode):
     def _is_captured(self, node: Node) -> bool:
         if self._inputs and node is self._inputs[0][0]:
             return False
-        return not self._is_new(node) or (self._exclude_independent and not self._depends_on_inputs(node))
+        return not self._is_new(node) or (self.exclude_independent and not self._depends_on_inputs(node))
 
     def _depends_on_inputs(self, node: Node) -> bool:
         known = self._is_dependent
