@@ -9,7 +9,7 @@ from torch.autograd.graph import Node
 
 from ..._call.step_context import ReplayLog, StepContext
 from ..._torch.graph import without_saved_tensor_hooks
-from ..._torch.transforms import tree_flatten, tree_unflatten
+from ..._torch.transforms import tensors_in, tree_flatten, tree_unflatten
 from ..._torch.types import PyTree
 from ..batches import copy_batch
 from ..microstep import Carry, Microstep, MicrostepResult, run_microstep
@@ -48,12 +48,16 @@ class MicrostepRecord:
         return tensor
 
     def run_first(
-        self, microstep: Microstep, carry: Carry, step_context: StepContext, inplace: bool
+        self, microstep: Microstep, carry: Carry, step_context: StepContext, *, inplace: bool, use_mode: bool
     ) -> tuple[MicrostepResult, Subgraph]:
-        """Run and trace the microstep, and keep its fingerprints."""
+        """Run and trace the microstep, and keep its fingerprints.
+
+        Without ``use_mode``, it finds a tensor only for the captured edges of leaves and of the batch.
+        """
         step_context.replay_log = self._replay_log
         tracer = self._new_tracer([])
-        with self.forward_context.noting_training_modes(), tracer:
+        tracer.add_captured(tensors_in(microstep.batch))
+        with self.forward_context.noting_training_modes(), tracer if use_mode else nullcontext():
             result = self._run(microstep, tracer, carry, differentiable_tensors(carry), step_context, inplace)
         subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
         self._fingerprint = _fingerprint_result(carry.vector, result)
@@ -74,7 +78,7 @@ class MicrostepRecord:
         """
         with self._replaying() as (microstep, step_context):
             tracer = self._new_tracer(outside)
-            # The mode slows every operation. A replay needs only the edges that it finds, and no tensors for them.
+            # A replay needs no tensors for the edges, so it can as a rule do without the mode, which is slow.
             with tracer if tracer.exclude_independent else nullcontext():
                 result = self._run(microstep, tracer, carry, sources, step_context, inplace)
             subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._call.step_context import StepContext
-from ..._torch.transforms import tree_map_only
+from ..._torch.transforms import tensors_in, tree_map_only
 from ..._torch.types import Context, Gradients, PyTree
 from ..distributed.sync import RankGroup
 from ..microstep import Carry, Microstep, MicrostepResult
@@ -19,6 +19,7 @@ from .function import DetachedOutputs, VJPRequest, differentiable_tensors
 from .record import MicrostepRecord, outputs_of
 from .replayer import Replayer
 from .snapshots import Snapshots, StepStart
+from .subgraph import Subgraph
 
 
 class Tape:
@@ -32,6 +33,7 @@ class Tape:
         self._replayer = Replayer(snapshots, on_backward, ranks)
         self._link = _ReplayerLink(self._replayer)
         self._forward_context: ForwardContext | None = None  # the latest
+        self._needs_mode = False  # whether a microstep has captured a tensor that only the tracer's mode can find
         self._has_kept_a_graph = False
 
     @contextmanager
@@ -60,7 +62,12 @@ class Tape:
         record = MicrostepRecord(microstep, step, carry, self._forward_context)
         self._replayer.records[step].append(record)
 
-        result, subgraph = record.run_first(microstep, carry, step_context, not self._snapshots.shares_memory(step))
+        # The tracer's mode slows every operation, and most loops do not need it. Step 0 cannot show that, because
+        # more counts as captured there. If a need first comes after step 1, that one microstep keeps its graph.
+        use_mode = step < 2 or self._needs_mode
+        inplace = not self._snapshots.shares_memory(step)
+        result, subgraph = record.run_first(microstep, carry, step_context, inplace=inplace, use_mode=use_mode)
+        self._needs_mode |= step > 0 and _captures_computed_tensor(subgraph, microstep.batch)
         grad = result.grad.detach()
         loss = result.loss
         if self._on_all_ranks(DetachedOutputs.can_replace(subgraph)):
@@ -68,7 +75,7 @@ class Tape:
             del result, subgraph
             output, aux = detached.attach(differentiable_tensors(carry), partial(self._link.vjp, step, position))
         else:
-            if subgraph.outputs:
+            if subgraph.outputs and use_mode:
                 self._warn_of_kept_graph(step)
             # The next step may overwrite its state, which this graph has saved.
             output, aux = tree_map_only(Tensor, Tensor.clone, outputs_of(result))
@@ -148,6 +155,12 @@ class _HoldTape(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         return grad.clone() if ctx.copy_gradient and grad is not None else grad, None, None
+
+
+def _captures_computed_tensor(subgraph: Subgraph, batch: PyTree) -> bool:
+    """Whether ``subgraph`` captures anything but leaves and the tensors of ``batch``."""
+    in_batch = set(map(id, tensors_in(batch)))
+    return any(tensor is None or not (tensor.is_leaf or id(tensor) in in_batch) for tensor in subgraph.captured)
 
 
 def _contiguous_copy(tensor: Tensor) -> Tensor:

@@ -132,3 +132,22 @@ def test_batched_queries_with_a_vector_from_the_pool():
     queries = randn(2, len(start))
     expected = torch.stack([gradient(end, start, grad_outputs=query, retain_graph=True) for query in queries])
     assert_close(gradient(end, start, grad_outputs=queries, is_grads_batched=True), expected)
+
+
+@pytest.mark.parametrize("first_use", [0, 1, 2, 4])
+def test_a_computed_tensor_may_be_captured_from_any_step_on(first_use):
+    start, logits, runs = randn(3).requires_grad_(), randn(3).requires_grad_(), []
+
+    def meta_gradient(mode):
+        scales = logits.softmax(0)
+
+        def loss(w, index):
+            runs.append(index)
+            return (w.sin() * (scales if index >= first_use else 1)).sum()
+
+        vector = fp.unroll(loss, start, range(7), fp.adam(0.1), mode=mode).vector
+        runs.clear()
+        return torch.autograd.grad(probe(vector), [start, logits])
+
+    assert_close(meta_gradient("full"), meta_gradient("recompute"))
+    assert len(set(runs)) >= 6  # at most one step has kept its graph
