@@ -40,6 +40,8 @@ class Replayer:
         """Return the gradients of the microstep's inputs and captured tensors."""
         create_graph = torch.is_grad_enabled()
         with self._lock, self.running():
+            if record.step == 0:  # its first state does not come from the pool, so the unused blocks must make room
+                self.pool.clear()
             try:
                 carry = self._carry_for(record)
                 inplace = not create_graph and not self._snapshots.shares_memory(record.step)
