@@ -15,7 +15,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 --slow -k "interrupts or leaks"
+	$(BIN)/pytest -q -n 2 --slow
 	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/layers tests/model tests/rules tests/unroll tests/backward
 
 # timm needs torchvision, which needs the torch that it was built with.

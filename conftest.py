@@ -1,3 +1,4 @@
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -20,10 +21,22 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device-thread", action="store_true", help="run backward passes on another thread, as a GPU does"
     )
-    parser.addoption("--slow", action="store_true", help="interrupt at every line, and look longer for leaks")
+    parser.addoption("--slow", action="store_true", help="run every case, where the default takes a sample")
 
 
-@pytest.fixture
+def pytest_collection_finish():
+    # Collections go through all of torch and transformers, and took an eighth of the compiler tests' time.
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="session")
 def slow(request):
     return request.config.getoption("--slow")
 

@@ -4,6 +4,7 @@ import copy
 import io
 from itertools import pairwise
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -36,6 +37,10 @@ class Tied(nn.Module):
 
     def forward(self, tokens, scale=1.0):
         return self.head(self.mix(self.mix(self.embed(tokens)).tanh())) * scale
+
+
+def slow_case(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def randn(*shape):

@@ -24,3 +24,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test TORCH=torch==${{ matrix.torch }}
+      - run: make test-slow TORCH=torch==${{ matrix.torch }}

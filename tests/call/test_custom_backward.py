@@ -11,7 +11,18 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
-from tests.helpers import assert_derivative, elsewhere, gradient, load, mlp, pair, plain_gradient, probe, randn
+from tests.helpers import (
+    assert_derivative,
+    elsewhere,
+    gradient,
+    load,
+    mlp,
+    pair,
+    plain_gradient,
+    probe,
+    randn,
+    slow_case,
+)
 
 
 class Rerun(torch.autograd.Function):
@@ -128,7 +139,7 @@ def test_a_backward_hook_that_reads_the_layers_weight_is_loud():
 
 
 @pytest.mark.filterwarnings("ignore")  # the compiler's own, at each graph break
-@pytest.mark.parametrize("name", ["with weights", "adjoint"])
+@pytest.mark.parametrize("name", ["with weights", slow_case("adjoint")])
 def test_under_the_compiler(name):
     torch.compiler.reset()
     (net, twin), x = pair(MODELS[name]()), randn(4, 3)

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, slow_case
 from tests.launch import torchrun
 
 pytestmark = pytest.mark.xdist_group("examples")  # so that MNIST is parsed once
@@ -39,8 +39,8 @@ def accuracy(output):
     ("name", "options", "at_least"),
     [
         ("distill", "--iterations 50", 60),
-        ("distill", "--iterations 30 --init random --images-per-class 2 --batch 32", 20),
-        ("distill", "--iterations 60 --net relu", 20),
+        slow_case("distill", "--iterations 30 --init random --images-per-class 2 --batch 32", 20),
+        slow_case("distill", "--iterations 60 --net relu", 20),
         ("trajectory_matching", "--iterations 2 --steps 3 --experts 1", 30),
         ("subnetwork", "--iterations 100 --interval 30", 60),
         ("binary_network", "--iterations 40", 60),
@@ -80,6 +80,7 @@ def test_an_interrupted_distillation_resumes_bit_for_bit(run, tmp_path, monkeypa
     )
 
 
+@pytest.mark.slow
 def test_distillation_on_two_ranks_equals_one(run, tmp_path):
     options = "--iterations 3 --batch 16 --lr 0.001"
     alone = run("distill", options)

@@ -1,5 +1,7 @@
 """Three gloo processes run every loop together, and then as a pair and a single. The tests compare what they saved."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,13 +21,18 @@ def name_of(case):
     return " ".join([case[0].__name__, *case[1:]])
 
 
+def subgroup_cases(slow):
+    return CASES if slow else CASES[::4]
+
+
 def main(folder):
     groups = {"world": dist.group.WORLD, "subgroups": dist.new_subgroups_by_enumeration([[0, 2], [1]])[0]}
     world, part = (Team(group, folder) for group in groups.values())
     # First, so that all else shows that the group still works after each of them.
     results = {name: (loops.message_of(mistake), text) for name, (mistake, text) in loops.mistakes(world).items()}
-    for kind, group in groups.items():
-        results |= {(kind, name_of(case)): case[0](Team(group, folder), *case[1:]) for case in CASES}
+    for kind, cases in (("world", CASES), ("subgroups", subgroup_cases((folder / "slow").exists()))):
+        team = partial(Team, groups[kind], folder)
+        results |= {(kind, name_of(case)): case[0](team(), *case[1:]) for case in cases}
     results |= {rule: [loops.resumed(*teams, rule) for teams in ((world, part), (part, world))] for rule in RESUMED}
     results["exchanges"] = [loops.exchanges(team) for team in (world, part)]
     state = world.unroll(world.loss, world.start, world.x, loops.rules(world)["grouped"]).state["parts"]
@@ -33,14 +40,18 @@ def main(folder):
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return on_ranks("tests.parallel.test_group", 3, tmp_path_factory.mktemp("group"))
+def ranks(tmp_path_factory, slow):
+    folder = tmp_path_factory.mktemp("group")
+    if slow:
+        (folder / "slow").touch()
+    return on_ranks("tests.parallel.test_group", 3, folder)
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
-def test_equals_one_process(ranks, case, tmp_path):
+def test_equals_one_process(ranks, case, tmp_path, slow):
     expected = case[0](Team(None, tmp_path), *case[1:])
-    for kind, members in (("world", [0, 1, 2]), ("subgroups", [0, 2]), ("subgroups", [1])):
+    subgroups = [("subgroups", [0, 2]), ("subgroups", [1])] if case in subgroup_cases(slow) else []
+    for kind, members in [("world", [0, 1, 2]), *subgroups]:
         first, *others = (ranks[rank][kind, name_of(case)] for rank in members)
         assert_close(first, expected, rtol=1e-10, atol=1e-12)
         assert_identical(others, [first] * len(others))

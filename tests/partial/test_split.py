@@ -440,6 +440,8 @@ def test_an_unseen_edit_of_the_weight_does_not_stop_training(run):
 
 
 @pytest.mark.filterwarnings("ignore")  # the compiler's own
+@pytest.mark.slow
+@pytest.mark.xdist_group("inductor")  # so that its C++ headers are compiled once
 @pytest.mark.parametrize("with_an_optimizer", [True, False])
 def test_inductor_over_several_steps(with_an_optimizer):
     torch.compiler.reset()

@@ -19,6 +19,7 @@ from tests.helpers import (
     pair,
     probe,
     randn,
+    slow_case,
 )
 
 MODES = ["full", "recompute"]
@@ -193,12 +194,12 @@ def test_results_and_states_pass_through_vmap(rule, mode):
     ("name", "rule", "options"),
     [
         ("batch", fp.sgd(0.02), {}),
-        ("attention", fp.sgd(0.02), {}),
-        ("instance", fp.sgd(0.02), {}),
-        ("group", fp.sgd(0.02), {}),
-        ("weight norm", Normalised(), {}),
+        slow_case("attention", fp.sgd(0.02), {}),
+        slow_case("instance", fp.sgd(0.02), {}),
+        slow_case("group", fp.sgd(0.02), {}),
+        slow_case("weight norm", Normalised(), {}),
         ("layer", fp.adam(0.02), {"mask": torch.arange(14) > 3}),
-        ("layer", fp.sgd(0.02), {"mode": "first_order"}),
+        slow_case("layer", fp.sgd(0.02), {"mode": "first_order"}),
     ],
 )
 def test_the_whole_loop_compiles(name, rule, options):
@@ -211,7 +212,7 @@ def test_the_whole_loop_compiles(name, rule, options):
     assert_close(gradient(compiled(start, tasks), start), gradient(sum(task(start, x) for x in tasks), start))
 
 
-@pytest.mark.parametrize("name", ["batch", "weight norm"])
+@pytest.mark.parametrize("name", [slow_case("batch"), "weight norm"])
 def test_one_task_compiles_with_its_outer_gradient(name):
     net, twin = pair(MODELS[name]().double())
     task, start, x = maml(net, fp.sgd(0.02)), elsewhere(net), randn(5, 3)
