@@ -3,15 +3,20 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow sweep bench docs
+.PHONY: demo test lint pytest test-slow sweep bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/distill.py
 
 test: $(VENV)/.test
+	$(MAKE) --jobs 2 lint pytest
+
+lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: $(VENV)/.test
 	$(BIN)/pytest -q -n 2
 
 test-slow: $(VENV)/.test

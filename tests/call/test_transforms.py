@@ -19,6 +19,7 @@ from tests.helpers import (
     plain_gradient,
     probe,
     randn,
+    slow_case,
 )
 from tests.zoo import Checkpointed, First, weight_normed
 
@@ -80,6 +81,11 @@ def test_vmap_equals_a_loop(case):
     assert_close(gradient(torch.vmap(loss)(vectors).sum(), vectors), expected)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [name if name in ("batch", "attention", "checkpoint") else slow_case(name) for name in MODELS],
+    indirect=True,
+)
 def test_compiles_whole(case):
     _, loss, plain, vector = case
     torch.compiler.reset()

@@ -95,6 +95,7 @@ def test_sinusoids_learn_to_adapt(run):
     assert ten < one < 2.5  # no single function does better than about 3
 
 
+@pytest.mark.slow
 def test_sinusoids_on_two_ranks_equal_one(run, tmp_path):
     outputs = (
         run("sinusoid_maml", "--iterations 20"),

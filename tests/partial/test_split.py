@@ -29,6 +29,7 @@ from tests.helpers import (
     normed,
     probe,
     randn,
+    slow_case,
     through_torch_save,
     train,
     trainable,
@@ -206,7 +207,7 @@ class Head(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated")
-@pytest.mark.parametrize("index", [slice(2, 4), [9, 2], (EVERY, [0, 5]), SCATTERED])
+@pytest.mark.parametrize("index", [slice(2, 4), slow_case([9, 2]), slow_case((EVERY, [0, 5])), SCATTERED])
 @pytest.mark.parametrize("flat", [False, True])
 def test_the_compiled_backward_pass_makes_no_whole_gradient(index, flat):
     from torch._dynamo.backends.common import aot_autograd
