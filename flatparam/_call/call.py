@@ -115,7 +115,7 @@ class Call:
         return self.weights[name]
 
     def representative_weights(self) -> list[Tensor]:
-        """Return a few weights through whose graph nodes the gradients of all pass. A vector's views share one."""
+        """Return one weight that requires grad for each distinct ``grad_fn``, and each weight that is a leaf."""
         return list({w.grad_fn or id(w): w for w in self.weights.values() if w.requires_grad}.values())
 
     def training_modes(self) -> dict[str, bool]:

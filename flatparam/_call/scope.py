@@ -49,7 +49,8 @@ class Scope(NamedTuple):
     higher_order: bool = False  # layers run in twice-differentiable form
     step_context: StepContext | None = None  # inside unroll
     calls: tuple[RunningCall, ...] = ()  # outermost first
-    # Whether a split weight's layers may skip the gradient of its other entries. A custom backward may need it all.
+    # Whether a split weight's layers may skip the gradient of its other entries. It is False inside a custom
+    # backward, which may call autograd.grad on the whole weight.
     allow_sliced_gradients: bool = True
 
 
@@ -155,7 +156,7 @@ def _bind_custom_backward(node: Context) -> None:
     function = functions.function_of(node)
     if scope.calls and functions.is_reentrant_checkpoint(function):
         raise RuntimeError(
-            "the model uses reentrant checkpointing, which cannot send gradients to a supplied vector. "
+            "the model uses reentrant checkpointing, which cannot send gradients to a flat model's vector. "
             "Pass use_reentrant=False to torch.utils.checkpoint; for a Hugging Face model, call "
             "gradient_checkpointing_enable(gradient_checkpointing_kwargs={'use_reentrant': False})."
         )

@@ -28,7 +28,8 @@ class StepContext:
     is_inner_pass: bool = True
     # Until then, the vector that the loss was given.
     vector: Tensor | None = None
-    # With a mask: cuts that vector into a call's weights, given the layout and the usual way to do so.
+    # With a mask: replaces the usual unpacking of that vector, so that the weights which lie wholly outside the mask
+    # get no inner gradient (_unroll/mask_shortcut.py).
     unpack: Callable[[Layout, Unpack], dict[str, Tensor]] | None = None
     # Set by a call that computes in half precision.
     half_precision: bool = False

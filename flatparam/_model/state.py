@@ -308,7 +308,8 @@ class FlatState:
             step_context.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
             # A replay must have the backward rules of the first run, even if they have been removed since.
             call_hooks, call.hook_buffers = step_context.record_or_replay("hooks", (call_hooks, call.hook_buffers))
-            if request.method is not None:  # it runs no forward hook, through which a tape would note the modes
+            # method= bypasses the forward pre-hook that records train and eval modes for a replay.
+            if request.method is not None:
                 modes = step_context.record_or_replay("training modes", call.slots.training_modes())
                 call.slots.set_training_modes(undo, modes)
         for hook in call_hooks:

@@ -23,8 +23,9 @@ Function runs the ordinary layer on it. The leaf is an extra input of that Funct
 *Backward.* The Function gives the input and the bias their usual gradients. The leaf gets ``grad[:, :64].T @ x``
 (_layers/operations.py). The gradient of the whole weight is not computed.
 
-*Under torch.func or the compiler*, nothing can be written into the weight. The layer runs on the frozen weight, and the
-effect of the leaf's difference from it is added in plain operations.
+*Under torch.func or the compiler*, nothing can be written into the weight. After ``fp.split``, the layer runs on the
+frozen weight, and plain operations add the effect of the leaf's difference from it. After ``net.split``, a
+``torch.func`` transform gets the whole vector as a function of the leaves.
 
 *Any other use*, such as ``self.weight.norm()``, gets the weight as a differentiable function of the leaf. That is
 exact too, but autograd then computes the whole gradient, from which the 64 rows are read. So do complex weights, and

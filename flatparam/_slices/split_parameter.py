@@ -280,7 +280,7 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
 
     def substitute(weight: Tensor) -> Tensor:
         if writes_to_first and weight is first:
-            # The leaves get this edit only at the next use, since a loop over all parameters is about to edit them too.
+            # The leaves get this edit only at the next use, or a loop over all parameters would apply it to them twice.
             split_of(weight).reconcile(weight)
             plain = _plain_alias(weight)
         else:

@@ -28,6 +28,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -135,14 +136,9 @@ def keep_checkpoint_activations(condition: Callable[[], bool]) -> None:
     """
 
     class CheckpointHook(_original(torch_checkpoint, "_checkpoint_hook")):  # type: ignore[misc]
-        def __enter__(self) -> None:
-            self.skipped = condition()
-            if not self.skipped:
-                super().__enter__()
-
-        def __exit__(self, *exception: object) -> None:
-            if not self.skipped:
-                super().__exit__(*exception)
+        # Not __enter__ and __exit__, where Ctrl-C could leave the hook on for good.
+        def __new__(cls, *args: object, **kwargs: object) -> Any:
+            return nullcontext() if condition() else super().__new__(cls)
 
     vars(torch_checkpoint)["_checkpoint_hook"] = CheckpointHook
     # torch 2.11 first passes the inputs to a Function that has no rules for torch.func. If its result has no

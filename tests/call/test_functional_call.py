@@ -114,6 +114,7 @@ def test_the_witness_sees_a_run_that_goes_round_it(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_jit_trace_works_although_functional_call_refuses_it():
     net, x = fp.flatten(nn.Linear(3, 2).double().requires_grad_()), randn(4, 3)
     with torch.no_grad():

@@ -81,11 +81,10 @@ def test_vmap_equals_a_loop(case):
     assert_close(gradient(torch.vmap(loss)(vectors).sum(), vectors), expected)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [name if name in ("batch", "attention", "checkpoint") else slow_case(name) for name in MODELS],
-    indirect=True,
-)
+SAMPLE = "batch", "attention", "checkpoint"
+
+
+@pytest.mark.parametrize("case", [name if name in SAMPLE else slow_case(name) for name in MODELS], indirect=True)
 def test_compiles_whole(case):
     _, loss, plain, vector = case
     torch.compiler.reset()

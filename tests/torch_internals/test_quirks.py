@@ -26,7 +26,7 @@ def differ(a, b):
     return not torch.allclose(a, b, rtol=1e-3, atol=1e-6)
 
 
-def test_deferred_py_recomputation_misses_functional_calls_weights():
+def test_scope_py_recomputation_misses_functional_calls_weights():
     model, x = Checkpointed(), randn(2, 3)
     weight = randn(3, 4).requires_grad_()
 

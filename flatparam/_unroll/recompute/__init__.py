@@ -11,7 +11,7 @@ Forward (``Tape.begin_step`` for each step, and then ``Tape.record`` for each of
 4. Keep a fingerprint, which is a few sums of the results (``fingerprint.py``), and of what the nodes have saved on
    the way to the captured tensors (``graph_fingerprint.py``).
 5. Drop the subgraph. In its place put one ``RecomputeFunction`` node, which has an edge to each input and each captured
-   tensor, and holds no activations (``function.py``). In the rare case that it cannot, keep the subgraph and warn.
+   tensor, and holds no activations (``function.py``). In the rare case that it cannot, keep the subgraph.
 
 Backward, when autograd reaches that node (``Replayer.vjp`` in ``replayer.py``):
 

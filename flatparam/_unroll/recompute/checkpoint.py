@@ -20,6 +20,7 @@ from ..batches import copy_batch
 from .fingerprint import fingerprint, fingerprints_agree
 from .forward_context import ForwardContext
 from .function import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors, subgraph_vjp
+from .graph_fingerprint import structure_hash
 from .subgraph import Subgraph, SubgraphTracer
 
 
@@ -31,7 +32,7 @@ def choose_checkpoint() -> CheckpointImplementation | None:
         return None
 
     def checkpoint(undo: UndoStack, function: TorchFunction, args: Args, kwargs: Kwargs) -> PyTree:
-        undo.set([(Attributes(step_context), "unpack", None)])  # a recomputation could not take the mask's shortcut
+        undo.set([(Attributes(step_context), "unpack", None)])  # a recomputation could not repeat a MaskShortcut
         return _CheckpointedBlock(scope.bind_to_scope(function), args, kwargs).run_first(function, args, kwargs)
 
     return lambda function, args, kwargs: run_with_undo(checkpoint, function, args, kwargs)
@@ -48,6 +49,7 @@ class _CheckpointedBlock:
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
         self._forward_context = ForwardContext(device)
         self._fingerprints: list[Tensor] = []
+        self._structure = 0
 
     def run_first(self, function: TorchFunction, args: Args, kwargs: Kwargs, outside: Sequence[Node] = ()) -> PyTree:
         """Run the block on the caller's own containers, and return its outputs as those of one node."""
@@ -55,9 +57,10 @@ class _CheckpointedBlock:
         if not DetachedOutputs.can_replace(subgraph):
             return outputs  # with their whole graph, which gives the same gradient
         self._fingerprints = [fingerprint(tensor)[None] for tensor in _comparable(outputs)]
+        self._structure = structure_hash(subgraph)
         detached = DetachedOutputs(outputs, subgraph)
         del outputs, subgraph
-        return detached.attach([], self._vjp)
+        return detached.attach([], self._vjp, self._structure)
 
     def _vjp(self, request: VJPRequest) -> Gradients:
         if [version(tensor) for tensor in tensors_in(self._arguments)] != self._versions:
@@ -84,7 +87,7 @@ class _CheckpointedBlock:
         with self._forward_context.restored():
             outputs, subgraph = _trace(self._function, args, kwargs, outside)
         tensors = _comparable(outputs)
-        if len(tensors) != len(self._fingerprints):
+        if len(tensors) != len(self._fingerprints) or structure_hash(subgraph) != self._structure:
             raise ReplayMismatch
         for tensor, expected in zip(tensors, self._fingerprints, strict=True):
             if not fingerprints_agree(fingerprint(tensor)[None], expected, tensor.dtype):

@@ -44,5 +44,5 @@ def fingerprints_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> b
     found_norms = found[:, :1]
     expected_norms = expected[:, :1]
     close = (found - expected).abs() <= tolerance * expected_norms.abs()
-    diverged = ~(found_norms.isfinite() | expected_norms.isfinite())  # then the gradient is NaN, as it should be
+    diverged = ~(found_norms.isfinite() | expected_norms.isfinite())  # such a pair cannot be compared
     return bool((close | diverged).all())

@@ -16,8 +16,9 @@ from ..._undo import UndoStack, undo_context
 
 
 class ForwardContext:
-    """The random number generators, autocast, flatparam's scope and the modules' train or eval modes, as they are now.
+    """The random number generators, autocast and flatparam's scope, as they are now.
 
+    ``noting_training_modes`` adds the modules' train or eval modes.
     A long run keeps one for each microstep, so what has not changed since the ``previous`` one is shared with it.
     """
 

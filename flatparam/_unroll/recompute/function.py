@@ -71,11 +71,14 @@ class DetachedOutputs:
         # A reentrant checkpoint's backward refuses to run under autograd.grad, which a VJP uses.
         return not any(type(node).__name__ == "CheckpointFunctionBackward" for node in subgraph.nodes)
 
-    def attach(self, inputs: Sequence[Tensor], vjp: VJPFunction) -> PyTree:
-        """Return the outputs as those of one ``RecomputeFunction``, whose backward calls ``vjp``."""
+    def attach(self, inputs: Sequence[Tensor], vjp: VJPFunction, structure: int = 0) -> PyTree:
+        """Return the outputs as those of one ``RecomputeFunction``, whose backward calls ``vjp``.
+
+        ``structure`` is a hash of the subgraph, for the fingerprint of a graph that has this node in it.
+        """
         captured = [reference() for reference in self._captured]
         has_edge = [True] * len(inputs) + [tensor is not None for tensor in captured]
-        spec = _NodeSpec(weakref.ref(vjp), len(inputs), has_edge, self._node_count)
+        spec = _NodeSpec(weakref.ref(vjp), len(inputs), has_edge, self._node_count, structure)
         values = [self._flat_outputs[i] for i in self._positions]
         # The node "saves" ``vjp`` in place of each tensor. So it holds no values, and a backward pass that frees the
         # graph frees all that ``vjp`` refers to.
@@ -92,6 +95,7 @@ class _NodeSpec(NamedTuple):
     input_count: int
     has_edge: list[bool]  # for each input and captured tensor; False for one that died with the subgraph
     node_count: int
+    structure: int
 
 
 class RecomputeFunction(torch.autograd.Function):
@@ -118,6 +122,12 @@ class RecomputeFunction(torch.autograd.Function):
         captured = edge_tensors[spec.input_count :]
         gradients = vjp(VJPRequest(grad_outputs, inputs, captured, next_nodes, wanted, spec.node_count))
         return None, None, *[grad for grad, has_edge in zip(gradients, spec.has_edge, strict=True) if has_edge]
+
+
+def structure_behind(node: Node | Context) -> int | None:
+    """Return the hash of the subgraph that ``node`` stands for, if it is a ``RecomputeFunction``'s."""
+    spec = getattr(node, "spec", None)
+    return spec.structure if isinstance(spec, _NodeSpec) else None
 
 
 def subgraph_vjp(subgraph: Subgraph, request: VJPRequest) -> Gradients:

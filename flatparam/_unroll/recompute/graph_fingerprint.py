@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ..._torch.chunks import chunks
-from ..._torch.graph import edges_of, node_number, saved_by
+from ..._torch.graph import node_number, saved_by
 from .fingerprint import fingerprint, fingerprints_agree
+from .function import structure_behind
 from .subgraph import Subgraph
 
 _MAX_NUMEL_TO_JOIN = 2**16  # smaller tensors share one fingerprint, which saves many small operations
@@ -29,22 +31,35 @@ class GraphFingerprint(NamedTuple):
 
 
 def graph_fingerprint(subgraph: Subgraph, device: torch.device) -> GraphFingerprint:
-    dependents = {node for node, _ in subgraph.inputs}  # the nodes that depend on the vector or the state
-    structure = []
-    tensors = []
-    for node in sorted(subgraph.nodes, key=node_number):
-        edges = edges_of(node)
-        side_outputs = [output for below, output in edges if below not in dependents]
-        if len(side_outputs) < len(edges):
-            dependents.add(node)
-        if side_outputs:  # it sends a gradient towards a captured tensor
-            saved = saved_by(node)
-            structure.append((type(node).__name__, side_outputs, saved.numbers))
-            tensors += [tensor.detach() for tensor in saved.tensors if _is_dense(tensor)]
+    structure, saved_tensors = _paths_to_captured(subgraph)
+    tensors = [tensor.detach() for tensor in saved_tensors if _is_dense(tensor)]
     floats = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors if _is_inexact(t)]
     checksums = [_checksum(tensor).to(device) for tensor in tensors if not _is_inexact(tensor)]
     indices = torch.stack(checksums) if checksums else torch.empty(0)
-    return GraphFingerprint(hash(repr(structure)), indices, _fingerprint_values(floats, device))
+    return GraphFingerprint(structure, indices, _fingerprint_values(floats, device))
+
+
+def structure_hash(subgraph: Subgraph) -> int:
+    """Return the ``structure`` alone. It is for a checkpointed block, all of whose activations are on such paths."""
+    return _paths_to_captured(subgraph)[0]
+
+
+def _paths_to_captured(subgraph: Subgraph) -> tuple[int, list[Tensor]]:
+    """Return a hash of the nodes that send a gradient towards a captured tensor, and the tensors that they saved."""
+    dependents: set[Node | None] = {node for node, _ in subgraph.inputs}  # they depend on the vector or the state
+    structure = []
+    tensors = []
+    for node in sorted(subgraph.nodes, key=node_number):
+        edges = node.next_functions
+        if any(below in dependents for below, _ in edges):
+            dependents.add(node)
+        # For each such edge: which operand it is for, and which output of the node below that is.
+        towards_captured = [(i, nr) for i, (below, nr) in enumerate(edges) if below and below not in dependents]
+        if towards_captured:
+            saved = saved_by(node)
+            structure.append((type(node).__name__, towards_captured, saved.numbers, structure_behind(node)))
+            tensors += saved.tensors
+    return hash(repr(structure)), tensors
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -48,16 +48,16 @@ class MicrostepRecord:
         return tensor
 
     def run_first(
-        self, microstep: Microstep, carry: Carry, step_context: StepContext, *, inplace: bool, use_mode: bool
+        self, microstep: Microstep, carry: Carry, step_context: StepContext, *, inplace: bool, watch_operations: bool
     ) -> tuple[MicrostepResult, Subgraph]:
         """Run and trace the microstep, and keep its fingerprints.
 
-        Without ``use_mode``, it finds a tensor only for the captured edges of leaves and of the batch.
+        Without ``watch_operations``, ``Subgraph.captured`` has None for all but leaves and the batch's tensors.
         """
         step_context.replay_log = self._replay_log
         tracer = self._new_tracer([])
         tracer.add_captured(tensors_in(microstep.batch))
-        with self.forward_context.noting_training_modes(), tracer if use_mode else nullcontext():
+        with self.forward_context.noting_training_modes(), tracer if watch_operations else nullcontext():
             result = self._run(microstep, tracer, carry, differentiable_tensors(carry), step_context, inplace)
         subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
         self._fingerprint = _fingerprint_result(carry.vector, result)
@@ -78,7 +78,7 @@ class MicrostepRecord:
         """
         with self._replaying() as (microstep, step_context):
             tracer = self._new_tracer(outside)
-            # A replay needs no tensors for the edges, so it can as a rule do without the mode, which is slow.
+            # A replay needs no tensors for the edges, so it watches operations only to leave the same nodes out.
             with tracer if tracer.exclude_independent else nullcontext():
                 result = self._run(microstep, tracer, carry, sources, step_context, inplace)
             subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))

@@ -40,7 +40,7 @@ class Replayer:
         """Return the gradients of the microstep's inputs and captured tensors."""
         create_graph = torch.is_grad_enabled()
         with self._lock, self.running():
-            if record.step == 0:  # its first state does not come from the pool, so the unused blocks must make room
+            if record.step == 0:  # it allocates the rule's first state outside the pool, so idle blocks go first
                 self.pool.clear()
             try:
                 carry = self._carry_for(record)

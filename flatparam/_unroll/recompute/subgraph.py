@@ -31,11 +31,11 @@ class SubgraphTracer(TorchFunctionMode):
 
     The nodes made in that time have sequence numbers in a known range, so a walk from the outputs finds the edges that
     leave the subgraph. But a Function needs tensors to make such edges, and only a leaf's node leads to its tensor.
-    So while it is active as a mode, it notes the other older tensors as operations use them.
+    So within ``with tracer:``, it watches every operation, and notes the other older tensors that it uses.
 
     Args:
         outside: Nodes that are known to be older. Each thread numbers its nodes alone, so the range can mislead.
-        only_dependents: Whether to leave nodes that do not depend on the inputs outside the subgraph.
+        exclude_independent: Whether to leave nodes that do not depend on the inputs outside the subgraph.
     """
 
     def __init__(self, outside: Iterable[Node] = (), *, exclude_independent: bool = False) -> None:
@@ -113,7 +113,10 @@ class SubgraphTracer(TorchFunctionMode):
 
 
 class _Inputs(torch.autograd.Function):
-    """Returns ``values`` with the history of ``sources``. In a replay, those have the edges but not the values."""
+    """Returns ``values`` with the history of ``sources``.
+
+    In a replay with ``create_graph=True``, the ``sources`` are empty tensors that have the first run's edges.
+    """
 
     @staticmethod
     def forward(ctx: Context, values: list[Tensor], is_connected: bool, *sources: Tensor) -> tuple[Tensor, ...]:

@@ -33,7 +33,7 @@ class Tape:
         self._replayer = Replayer(snapshots, on_backward, ranks)
         self._link = _ReplayerLink(self._replayer)
         self._forward_context: ForwardContext | None = None  # the latest
-        self._needs_mode = False  # whether a microstep has captured a tensor that only the tracer's mode can find
+        self._must_watch = False  # whether a microstep has captured a tensor that only watching its operations finds
         self._has_kept_a_graph = False
 
     @contextmanager
@@ -62,12 +62,15 @@ class Tape:
         record = MicrostepRecord(microstep, step, carry, self._forward_context)
         self._replayer.records[step].append(record)
 
-        # The tracer's mode slows every operation, and most loops do not need it. Step 0 cannot show that, because
-        # more counts as captured there. If a need first comes after step 1, that one microstep keeps its graph.
-        use_mode = step < 2 or self._needs_mode
+        # Watching every operation is slow, and is needed only to find captured tensors that are not leaves. Step 0
+        # always has those (see MicrostepRecord), so step 1 shows whether the later steps must be watched. If such a
+        # tensor first comes after that, one microstep keeps its graph, which is too little to warn of.
+        watch_operations = step < 2 or self._must_watch
         inplace = not self._snapshots.shares_memory(step)
-        result, subgraph = record.run_first(microstep, carry, step_context, inplace=inplace, use_mode=use_mode)
-        self._needs_mode |= step > 0 and _captures_computed_tensor(subgraph, microstep.batch)
+        result, subgraph = record.run_first(
+            microstep, carry, step_context, inplace=inplace, watch_operations=watch_operations
+        )
+        self._must_watch |= step > 0 and _captures_computed_tensor(subgraph, microstep.batch)
         grad = result.grad.detach()
         loss = result.loss
         if self._on_all_ranks(DetachedOutputs.can_replace(subgraph)):
@@ -75,7 +78,7 @@ class Tape:
             del result, subgraph
             output, aux = detached.attach(differentiable_tensors(carry), partial(self._link.vjp, step, position))
         else:
-            if subgraph.outputs and use_mode:
+            if subgraph.outputs and watch_operations:
                 self._warn_of_kept_graph(step)
             # The next step may overwrite its state, which this graph has saved.
             output, aux = tree_map_only(Tensor, Tensor.clone, outputs_of(result))
@@ -122,7 +125,8 @@ class _ReplayerLink:
     """The graph's reference to the replayer. It is weak for as long as the loop's results exist.
 
     The replayer holds the user's loss function, which may hold those results. Python's collector cannot see a cycle
-    that passes through the inside of a graph. It can see a tensor's own node, so ``_HoldTape`` has the strong one.
+    that passes through the inside of a graph. It follows a tensor to its own ``grad_fn`` and no deeper. So the strong
+    reference is on each result's ``grad_fn``, a ``_HoldTape``.
     """
 
     def __init__(self, replayer: Replayer) -> None:

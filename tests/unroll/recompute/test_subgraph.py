@@ -151,3 +151,28 @@ def test_a_computed_tensor_may_be_captured_from_any_step_on(first_use):
 
     assert_close(meta_gradient("full"), meta_gradient("recompute"))
     assert len(set(runs)) >= 6  # at most one step has kept its graph
+
+
+@pytest.mark.parametrize("mode", ["full", "recompute"])
+def test_a_checkpointed_block_that_reads_another_entry_of_equal_value_is_refused(mode):
+    scales, epoch = torch.ones(2, requires_grad=True), 0
+
+    def loss(w, _):
+        return checkpoint(lambda w: w.square().sum() * scales[epoch], w, use_reentrant=False)
+
+    vector = fp.unroll(loss, torch.ones(2), range(2), fp.sgd(0.1), mode=mode).vector
+    epoch = 1
+    with pytest.raises(RuntimeError, match="another result"):
+        vector.sum().backward()
+
+
+def test_a_replay_that_differentiates_the_other_operand_is_refused():
+    a, b, first = torch.tensor(2.0, requires_grad=True), torch.tensor(1.0, requires_grad=True), True
+
+    def loss(w, _):
+        return ((a - b.detach() if first else a.detach() - b) * w * w).sum()
+
+    vector = fp.unroll(loss, torch.ones(2), range(2), fp.sgd(0.1), mode="recompute").vector
+    first = False
+    with pytest.raises(RuntimeError, match="another result"):
+        vector.sum().backward()
