@@ -115,7 +115,9 @@ class GuardedBackward:
         return [kept for kept in tensors_kept_by(self._node) if kept.requires_grad]
 
     def _warn_of_no_graph(self) -> None:
-        warnings.warn(_NO_GRAPH.format(self._function.__name__), RuntimeWarning, stacklevel=1)
+        name = self._function.__name__
+        message = f"unless {name} is linear, a meta-gradient through it is wrong: {_NO_GRAPH.format(name)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _warn_if_made_in_forward(self, gradients: Sequence[Tensor]) -> None:
         """Warn of a Function that computes its gradient in ``forward`` and keeps it, as fused losses do.

@@ -95,7 +95,7 @@ def _flat_module_in(model: object) -> FlatModule:
     if not isinstance(net, FlatModule):
         raise TypeError(
             f"model must be a FlatModule, or DataParallel or DistributedDataParallel around one, got "
-            f"{describe(net)}. Make one with fp.flatten(model); to compile, compile a function that uses fp.call."
+            f"{describe(net)}. Pass what fp.flatten(model) returned; to compile, compile a function that uses fp.call."
         )
     return net
 

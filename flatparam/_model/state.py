@@ -133,7 +133,8 @@ class FlatState:
     def check_vector(self, vector: object, argument: str = "vector", *, any_dtype: bool = False) -> None:
         own = self.storage.vector
         if not isinstance(vector, Tensor):
-            raise TypeError(f"{argument} must be a tensor, got {describe(vector)}. net.layout.pack(...) makes one.")
+            fix = "Pass its .vector." if hasattr(vector, "vector") else "net.layout.pack(...) makes one."
+            raise TypeError(f"{argument} must be a tensor, got {describe(vector)}. {fix}")
         if vector.shape != (self.storage.layout.numel,):
             fix = "For a batch of vectors, use torch.vmap." if vector.dim() > 1 else "See net.layout.shapes."
             raise ValueError(f"{argument} must have shape {tuple(own.shape)}, got {tuple(vector.shape)}. {fix}")

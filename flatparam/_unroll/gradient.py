@@ -141,7 +141,7 @@ def _split_result(result: PyTree, has_aux: bool) -> tuple[Tensor, PyTree]:
         raise ValueError(f"with has_aux=True, loss_fn must return (loss, aux), got {describe(result)}.")
     loss, aux = result if has_aux else (result, ())
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        fix = "Reduce it with .mean()."
+        fix = "Leave out .item()." if isinstance(loss, float) else "Reduce it with .mean()."
         if is_pair and not has_aux:
             fix = "To return more than the loss, give unroll has_aux=True."
         raise ValueError(f"loss_fn must return a scalar tensor, got {describe(loss)}. {fix}")

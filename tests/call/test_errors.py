@@ -57,3 +57,12 @@ def test_a_vmapped_unroll_inside_a_checkpoint():
 
     with pytest.raises(RuntimeError, match="Move the checkpoint inside the model"):
         checkpoint(torch.vmap(adapt), randn(2, 4, 3).requires_grad_(), use_reentrant=False)
+
+
+def test_common_slips_get_the_right_advice():
+    net = fp.flatten(torch.nn.Linear(1, 1))
+    result = fp.unroll(lambda w, _: w.sum(), net.flat_param, [None], fp.sgd())
+    with pytest.raises(TypeError, match=r"Pass its \.vector"):
+        fp.call(net, result, torch.ones(1))
+    with pytest.raises(ValueError, match=r"Leave out \.item\(\)"):
+        fp.unroll(lambda w, _: w.sum().item(), net.flat_param, [None], fp.sgd())

@@ -47,14 +47,19 @@ def structure_hash(subgraph: Subgraph) -> int:
 def _paths_to_captured(subgraph: Subgraph) -> tuple[int, list[Tensor]]:
     """Return a hash of the nodes that send a gradient towards a captured tensor, and the tensors that they saved."""
     dependents: set[Node | None] = {node for node, _ in subgraph.inputs}  # they depend on the vector or the state
+    captured_names = {edge: f"captured {i}" for i, edge in enumerate(subgraph.captured_edges)}
     structure = []
     tensors = []
     for node in sorted(subgraph.nodes, key=node_number):
         edges = node.next_functions
         if any(below in dependents for below, _ in edges):
             dependents.add(node)
-        # For each such edge: which operand it is for, and which output of the node below that is.
-        towards_captured = [(i, nr) for i, (below, nr) in enumerate(edges) if below and below not in dependents]
+        # For each such edge: the operand that it is for, and the captured tensor or the output that it leads to.
+        towards_captured = [
+            (operand, captured_names.get((below, output), output))
+            for operand, (below, output) in enumerate(edges)
+            if below is not None and below not in dependents
+        ]
         if towards_captured:
             saved = saved_by(node)
             structure.append((type(node).__name__, towards_captured, saved.numbers, structure_behind(node)))

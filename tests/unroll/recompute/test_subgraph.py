@@ -176,3 +176,17 @@ def test_a_replay_that_differentiates_the_other_operand_is_refused():
     first = False
     with pytest.raises(RuntimeError, match="another result"):
         vector.sum().backward()
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_captured_tensor_may_be_replaced_by_one_of_equal_value(steps):
+    scales, start = torch.ones(2, dtype=torch.float64, requires_grad=True), randn(3)
+
+    def meta_gradient(mode):
+        vector = start
+        for scale in scales.unbind():
+            loss = lambda w, _: scale * w.sin().sum()  # noqa: B023, E731
+            vector = fp.unroll(loss, vector, range(steps), fp.sgd(0.1), mode=mode).vector
+        return torch.autograd.grad(probe(vector), scales)
+
+    assert_close(meta_gradient("recompute"), meta_gradient("full"))
