@@ -81,6 +81,13 @@ class BaseRule:
         """Whether the rule can run on a mask's entries alone, and give them the same values as on the whole vector."""
         return False
 
+    def for_joining(self, state: PyTree) -> "BaseRule | None":
+        """Return this rule with each schedule replaced by its next value, if it treats every entry by itself.
+
+        Several tensors can then be joined into one vector for it (``joined.py``). Otherwise return None.
+        """
+        return None
+
     def children(self) -> list["BaseRule"]:
         """Return the rules that this one wraps."""
         return []

@@ -15,6 +15,7 @@ from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .._torch.types import PyTree
 from .base import BaseRule, Rule, Sharding, StateMap, as_base_rule, check_rule
+from .joined import StepArguments, step_all
 from .state import RuleState, is_counting, steps_taken, with_count, with_int_count
 
 
@@ -121,16 +122,17 @@ class _Grouped(BaseRule):
         )
         if "parts" not in state or sorted(state["parts"]) != sorted([part.label for part in parts]):
             raise ValueError(f"state must come from a grouped rule with the same {len(parts)} tensors or slices.")
+        steps = [StepArguments(part.rule, values, g, state["parts"][part.label]) for part, values, g in inputs]
         moved_parts = []
         states = {}
-        for part, values, part_grad in inputs:
-            moved, states[part.label] = part.rule.step(values, part_grad, state["parts"][part.label], inplace=inplace)
+        for part, (moved, part_state) in zip(parts, step_all(steps, inplace), strict=True):
             if moved.shape != part.shape:
                 raise ValueError(
                     f"the rule for {part.label!r} turned the shape {tuple(part.shape)} into {tuple(moved.shape)}. Give "
                     "each tensor hyperparameter a shape that broadcasts to that of every tensor in its group."
                 )
             moved_parts.append(moved)
+            states[part.label] = part_state
         vector = self._write_parts(segments if fill is None else self._segments(fill), moved_parts)
         new_state = {"parts": states}
         return vector, with_count(new_state, steps_taken(state) + 1) if is_counting(state) else new_state

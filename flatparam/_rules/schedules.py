@@ -84,6 +84,14 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
     def elementwise(self) -> bool:
         return True
 
+    def for_joining(self, state: PyTree) -> BaseRule | None:
+        if not self.elementwise or not isinstance(state, Mapping):
+            return None
+        if not self._has_schedule():
+            return self
+        # A rule without schedules goes on counting only if the state has a count already.
+        return self._at_step(steps_taken(state)) if is_counting(state) else None
+
     def hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__match_args__}
 

@@ -20,6 +20,11 @@ def chunks(*tensors: Tensor | None) -> Iterator[tuple[Tensor, ...]]:
     return zip(*[[None] * count if t is None else t.detach().reshape(-1).split(size) for t in tensors], strict=True)
 
 
+def is_short(tensor: Tensor) -> bool:
+    """Whether starting an operation on ``tensor`` costs about as much as its work, or more."""
+    return tensor.numel() < (MIN_NUMEL if tensor.is_cpu else _DEVICE_CHUNK)
+
+
 def are_long_and_plain(vector: Tensor, *others: Tensor) -> bool:
     """Whether these are ordinary long tensors of one shape and one full precision, in eager reverse mode."""
     if compiling_or_transformed() or in_forward_mode() or vector.numel() < MIN_NUMEL:
