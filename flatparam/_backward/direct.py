@@ -17,7 +17,7 @@ from .._messages import describe, did_you_mean
 from .._model.flat_module import FlatModule, state_of
 from .._stored.names import stored
 from .._torch.modules import join, with_forward_hook
-from .._torch.transforms import untransformed
+from .._torch.transforms import untransformed, version
 from .._torch.types import Args, Context, Gradients
 from .._undo import Assignment
 from .handle import Handle, check_generator, check_net
@@ -83,6 +83,16 @@ class _MatrixSpec(NamedTuple):
     device: torch.device
 
 
+class _DrawnMatrix(NamedTuple):
+    matrix: Tensor
+    seed: int
+    seed_buffer: Tensor  # where the seed was last read
+    seed_version: int
+
+    def is_from(self, seed_buffer: Tensor) -> bool:
+        return seed_buffer is self.seed_buffer and version(seed_buffer) == self.seed_version
+
+
 @stored("direct feedback")
 class _DirectFeedback:
     """The call hook of ``direct_feedback``.
@@ -95,7 +105,7 @@ class _DirectFeedback:
     def __init__(self, names: list[str]) -> None:
         self.names = names
         self.constants = [join(name, _SEED_BUFFER) for name in names]
-        self._matrices: dict[_MatrixSpec, tuple[int, Tensor]] = {}  # each with the seed that it was drawn from
+        self._matrices: dict[_MatrixSpec, _DrawnMatrix] = {}
 
     def bind(self, call: Call) -> None:
         if torch.is_grad_enabled():
@@ -105,13 +115,15 @@ class _DirectFeedback:
 
     def matrix(self, spec: _MatrixSpec, seed_buffer: Tensor) -> Tensor:
         """Return the feedback matrix. It is cached until its seed changes, as when a ``state_dict`` is loaded."""
+        drawn = self._matrices.get(spec)
+        # Reading a seed from a GPU makes the host wait, so there it is read only after a write.
+        if drawn is not None and not seed_buffer.is_cpu and drawn.is_from(seed_buffer):
+            return drawn.matrix
         with untransformed():
             seed = int(seed_buffer)
-            cached_seed, matrix = self._matrices.get(spec, (None, None))
-            if matrix is None or cached_seed != seed:
-                matrix = _draw_matrix(spec, seed)
-                self._matrices[spec] = seed, matrix
-            return matrix
+            matrix = drawn.matrix if drawn is not None and drawn.seed == seed else _draw_matrix(spec, seed)
+        self._matrices[spec] = _DrawnMatrix(matrix, seed, seed_buffer, version(seed_buffer))
+        return matrix
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_matrices": {}}

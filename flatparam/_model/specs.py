@@ -8,11 +8,22 @@ import torch
 from torch import Tensor
 
 from .._slices.layout import Layout, start_of
-from .._torch.transforms import under_transform
+from .._torch.transforms import compiling_or_transformed, under_transform
 
-# On these devices, half-precision kernels can crash on a tensor that is not 16-byte aligned: pytorch/pytorch#194497.
-_STRICT_DEVICES = {"cuda"}
-_HALVES_PER_16_BYTES = 8
+_ALIGNMENT = 16  # bytes
+
+
+def needs_alignment(tensor: Tensor) -> bool:
+    """Whether a kernel can crash on ``tensor`` unless its address is a multiple of 16: pytorch/pytorch#194497."""
+    return tensor.dtype.itemsize == 2 and not (tensor.is_cpu or tensor.is_meta)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Return ``tensor``, or a differentiable copy if its address may not suit a kernel."""
+    if not needs_alignment(tensor):
+        return tensor
+    is_aligned = not compiling_or_transformed() and tensor.data_ptr() % _ALIGNMENT == 0  # else it has no address
+    return tensor if is_aligned else tensor.clone()
 
 
 class WeightSpec(NamedTuple):
@@ -57,18 +68,18 @@ class WeightSpecs:
         self._different_or_unaligned = self._different | dict.fromkeys(filter(self._is_unaligned, by_name))
 
     def _is_unaligned(self, name: str) -> bool:
-        return self.dtype.itemsize == 2 and start_of(self._layout, name) % _HALVES_PER_16_BYTES != 0
+        return self.dtype.itemsize == 2 and 2 * start_of(self._layout, name) % _ALIGNMENT != 0
 
     def names_to_copy(self, vector: Tensor) -> Collection[str]:
         """Return the names of the weights whose layers need a copy, and cannot use a view of ``vector``."""
         if vector.dtype != self.dtype:  # compat.ReparamModule runs such a vector in its own dtype
             return ()
-        return self._different_or_unaligned if vector.device.type in _STRICT_DEVICES else self._different
+        return self._different_or_unaligned if needs_alignment(vector) else self._different
 
     def weights(self, vector: Tensor) -> dict[str, Tensor]:
         """Return the tensors that the layers compute with, by name: views of ``vector`` where possible, or copies."""
         # Batch norm's backward kernel is silently wrong for a weight with a stride, as from a matrix's column.
-        weights = self._layout.unpack(vector.contiguous())
+        weights = self._layout.unpack(aligned(vector.contiguous()))
         for name in self.names_to_copy(vector):
             weights[name] = self.by_name[name].copy_of(weights[name])
         return weights

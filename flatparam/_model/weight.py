@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol, Self, SupportsIndex, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
@@ -24,10 +25,10 @@ from .._stored.names import reduce_as, stored
 from .._torch.compiler import compiling, outside_fake_mode
 from .._torch.engine import remove_gradient_hooks
 from .._torch.memory import can_assign_data
-from .._torch.modes import no_subclasses, no_torch_function
+from .._torch.modes import is_multi_head_attention, no_subclasses, no_torch_function
 from .._torch.overrides import HiddenParameter
 from .._torch.types import Args, Kwargs, TorchFunction
-from .specs import WeightSpecs
+from .specs import WeightSpecs, aligned
 
 # The attribute in which a WeightView keeps its _Link.
 _LINK = "_flatparam_link"
@@ -241,7 +242,7 @@ def _run_on_aliases(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     def make_alias(weight: WeightView) -> Tensor:
         alias = _guarded_alias(weight)
         used.append((weight, alias))
-        return alias
+        return aligned(alias) if _is_matrix_product(func) else alias
 
     args = replaced(args, WeightView, make_alias)
     kwargs = {key: replaced(value, WeightView, make_alias) for key, value in kwargs.items()}
@@ -266,6 +267,11 @@ def _run_on_aliases(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
             storage.current(name)  # copies the write to the leaves of a split
     # An in-place operation returns the weight, and not its alias.
     return next((weight for weight, alias in used if result is alias), result)
+
+
+def _is_matrix_product(func: TorchFunction) -> bool:
+    """Whether ``func`` multiplies by its weights, and so neither writes to them nor returns a view of them."""
+    return (func in PARSERS and func is not F.embedding) or is_multi_head_attention(func)
 
 
 def _guarded_alias(weight: WeightView) -> Tensor:

@@ -209,8 +209,8 @@ class _Adam(ScheduledRule[FieldT]):
         new_state = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
         if self.amsgrad:
             square = new_state["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", square), square)
-        correction1 = _as_factor(1 - self.beta1**step, vector)
-        correction2 = _as_factor(1 - self.beta2**step, vector)
+        correction1 = _as_factor(_bias_correction(self.beta1, step), vector)
+        correction2 = _as_factor(_bias_correction(self.beta2, step), vector)
         if is_used(self.eps_root):
             root = safe_sqrt(square / correction2 + self.eps_root)
         else:
@@ -223,7 +223,7 @@ class _Adam(ScheduledRule[FieldT]):
     def _update_in_chunks(
         self: "_Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        step = state["step"] + 1
+        step = state["step"].cpu() + 1  # torch.load may have put it on a GPU
         beta1, beta2 = float(self.beta1), float(self.beta2)
         correction1 = 1 - beta1 ** float(step)
         correction2 = 1 - beta2 ** float(step)
@@ -278,6 +278,16 @@ class _RMSprop(ScheduledRule[FieldT]):
         if is_used(self.momentum):
             direction = new_state["momentum_buffer"] = self.momentum * state.get("momentum_buffer", 0.0) + direction
         return descend(vector, self.lr, direction), new_state
+
+
+def _bias_correction(beta: Value, step: Tensor) -> Tensor:
+    """Return ``1 - beta**step``."""
+    if not isinstance(beta, Tensor) or beta.is_cpu or beta.dtype == torch.float64:
+        return 1 - beta**step
+    # Some devices have no float64. In float32 the subtraction would lose most digits of a beta that is near 1.
+    beta = beta.float()
+    step = step.float()
+    return torch.where(beta > 0.5, -torch.expm1(step * beta.clamp(min=0.5).log()), 1 - beta**step)
 
 
 def _as_factor(value: Tensor, vector: Tensor) -> Tensor:

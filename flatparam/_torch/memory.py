@@ -12,8 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 
 def can_slice_storage(view: Tensor) -> bool:
-    """Return whether the storage of ``view`` can be sliced. On other devices, an address cannot be offset."""
-    return (view.is_cpu or view.is_cuda) and view.numel() > 0
+    """Return whether the storage of ``view`` can be sliced. On MPS and XLA, it is a handle and not an address."""
+    has_addresses = view.is_cpu or view.device.type in ("cuda", "xpu", torch._C._get_privateuse1_backend_name())
+    return has_addresses and view.numel() > 0
 
 
 def with_sliced_storage(view: Tensor) -> Tensor:

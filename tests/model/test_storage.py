@@ -126,7 +126,7 @@ def test_a_column_split_on_the_meta_device():
 
 
 def test_half_precision_weights_are_aligned_where_kernels_need_it(monkeypatch):
-    monkeypatch.setattr(specs, "_STRICT_DEVICES", {"cpu"})
+    monkeypatch.setattr(specs, "needs_alignment", lambda tensor: tensor.dtype.itemsize == 2)
     net, twin = pair(mlp(dtype=torch.bfloat16))
     addresses, x = [], randn(4, 3).bfloat16()
     net.module.register_forward_hook(lambda module, *_: addresses.extend(p.data_ptr() for p in module.parameters()))
