@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .._slices.layout import Layout
+from .deferred_checks import DeferredChecks
 
 T = TypeVar("T")
 # By topic, the values that the calls of one microstep started from, in order.
@@ -20,6 +21,8 @@ class StepContext:
 
     # Whether the inner gradient will itself be differentiated.
     differentiable: bool
+    # The loop's checks that recomputed values agree with the first ones.
+    checks: DeferredChecks
     # With mode="recompute": what a replay needs to start its calls as they started the first time.
     replay_log: ReplayLog | None = None
     replaying: bool = False

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
+from .engine import next_node_number
 from .transforms import untransformed
 from .types import Context, Gradients
 
@@ -46,6 +47,17 @@ def edges_of(node: Node | Context) -> list[Edge]:
 def node_number(node: Node) -> int:
     """Return the sequence number of ``node``. A leaf's node has the largest possible one."""
     return node._sequence_nr()
+
+
+def skip_node_number_zero() -> None:
+    """Keep this thread's next node from getting the number 0, which ``grad_within`` needs for its barrier."""
+    if next_node_number() == 0:
+        with torch.enable_grad(), untransformed():
+            _Barrier.apply(torch.empty(0, device="cpu", requires_grad=True))
+
+
+def metadata_of(node: Node) -> dict[object, object]:
+    return node.metadata  # type: ignore[return-value]
 
 
 def accumulated_tensor(node: Node) -> Tensor | None:

@@ -55,7 +55,7 @@ class FunctionMode(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
 
-def enter(undo: UndoStack, mode: FunctionMode) -> None:
+def enter(undo: UndoStack, mode: TorchFunctionMode) -> None:
     """Switch ``mode`` on until ``undo`` is unwound."""
     undo.callback(partial(_pop_modes_down_to, torch._C._len_torch_function_stack()))
     torch._C._push_on_torch_function_stack(mode)

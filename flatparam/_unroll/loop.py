@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._call import scope
+from .._call.deferred_checks import DeferredChecks
 from .._call.step_context import StepContext
 from .._rules.base import BaseRule, Rule
 from .._rules.masked import CompactRule, MaskedRule, compact_selection
@@ -126,6 +128,7 @@ class _Loop(NamedTuple):
 
     objective: Objective
     rules: RulePerStep
+    checks: DeferredChecks
     tape: Tape | None  # with mode="recompute"
     should_stop: Callable[[Progress], bool] | None  # runs on_step
     wrap_rule: Callable[[BaseRule], BaseRule] = lambda rule: rule  # applies the mask and the sharding
@@ -158,14 +161,17 @@ def _unroll(
         in_mask = None
         if options.mask is not None and not (compiling_or_transformed() or in_forward_mode()):
             in_mask = names_in_mask(options.mask)
+        # Within another loop's step, backward passes can end early, and then only that loop reads the checks.
+        outer_step = scope.current().step_context
+        checks = DeferredChecks() if outer_step is None else outer_step.checks
         tape = None
         if options.mode == "recompute" and differentiable and not in_forward_mode():
             expected_steps = -(-operator.length_hint(batches) // options.accumulate)
             snapshots = Snapshots(options.snapshots, expected_steps, options.offload, ranks)
-            tape = Tape(snapshots, options.on_backward, ranks)
+            tape = Tape(snapshots, checks, options.on_backward, ranks)
         on_step = options.on_step
         should_stop = None if on_step is None else lambda progress: _asks_to_stop(on_step(progress))
-        loop = _Loop(Objective(loss_fn, differentiable, has_aux, in_mask), rules, tape, should_stop)
+        loop = _Loop(Objective(loss_fn, differentiable, has_aux, in_mask), rules, checks, tape, should_stop)
         steps = batches_by_step(batches, options.accumulate)
         with nullcontext() if tape is None else tape.recording():
             if ranks is None:
@@ -225,7 +231,15 @@ def _run_on_ranks(
 
 
 def _run_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[PyTree]]) -> Unrolled:
-    """The loop itself, in every mode. ``steps`` gives the batches of each step."""
+    """Run the loop, and raise if a check that it has deferred fails. ``steps`` gives the batches of each step."""
+    if is_dynamo_compiling():
+        return _take_steps(loop, vector, state, steps)
+    with loop.checks.reading_at_end():
+        return _take_steps(loop, vector, state, steps)
+
+
+def _take_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[PyTree]]) -> Unrolled:
+    """The loop itself, in every mode."""
     run = run_microstep if loop.tape is None else loop.tape.record
     losses: list[Tensor] = []
     auxes = []
@@ -240,7 +254,7 @@ def _run_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[
         grad_sum = None
         batch_losses = []
         for position, batch in enumerate(batches, 1):
-            step_context = StepContext(loop.objective.differentiable)
+            step_context = StepContext(loop.objective.differentiable, loop.checks)
             if position < len(batches):
                 result = run(Microstep(loop.objective, batch, None, loop.shard), Carry(vector), step_context)
                 grad_sum = add_gradient(grad_sum, result.grad)
@@ -297,7 +311,7 @@ def _stack_aux(auxes: list[PyTree]) -> PyTree:
     return tree_map(lambda *tensors: torch.stack(tensors), *auxes)
 
 
-_USERS_FRAME = 6  # the stack level of unroll's caller, from the two functions below
+_USERS_FRAME = 7  # the stack level of unroll's caller, from the two functions below
 
 
 def _needs_new_state(previous: BaseRule, rule: BaseRule, state: PyTree, index: int) -> bool:

@@ -50,6 +50,8 @@ class RankGroup:
             )
         self.group = _process_group(group)
         self.device = device
+        # Reading a message from a GPU makes the host wait for it, so messages go by the CPU if the group allows it.
+        self._message_device = torch.device("cpu") if "cpu:" in dist.get_backend_config(self.group) else device
         self.rank = dist.get_rank(self.group)
         self.count = dist.get_world_size(self.group)
         self._collectives = 0
@@ -71,7 +73,7 @@ class RankGroup:
 
     def _exchange(self, message: _Message) -> list[_Message]:
         packed = bytearray(_MESSAGE.pack(message.place.encode(), message.value))
-        own = torch.frombuffer(packed, dtype=torch.uint8).to(self.device)
+        own = torch.frombuffer(packed, dtype=torch.uint8).to(self._message_device)
         everyone = own.new_empty(self.count * len(own))
         with communicating():
             all_gather_into(everyone, own, self.group)

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ..._call import scope
+from ..._call.deferred_checks import DeferredChecks
+from ..._torch.determinism import deterministic_kernels
 from ..._torch.patches import CheckpointImplementation
 from ..._torch.transforms import backward_is_transformed, compiling_or_transformed, tensors_in, version
 from ..._torch.types import Args, Gradients, Kwargs, PyTree, TorchFunction
@@ -19,21 +21,24 @@ from ..._undo import Attributes, UndoStack, run_with_undo
 from ..batches import copy_batch
 from .fingerprint import fingerprint, fingerprints_agree
 from .forward_context import ForwardContext
-from .function import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors, subgraph_vjp
+from .function import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors, in_this_thread, subgraph_vjp
 from .graph_fingerprint import structure_hash
+from .messages import block_differs
 from .subgraph import Subgraph, SubgraphTracer
 
 
 def choose_checkpoint() -> CheckpointImplementation | None:
     """Return this file's checkpoint within a step that is to be differentiated, and None, for torch's, elsewhere."""
     step_context = scope.current().step_context
-    is_differentiated = step_context is not None and step_context.differentiable and torch.is_grad_enabled()
-    if not is_differentiated or compiling_or_transformed():
+    if step_context is None or not (step_context.differentiable and torch.is_grad_enabled()):
+        return None
+    if compiling_or_transformed():
         return None
 
     def checkpoint(undo: UndoStack, function: TorchFunction, args: Args, kwargs: Kwargs) -> PyTree:
         undo.set([(Attributes(step_context), "unpack", None)])  # a recomputation could not repeat a MaskShortcut
-        return _CheckpointedBlock(scope.bind_to_scope(function), args, kwargs).run_first(function, args, kwargs)
+        block = _CheckpointedBlock(scope.bind_to_scope(function), args, kwargs, step_context.checks)
+        return block.run_first(function, args, kwargs)
 
     return lambda function, args, kwargs: run_with_undo(checkpoint, function, args, kwargs)
 
@@ -41,19 +46,20 @@ def choose_checkpoint() -> CheckpointImplementation | None:
 class _CheckpointedBlock:
     """``function(*args, **kwargs)``, ready to run again. It has no inputs: its arguments count as captured."""
 
-    def __init__(self, function: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, function: TorchFunction, args: Args, kwargs: Kwargs, checks: DeferredChecks) -> None:
         self._function = function
+        self._checks = checks
+        self._nondeterministic: set[str] = set()  # its operations that have no deterministic kernel
         self._arguments = copy_batch((args, kwargs))  # the block may change the lists and dicts that it is given
         tensors = tensors_in(self._arguments)
         self._versions = [version(tensor) for tensor in tensors]
-        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-        self._forward_context = ForwardContext(device)
+        self._forward_context = ForwardContext(_device_of(tensors))
         self._fingerprints: list[Tensor] = []
         self._structure = 0
 
     def run_first(self, function: TorchFunction, args: Args, kwargs: Kwargs, outside: Sequence[Node] = ()) -> PyTree:
         """Run the block on the caller's own containers, and return its outputs as those of one node."""
-        outputs, subgraph = _trace(function, args, kwargs, outside)
+        outputs, subgraph = self._trace(function, args, kwargs, outside)
         if not DetachedOutputs.can_replace(subgraph):
             return outputs  # with their whole graph, which gives the same gradient
         self._fingerprints = [fingerprint(tensor)[None] for tensor in _comparable(outputs)]
@@ -70,38 +76,45 @@ class _CheckpointedBlock:
             try:
                 return subgraph_vjp(self._recompute(request.next_nodes), request._replace(grad_outputs=grad_outputs))
             except ReplayMismatch:
-                raise RuntimeError(
-                    "a checkpointed block gave another result when it ran again, so the gradient would be wrong. "
-                    "Nothing that it uses (a loop variable, a list, a generator, spectral norm's buffers) may change "
-                    "until backward() is done. Pass such things as its arguments, or take the checkpoint away."
-                ) from None
+                raise RuntimeError(block_differs(self._nondeterministic)) from None
 
         grad_outputs = request.grad_outputs
-        if not torch.is_grad_enabled() or any(map(backward_is_transformed, tensors_in(grad_outputs))):
-            return recompute_vjp(*grad_outputs)
-        block = _CheckpointedBlock(recompute_vjp, grad_outputs, {})
-        return block.run_first(recompute_vjp, grad_outputs, {}, request.next_nodes)
+        with self._checks.reading_after_pass():
+            if not torch.is_grad_enabled() or any(map(backward_is_transformed, tensors_in(grad_outputs))):
+                return recompute_vjp(*grad_outputs)
+            block = _CheckpointedBlock(recompute_vjp, grad_outputs, {}, self._checks)
+            return block.run_first(recompute_vjp, grad_outputs, {}, request.next_nodes)
 
     def _recompute(self, outside: Sequence[Node]) -> Subgraph:
         args, kwargs = copy_batch(self._arguments)
         with self._forward_context.restored():
-            outputs, subgraph = _trace(self._function, args, kwargs, outside)
+            outputs, subgraph = self._trace(self._function, args, kwargs, outside)
         tensors = _comparable(outputs)
         if len(tensors) != len(self._fingerprints) or structure_hash(subgraph) != self._structure:
             raise ReplayMismatch
+        message = block_differs(self._nondeterministic)
         for tensor, expected in zip(tensors, self._fingerprints, strict=True):
-            if not fingerprints_agree(fingerprint(tensor)[None], expected, tensor.dtype):
-                raise ReplayMismatch
+            self._checks.require(fingerprints_agree(fingerprint(tensor)[None], expected, tensor.dtype), message)
         return subgraph
 
+    def _trace(
+        self, function: TorchFunction, args: Args, kwargs: Kwargs, outside: Sequence[Node]
+    ) -> tuple[PyTree, Subgraph]:
+        torch.clear_autocast_cache()  # or this run would use the casts of another
+        tracer = SubgraphTracer(outside)
+        tracer.add_captured(tensors_in((args, kwargs)))
+        with in_this_thread(), deterministic_kernels() as nondeterministic, tracer:
+            outputs = function(*args, **kwargs)
+        self._nondeterministic |= nondeterministic
+        return outputs, tracer.finish(differentiable_tensors(outputs))
 
-def _trace(function: TorchFunction, args: Args, kwargs: Kwargs, outside: Sequence[Node]) -> tuple[PyTree, Subgraph]:
-    torch.clear_autocast_cache()  # or this run would use the casts of another
-    tracer = SubgraphTracer(outside)
-    tracer.add_captured(tensors_in((args, kwargs)))
-    with tracer:
-        outputs = function(*args, **kwargs)
-    return outputs, tracer.finish(differentiable_tensors(outputs))
+
+def _device_of(arguments: list[Tensor]) -> torch.device:
+    """Return the device whose generator and autocast a block may use. Its arguments need not show it."""
+    step_context = scope.current().step_context
+    vector = None if step_context is None else step_context.vector
+    tensors = arguments if vector is None else [*arguments, vector]
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
 def _comparable(outputs: PyTree) -> list[Tensor]:

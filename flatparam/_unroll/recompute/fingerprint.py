@@ -33,16 +33,16 @@ def _sum_rows(vector: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return sums
 
 
-def fingerprints_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Compare two stacks of fingerprints of tensors of this ``dtype``, each relative to its norm.
+def fingerprints_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
+    """Compare two stacks of fingerprints of tensors of this ``dtype``, each relative to its norm. Return a bool scalar.
 
-    They need not agree bit for bit: some kernels add in a different order each time, on GPUs above all.
+    They need not agree bit for bit, since a few operations have no deterministic kernel, on GPUs above all.
     """
     if found.shape != expected.shape:
-        return False
+        return torch.tensor(False, device="cpu")
     tolerance = min(max(100 * torch.finfo(dtype).eps, 0 if found.is_cpu else 1e-3), 0.05)
     found_norms = found[:, :1]
     expected_norms = expected[:, :1]
     close = (found - expected).abs() <= tolerance * expected_norms.abs()
     diverged = ~(found_norms.isfinite() | expected_norms.isfinite())  # such a pair cannot be compared
-    return bool((close | diverged).all())
+    return (close | diverged).all()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..._call import scope
+from ..._torch.defaults import Defaults
 from ..._torch.modules import buffer_slots
 from ..._torch.rng import RandomState
 from ..._torch.transforms import outside_batched_gradients
@@ -16,7 +17,7 @@ from ..._undo import UndoStack, undo_context
 
 
 class ForwardContext:
-    """The random number generators, autocast and flatparam's scope, as they are now.
+    """The random number generators, autocast, torch's defaults and flatparam's scope, as they are now.
 
     ``noting_training_modes`` adds the modules' train or eval modes.
     A long run keeps one for each microstep, so what has not changed since the ``previous`` one is shared with it.
@@ -31,6 +32,7 @@ class ForwardContext:
             for device_type in {"cpu", device.type}
             if torch.amp.is_autocast_available(device_type)
         ]
+        self._defaults = Defaults.current()
         self._scope = scope.current()._replace(calls=())
 
     @contextmanager
@@ -64,6 +66,7 @@ class ForwardContext:
 
     def _restore_modes_and_scope(self, undo: UndoStack) -> None:
         undo.set([(vars(module), "training", mode) for module, mode in self._training_modes.items()])
+        self._defaults.restore(undo)
         scope.enter(undo, self._scope)
 
 

@@ -13,30 +13,49 @@ from torch.autograd.graph import Node
 from ..._torch.chunks import chunks
 from ..._torch.graph import node_number, saved_by
 from .fingerprint import fingerprint, fingerprints_agree
-from .function import structure_behind
+from .function import ReplayMismatch, structure_behind
 from .subgraph import Subgraph
 
 _MAX_NUMEL_TO_JOIN = 2**16  # smaller tensors share one fingerprint, which saves many small operations
 
 
-class GraphFingerprint(NamedTuple):
-    structure: int  # a hash of those nodes' classes, edges and saved numbers
+class _SavedFingerprint(NamedTuple):
     indices: Tensor  # a checksum of each saved integer or bool tensor
     values: Tensor  # fingerprints of the saved floating-point tensors
 
-    def matches(self, expected: "GraphFingerprint", dtype: torch.dtype) -> bool:
-        if self.structure != expected.structure or not torch.equal(self.indices, expected.indices):
-            return False
-        return fingerprints_agree(self.values, expected.values, dtype if dtype.itemsize < 4 else torch.float32)
+
+class GraphFingerprint(NamedTuple):
+    structure: int  # a hash of those nodes' classes, edges and saved numbers
+    saved: dict[torch.device, _SavedFingerprint]  # by device, because a copy to or from a GPU makes the host wait
+
+    def compare(self, expected: "GraphFingerprint", dtype: torch.dtype) -> list[Tensor]:
+        """Return bool scalars that are all True if the values agree. Raise ``ReplayMismatch`` if the graphs differ."""
+        if self.structure != expected.structure or self._index_counts() != expected._index_counts():
+            raise ReplayMismatch
+        dtype = dtype if dtype.itemsize < 4 else torch.float32
+        conditions = []
+        for device, found in self.saved.items():
+            conditions.append((found.indices == expected.saved[device].indices).all())
+            conditions.append(fingerprints_agree(found.values, expected.saved[device].values, dtype))
+        return conditions
+
+    def _index_counts(self) -> dict[torch.device, int]:
+        return {device: len(saved.indices) for device, saved in self.saved.items()}
 
 
-def graph_fingerprint(subgraph: Subgraph, device: torch.device) -> GraphFingerprint:
+def graph_fingerprint(subgraph: Subgraph) -> GraphFingerprint:
     structure, saved_tensors = _paths_to_captured(subgraph)
-    tensors = [tensor.detach() for tensor in saved_tensors if _is_dense(tensor)]
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for tensor in filter(_is_dense, saved_tensors):
+        by_device.setdefault(tensor.device, []).append(tensor.detach())
+    return GraphFingerprint(structure, {device: _fingerprint_saved(each, device) for device, each in by_device.items()})
+
+
+def _fingerprint_saved(tensors: list[Tensor], device: torch.device) -> _SavedFingerprint:
     floats = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors if _is_inexact(t)]
-    checksums = [_checksum(tensor).to(device) for tensor in tensors if not _is_inexact(tensor)]
-    indices = torch.stack(checksums) if checksums else torch.empty(0)
-    return GraphFingerprint(structure, indices, _fingerprint_values(floats, device))
+    checksums = [_checksum(tensor) for tensor in tensors if not _is_inexact(tensor)]
+    indices = torch.stack(checksums) if checksums else torch.empty(0, device=device)
+    return _SavedFingerprint(indices, _fingerprint_values(floats, device))
 
 
 def structure_hash(subgraph: Subgraph) -> int:
@@ -82,10 +101,10 @@ def _checksum(indices: Tensor) -> Tensor:
 def _fingerprint_values(tensors: list[Tensor], device: torch.device) -> Tensor:
     def compressed(values: Tensor) -> Tensor:
         # asinh keeps the largest values, such as an attention mask's, from hiding the others.
-        return fingerprint(values.to(device, torch.float32).nan_to_num().asinh_())
+        return fingerprint(values.float().nan_to_num().asinh_())
 
-    small = [t.reshape(-1).to(device, torch.float32) for t in tensors if t.numel() <= _MAX_NUMEL_TO_JOIN]
-    rows = [compressed(torch.cat(small) if small else torch.zeros(1))]
+    small = [t.reshape(-1).float() for t in tensors if t.numel() <= _MAX_NUMEL_TO_JOIN]
+    rows = [compressed(torch.cat(small) if small else torch.zeros(1, device=device))]
     for tensor in tensors:
         if tensor.numel() > _MAX_NUMEL_TO_JOIN:
             rows.append(torch.stack([compressed(chunk) for (chunk,) in chunks(tensor)]).sum(0))

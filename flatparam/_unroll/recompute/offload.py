@@ -63,17 +63,34 @@ class _HostCopy(NamedTuple):
     device: torch.device
 
 
+def _to_host(tensor: Tensor) -> _HostCopy:
+    return _HostCopy(tensor.to("cpu", copy=True, non_blocking=_pins_memory(tensor.device)), tensor.device)
+
+
+def _to_device(copy: _HostCopy) -> Tensor:
+    return copy.values.to(copy.device, copy=True, non_blocking=_pins_memory(copy.device))
+
+
+def _pins_memory(device: torch.device) -> bool:
+    """Whether a copy that does not block gets pinned memory, which is not reused until the device is done with it."""
+    return device.type != "mps"
+
+
 class OnHost:
-    """Holds copies of the tensors on the CPU."""
+    """Holds copies of the tensors on the CPU.
+
+    The host does not wait for the copies, and torch pins their memory for that. It is safe because the host never reads
+    them: each goes back to its device on the stream that wrote it.
+    """
 
     shares_memory = False
 
     def __init__(self, tree: PyTree) -> None:
         leaves, self._structure = tree_flatten(tree)
-        self._leaves = [_HostCopy(t.to("cpu", copy=True), t.device) if isinstance(t, Tensor) else t for t in leaves]
+        self._leaves = [_to_host(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
     def load(self) -> PyTree:
-        leaves = [t.values.to(t.device, copy=True) if isinstance(t, _HostCopy) else t for t in self._leaves]
+        leaves = [_to_device(leaf) if isinstance(leaf, _HostCopy) else leaf for leaf in self._leaves]
         return tree_unflatten(leaves, self._structure)
 
     def discard(self) -> None:

@@ -1,13 +1,15 @@
 """One microstep as the tape keeps it: how to run it, and how to tell whether a second run was the same."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from ..._call.deferred_checks import DeferredChecks
 from ..._call.step_context import ReplayLog, StepContext
+from ..._torch.determinism import deterministic_kernels
 from ..._torch.graph import without_saved_tensor_hooks
 from ..._torch.transforms import tensors_in, tree_flatten, tree_unflatten
 from ..._torch.types import PyTree
@@ -17,6 +19,7 @@ from .fingerprint import fingerprint, fingerprints_agree
 from .forward_context import ForwardContext, on_copies_of_buffers
 from .function import ReplayMismatch, differentiable_tensors, in_this_thread
 from .graph_fingerprint import GraphFingerprint, graph_fingerprint
+from .messages import step_differs
 from .subgraph import Subgraph, SubgraphTracer
 
 
@@ -31,10 +34,14 @@ class MicrostepRecord:
     _fingerprint: Tensor
     _graph_fingerprint: GraphFingerprint | None  # if it captures anything
 
-    def __init__(self, microstep: Microstep, step: int, carry: Carry, forward_context: ForwardContext) -> None:
+    def __init__(
+        self, microstep: Microstep, step: int, carry: Carry, forward_context: ForwardContext, checks: DeferredChecks
+    ) -> None:
         self.step = step
         self.update = microstep.update
         self.forward_context = forward_context
+        self._checks = checks
+        self._nondeterministic: tuple[str, ...] = ()  # its operations that have no deterministic kernel
         self._replay_log: ReplayLog = {}
         # The inputs are the tensors of the carry that require grad now. In a snapshot, none does.
         leaves = tree_flatten(carry)[0]
@@ -48,20 +55,27 @@ class MicrostepRecord:
         return tensor
 
     def run_first(
-        self, microstep: Microstep, carry: Carry, step_context: StepContext, *, inplace: bool, watch_operations: bool
+        self,
+        microstep: Microstep,
+        carry: Carry,
+        step_context: StepContext,
+        outside: Iterable[Node],
+        *,
+        inplace: bool,
+        watch_operations: bool,
     ) -> tuple[MicrostepResult, Subgraph]:
         """Run and trace the microstep, and keep its fingerprints.
 
         Without ``watch_operations``, ``Subgraph.captured`` has None for all but leaves and the batch's tensors.
         """
         step_context.replay_log = self._replay_log
-        tracer = self._new_tracer([])
+        tracer = self._new_tracer(outside)
         tracer.add_captured(tensors_in(microstep.batch))
         with self.forward_context.noting_training_modes(), tracer if watch_operations else nullcontext():
             result = self._run(microstep, tracer, carry, differentiable_tensors(carry), step_context, inplace)
         subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
         self._fingerprint = _fingerprint_result(carry.vector, result)
-        self._graph_fingerprint = graph_fingerprint(subgraph, carry.vector.device) if subgraph.captured else None
+        self._graph_fingerprint = graph_fingerprint(subgraph) if subgraph.captured else None
         return result, subgraph
 
     def replay_values(self, carry: Carry, inplace: bool) -> MicrostepResult:
@@ -72,7 +86,7 @@ class MicrostepRecord:
     def replay_subgraph(
         self, carry: Carry, sources: Sequence[Tensor] | None, outside: list[Node], inplace: bool
     ) -> Subgraph:
-        """Run and trace it again. Raise ``ReplayMismatch`` unless it does just what it did the first time.
+        """Run and trace it again. Raise ``ReplayMismatch`` if its graph differs, and require that its values agree.
 
         ``sources`` and ``outside`` are for the ``SubgraphTracer``.
         """
@@ -83,14 +97,17 @@ class MicrostepRecord:
                 result = self._run(microstep, tracer, carry, sources, step_context, inplace)
             subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
         vector = carry.vector
-        if not fingerprints_agree(_fingerprint_result(vector, result), self._fingerprint, vector.dtype):
-            raise ReplayMismatch
-        expected = self._graph_fingerprint
-        if expected is not None and not graph_fingerprint(subgraph, vector.device).matches(expected, vector.dtype):
-            raise ReplayMismatch
+        conditions = [fingerprints_agree(_fingerprint_result(vector, result), self._fingerprint, vector.dtype)]
+        if self._graph_fingerprint is not None:
+            conditions += graph_fingerprint(subgraph).compare(self._graph_fingerprint, vector.dtype)
+        for condition in conditions:
+            self._checks.require(condition, self.mismatch_message())
         return subgraph
 
-    def _new_tracer(self, outside: list[Node]) -> SubgraphTracer:
+    def mismatch_message(self) -> str:
+        return step_differs(self.step, self._nondeterministic)
+
+    def _new_tracer(self, outside: Iterable[Node]) -> SubgraphTracer:
         # The first step may fill caches that no replay fills again. So whatever it computes without the vector counts
         # as captured, and keeps its own graph.
         return SubgraphTracer(outside, exclude_independent=self.step == 0)
@@ -111,8 +128,10 @@ class MicrostepRecord:
         for i, tensor in zip(self._input_positions, inputs, strict=True):
             leaves[i] = tensor
         torch.clear_autocast_cache()  # or this run would use the casts of another
-        with in_this_thread(), without_saved_tensor_hooks():
-            return run_microstep(microstep, tree_unflatten(leaves, structure), step_context, inplace)
+        with in_this_thread(), without_saved_tensor_hooks(), deterministic_kernels() as nondeterministic:
+            result = run_microstep(microstep, tree_unflatten(leaves, structure), step_context, inplace)
+        self._nondeterministic = tuple(nondeterministic)
+        return result
 
     @contextmanager
     def _replaying(self) -> Iterator[tuple[Microstep, StepContext]]:
@@ -126,7 +145,7 @@ class MicrostepRecord:
         replay_log = {topic: list(entries) for topic, entries in self._replay_log.items()}
         try:
             with self.forward_context.restored(), on_copies_of_buffers():
-                yield self._microstep._replace(batch=batch), StepContext(True, replay_log, replaying=True)
+                yield self._microstep._replace(batch=batch), StepContext(True, self._checks, replay_log, replaying=True)
         except Exception as error:
             error.add_note(f"mode='recompute' was running step {self.step} again, for the backward pass.")
             raise

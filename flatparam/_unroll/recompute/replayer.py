@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..._call.deferred_checks import DeferredChecks
 from ..._torch.engine import after_this_pass, is_last_pass, pass_number
 from ..._torch.pool import Pool, pooling
 from ..._torch.transforms import tree_map_only
@@ -23,11 +24,16 @@ class Replayer:
     """Runs recorded microsteps again, in the order in which backward passes ask for them."""
 
     def __init__(
-        self, snapshots: Snapshots, on_backward: Callable[[int], object] | None, ranks: RankGroup | None
+        self,
+        snapshots: Snapshots,
+        checks: DeferredChecks,
+        on_backward: Callable[[int], object] | None,
+        ranks: RankGroup | None,
     ) -> None:
         self.records: list[list[MicrostepRecord]] = []  # by step
         self.pool: Pool = {}
         self._snapshots = snapshots
+        self._checks = checks
         self._on_backward = on_backward
         self._ranks = ranks
         self._lock = threading.RLock()
@@ -39,7 +45,7 @@ class Replayer:
     def vjp(self, record: MicrostepRecord, request: VJPRequest) -> Gradients:
         """Return the gradients of the microstep's inputs and captured tensors."""
         create_graph = torch.is_grad_enabled()
-        with self._lock, self.running():
+        with self._lock, self.running(), self._checks.reading_after_pass():
             if record.step == 0:  # it allocates the rule's first state outside the pool, so idle blocks go first
                 self.pool.clear()
             try:
@@ -48,9 +54,12 @@ class Replayer:
                 sources = request.inputs if create_graph else None
                 subgraph = record.replay_subgraph(carry, sources, request.next_nodes, inplace)
                 del carry
-                return subgraph_vjp(subgraph, request)
+                gradients = subgraph_vjp(subgraph, request)
             except ReplayMismatch:
-                raise _mismatch_error(record.step) from None
+                raise RuntimeError(record.mismatch_message()) from None
+            if record is self.records[record.step][0]:  # the step is done, and a long pass should not go on in vain
+                self._checks.read()
+            return gradients
 
     def _carry_for(self, record: MicrostepRecord) -> Carry:
         """Return what the microstep started from."""
@@ -117,12 +126,3 @@ class Replayer:
         if self._on_backward is not None:
             with self._lock, self.running():
                 self._on_backward(self._current_step)
-
-
-def _mismatch_error(step: int) -> RuntimeError:
-    return RuntimeError(
-        f"mode='recompute' ran step {step} again and got another result, so the gradient would be "
-        "wrong. loss_fn and the rule must give the same values until backward() is done: they must not draw "
-        "from an iterator or a generator of their own, and nothing that they use (a loop variable, a buffer, "
-        "a tensor or its requires_grad) may change. Pass such things in batches, or use mode='full'."
-    )

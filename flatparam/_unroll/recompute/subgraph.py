@@ -11,7 +11,16 @@ from torch.overrides import TorchFunctionMode
 
 from ..._layers.intercept import is_metadata_access
 from ..._torch.engine import next_node_number
-from ..._torch.graph import Edge, accumulated_tensor, edges_of, node_number, walk, without_overrides
+from ..._torch.graph import (
+    Edge,
+    accumulated_tensor,
+    edges_of,
+    metadata_of,
+    node_number,
+    skip_node_number_zero,
+    walk,
+    without_overrides,
+)
 from ..._torch.types import Args, Context, Gradients, Kwargs, TorchFunction
 
 
@@ -24,6 +33,7 @@ class Subgraph(NamedTuple):
     # A tensor is None if the tracer did not see it: it was not active, or the tensor went into an extension's kernel.
     captured_edges: list[Edge]
     captured: list[Tensor | None]
+    older_nodes: set[Node]  # of all the older tensors that the tracer saw in use
 
 
 class SubgraphTracer(TorchFunctionMode):
@@ -40,20 +50,23 @@ class SubgraphTracer(TorchFunctionMode):
 
     def __init__(self, outside: Iterable[Node] = (), *, exclude_independent: bool = False) -> None:
         super().__init__()
+        skip_node_number_zero()
         self._first_number = next_node_number()
         self._outside = set(outside)
         self.exclude_independent = exclude_independent
         self._inputs: list[Edge] = []
         self._first_input: Tensor | None = None
         self._seen: dict[Edge, Tensor] = {}
-        self._is_dependent: dict[int, bool] = {}  # by sequence number, since a node would keep its activations alive
+        # The key under which a node's metadata says whether it depends on the inputs. A set of nodes would keep their
+        # activations alive, and a set of their numbers could match another thread's nodes.
+        self._dependence_key = object()
 
     def add_inputs(self, values: list[Tensor], sources: Sequence[Tensor] | None) -> Sequence[Tensor]:
         """Return ``values`` as the subgraph's inputs. Their gradients go on to ``sources``, if there are any."""
         inputs = _Inputs.apply(values, sources is not None, *(sources or [torch.empty(0, requires_grad=True)]))
         self._first_input = inputs[0]
         self._inputs = [(tensor.grad_fn, tensor.output_nr) for tensor in inputs]
-        self._is_dependent[node_number(inputs[0].grad_fn)] = True
+        metadata_of(inputs[0].grad_fn)[self._dependence_key] = True
         self._outside.add(inputs[0].grad_fn)
         return inputs
 
@@ -89,12 +102,12 @@ class SubgraphTracer(TorchFunctionMode):
         return not self._is_new(node) or (self.exclude_independent and not self._depends_on_inputs(node))
 
     def _depends_on_inputs(self, node: Node) -> bool:
-        known = self._is_dependent
-        if node_number(node) not in known:
-            unknown = walk([node], lambda edge: self._is_new(edge[0]) and node_number(edge[0]) not in known).nodes
+        key = self._dependence_key
+        if key not in metadata_of(node):
+            unknown = walk([node], lambda edge: self._is_new(edge[0]) and key not in metadata_of(edge[0])).nodes
             for each in sorted(unknown, key=node_number):  # a node is made after those that it leads to
-                known[node_number(each)] = any(known.get(node_number(below)) for below, _ in edges_of(each))
-        return known[node_number(node)]
+                metadata_of(each)[key] = any(metadata_of(below).get(key) for below, _ in edges_of(each))
+        return bool(metadata_of(node)[key])
 
     def finish(self, outputs: Sequence[Tensor]) -> Subgraph:
         # Each output gets a node of its own, so that one which is just a captured tensor is found as such.
@@ -109,7 +122,8 @@ class SubgraphTracer(TorchFunctionMode):
         nodes, exits = walk([edge.node for edge in edges], is_inside)
         captured_edges = [edge for edge in exits if edge not in self._inputs]
         captured = [seen[edge] if edge in seen else accumulated_tensor(edge[0]) for edge in captured_edges]
-        return Subgraph(nodes, edges, self._inputs, self._first_input, captured_edges, captured)
+        older_nodes = {node for node, _ in seen}
+        return Subgraph(nodes, edges, self._inputs, self._first_input, captured_edges, captured, older_nodes)
 
 
 class _Inputs(torch.autograd.Function):

@@ -8,7 +8,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from ..._call.deferred_checks import DeferredChecks
 from ..._call.step_context import StepContext
 from ..._torch.transforms import tensors_in, tree_map_only
 from ..._torch.types import Context, Gradients, PyTree
@@ -26,15 +28,22 @@ class Tape:
     """Runs the microsteps of one loop, and leaves a ``Replayer`` all that it needs to run them again."""
 
     def __init__(
-        self, snapshots: Snapshots, on_backward: Callable[[int], object] | None, ranks: RankGroup | None
+        self,
+        snapshots: Snapshots,
+        checks: DeferredChecks,
+        on_backward: Callable[[int], object] | None,
+        ranks: RankGroup | None,
     ) -> None:
         self._snapshots = snapshots
+        self._checks = checks
         self._ranks = ranks
-        self._replayer = Replayer(snapshots, on_backward, ranks)
+        self._replayer = Replayer(snapshots, checks, on_backward, ranks)
         self._link = _ReplayerLink(self._replayer)
         self._forward_context: ForwardContext | None = None  # the latest
         self._must_watch = False  # whether a microstep has captured a tensor that only watching its operations finds
         self._has_kept_a_graph = False
+        # The nodes of the older tensors that step 0 has used. That step tells them from its own without their numbers.
+        self._older_nodes: set[Node] = set()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -42,6 +51,7 @@ class Tape:
         with self._replayer.running():
             yield
         self._replayer.pool.clear()
+        self._older_nodes.clear()
 
     def begin_step(self, vector: Tensor, state: PyTree) -> StepStart:
         """Offer the step's start as a snapshot. Return the vector and the state for the step to use."""
@@ -59,7 +69,7 @@ class Tape:
         step = len(self._replayer.records) - 1
         position = len(self._replayer.records[step])
         self._forward_context = ForwardContext(carry.vector.device, self._forward_context)
-        record = MicrostepRecord(microstep, step, carry, self._forward_context)
+        record = MicrostepRecord(microstep, step, carry, self._forward_context, self._checks)
         self._replayer.records[step].append(record)
 
         # Watching every operation is slow, and is needed only to find captured tensors that are not leaves. Step 0
@@ -68,8 +78,10 @@ class Tape:
         watch_operations = step < 2 or self._must_watch
         inplace = not self._snapshots.shares_memory(step)
         result, subgraph = record.run_first(
-            microstep, carry, step_context, inplace=inplace, watch_operations=watch_operations
+            microstep, carry, step_context, self._older_nodes, inplace=inplace, watch_operations=watch_operations
         )
+        if step == 0:
+            self._older_nodes |= subgraph.older_nodes
         self._must_watch |= step > 0 and _captures_computed_tensor(subgraph, microstep.batch)
         grad = result.grad.detach()
         loss = result.loss
