@@ -1,15 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint pytest test-slow sweep bench docs
+.PHONY: demo test lint pytest pytest-sim gpu test-slow sweep bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/distill.py
 
 test: $(VENV)/.test
-	$(MAKE) --jobs 2 lint pytest
+	$(MAKE) --jobs 2 pytest lint pytest-sim
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -18,6 +19,13 @@ lint: $(VENV)/.test
 
 pytest: $(VENV)/.test
 	$(BIN)/pytest -q -n 2
+
+pytest-sim: $(VENV)/.test
+	FLATPARAM_DEVICE=sim $(BIN)/pytest -q tests/device
+
+gpu: $(VENV)/.test
+	FLATPARAM_DEVICE=$(DEVICE) $(BIN)/pytest -q tests/device tests/parallel/test_data_parallel.py
+	FLATPARAM_DEVICE=$(DEVICE) $(BIN)/python -m benchmarks.gpu
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --slow

@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import flatparam
+from tests.device import chosen
 from tests.device_thread import device_thread
 
 settings.register_profile(
@@ -14,7 +15,12 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1500)
 settings.load_profile("quick")
 torch.set_num_threads(1)
-collect_ignore = ["tests/sweep.py"]  # it has its own make target
+collect_ignore = [
+    "tests/sweep.py",  # it has its own make target
+    "tests/device/simulator.py",  # importing it for doctests would install it
+]
+if chosen.NAME == "cpu":  # those tests compare another device with the CPU
+    collect_ignore.append("tests/device")
 
 
 def pytest_addoption(parser):

@@ -21,6 +21,7 @@ SUITES = [
     "backward",
     "ddp",
     "group",
+    "launches",
 ]
 
 

@@ -39,11 +39,12 @@ class Row:
 class Race:
     """Times the contenders in turn, round after round, so that a slow spell on the machine hits them all."""
 
-    def __init__(self, case, contenders, rounds=41, seconds=0.04, calls=None):
+    def __init__(self, case, contenders, rounds=41, seconds=0.04, calls=None, warmups=2):
         self.case = case
         counts = {}
         for name, run in contenders.items():
-            run(), run()
+            for _ in range(warmups):
+                run()
             counts[name] = calls or max(1, round(seconds / _time(run, 1)))
         self.times = {name: [] for name in contenders}
         for turn in range(rounds):
@@ -106,7 +107,8 @@ def peak_resident_megabytes(run):
     return status("VmHWM") - before
 
 
-def in_new_process(*arguments):
+def in_new_process(*arguments, env=None):
     """The output of ``python -m`` with these arguments."""
     command = [sys.executable, "-m", *map(str, arguments)]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, cwd=Path(__file__).parents[1]).stdout
+    root = Path(__file__).parents[1]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, cwd=root, env=env).stdout

@@ -2,7 +2,6 @@
 
 import copy
 
-import higher
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -111,6 +110,8 @@ def tasks():
 
 
 def many_tasks(case, model):
+    import higher  # the GPU benchmarks use this file without it
+
     labels = torch.arange(5)
     net, (support, query) = fp.flatten(copy.deepcopy(model)), torch.randn(2, 8, 5, 1, 28, 28)
 
