@@ -10,8 +10,9 @@ from tests.device import chosen
 from tests.device_thread import device_thread
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+    "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("slow", settings.get_profile("quick"), max_examples=60)
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1500)
 settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -28,6 +29,11 @@ def pytest_addoption(parser):
         "--device-thread", action="store_true", help="run backward passes on another thread, as a GPU does"
     )
     parser.addoption("--slow", action="store_true", help="run every case, where the default takes a sample")
+
+
+def pytest_configure(config):
+    if config.getoption("--slow") and not config.getoption("--hypothesis-profile"):
+        settings.load_profile("slow")
 
 
 def pytest_collection_finish():

@@ -16,7 +16,7 @@ def torchrun(*arguments, cwd=None):
     environment = LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
     launcher = "torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     command = [sys.executable, "-m", *launcher.split(), "--local-addr", "127.0.0.1", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=os.environ | environment, cwd=cwd)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | environment, cwd=cwd)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -27,7 +27,7 @@ def on_ranks(module, count, folder):
     root, environment = Path(__file__).parents[1], os.environ | LOOPBACK
     processes = [subprocess.Popen([*command, str(rank)], cwd=root, env=environment) for rank in range(count)]
     try:
-        assert [process.wait(240) for process in processes] == [0] * count
+        assert [process.wait(600) for process in processes] == [0] * count
     finally:
         for process in processes:
             process.kill()

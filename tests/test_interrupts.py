@@ -103,7 +103,7 @@ ACTIONS = {
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", ACTIONS)
 def test_the_model_survives(name, slow):
-    for lines in itertools.count(step=1 if slow else 11):
+    for lines in itertools.count(step=1 if slow else 29):
         net = fp.flatten(model())
         if not interrupted(lambda net=net: ACTIONS[name](net), lines):
             break
@@ -116,7 +116,7 @@ def test_the_model_survives(name, slow):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_flatten_and_unflatten_lose_no_weight(slow):
     twin = model()
-    for lines in itertools.count(step=1 if slow else 11):
+    for lines in itertools.count(step=1 if slow else 29):
         module, nets = copy.deepcopy(twin), []
         if not interrupted(lambda: nets.append(fp.flatten(module)) or nets[0].unflatten(), lines):  # noqa: B023
             break

@@ -234,7 +234,11 @@ def _register_kernels():
     names |= {
         name for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU") if name.startswith("aten::")
     }
-    names |= {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::_foreach_") and "out" not in name}
+    names |= {
+        name
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("aten::_foreach_") and "out" not in name
+    }
     for operator in set(map(_operator, names)) - own.keys():
         if operator.is_view or operator._opname in ("set_", "is_set_to"):  # they touch no values
             _aten.impl(operator, partial(operator._op_dk, CPU_KEY), "PrivateUse1")

@@ -84,7 +84,7 @@ def test_backward_passes_run_in_another_thread():
 @REPLAYS
 def test_the_threads_node_numbers_do_not_matter(options, slow):
     expected = meta_gradient(device="cpu")
-    for lead in range(-90, 90, 3 if slow else 29):
+    for lead in range(-90, 90, 3 if slow else 59):
         put_device_thread_ahead(lead)
         assert_close(meta_gradient(**options), expected)
 
@@ -97,7 +97,7 @@ def test_a_loss_may_capture_a_gradient_that_the_device_thread_made(slow):
         return gradient(probe(unrolled(lambda hidden: hidden * slope, steps=3, mode=mode)[1]), leaf)
 
     expected = run("full")
-    for lead in range(0, 200, 5 if slow else 35):
+    for lead in range(0, 200, 5 if slow else 65):
         assert_close(run("recompute", lead), expected)
 
 

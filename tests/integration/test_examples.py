@@ -129,11 +129,16 @@ def test_fine_tuning_lowers_the_loss_of_a_fresh_base(run, tiny_gpt2, tmp_path, m
         run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 512")
 
 
-def test_attribution_predicts_retraining_and_is_the_same_on_two_ranks(run, tmp_path):
+def test_attribution_predicts_retraining(run, tmp_path):
     output = run("data_attribution", "--iterations 35 --subsets 12")
     assert float(re.search(r"\(LDS\): (.*)", output)[1]) > 0.9
     assert int(re.search(r"highest score: (.*)", output)[1]) > 30  # 9 by chance
     assert torch.load(tmp_path / "scores.pt").count_nonzero() == 3500
+
+
+@pytest.mark.slow
+def test_attribution_is_the_same_on_two_ranks(run, tmp_path):
+    run("data_attribution", "--iterations 35 --subsets 2")
     script = importlib.import_module("data_attribution").__file__
     torchrun(script, "--iterations", 35, "--subsets", 2, "--out", tmp_path / "two")
     assert_close(*(torch.load(folder / "scores.pt") for folder in (tmp_path, tmp_path / "two")), rtol=1e-3, atol=1e-7)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import flatparam as fp
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, slow_case
 from tests.launch import on_ranks
 from tests.parallel import loops
 from tests.parallel.loops import CASES, Team
@@ -21,8 +21,12 @@ def name_of(case):
     return " ".join([case[0].__name__, *case[1:]])
 
 
+def world_cases(slow):
+    return CASES if slow else CASES[::2]
+
+
 def subgroup_cases(slow):
-    return CASES if slow else CASES[::4]
+    return CASES if slow else CASES[::8]
 
 
 def main(folder):
@@ -30,7 +34,8 @@ def main(folder):
     world, part = (Team(group, folder) for group in groups.values())
     # First, so that all else shows that the group still works after each of them.
     results = {name: (loops.message_of(mistake), text) for name, (mistake, text) in loops.mistakes(world).items()}
-    for kind, cases in (("world", CASES), ("subgroups", subgroup_cases((folder / "slow").exists()))):
+    slow = (folder / "slow").exists()
+    for kind, cases in (("world", world_cases(slow)), ("subgroups", subgroup_cases(slow))):
         team = partial(Team, groups[kind], folder)
         results |= {(kind, name_of(case)): case[0](team(), *case[1:]) for case in cases}
     results |= {rule: [loops.resumed(*teams, rule) for teams in ((world, part), (part, world))] for rule in RESUMED}
@@ -47,7 +52,7 @@ def ranks(tmp_path_factory, slow):
     return on_ranks("tests.parallel.test_group", 3, folder)
 
 
-@pytest.mark.parametrize("case", CASES, ids=name_of)
+@pytest.mark.parametrize("case", [c if c in world_cases(False) else slow_case(c) for c in CASES], ids=name_of)
 def test_equals_one_process(ranks, case, tmp_path, slow):
     expected = case[0](Team(None, tmp_path), *case[1:])
     subgroups = [("subgroups", [0, 2]), ("subgroups", [1])] if case in subgroup_cases(slow) else []

@@ -139,6 +139,7 @@ def test_everything_under_vmap(mode):
     assert_close([found, gradient(probe(found), packed)], [expected, gradient(probe(expected), packed)])
 
 
+@pytest.mark.slow
 def test_everything_compiles():
     net, batches = fp.flatten(mlp()), list(randn(5, 4, 3))
     start, rule = elsewhere(net), whole_rule(net)

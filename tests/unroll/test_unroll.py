@@ -193,7 +193,7 @@ def test_results_and_states_pass_through_vmap(rule, mode):
 @pytest.mark.parametrize(
     ("name", "rule", "options"),
     [
-        ("batch", fp.sgd(0.02), {}),
+        slow_case("batch", fp.sgd(0.02), {}),
         slow_case("attention", fp.sgd(0.02), {}),
         slow_case("instance", fp.sgd(0.02), {}),
         slow_case("group", fp.sgd(0.02), {}),
@@ -212,7 +212,7 @@ def test_the_whole_loop_compiles(name, rule, options):
     assert_close(gradient(compiled(start, tasks), start), gradient(sum(task(start, x) for x in tasks), start))
 
 
-@pytest.mark.parametrize("name", [slow_case("batch"), "weight norm"])
+@pytest.mark.parametrize("name", ["batch", slow_case("weight norm")])
 def test_one_task_compiles_with_its_outer_gradient(name):
     net, twin = pair(MODELS[name]().double())
     task, start, x = maml(net, fp.sgd(0.02)), elsewhere(net), randn(5, 3)

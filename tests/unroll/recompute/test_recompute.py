@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
-from tests.helpers import assert_identical, elsewhere, gradient, mlp, normed, probe, randn
+from tests.helpers import assert_identical, elsewhere, gradient, mlp, normed, probe, randn, slow_case
 
 
 def both_modes(run):
@@ -21,7 +21,7 @@ def both_modes(run):
     return results
 
 
-@pytest.mark.parametrize("steps", [3, 300])
+@pytest.mark.parametrize("steps", [3, slow_case(300)])
 def test_replay_draws_the_same_numbers_and_leaves_the_generator_alone(steps):
     net = fp.flatten(nn.Sequential(mlp(), nn.Dropout(0.5)))
 
