@@ -229,16 +229,12 @@ def _register_kernels():
         aten.scaled_dot_product_attention.default: _attention,
         aten._has_compatible_shallow_copy_type.default: lambda a, b: not (a.is_meta or b.is_meta),
     }
-    # The fallback alone would leave these to torch's generic versions, which take more launches than a GPU does.
-    names = {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}
-    names |= {
-        name for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU") if name.startswith("aten::")
-    }
-    names |= {
-        name
-        for name in torch._C._dispatch_get_all_op_names()
-        if name.startswith("aten::_foreach_") and "out" not in name
-    }
+    with_cpu_kernel = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+    names = {name for name in with_cpu_kernel if name.startswith("aten::")}
+    # torch's generic versions of these would take more launches than a GPU does.
+    names |= {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}
+    all_names = torch._C._dispatch_get_all_op_names()
+    names |= {name for name in all_names if name.startswith("aten::_foreach_") and "out" not in name}
     for operator in set(map(_operator, names)) - own.keys():
         if operator.is_view or operator._opname in ("set_", "is_set_to"):  # they touch no values
             _aten.impl(operator, partial(operator._op_dk, CPU_KEY), "PrivateUse1")

@@ -56,6 +56,11 @@ def test_waits_of_gpt2_with_checkpoints(mode, limit):
     assert launches.unrolling(1, checkpoints=True, mode=mode).waits == limit
 
 
+@pytest.mark.parametrize("prepare", [fp.flatten, launches.columns])
+def test_a_training_step_waits_only_for_the_model(prepare):
+    assert launches.training(1, prepare).waits == launches.training(1).waits
+
+
 def test_grouped_adam_launches_little_more_than_adam():
     grouped = launches.unrolling(3, launches.grouped_adam)
     assert grouped.launches <= 1.2 * launches.unrolling(3).launches

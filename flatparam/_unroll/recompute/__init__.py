@@ -5,7 +5,7 @@ The algorithm
 Forward (``Tape.begin_step`` for each step, and then ``Tape.record`` for each of its microsteps, in ``tape.py``):
 
 1. At the start of a step, store a snapshot of the vector and the state if the schedule wants one (``snapshots.py``).
-2. Note the random generators, autocast and the modules' train or eval modes (``forward_context.py``).
+2. Note the random generators, autocast, torch's defaults and the modules' modes (``forward_context.py``).
 3. Run the microstep as ``mode="full"`` does, and trace its subgraph: the nodes that it makes, and the tensors that it
    *captures*, which are those that require grad and are neither the vector nor the state (``subgraph.py``).
 4. Keep a fingerprint, which is a few sums of the results (``fingerprint.py``), and of what the nodes have saved on
@@ -21,6 +21,7 @@ Backward, when autograd reaches that node (``Replayer.vjp`` in ``replayer.py``):
 3. Raise if the fingerprint differs, for the gradient would be wrong.
 4. Return the vector-Jacobian product (VJP) of the new subgraph. autograd takes it on from there.
 
+Both runs use deterministic kernels (``_torch/determinism.py``), or a GPU's rounding alone would make them differ.
 With ``create_graph=True``, the new subgraph is joined to the real inputs and kept, so higher derivatives are exact too.
 ``checkpoint.py`` uses the same node for activation checkpoints inside a step.
 
