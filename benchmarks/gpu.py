@@ -21,7 +21,7 @@ from .meta_gradients import batch_norm, by_hand, check, conv4, ours
 IS_REAL = NAME == "cuda"
 
 
-def size(real, simulated):
+def real_or_sim(real, simulated):
     return real if IS_REAL else simulated
 
 
@@ -31,7 +31,7 @@ def race(case, contenders, rounds=11):
         synchronize()
 
     timed = {name: partial(until_done, run) for name, run in contenders.items()}
-    return Race(case, timed, rounds=size(rounds, 1), calls=size(None, 1), warmups=size(2, 0))
+    return Race(case, timed, rounds=real_or_sim(rounds, 1), calls=real_or_sim(None, 1), warmups=real_or_sim(2, 0))
 
 
 def peak_bytes(run):
@@ -43,15 +43,17 @@ def peak_bytes(run):
     return torch.cuda.max_memory_allocated() - before
 
 
-def memory(case, runs, ours, theirs):
-    first, second = peak_bytes(runs[ours]) / 1e6, peak_bytes(runs[theirs]) / 1e6
-    return Row(f"{case}: {ours}", theirs, [first / second], "the memory", f"{first:,.1f} vs {second:,.1f} MB")
+def memory(case, runs, contender, baseline):
+    first, second = peak_bytes(runs[contender]) / 1e6, peak_bytes(runs[baseline]) / 1e6
+    return Row(f"{case}: {contender}", baseline, [first / second], "the memory", f"{first:,.1f} vs {second:,.1f} MB")
 
 
 def gpt2_and_tokens(batch):
-    sizes = size({}, {"n_layer": 1, "n_head": 1, "n_embd": 8, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0})
+    sizes = real_or_sim(
+        {}, {"n_layer": 1, "n_head": 1, "n_embd": 8, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0}
+    )
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes))
-    return model.to(DEVICE), torch.randint(model.config.vocab_size, (batch, size(128, 4))).to(DEVICE)
+    return model.to(DEVICE), torch.randint(model.config.vocab_size, (batch, real_or_sim(128, 4))).to(DEVICE)
 
 
 def language_step(model, tokens):
@@ -67,7 +69,7 @@ def training():
 
 def attribution():
     model, tokens = gpt2_and_tokens(2)
-    net, steps = fp.flatten(model), size(8, 2)
+    net, steps = fp.flatten(model), real_or_sim(8, 2)
 
     def loss(w, weight):
         return weight * launches.losses(fp.call(net, w, tokens).logits, tokens).mean()
@@ -89,24 +91,38 @@ def attribution():
 
 def meta_gradients():
     mobilenet = transformers.MobileNetV2Config(num_labels=5, classifier_dropout_prob=0.0)
-    cases = [("ConvNet with batch norm, 3 steps", conv4(batch_norm, width=size(64, 2)), (1, 28, 28), size(3, 1))]
+    cases = [
+        (
+            "ConvNet with batch norm, 3 steps",
+            conv4(batch_norm, width=real_or_sim(64, 2)),
+            (1, 28, 28),
+            real_or_sim(3, 1),
+        )
+    ]
     if IS_REAL:
         cases.append(
             ("MobileNetV2, one step", transformers.MobileNetV2ForImageClassification(mobilenet), (3, 64, 64), 1)
         )
     for case, model, shape, steps in cases:
-        images, labels = torch.randn(size(25, 5), *shape).to(DEVICE), (torch.arange(size(25, 5)) % 5).to(DEVICE)
-        exact = copy.deepcopy(model).to(DEVICE).double(), (images.double(), labels), steps
-        check(ours(*exact)(), by_hand(*exact)(), 1e-6)
+        images, labels = (
+            torch.randn(real_or_sim(25, 5), *shape).to(DEVICE),
+            (torch.arange(real_or_sim(25, 5)) % 5).to(DEVICE),
+        )
+        in_float64 = copy.deepcopy(model).to(DEVICE).double(), (images.double(), labels), steps
+        check(ours(*in_float64)(), by_hand(*in_float64)(), 1e-6)
         problem = model.to(DEVICE), (images, labels), steps
         yield race(case, {"unroll": ours(*problem), "by hand": by_hand(*problem)}).faster("unroll", "by hand")
 
 
 def slices():
-    sizes = {"hidden_size": size(1024, 32), "intermediate_size": size(2816, 32), "num_hidden_layers": size(8, 1)}
-    config = transformers.LlamaConfig(vocab_size=size(8000, 16), num_attention_heads=8, use_cache=False, **sizes)
+    sizes = {
+        "hidden_size": real_or_sim(1024, 32),
+        "intermediate_size": real_or_sim(2816, 32),
+        "num_hidden_layers": real_or_sim(8, 1),
+    }
+    config = transformers.LlamaConfig(vocab_size=real_or_sim(8000, 16), num_attention_heads=8, use_cache=False, **sizes)
     base = transformers.LlamaForCausalLM(config).to(DEVICE)
-    tokens = torch.randint(config.vocab_size, (4, size(512, 4))).to(DEVICE)
+    tokens = torch.randint(config.vocab_size, (4, real_or_sim(512, 4))).to(DEVICE)
     methods = ("16 columns", "LoRA")
     steps = {name: language_step(fine_tuning.METHODS[name](copy.deepcopy(base)), tokens) for name in methods}
     yield race("Llama", steps).faster(*steps)
@@ -115,7 +131,7 @@ def slices():
 
 def feedback_alignment():
     model = (resnet18() if IS_REAL else nn.Sequential(convolution(3, 2, 3, 1), Block(2, 4))).to(DEVICE)
-    net, images = fp.flatten(copy.deepcopy(model)), torch.randn(size(128, 2), 3, 32, 32).to(DEVICE)
+    net, images = fp.flatten(copy.deepcopy(model)), torch.randn(real_or_sim(128, 2), 3, 32, 32).to(DEVICE)
     fp.feedback_alignment(net)
     steps = {
         name: training_step(each, torch.optim.SGD(each.parameters(), 1e-4), lambda m: m(images).square().mean())

@@ -19,8 +19,9 @@ RATE, EPS_ROOT = 1e-4, 1e-8
 def gpt2(layers, checkpoints=False):
     """The counts hardly depend on the width, so it is small."""
     torch.manual_seed(0)
-    still = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"), 0)
-    config = GPT2Config(n_layer=layers, n_head=2, n_embd=32, n_positions=8, vocab_size=64, use_cache=False, **still)
+    sizes = {"n_layer": layers, "n_head": 2, "n_embd": 32, "n_positions": 8, "vocab_size": 64}
+    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    config = GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **sizes, **no_dropout)
     model = GPT2LMHeadModel(config).to(DEVICE)
     if checkpoints:
         for block in model.transformer.h:
@@ -46,7 +47,7 @@ def training(layers, prepare=lambda model: model):
     return cost(step)
 
 
-def own_waits(layers, checkpoints):
+def plain_forward_waits(layers, checkpoints):
     """The waits in one forward pass of the plain model."""
     model, tokens = gpt2(layers, checkpoints)
     return cost(partial(model, tokens)).waits
@@ -68,26 +69,27 @@ def learned_rates(net):
 def unrolling(layers, make_rule=adam, checkpoints=False, **options):
     """The cost of one more step, in both passes. The waits are those beyond the model's own."""
     model, tokens = gpt2(layers, checkpoints)
-    net, waits_per_run = fp.flatten(model), own_waits(layers, checkpoints)
+    net, waits_per_run = fp.flatten(model), plain_forward_waits(layers, checkpoints)
     rule = make_rule(net)
 
     def total(steps):
-        weights, runs = torch.ones(steps, device=DEVICE, requires_grad=True), []
+        weights, loss_calls = torch.ones(steps, device=DEVICE, requires_grad=True), []
 
         def loss(w, weight):
-            runs.append(None)
+            loss_calls.append(None)
             return weight * losses(fp.call(net, w, tokens).logits, tokens).mean()
 
         def run():
             fp.unroll(loss, net.flat_param, weights.unbind(), rule, **options).vector.square().sum().backward()
 
         net.zero_grad()
-        return cost(run) - Cost(0, waits_per_run * len(runs))
+        return cost(run) - Cost(0, waits_per_run * len(loss_calls))
 
+    total(1)  # so that one-time costs are not counted
     return total(3) - total(2)
 
 
-def columns(model):
+def split_columns(model):
     fp.split(model, fp.select("*.mlp.*.weight")[:, :4])
     return model
 
@@ -97,9 +99,9 @@ def counted_rows(layers=12):
         detail = f"{found.launches:,} vs {baseline.launches:,} launches; waits: {found.waits}"
         return Row(case, against, [found.launches / baseline.launches], "the launches", detail, **target)
 
-    plain, own = training(layers), Cost(0, own_waits(layers, False))
+    plain, own = training(layers), Cost(0, plain_forward_waits(layers, False))
     yield row("Training: flat", training(layers, fp.flatten) - own, "plain training", plain)
-    yield row("Training: fp.split of columns", training(layers, columns) - own, "plain training", plain)
+    yield row("Training: fp.split of columns", training(layers, split_columns) - own, "plain training", plain)
     full = unrolling(layers)
     yield row("unroll: full", full, "plain training", plain)
     yield row("unroll: full, checkpoints", unrolling(layers, checkpoints=True), "plain training", plain)

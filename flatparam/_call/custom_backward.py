@@ -149,9 +149,10 @@ def _depend_on_others(gradients: Sequence[Tensor], new_numbers: range, grad_outp
     roots = [
         grad.grad_fn for grad in gradients if grad.grad_fn is not None and node_number(grad.grad_fn) in new_numbers
     ]
-    given = {torch.autograd.graph.get_gradient_edge(tensor).node for tensor in grad_outputs}
-    exits = walk(roots, lambda edge: node_number(edge[0]) in new_numbers and edge[0] not in given).exits
-    return not {node for node, _ in exits} <= given
+    # Another thread may have made these, with numbers that happen to be among the new ones.
+    grad_output_nodes = {torch.autograd.graph.get_gradient_edge(tensor).node for tensor in grad_outputs}
+    exits = walk(roots, lambda edge: node_number(edge[0]) in new_numbers and edge[0] not in grad_output_nodes).exits
+    return not {node for node, _ in exits} <= grad_output_nodes
 
 
 def _varies(tensor: Tensor) -> bool:

@@ -1,7 +1,9 @@
-"""Checks whose answers lie on a GPU. Reading one makes the host wait for the GPU, so they are read together, later."""
+"""Checks whose results are bool tensors on a GPU. Reading one makes the host wait, so they are read together, later."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,46 +12,54 @@ from .._torch.engine import after_this_pass
 from .._undo import UndoStack, undo_context
 
 
+class _Check(NamedTuple):
+    condition: Tensor
+    message: Callable[[], str]
+
+
 class DeferredChecks:
-    """The checks of one loop that have not been read yet. Call ``require`` within one of the two contexts."""
+    """The unread checks of one loop. Call ``require`` within ``check_on_exit`` or ``check_after_backward``.
+
+    Each device has a thread of its own in a backward pass, so the containers are changed by atomic operations alone.
+    """
 
     def __init__(self) -> None:
-        self._conditions: dict[str, Tensor] = {}  # by error message
-        self._has_reader = False  # whether an open context will see to it that they are read
+        self._pending: list[_Check] = []
+        self._open_contexts: set[object] = set()  # while there is one, ``raise_if_failed`` is already scheduled
 
-    def require(self, condition: Tensor, message: str) -> None:
-        """Raise ``RuntimeError(message)`` unless the scalar ``condition`` holds: now on the CPU, else in ``read``."""
-        if condition.is_cpu:
-            if not condition:
-                raise RuntimeError(message)
-            return
-        earlier = self._conditions.get(message)
-        self._conditions[message] = condition if earlier is None else earlier & condition.to(earlier.device)
+    def require(self, condition: Tensor, message: Callable[[], str]) -> None:
+        """Raise ``RuntimeError(message())`` unless the scalar ``condition`` holds: now on the CPU, and else later."""
+        if not condition.is_cpu:
+            self._pending.append(_Check(condition, message))
+        elif not condition:
+            raise RuntimeError(message())
 
-    def read(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raise for the first check that has failed. It waits for the device once, if there are any checks."""
-        pending = self._conditions
-        if not pending:
+        checks = self._pending.copy()
+        if not checks:
             return
-        device = next(iter(pending.values())).device
-        answers = torch.stack([condition.to(device) for condition in pending.values()]).tolist()
-        self._conditions = {}
-        for message, holds in zip(pending, answers, strict=True):
+        device = checks[0].condition.device
+        results = torch.stack([check.condition.to(device) for check in checks]).tolist()
+        del self._pending[: len(checks)]
+        for check, holds in zip(checks, results, strict=True):
             if not holds:
-                raise RuntimeError(message)
+                raise RuntimeError(check.message())
 
     @contextmanager
-    def reading_at_end(self) -> Iterator[None]:
-        """A context that reads the checks when it ends. Backward passes within it do not."""
-        with undo_context(self._note_reader):
+    def check_on_exit(self) -> Iterator[None]:
+        """A context that reads the checks when it ends. Backward passes inside it schedule no read of their own."""
+        with undo_context(self._open):
             yield
-        self.read()
+        self.raise_if_failed()
 
-    def reading_after_pass(self) -> AbstractContextManager[None]:
+    def check_after_backward(self) -> AbstractContextManager[None]:
         """Return a context for a node's backward. The checks are read when the outermost backward pass ends."""
-        if not self._has_reader:
-            after_this_pass(self.read)
-        return undo_context(self._note_reader)
+        if not self._open_contexts:
+            after_this_pass(self.raise_if_failed)
+        return undo_context(self._open)
 
-    def _note_reader(self, undo: UndoStack) -> None:
-        undo.set([(vars(self), "_has_reader", True)])
+    def _open(self, undo: UndoStack) -> None:
+        token = object()
+        undo.callback(partial(self._open_contexts.discard, token))
+        self._open_contexts.add(token)

@@ -22,7 +22,8 @@ def aligned(tensor: Tensor) -> Tensor:
     """Return ``tensor``, or a differentiable copy if its address may not suit a kernel."""
     if not needs_alignment(tensor):
         return tensor
-    is_aligned = not compiling_or_transformed() and tensor.data_ptr() % _ALIGNMENT == 0  # else it has no address
+    # Under the compiler or torch.func a tensor has no address, so it is always copied.
+    is_aligned = not compiling_or_transformed() and tensor.data_ptr() % _ALIGNMENT == 0
     return tensor if is_aligned else tensor.clone()
 
 
@@ -68,7 +69,7 @@ class WeightSpecs:
         self._different_or_unaligned = self._different | dict.fromkeys(filter(self._is_unaligned, by_name))
 
     def _is_unaligned(self, name: str) -> bool:
-        return self.dtype.itemsize == 2 and 2 * start_of(self._layout, name) % _ALIGNMENT != 0
+        return self.dtype.itemsize * start_of(self._layout, name) % _ALIGNMENT != 0
 
     def names_to_copy(self, vector: Tensor) -> Collection[str]:
         """Return the names of the weights whose layers need a copy, and cannot use a view of ``vector``."""

@@ -242,7 +242,7 @@ def _run_on_aliases(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     def make_alias(weight: WeightView) -> Tensor:
         alias = _guarded_alias(weight)
         used.append((weight, alias))
-        return aligned(alias) if _is_matrix_product(func) else alias
+        return aligned(alias) if _only_reads_weights(func) else alias
 
     args = replaced(args, WeightView, make_alias)
     kwargs = {key: replaced(value, WeightView, make_alias) for key, value in kwargs.items()}
@@ -269,7 +269,7 @@ def _run_on_aliases(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     return next((weight for weight, alias in used if result is alias), result)
 
 
-def _is_matrix_product(func: TorchFunction) -> bool:
+def _only_reads_weights(func: TorchFunction) -> bool:
     """Whether ``func`` multiplies by its weights, and so neither writes to them nor returns a view of them."""
     return (func in PARSERS and func is not F.embedding) or is_multi_head_attention(func)
 

@@ -81,10 +81,10 @@ class BaseRule:
         """Whether the rule can run on a mask's entries alone, and give them the same values as on the whole vector."""
         return False
 
-    def for_joining(self, state: PyTree) -> "BaseRule | None":
-        """Return this rule with each schedule replaced by its next value, if it treats every entry by itself.
+    def with_schedules_evaluated(self, state: PyTree) -> "BaseRule | None":
+        """Return this rule with each schedule replaced by its value for this step, or None if it is not elementwise.
 
-        Several tensors can then be joined into one vector for it (``joined.py``). Otherwise return None.
+        Several tensors can then be joined into one vector for it (``joined.py``).
         """
         return None
 

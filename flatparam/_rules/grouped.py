@@ -15,7 +15,7 @@ from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .._torch.types import PyTree
 from .base import BaseRule, Rule, Sharding, StateMap, as_base_rule, check_rule
-from .joined import StepArguments, step_all
+from .joined import TensorUpdate, update_all
 from .state import RuleState, is_counting, steps_taken, with_count, with_int_count
 
 
@@ -122,10 +122,10 @@ class _Grouped(BaseRule):
         )
         if "parts" not in state or sorted(state["parts"]) != sorted([part.label for part in parts]):
             raise ValueError(f"state must come from a grouped rule with the same {len(parts)} tensors or slices.")
-        steps = [StepArguments(part.rule, values, g, state["parts"][part.label]) for part, values, g in inputs]
+        updates = [TensorUpdate(part.rule, values, g, state["parts"][part.label]) for part, values, g in inputs]
         moved_parts = []
         states = {}
-        for part, (moved, part_state) in zip(parts, step_all(steps, inplace), strict=True):
+        for part, (moved, part_state) in zip(parts, update_all(updates, inplace), strict=True):
             if moved.shape != part.shape:
                 raise ValueError(
                     f"the rule for {part.label!r} turned the shape {tuple(part.shape)} into {tuple(moved.shape)}. Give "

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.chunks import is_short
+from .._torch.chunks import is_launch_bound
 from .._torch.transforms import batch_levels
 from .._torch.types import PyTree
 from .base import BaseRule
@@ -19,9 +19,11 @@ from .state import COUNT, steps_taken
 
 # The entries of a built-in rule's state that count steps. All the others have a number for each weight.
 _COUNTERS = ("step", COUNT)
+# Joining copies the values, the gradient and the state, so it is done for about this many entries at a time.
+_MAX_JOINED_NUMEL = 2**24
 
 
-class StepArguments(NamedTuple):
+class TensorUpdate(NamedTuple):
     """A rule, and what its ``step`` gets for one tensor."""
 
     rule: BaseRule
@@ -30,47 +32,53 @@ class StepArguments(NamedTuple):
     state: PyTree
 
 
-def step_all(steps: Sequence[StepArguments], inplace: bool) -> Iterator[tuple[Tensor, PyTree]]:
-    """Yield what each of ``steps`` gives, in their order."""
-    steps = list(steps)
-    keys: list[Hashable] = []
-    positions_by_key: dict[Hashable, list[int]] = {}
-    for position, step in enumerate(steps):
+def update_all(updates: Sequence[TensorUpdate], inplace: bool) -> Iterator[tuple[Tensor, PyTree]]:
+    """Yield what each of ``updates`` gives, in their order."""
+    updates = list(updates)
+    batches: list[list[int]] = []  # for each update: the positions of those that are joined with it
+    open_batches: dict[Hashable, list[int]] = {}
+    numel_so_far: dict[Hashable, int] = {}
+    for position, update in enumerate(updates):
         # The compiler fuses the operations itself. Joining a long tensor would cost more in copies than it saves.
-        rule = step.rule.for_joining(step.state) if not is_dynamo_compiling() and is_short(step.values) else None
+        can_join = not is_dynamo_compiling() and is_launch_bound(update.values)
+        rule = update.rule.with_schedules_evaluated(update.state) if can_join else None
         key = None
         if rule is not None:
-            steps[position] = step._replace(rule=rule)
-            key = _join_key(steps[position])
-        keys.append(position if key is None else key)
-        positions_by_key.setdefault(keys[-1], []).append(position)
+            updates[position] = update._replace(rule=rule)
+            key = _join_key(updates[position])
+        batch = []
+        if key is not None:
+            start = numel_so_far.get(key, 0)
+            numel_so_far[key] = start + update.values.numel()
+            batch = open_batches.setdefault((key, start // _MAX_JOINED_NUMEL), [])
+        batch.append(position)
+        batches.append(batch)
 
     results: dict[int, tuple[Tensor, PyTree]] = {}
-    for position, key in enumerate(keys):
+    for position, batch in enumerate(batches):
         if position not in results:
-            together = positions_by_key[key]
-            results.update(zip(together, _step_as_one([steps[i] for i in together], inplace), strict=True))
+            results.update(zip(batch, _update_as_one([updates[i] for i in batch], inplace), strict=True))
         yield results.pop(position)
 
 
-def _join_key(step: StepArguments) -> Hashable | None:
-    """Return a value that is equal for steps that can be joined, or None if this one must be taken alone."""
-    key: list[Hashable] = [type(step.rule)]
-    for name, value in step.rule.hyperparameters().items():
+def _join_key(update: TensorUpdate) -> Hashable | None:
+    """Return a value that is equal for updates that can be joined, or None if this one must be taken alone."""
+    key: list[Hashable] = [type(update.rule)]
+    for name, value in update.rule.hyperparameters().items():
         if not isinstance(value, Tensor):
             key.append(value)
-        elif name == "lr" and _can_expand(value, step.values):  # each tensor may have a learned rate of its own
-            key.append("a rate for each entry")
+        elif name == "lr" and _can_expand(value, update.values):  # each tensor may have a learned rate of its own
+            key.append("lr to expand")
         elif value.dim() == 0:
-            key.append(("the tensor", id(value)))
+            key.append(("same tensor", id(value)))
         else:
             return None
-    for name, value in sorted(step.state.items()):
+    for name, value in sorted(update.state.items()):
         if name == COUNT:
-            key.append((name, steps_taken(step.state)))
-        elif name == "step" and _can_read(value):
+            key.append((name, steps_taken(update.state)))
+        elif name == "step" and _is_plain_cpu_scalar(value):
             key.append((name, float(value)))
-        elif name != "step" and isinstance(value, Tensor) and _are_alike(value, step.values):
+        elif name != "step" and isinstance(value, Tensor) and _have_same_metadata(value, update.values):
             key.append(name)
         else:
             return None
@@ -84,38 +92,38 @@ def _can_expand(rate: Tensor, values: Tensor) -> bool:
     return fits and (rate.dtype, rate.device) == (values.dtype, values.device)
 
 
-def _can_read(count: object) -> bool:
+def _is_plain_cpu_scalar(count: object) -> bool:
     """Whether ``count`` is one number, which can be had without waiting for a device."""
     return (
         isinstance(count, Tensor) and count.is_cpu and not (count.dim() or count.requires_grad or batch_levels(count))
     )
 
 
-def _are_alike(a: Tensor, b: Tensor) -> bool:
+def _have_same_metadata(a: Tensor, b: Tensor) -> bool:
     return (a.shape, a.dtype, a.device, a.layout) == (b.shape, b.dtype, b.device, b.layout)
 
 
-def _step_as_one(steps: list[StepArguments], inplace: bool) -> list[tuple[Tensor, PyTree]]:
-    first = steps[0]
-    if len(steps) == 1:
+def _update_as_one(updates: list[TensorUpdate], inplace: bool) -> list[tuple[Tensor, PyTree]]:
+    first = updates[0]
+    if len(updates) == 1:
         return [first.rule.step(first.values, first.grad, first.state, inplace=inplace)]
-    shapes = [step.values.shape for step in steps]
-    rule = first.rule.map_tensors(lambda name, value: _joined_rate(steps) if name == "lr" else value)
+    shapes = [update.values.shape for update in updates]
+    rule = first.rule.map_tensors(lambda name, value: _joined_rate(updates) if name == "lr" else value)
     state = {
-        name: value if name in _COUNTERS else _join([step.state[name] for step in steps])
+        name: value if name in _COUNTERS else _join([update.state[name] for update in updates])
         for name, value in first.state.items()
     }
-    vector = _join([step.values for step in steps])
-    moved, state = rule.step(vector, _join([step.grad for step in steps]), state, inplace=inplace)
+    vector = _join([update.values for update in updates])
+    moved, state = rule.step(vector, _join([update.grad for update in updates]), state, inplace=inplace)
     return list(zip(_split(moved, shapes), _split_state(state, shapes), strict=True))
 
 
-def _joined_rate(steps: list[StepArguments]) -> Tensor:
-    rates = [step.rule.hyperparameters()["lr"] for step in steps]
+def _joined_rate(updates: list[TensorUpdate]) -> Tensor:
+    rates = [update.rule.hyperparameters()["lr"] for update in updates]
     tensors = [rate for rate in rates if isinstance(rate, Tensor)]  # all are, if the first is
     if tensors[0].dim() == 0 and all(rate is tensors[0] for rate in tensors):
         return tensors[0]
-    return _join([rate.expand_as(step.values) for rate, step in zip(tensors, steps, strict=True)])
+    return _join([rate.expand_as(update.values) for rate, update in zip(tensors, updates, strict=True)])
 
 
 def _join(tensors: list[Tensor]) -> Tensor:

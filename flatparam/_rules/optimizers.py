@@ -203,7 +203,7 @@ class _Adam(ScheduledRule[FieldT]):
             vector, grad, state["exp_avg"], state["exp_avg_sq"]
         ):
             return self._update_in_chunks(vector, grad, state, inplace)
-        step = state["step"] + 1
+        step = state["step"].cpu() + 1  # torch.load may have put it on a GPU
         mean = self.beta1 * state["exp_avg"] + (1 - self.beta1) * grad
         square = self.beta2 * state["exp_avg_sq"] + (1 - self.beta2) * grad * grad
         new_state = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
@@ -223,7 +223,7 @@ class _Adam(ScheduledRule[FieldT]):
     def _update_in_chunks(
         self: "_Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        step = state["step"].cpu() + 1  # torch.load may have put it on a GPU
+        step = state["step"].cpu() + 1
         beta1, beta2 = float(self.beta1), float(self.beta2)
         correction1 = 1 - beta1 ** float(step)
         correction2 = 1 - beta2 ** float(step)
@@ -282,11 +282,12 @@ class _RMSprop(ScheduledRule[FieldT]):
 
 def _bias_correction(beta: Value, step: Tensor) -> Tensor:
     """Return ``1 - beta**step``."""
-    if not isinstance(beta, Tensor) or beta.is_cpu or beta.dtype == torch.float64:
+    if not isinstance(beta, Tensor) or beta.is_cpu:
         return 1 - beta**step
-    # Some devices have no float64. In float32 the subtraction would lose most digits of a beta that is near 1.
-    beta = beta.float()
-    step = step.float()
+    beta = beta.to(torch.promote_types(beta.dtype, torch.float32))  # some devices have no float64
+    step = beta.new_ones(()) * step.to(beta.dtype)  # unlike a copy to the device, this does not block
+    # In float32, the subtraction would lose most digits of a beta that is near 1. The clamp keeps the unused branch's
+    # gradient finite at beta = 0.
     return torch.where(beta > 0.5, -torch.expm1(step * beta.clamp(min=0.5).log()), 1 - beta**step)
 
 

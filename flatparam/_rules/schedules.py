@@ -9,7 +9,7 @@ from torch import Tensor
 from .._messages import describe
 from .._torch.types import PyTree
 from .base import BaseRule, HyperparameterMap, Sharding, StateMap
-from .state import RuleState, for_whole_vector, is_counting, steps_taken, with_count, with_int_count
+from .state import RuleState, for_whole_vector, is_counting, is_per_entry, steps_taken, with_count, with_int_count
 
 Value = float | Tensor
 Hyperparameter = Value | Callable[[int], Value]
@@ -76,7 +76,8 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
         state = for_whole_vector(state, vector)
         count = steps_taken(state) if self._has_schedule() or is_counting(state) else None
         rule = self._at_step(count)
-        rule._check_shapes(vector)
+        rule._check_hyperparameters(vector)
+        _check_state_device(state, vector)
         moved, state = rule.update(vector, grad, state, inplace)
         return moved, state if count is None else with_count(state, count + 1)
 
@@ -84,12 +85,12 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
     def elementwise(self) -> bool:
         return True
 
-    def for_joining(self, state: PyTree) -> BaseRule | None:
+    def with_schedules_evaluated(self, state: PyTree) -> BaseRule | None:
         if not self.elementwise or not isinstance(state, Mapping):
             return None
         if not self._has_schedule():
             return self
-        # A rule without schedules goes on counting only if the state has a count already.
+        # The result has no schedule, so it counts steps only if the state has a count already.
         return self._at_step(steps_taken(state)) if is_counting(state) else None
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -123,15 +124,28 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
                 f"state must be a dict with {list(self.state_keys)}, got {found}. It is another kind of rule's."
             )
 
-    def _check_shapes(self, vector: Tensor) -> None:
+    def _check_hyperparameters(self, vector: Tensor) -> None:
         for name, value in self.hyperparameters().items():
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and value.dim():
+                if value.device != vector.device:
+                    raise ValueError(
+                        f"{name} is on {value.device}, but the vector is on {vector.device}. Move it there."
+                    )
                 sizes = zip(reversed(value.shape), reversed(vector.shape), strict=False)
                 if any(own != size and own != 1 and size != 1 for own, size in sizes):
                     raise ValueError(
                         f"{name} must broadcast against the shape {tuple(vector.shape)}, got {describe(value)}. For "
                         "a value per tensor, use fp.grouped; for one per step, write lambda step: values[step]."
                     )
+
+
+def _check_state_device(state: PyTree, vector: Tensor) -> None:
+    for key, value in state.items() if isinstance(state, Mapping) else ():
+        if is_per_entry(value) and value.device != vector.device:
+            raise ValueError(
+                f"state has its {key!r} on {value.device}, but the vector is on {vector.device}. Move its tensors "
+                "there, or load it with map_location."
+            )
 
 
 def _local_rows(name: str, value: Tensor, shard: Sharding) -> Tensor:

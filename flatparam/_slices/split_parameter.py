@@ -178,7 +178,9 @@ class ParameterSplit:
             )
 
     def _leaves_may_have_changed(self, base: Tensor) -> bool:
-        if not base.is_cpu:  # a GPU would have to synchronise to compare
+        if not all(
+            t.is_cpu for t in (base, *self.leaves, *self._last_synced)
+        ):  # a GPU would have to synchronise to compare
             return True
         pairs = zip(self.leaves, self._last_synced, strict=True)
         return not all(torch.equal(leaf.data.view(old.shape).to(old.dtype), old) for leaf, old in pairs)

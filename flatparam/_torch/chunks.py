@@ -8,6 +8,7 @@ from torch import Tensor
 from .transforms import backward_is_transformed, compiling_or_transformed, in_forward_mode
 
 MIN_NUMEL = 2**15  # below it, each operation's overhead counts for more than the memory traffic
+_DEVICE_MIN_NUMEL = 2**22  # the same on a GPU. It is an estimate, and has not been timed
 _CPU_CHUNK = 2**16  # entries per thread
 _DEVICE_CHUNK = 2**24
 
@@ -20,9 +21,9 @@ def chunks(*tensors: Tensor | None) -> Iterator[tuple[Tensor, ...]]:
     return zip(*[[None] * count if t is None else t.detach().reshape(-1).split(size) for t in tensors], strict=True)
 
 
-def is_short(tensor: Tensor) -> bool:
-    """Whether starting an operation on ``tensor`` costs about as much as its work, or more."""
-    return tensor.numel() < (MIN_NUMEL if tensor.is_cpu else _DEVICE_CHUNK)
+def is_launch_bound(tensor: Tensor) -> bool:
+    """Whether launching a few dozen elementwise operations on ``tensor`` costs more than copying it a few times."""
+    return tensor.numel() < (MIN_NUMEL if tensor.is_cpu else _DEVICE_MIN_NUMEL)
 
 
 def are_long_and_plain(vector: Tensor, *others: Tensor) -> bool:

@@ -12,7 +12,7 @@ from . import modes
 
 
 class Defaults(NamedTuple):
-    # A default device is a function mode, and every mode is off during backward(), even on the CPU.
+    # The default device is a torch function mode. Those are off during backward(), so a replay must enter it again.
     device: torch.device | None
     dtype: torch.dtype
     uses_cudnn: bool

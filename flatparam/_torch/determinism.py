@@ -40,38 +40,39 @@ class _Settings(NamedTuple):
         return _Settings(_WARN_MODE, fills_new_tensors=False, cudnn_benchmark=False, cudnn_deterministic=True)
 
     def apply(self) -> None:
-        # use_deterministic_algorithms would import the compiler, and torch.backends' setters can be forbidden.
+        # use_deterministic_algorithms would import the compiler, and the setters in torch.backends raise after its
+        # disable_global_flags().
         torch.set_deterministic_debug_mode(self.debug_mode)
         torch._C._set_deterministic_fill_uninitialized_memory(self.fills_new_tensors)
         torch._C._set_cudnn_benchmark(self.cudnn_benchmark)
         torch._C._set_cudnn_deterministic(self.cudnn_deterministic)
 
 
-class _Requests:
+class _OpenContexts:
     """The ``deterministic_kernels`` contexts that are open, in all threads."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._names_by_request: dict[object, set[str]] = {}
+        self._operations_by_context: dict[object, set[str]] = {}
         self._users_settings: _Settings | None = None
-        # A warnings filter that has this object in the place of a regular expression. catch_warnings would not do: it
-        # makes Python forget which warnings it has shown, so the user's own would come again at every step.
+        # ``warnings`` calls ``match(text)`` on a filter's pattern, and this object acts as one. catch_warnings would
+        # make Python forget which warnings it has shown, so the user's own would come again at every step.
         self._filter: Any = ("ignore", self, UserWarning, None, 0)
 
-    def open(self, undo: UndoStack, names: set[str]) -> None:
-        request = object()
-        undo.callback(partial(self._close, request))
+    def open(self, undo: UndoStack, operations: set[str]) -> None:
+        context = object()
+        undo.callback(partial(self._close, context))
         with self._lock:
-            self._names_by_request[request] = names
+            self._operations_by_context[context] = operations
             if self._users_settings is None:
                 self._users_settings = _Settings.current()
                 self._users_settings.made_deterministic().apply()
                 _filters().insert(0, self._filter)
 
-    def _close(self, request: object) -> None:
+    def _close(self, context: object) -> None:
         with self._lock:
-            self._names_by_request.pop(request, None)
-            if not self._names_by_request and self._users_settings is not None:
+            self._operations_by_context.pop(context, None)
+            if not self._operations_by_context and self._users_settings is not None:
                 with suppress(ValueError):
                     _filters().remove(self._filter)
                 self._users_settings.apply()
@@ -83,21 +84,21 @@ class _Requests:
         settings = self._users_settings
         if not found or settings is None:
             return False
-        for names in list(self._names_by_request.values()):
-            names.add(operation)
+        for operations in list(self._operations_by_context.values()):
+            operations.add(operation)
         return settings.debug_mode == _DEFAULT_MODE
 
 
 def _filters() -> Any:
-    return warnings.filters
+    return warnings.filters  # a list, which its type stub declares as read-only
 
 
-_requests = _Requests()
+_open_contexts = _OpenContexts()
 
 
 @contextmanager
 def deterministic_kernels() -> Iterator[set[str]]:
     """A context with deterministic kernels. It gives a set, which gets the names of the operations that had none."""
-    names: set[str] = set()
-    with undo_context(_requests.open, names):
-        yield names
+    operations: set[str] = set()
+    with undo_context(_open_contexts.open, operations):
+        yield operations

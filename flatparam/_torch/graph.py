@@ -95,7 +95,14 @@ def _saved_attributes(node_class: type) -> tuple[list[str], list[str]]:
     names = dir(node_class)
     tensors = [name for name in names if name.startswith("_raw_saved_")]
     numbers = [name for name in names if name.startswith("_saved_") and f"_raw{name}" not in tensors]
-    return numbers, tensors
+    return numbers, [name for name in tensors if not _is_workspace(node_class, name.removeprefix("_raw_saved_"))]
+
+
+def _is_workspace(node_class: type, name: str) -> bool:
+    """Whether this saved tensor is a fused kernel's own memory, parts of which may be uninitialised."""
+    if name == "result3":
+        return node_class.__name__.startswith(("Cudnn", "Miopen", "Mkldnn"))
+    return name in ("philox_seed", "philox_offset", "rng_state", "unused", "dropout_state", "reserveSpace")
 
 
 def grad_within(

@@ -153,17 +153,20 @@ def _unroll(
             batches = (copy_batch(batch, Tensor.clone) for batch in batches)
             return _unroll(loss_fn, vector, batches, rule, state, has_aux, options._replace(mask=mask), group)
 
-    ranks = None if group is None else RankGroup(group, vector.device)
+    # A nested loop shares the outer one's checks. grad_within aborts its backward pass, so a read that is scheduled for
+    # the end of that pass would never run.
+    outer_step = scope.current().step_context
+    checks = DeferredChecks() if outer_step is None else outer_step.checks
+    ranks = None if group is None else RankGroup(group, vector.device, checks)
     with nullcontext() if ranks is None else ranks.sharing_errors():
         rules = RulePerStep(rule)
         check_options(options, vector, batches, rules)
+        if options.mask is not None:
+            options = options._replace(mask=options.mask.to(vector.device))
         differentiable = options.mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
         in_mask = None
         if options.mask is not None and not (compiling_or_transformed() or in_forward_mode()):
             in_mask = names_in_mask(options.mask)
-        # Within another loop's step, backward passes can end early, and then only that loop reads the checks.
-        outer_step = scope.current().step_context
-        checks = DeferredChecks() if outer_step is None else outer_step.checks
         tape = None
         if options.mode == "recompute" and differentiable and not in_forward_mode():
             expected_steps = -(-operator.length_hint(batches) // options.accumulate)
@@ -234,7 +237,7 @@ def _run_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[
     """Run the loop, and raise if a check that it has deferred fails. ``steps`` gives the batches of each step."""
     if is_dynamo_compiling():
         return _take_steps(loop, vector, state, steps)
-    with loop.checks.reading_at_end():
+    with loop.checks.check_on_exit():
         return _take_steps(loop, vector, state, steps)
 
 

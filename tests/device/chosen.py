@@ -37,7 +37,8 @@ def cost(run):
         run()
     calls = Counter(event.name() for event in profile.profiler.kineto_results.events())
     launches = sum(count for name, count in calls.items() if "LaunchKernel" in name or name == "cudaMemcpyAsync")
-    return Cost(launches, calls["cudaStreamSynchronize"])
+    assert launches, "the profiler saw no CUDA calls, so it cannot count waits either. Is CUPTI installed?"
+    return Cost(launches, calls["cudaStreamSynchronize"] + calls["cudaEventSynchronize"])  # it syncs the device itself
 
 
 def synchronize():

@@ -9,6 +9,7 @@ Importing this module installs it as torch's accelerator, for the rest of the pr
 
 ``counts`` has the launches and the waits. An ATen operator counts as one launch, and a view as none. There are no
 streams, no cuDNN and no sparse tensors. The memory is the CPU's, under a storage that has the other device's name.
+An exception from a hook or a checkpoint's recomputation, in a backward pass on this device, can abort the process.
 """
 
 import types
@@ -32,7 +33,15 @@ observers = []  # each is called with every operator that runs, and its tensors
 replaced_kernels = {}  # by operator: a function of CPU tensors to run in its place
 
 # The host needs a result of these, or the size of one.
-_WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_dim", "bincount"}
+_SYNCHRONIZING_OPERATORS = {
+    "_local_scalar_dense",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "_unique2",
+    "unique_dim",
+    "bincount",
+}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 _generator = torch.Generator()
@@ -62,20 +71,20 @@ DEVICE = torch.device("sim", 0)
 # The same memory, under either device's name.
 
 
-def _renamed(storage, device):
+def _alias_on(storage, device):
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
     alias.keeps_alive = storage
     return alias
 
 
-def _point_at(tensor, host_tensor):
-    storage = _renamed(host_tensor.untyped_storage(), DEVICE)
+def _set_storage_from(tensor, host_tensor):
+    storage = _alias_on(host_tensor.untyped_storage(), DEVICE)
     geometry = host_tensor.storage_offset(), host_tensor.shape, host_tensor.stride()
     return aten.set_.source_Storage_storage_offset._op_dk(CPU_KEY, tensor, storage, *geometry)
 
 
 def _as_device(host_tensor):
-    return _point_at(torch._C._acc.create_empty_tensor((0,), host_tensor.dtype), host_tensor)
+    return _set_storage_from(torch._C._acc.create_empty_tensor((0,), host_tensor.dtype), host_tensor)
 
 
 def _as_host(tensor):
@@ -83,7 +92,7 @@ def _as_host(tensor):
         return tensor
     if tensor.numel() == 0:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST)
-    storage = _renamed(tensor.untyped_storage(), HOST)
+    storage = _alias_on(tensor.untyped_storage(), HOST)
     host_tensor = torch.empty(0, dtype=tensor.dtype, device=HOST)
     return host_tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -124,7 +133,7 @@ def run_operator(operator, *args, **kwargs):
 
         for tensor, alias in aliases.values():
             if alias.shape != tensor.shape:  # the kernel has resized an out= argument
-                _point_at(tensor, alias)
+                _set_storage_from(tensor, alias)
         given = {id(alias): tensor for tensor, alias in aliases.values()}
         return _map_tensors(lambda t: given[id(t)] if id(t) in given else _as_device(t), result)
 
@@ -134,12 +143,13 @@ def _check_and_count(operator, args, tensors):
     indices = [index for index in args[1] if index is not None] if name in _INDEXING else []
     for tensor in tensors:
         is_index = any(tensor is index for index in indices)
-        if tensor.is_cpu and tensor.dim() and not is_index:
+        is_written = name.endswith("_") and tensor is args[0]
+        if tensor.is_cpu and (tensor.dim() or is_written) and not is_index:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got sim:0 and cpu")
         if is_index and (tensor.is_cpu or tensor.dtype == torch.bool):  # it is copied, or its True entries counted
             counts[name] += 1
     if not name.startswith("empty"):
-        counts[name if name in _WAITING else "launch"] += 1
+        counts[name if name in _SYNCHRONIZING_OPERATORS else "launch"] += 1
 
 
 @contextmanager
@@ -179,7 +189,7 @@ def _to_copy(source, *, dtype=None, device=None, non_blocking=False, memory_form
 def _resize(tensor, size, memory_format=None):
     if torch.Size(size).numel() <= tensor.numel():
         return aten.resize_.default._op_dk(CPU_KEY, tensor, size)
-    return _point_at(tensor, torch.empty(size, dtype=tensor.dtype, device=HOST))
+    return _set_storage_from(tensor, torch.empty(size, dtype=tensor.dtype, device=HOST))
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
@@ -195,9 +205,9 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
     """The forward pass alone, which is all that ``higher_order`` asks of it."""
     gates = input_gates + hidden_gates + (0 if input_bias is None else input_bias + hidden_bias)
-    admit, keep, candidate, emit = gates.chunk(4, 1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
+    input_gate, forget_gate, cell_gate, output_gate = gates.chunk(4, 1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * cell_gate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell, gates
 
 
 def _autocast(operator, dtype, *args, **kwargs):
@@ -224,7 +234,7 @@ def _register_kernels():
         aten._thnn_fused_lstm_cell.default: _lstm_cell,
     }
     # torch would split these into other operators before they reach a device. Module.to keeps a Parameter object only
-    # if the second says yes, as it does for CUDA.
+    # if _has_compatible_shallow_copy_type says yes, as it does for CUDA.
     composite = {
         aten.scaled_dot_product_attention.default: _attention,
         aten._has_compatible_shallow_copy_type.default: lambda a, b: not (a.is_meta or b.is_meta),
@@ -273,7 +283,7 @@ def _patch_storages():
 
     def copy_to(storage, *, device, **options):
         if torch.device(device).type == DEVICE.type:
-            return _renamed(storage.cpu().clone(), DEVICE)
+            return _alias_on(storage.cpu().clone(), DEVICE)
         return to(storage, device=device, **options)
 
     def swap_memory(storage, other):
@@ -281,8 +291,8 @@ def _patch_storages():
         if storage.device == DEVICE:
             storage.keeps_alive = other.keeps_alive
 
-    storage_class.cpu = lambda s: clone(_renamed(s, HOST)) if s.device == DEVICE else to_cpu(s)
-    storage_class.clone = lambda s: _renamed(s.cpu(), DEVICE) if s.device == DEVICE else clone(s)
+    storage_class.cpu = lambda s: clone(_alias_on(s, HOST)) if s.device == DEVICE else to_cpu(s)
+    storage_class.clone = lambda s: _alias_on(s.cpu(), DEVICE) if s.device == DEVICE else clone(s)
     storage_class.to = copy_to
     if swap is not None:  # torch 2.11 lacks it
         storage_class._swap_data_ptr_ = swap_memory

@@ -56,7 +56,7 @@ def test_waits_of_gpt2_with_checkpoints(mode, limit):
     assert launches.unrolling(1, checkpoints=True, mode=mode).waits == limit
 
 
-@pytest.mark.parametrize("prepare", [fp.flatten, launches.columns])
+@pytest.mark.parametrize("prepare", [fp.flatten, launches.split_columns])
 def test_a_training_step_waits_only_for_the_model(prepare):
     assert launches.training(1, prepare).waits == launches.training(1).waits
 

@@ -1,5 +1,7 @@
 """A flat model's memory and caches, on a device."""
 
+import copy
+
 import pytest
 import safetensors.torch
 import torch
@@ -10,7 +12,7 @@ import flatparam as fp
 from flatparam._slices import leaves
 from flatparam._torch import memory
 from tests.device.chosen import DEVICE, simulator
-from tests.helpers import assert_same_state, gradient, mlp, pair
+from tests.helpers import Tied, assert_same_state, gradient, mlp, pair
 
 
 def test_noise_that_a_layer_keeps_is_not_drawn_again():
@@ -86,3 +88,23 @@ def test_a_learned_beta_is_accurate_without_float64(value):
 
     beta = torch.tensor(value)
     assert_close(run(beta.to(DEVICE).requires_grad_()), run(beta.double().requires_grad_()), rtol=2e-6, atol=0)
+
+
+def test_a_split_model_with_a_tied_weight_moves_back_to_the_cpu():
+    model = copy.deepcopy(twin := Tied().float())
+    (leaf,) = fp.split(model.to(DEVICE), fp.select("embed.weight")[:2])
+    leaf.data += 1
+    twin.embed.weight.data[:2] += 1
+    assert_same_state(model.cpu(), twin)
+
+
+def test_a_mask_may_stay_on_the_cpu_and_a_state_or_a_vector_of_rates_is_named():
+    def end(vector, rule, **options):
+        return fp.unroll(lambda w, _: w.sin().sum(), vector, range(2), rule, **options).vector.cpu()
+
+    start, mask, adam = torch.ones(2), torch.tensor([True, False]), fp.adam(0.1)
+    assert_close(end(start.to(DEVICE), adam, mask=mask), end(start, adam, mask=mask))
+    with pytest.raises(ValueError, match="state has its 'exp_avg' on cpu"):
+        end(start.to(DEVICE), adam, state=adam.init(start))
+    with pytest.raises(ValueError, match="lr is on cpu"):
+        end(start.to(DEVICE), fp.sgd(torch.ones(2)))

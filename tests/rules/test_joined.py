@@ -47,9 +47,9 @@ def test_it_equals_each_tensor_alone(case, mode, monkeypatch):
             vector = torch.cat([each.flatten() for each in moved])
         return results(vector, list(states))
 
-    sizes, step_as_one = [], joined._step_as_one
+    sizes, step_as_one = [], joined._update_as_one
     monkeypatch.setattr(
-        joined, "_step_as_one", lambda steps, *rest: sizes.append(len(steps)) or step_as_one(steps, *rest)
+        joined, "_update_as_one", lambda steps, *rest: sizes.append(len(steps)) or step_as_one(steps, *rest)
     )
     rule = fp.grouped(net, [(name, make_rule(i, rates)) for i, name in enumerate(net.layout.shapes)])
     result = fp.unroll(loss, start, range(3), rule, mode=mode)
@@ -77,3 +77,15 @@ def test_a_joined_vector_that_is_long_enough_for_chunks(snapshots):
         return end, torch.autograd.grad(probe(end), start)
 
     assert_close(run(fp.grouped(net, [("*", adam)]), mode="recompute", snapshots=snapshots), run(adam))
+
+
+def test_only_so_many_entries_are_joined_at_a_time(monkeypatch):
+    sizes, update_as_one = [], joined._update_as_one
+    monkeypatch.setattr(joined, "_MAX_JOINED_NUMEL", 20)
+    monkeypatch.setattr(
+        joined, "_update_as_one", lambda each, *rest: sizes.append(len(each)) or update_as_one(each, *rest)
+    )
+    adam, vector, grad = fp.adam(0.1), randn(32), randn(32)
+    rule = fp.grouped(fp.flatten(mlp()), [("*", adam)])
+    assert_close(rule.step(vector, grad, rule.init(vector))[0], adam.step(vector, grad, adam.init(vector))[0])
+    assert sizes == [2, 2]

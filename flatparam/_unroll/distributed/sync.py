@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..._call.deferred_checks import DeferredChecks
 from ..._messages import describe
 from ..._torch.collectives import all_gather_into
 from ..._torch.engine import after_this_pass, pass_keeps_graph, pass_number
@@ -42,7 +43,7 @@ class RankGroup:
 
     _latest_loop = 0  # loops are numbered, so that the collectives of two cannot be taken for each other
 
-    def __init__(self, group: GroupLike, device: torch.device) -> None:
+    def __init__(self, group: GroupLike, device: torch.device, checks: DeferredChecks | None = None) -> None:
         if under_transform() or in_forward_mode():
             raise RuntimeError(
                 "group= needs plain autograd, and cannot run under vmap, torch.func or forward mode, where torch's "
@@ -54,6 +55,7 @@ class RankGroup:
         self._message_device = torch.device("cpu") if "cpu:" in dist.get_backend_config(self.group) else device
         self.rank = dist.get_rank(self.group)
         self.count = dist.get_world_size(self.group)
+        self._checks = checks
         self._collectives = 0
         self._running_passes: set[int] = set()
         self._loop = RankGroup._latest_loop = max(self.check_in_sync("starts a loop", self._latest_loop)) + 1
@@ -116,6 +118,9 @@ class RankGroup:
 
     def _end_pass(self, number: int) -> None:
         self._running_passes.remove(number)
+        if self._checks is not None:
+            with self.sharing_errors():  # every rank's gradient has the failed rank's part in it
+                self._checks.raise_if_failed()
         self.check_in_sync(f"has finished its backward pass through loop {self._loop}")
 
 

@@ -6,6 +6,7 @@ activations again, and their gradients too. Here a *block*, which is a checkpoin
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -79,7 +80,7 @@ class _CheckpointedBlock:
                 raise RuntimeError(block_differs(self._nondeterministic)) from None
 
         grad_outputs = request.grad_outputs
-        with self._checks.reading_after_pass():
+        with self._checks.check_after_backward():
             if not torch.is_grad_enabled() or any(map(backward_is_transformed, tensors_in(grad_outputs))):
                 return recompute_vjp(*grad_outputs)
             block = _CheckpointedBlock(recompute_vjp, grad_outputs, {}, self._checks)
@@ -92,7 +93,7 @@ class _CheckpointedBlock:
         tensors = _comparable(outputs)
         if len(tensors) != len(self._fingerprints) or structure_hash(subgraph) != self._structure:
             raise ReplayMismatch
-        message = block_differs(self._nondeterministic)
+        message = partial(block_differs, self._nondeterministic)
         for tensor, expected in zip(tensors, self._fingerprints, strict=True):
             self._checks.require(fingerprints_agree(fingerprint(tensor)[None], expected, tensor.dtype), message)
         return subgraph

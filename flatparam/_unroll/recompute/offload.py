@@ -64,15 +64,15 @@ class _HostCopy(NamedTuple):
 
 
 def _to_host(tensor: Tensor) -> _HostCopy:
-    return _HostCopy(tensor.to("cpu", copy=True, non_blocking=_pins_memory(tensor.device)), tensor.device)
+    return _HostCopy(tensor.to("cpu", copy=True, non_blocking=_can_copy_async(tensor.device)), tensor.device)
 
 
 def _to_device(copy: _HostCopy) -> Tensor:
-    return copy.values.to(copy.device, copy=True, non_blocking=_pins_memory(copy.device))
+    return copy.values.to(copy.device, copy=True, non_blocking=_can_copy_async(copy.device))
 
 
-def _pins_memory(device: torch.device) -> bool:
-    """Whether a copy that does not block gets pinned memory, which is not reused until the device is done with it."""
+def _can_copy_async(device: torch.device) -> bool:
+    """Whether ``non_blocking`` is safe: torch pins the host's memory, and keeps it until the copy is done."""
     return device.type != "mps"
 
 
@@ -80,7 +80,7 @@ class OnHost:
     """Holds copies of the tensors on the CPU.
 
     The host does not wait for the copies, and torch pins their memory for that. It is safe because the host never reads
-    them: each goes back to its device on the stream that wrote it.
+    them. Each goes back on the stream that wrote it, because autograd runs a backward on its forward's stream.
     """
 
     shares_memory = False

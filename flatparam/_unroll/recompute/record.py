@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -86,8 +87,9 @@ class MicrostepRecord:
     def replay_subgraph(
         self, carry: Carry, sources: Sequence[Tensor] | None, outside: list[Node], inplace: bool
     ) -> Subgraph:
-        """Run and trace it again. Raise ``ReplayMismatch`` if its graph differs, and require that its values agree.
+        """Run and trace it again. Raise ``ReplayMismatch`` if its graph differs.
 
+        If its values differ, ``RuntimeError`` is raised: at once on the CPU, and later on a GPU.
         ``sources`` and ``outside`` are for the ``SubgraphTracer``.
         """
         with self._replaying() as (microstep, step_context):
@@ -101,7 +103,7 @@ class MicrostepRecord:
         if self._graph_fingerprint is not None:
             conditions += graph_fingerprint(subgraph).compare(self._graph_fingerprint, vector.dtype)
         for condition in conditions:
-            self._checks.require(condition, self.mismatch_message())
+            self._checks.require(condition, partial(step_differs, self.step, self._nondeterministic))
         return subgraph
 
     def mismatch_message(self) -> str:
@@ -130,7 +132,7 @@ class MicrostepRecord:
         torch.clear_autocast_cache()  # or this run would use the casts of another
         with in_this_thread(), without_saved_tensor_hooks(), deterministic_kernels() as nondeterministic:
             result = run_microstep(microstep, tree_unflatten(leaves, structure), step_context, inplace)
-        self._nondeterministic = tuple(nondeterministic)
+        self._nondeterministic = tuple({*self._nondeterministic, *nondeterministic})
         return result
 
     @contextmanager

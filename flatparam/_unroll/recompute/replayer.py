@@ -45,7 +45,7 @@ class Replayer:
     def vjp(self, record: MicrostepRecord, request: VJPRequest) -> Gradients:
         """Return the gradients of the microstep's inputs and captured tensors."""
         create_graph = torch.is_grad_enabled()
-        with self._lock, self.running(), self._checks.reading_after_pass():
+        with self._lock, self.running(), self._checks.check_after_backward():
             if record.step == 0:  # it allocates the rule's first state outside the pool, so idle blocks go first
                 self.pool.clear()
             try:
@@ -57,8 +57,9 @@ class Replayer:
                 gradients = subgraph_vjp(subgraph, request)
             except ReplayMismatch:
                 raise RuntimeError(record.mismatch_message()) from None
-            if record is self.records[record.step][0]:  # the step is done, and a long pass should not go on in vain
-                self._checks.read()
+            # Backward reaches a step's first microstep last. Check now, so that a mismatch stops a long pass early.
+            if record is self.records[record.step][0]:
+                self._checks.raise_if_failed()
             return gradients
 
     def _carry_for(self, record: MicrostepRecord) -> Carry:

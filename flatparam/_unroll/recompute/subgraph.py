@@ -33,7 +33,7 @@ class Subgraph(NamedTuple):
     # A tensor is None if the tracer did not see it: it was not active, or the tensor went into an extension's kernel.
     captured_edges: list[Edge]
     captured: list[Tensor | None]
-    older_nodes: set[Node]  # of all the older tensors that the tracer saw in use
+    outside_nodes: set[Node]  # the node of each tensor that was made before the trace and used in it
 
 
 class SubgraphTracer(TorchFunctionMode):
@@ -122,8 +122,8 @@ class SubgraphTracer(TorchFunctionMode):
         nodes, exits = walk([edge.node for edge in edges], is_inside)
         captured_edges = [edge for edge in exits if edge not in self._inputs]
         captured = [seen[edge] if edge in seen else accumulated_tensor(edge[0]) for edge in captured_edges]
-        older_nodes = {node for node, _ in seen}
-        return Subgraph(nodes, edges, self._inputs, self._first_input, captured_edges, captured, older_nodes)
+        outside_nodes = {node for node, _ in seen}
+        return Subgraph(nodes, edges, self._inputs, self._first_input, captured_edges, captured, outside_nodes)
 
 
 class _Inputs(torch.autograd.Function):

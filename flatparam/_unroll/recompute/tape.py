@@ -42,8 +42,9 @@ class Tape:
         self._forward_context: ForwardContext | None = None  # the latest
         self._must_watch = False  # whether a microstep has captured a tensor that only watching its operations finds
         self._has_kept_a_graph = False
-        # The nodes of the older tensors that step 0 has used. That step tells them from its own without their numbers.
-        self._older_nodes: set[Node] = set()
+        # Nodes from before the loop. Step 0 finds them because they do not depend on its inputs. Later steps go by
+        # sequence numbers, which can collide with another thread's, so they are given this set.
+        self._outside_nodes: set[Node] = set()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -51,7 +52,7 @@ class Tape:
         with self._replayer.running():
             yield
         self._replayer.pool.clear()
-        self._older_nodes.clear()
+        self._outside_nodes.clear()
 
     def begin_step(self, vector: Tensor, state: PyTree) -> StepStart:
         """Offer the step's start as a snapshot. Return the vector and the state for the step to use."""
@@ -78,10 +79,10 @@ class Tape:
         watch_operations = step < 2 or self._must_watch
         inplace = not self._snapshots.shares_memory(step)
         result, subgraph = record.run_first(
-            microstep, carry, step_context, self._older_nodes, inplace=inplace, watch_operations=watch_operations
+            microstep, carry, step_context, self._outside_nodes, inplace=inplace, watch_operations=watch_operations
         )
         if step == 0:
-            self._older_nodes |= subgraph.older_nodes
+            self._outside_nodes |= subgraph.outside_nodes
         self._must_watch |= step > 0 and _captures_computed_tensor(subgraph, microstep.batch)
         grad = result.grad.detach()
         loss = result.loss

@@ -136,3 +136,22 @@ def test_a_backward_pass_in_a_new_thread_loses_no_gradient():
             return pool.submit(gradient, outer, start).result()
 
     assert_close(run(lambda block, w: checkpoint(block, w, use_reentrant=False)), run(lambda block, w: block(w)))
+
+
+def test_a_learned_rule_whose_fused_kernel_saves_uninitialised_memory():
+    lstm, start = torch.nn.LSTM(1, 5), torch.randn(7)
+
+    class Learned:
+        def init(self, vector):
+            return {}
+
+        def step(self, vector, grad, state):
+            litter = [torch.rand(2**size) for size in range(6, 16)]  # the workspace then starts with other bytes
+            del litter
+            return vector - lstm(grad[None, :, None].contiguous())[0].sum((0, 2)), state
+
+    def meta_gradient(mode):
+        end = fp.unroll(lambda w, _: w.sin().sum(), start, range(4), Learned(), mode=mode).vector
+        return torch.autograd.grad(end.square().sum(), list(lstm.parameters()))
+
+    torch.testing.assert_close(meta_gradient("recompute"), meta_gradient("full"))
