@@ -49,6 +49,7 @@ def measure(case, count, rank, store):
     result = {"seconds": time.perf_counter() - start, "megabytes": megabytes, "gradient": found[0]}
     result["vectors"] = megabytes * 1e6 / size
     if count > 1:
+        dist.barrier()  # gloo can abort a process that ends straight after a collective
         dist.destroy_process_group()
     return result
 

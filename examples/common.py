@@ -70,6 +70,8 @@ def launched():
         dist.init_process_group("nccl" if ranks.device.type == "cuda" else "gloo")
     try:
         yield ranks
+        if ranks.count > 1:
+            dist.barrier()  # gloo can abort a process that ends straight after a collective
     finally:
         if ranks.count > 1:
             dist.destroy_process_group()

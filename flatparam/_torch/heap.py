@@ -11,15 +11,21 @@ import ctypes
 import platform
 
 
-class Trimmer:
-    """Trims once per ``interval`` bytes freed. Trimmed pages must be faulted in again, which costs time."""
+def trim_heap() -> None:
+    """Trimmed pages must be faulted in again when they are next used, which costs time."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
-    def __init__(self, interval: int = 288 * 2**20) -> None:
+
+class Trimmer:
+    """Trims once per ``interval`` bytes freed."""
+
+    def __init__(self, interval: int) -> None:
         self._interval = interval
         self._freed = 0
 
     def freed(self, nbytes: int) -> None:
         self._freed += nbytes
-        if self._freed >= self._interval and platform.libc_ver()[0] == "glibc":
+        if self._freed >= self._interval:
             self._freed = 0
-            ctypes.CDLL(None).malloc_trim(0)
+            trim_heap()
