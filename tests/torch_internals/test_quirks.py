@@ -132,7 +132,7 @@ def test_memory_py_a_pickled_view_holds_its_whole_storage():
 
 HEAP = """
 import torch
-from flatparam._torch.heap import Trimmer
+from flatparam._torch.heap import trim_heap
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) // 256
@@ -142,7 +142,7 @@ blocks = [torch.ones(2**18) for _ in range(200)]
 full = resident()
 del blocks[::2]
 freed = resident()
-Trimmer().freed(2**40)
+trim_heap()
 print(full - freed, full - resident())
 """
 
