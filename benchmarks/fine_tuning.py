@@ -31,11 +31,22 @@ def columns(model):
     return model
 
 
-def scattered(model):
-    def some(weight):
-        return torch.unravel_index(torch.randperm(weight.numel())[: weight.numel() // 200].sort()[0], weight.shape)
+def random_orders(model):
+    return {name: torch.randperm(weight.numel()) for name, weight in projections(model).items()}
 
-    fp.split(model, *(fp.select(name)[some(weight)] for name, weight in projections(model).items()))
+
+def entries(model, orders, changes=0):
+    """0.5% of each projection. Each change replaces another twentieth of them."""
+    selectors = []
+    for name, order in orders.items():
+        count = len(order) // 200
+        positions = order[changes * (count // 20) :][:count].sort().values
+        selectors.append(fp.select(name)[torch.unravel_index(positions, model.get_parameter(name).shape)])
+    return selectors
+
+
+def scattered(model):
+    fp.split(model, entries(model, random_orders(model)))
     return model
 
 
@@ -47,6 +58,7 @@ METHODS = {
     "16 columns": columns,
     "0.5% of the entries": scattered,
     "LoRA": partial(with_peft, peft.LoraConfig, 8),
+    "PaCA": partial(with_peft, peft.PacaConfig, 16),
     "SHiRA": partial(with_peft, peft.ShiraConfig, 1),
 }
 TARGETS = {"16 columns": (1.1, 0.9), "0.5% of the entries": (1.0, 1.1)}
@@ -67,11 +79,40 @@ def beside_peft():
         base_loss = base(input_ids=tokens, labels=tokens).loss
     peaks = {method: peak_tensor_bytes(partial(start, method, copy.deepcopy(base))) / 1e6 for method in METHODS}
     race = Race("Llama, 13M weights", {method: start(method, copy.deepcopy(base)) for method in METHODS})
-    for method, peer in [(method, "LoRA") for method in TARGETS] + [("0.5% of the entries", "SHiRA")]:
+    for method, peer in [(method, "LoRA") for method in TARGETS] + [
+        ("16 columns", "PaCA"),
+        ("0.5% of the entries", "SHiRA"),
+    ]:
         speed, memory = TARGETS[method] if peer == "LoRA" else (None, None)
         yield race.faster(method, peer, at_least=speed)
         detail = f"{peaks[method]:.1f} vs {peaks[peer]:.1f} MB"
         yield Row(f"{race.case}: {method}", peer, [peaks[method] / peaks[peer]], "the memory", detail, at_most=memory)
+
+
+def changing_selection():
+    """A step between changes, after so many that each tensor's entries have eleven different step counts."""
+    base, tokens = llama(), torch.randint(8000, (4, 64))
+    orders = random_orders(base)
+    selections = {
+        "16 columns": lambda changes: [fp.select("*_proj.weight")[:, changes : changes + 16]],
+        "0.5% of the entries": partial(entries, base, orders),
+    }
+
+    def step_of(model, optimizer):
+        return training_step(model, optimizer, lambda m: m(input_ids=tokens, labels=tokens).loss)
+
+    for case, selection in selections.items():
+        model = copy.deepcopy(base)
+        steps = {"fp.split": step_of(model, adamw(fp.split(model, selection(0))))}
+        for changes in (0, 10):
+            model = copy.deepcopy(base)
+            optimizer = fp.MaskedOptimizer(model, adamw, [selection(0)])
+            step = steps[f"MaskedOptimizer after {changes} changes"] = step_of(model, optimizer)
+            for change in range(changes):
+                step()
+                optimizer.reselect([selection(change + 1)])
+        race = Race(f"Llama, {case}", steps)
+        yield from (race.cost(name, "fp.split", at_most=1.15) for name in list(steps)[1:])
 
 
 def compiled_rows():
@@ -124,5 +165,6 @@ def hessians():
 
 def rows():
     yield from beside_peft()
+    yield from changing_selection()
     yield from compiled_rows()
     yield from hessians()

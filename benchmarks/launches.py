@@ -47,6 +47,15 @@ def training(layers, prepare=lambda model: model):
     return cost(step)
 
 
+def forward(layers, prepare=lambda model: model):
+    """One forward pass in the middle of training."""
+    model, tokens = gpt2(layers)
+    optimizer = torch.optim.SGD([p for p in prepare(model).parameters() if p.requires_grad], RATE)
+    model(tokens).logits.sum().backward()
+    optimizer.step()
+    return cost(partial(model, tokens))
+
+
 def plain_forward_waits(layers, checkpoints):
     """The waits in one forward pass of the plain model."""
     model, tokens = gpt2(layers, checkpoints)
@@ -102,6 +111,7 @@ def counted_rows(layers=12):
     plain, own = training(layers), Cost(0, plain_forward_waits(layers, False))
     yield row("Training: flat", training(layers, fp.flatten) - own, "plain training", plain)
     yield row("Training: fp.split of columns", training(layers, split_columns) - own, "plain training", plain)
+    yield row("Forward: fp.split of columns", forward(layers, split_columns) - own, "plain", forward(layers))
     full = unrolling(layers)
     yield row("unroll: full", full, "plain training", plain)
     yield row("unroll: full, checkpoints", unrolling(layers, checkpoints=True), "plain training", plain)

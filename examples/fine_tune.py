@@ -1,10 +1,12 @@
-"""Fine-tune a pretrained language model in Trainer by attention heads, by scattered entries, and by LoRA.
+"""Fine-tune a pretrained language model in Trainer by heads, by fixed or changing scattered entries, and by LoRA.
 
 Each method runs in a process of its own, so that its peak memory is its own. What it saves is then loaded onto a
 fresh copy of the base model, and the held-out loss is measured there.
 """
 
+import math
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -20,6 +22,8 @@ from transformers.pytorch_utils import Conv1D
 import flatparam as fp
 
 BATCH, HELD_OUT = 4, 32
+SHARE = 0.005  # of each projection's entries that train
+REPLACED = 0.3  # of those, at each change
 
 
 def passages(args):
@@ -34,45 +38,110 @@ def projections(model):
     return {name: layer for name, layer in layers if isinstance(layer, nn.Linear | Conv1D)}
 
 
-def by_heads(model, rows):
+def by_heads(model, rows, args):
     """The first head of every layer: its queries, and its share of the output projection."""
     size = getattr(model.config, "head_dim", None) or model.config.hidden_size // model.config.num_attention_heads
     if model.config.model_type == "gpt2":  # whose weights are transposed
         fp.split(model, fp.select("*.attn.c_attn.weight")[:, :size], fp.select("*.attn.c_proj.weight")[:size])
     else:
         fp.split(model, fp.select("*.q_proj.weight")[:size], fp.select("*.o_proj.weight")[:, :size])
-    return model
+    return {"model": model}
 
 
-def by_gradient(model, rows):
-    """In each projection, the 0.5% of the entries with the largest gradient on one batch."""
-    chosen = {}
+def watch_gradients(model, use):
+    """Have each backward pass call ``use(name, gradient)`` for each projection's weight. Return the hooks' handles.
 
-    def choose(name):
-        def hook(weight):  # each gradient is dropped at once, so they are never all in memory
-            largest = weight.grad.abs().flatten().topk(max(1, weight.numel() // 200)).indices.sort().values
-            chosen[name], weight.grad = torch.unravel_index(largest, weight.shape), None
+    A split model computes no dense gradient, so each is made from its layer's input and output. It is dropped at once.
+    """
 
-        return hook
+    def after_forward(name, layer, inputs, output):
+        def before_backward(grad_output):
+            x, grad = inputs[0].flatten(0, -2), grad_output.flatten(0, -2)
+            use(name, (x.T @ grad if isinstance(layer, Conv1D) else grad.T @ x).flatten())
 
-    weights = {f"{name}.weight": layer.weight for name, layer in projections(model.requires_grad_(False)).items()}
-    handles = [w.requires_grad_().register_post_accumulate_grad_hook(choose(name)) for name, w in weights.items()]
+        output.register_hook(before_backward)
+
+    layers = projections(model).items()
+    return [layer.register_forward_hook(partial(after_forward, f"{name}.weight")) for name, layer in layers]
+
+
+def first_positions(model, rows):
+    """For each projection, the row-major positions of the entries with the largest gradient on one batch."""
+    positions = {}
+
+    def choose(name, gradient):
+        positions[name] = gradient.abs_().topk(max(1, int(SHARE * len(gradient)))).indices.sort().values
+
+    model.requires_grad_(False).enable_input_require_grads()
+    handles = watch_gradients(model, choose)
     model(**transformers.default_data_collator(rows[:: len(rows) // BATCH][:BATCH])).loss.backward()
     for handle in handles:
         handle.remove()
-    fp.split(model, *(fp.select(name)[index] for name, index in chosen.items()))
-    return model
+    model.disable_input_require_grads()
+    return positions
 
 
-def by_lora(model, rows):
-    transposed = model.config.model_type == "gpt2"
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules=[*projections(model)], fan_in_fan_out=transposed))
+def selectors(model, positions):
+    shapes = {name: model.get_parameter(name).shape for name in positions}
+    return [fp.select(name)[torch.unravel_index(positions[name], shape)] for name, shape in shapes.items()]
 
 
-METHODS = {"heads": by_heads, "entries": by_gradient, "LoRA": by_lora}
+def by_fixed_entries(model, rows, args):
+    fp.split(model, selectors(model, first_positions(model, rows)))
+    return {"model": model}
 
 
-def trainer(model, args, rows):
+class DropAndGrow(transformers.TrainerCallback):
+    """Every so many steps, drop the entries that have moved least, and grow as many where the gradient is largest."""
+
+    def __init__(self, model, optimizer, positions, every):
+        self.model, self.optimizer, self.positions, self.every = model, optimizer, positions, every
+        self.start = {name: self.values(name, each) for name, each in positions.items()}  # when each entry joined
+        self.handles, self.grown = [], {}
+
+    def values(self, name, positions):
+        return self.model.get_parameter(name).detach().flatten()[positions]
+
+    def on_step_begin(self, args, state, control, **_):
+        step = state.global_step + 1
+        if step % self.every == 0 and step < state.max_steps:
+            self.handles = watch_gradients(self.model, self.grow)
+
+    def grow(self, name, gradient):
+        scores = gradient.abs_().index_fill_(0, self.positions[name], -1)
+        self.grown[name] = scores.topk(math.ceil(REPLACED * len(self.positions[name]))).indices
+
+    def on_step_end(self, args, state, control, **_):
+        if not self.handles:
+            return
+        for name, grown in self.grown.items():
+            positions, start = self.positions[name], self.start[name]
+            kept = (self.values(name, positions) - start).abs().topk(len(positions) - len(grown)).indices
+            self.positions[name], order = torch.cat([positions[kept], grown]).sort()
+            self.start[name] = torch.cat([start[kept], self.values(name, grown)])[order]
+        self.optimizer.reselect([selectors(self.model, self.positions)])
+        while self.handles:
+            self.handles.pop().remove()
+
+
+def by_changing_entries(model, rows, args):
+    positions = first_positions(model, rows)
+    options = {"lr": args.lr, "weight_decay": 0, "fused": True}  # as Trainer's own AdamW has
+    optimizer = fp.MaskedOptimizer(model, torch.optim.AdamW, [selectors(model, positions)], **options)
+    callback = DropAndGrow(model, optimizer, positions, args.every)
+    return {"model": model, "optimizers": (optimizer, None), "callbacks": [callback]}
+
+
+def by_lora(model, rows, args):
+    config = peft.LoraConfig(target_modules=[*projections(model)], fan_in_fan_out=model.config.model_type == "gpt2")
+    return {"model": peft.get_peft_model(model, config)}
+
+
+# Each returns Trainer's arguments for that method.
+METHODS = {"heads": by_heads, "fixed": by_fixed_entries, "changing": by_changing_entries, "LoRA": by_lora}
+
+
+def trainer(args, rows, model, **extras):
     options = transformers.TrainingArguments(
         args.out,
         max_steps=args.iterations,
@@ -84,7 +153,7 @@ def trainer(model, args, rows):
         dataloader_pin_memory=False,
         seed=args.seed,
     )
-    result = transformers.Trainer(model, options, train_dataset=rows, eval_dataset=rows)
+    result = transformers.Trainer(model, options, train_dataset=rows, eval_dataset=rows, **extras)
     result.remove_callback(transformers.ProgressCallback)
     result.add_callback(Progress)
     return result
@@ -98,8 +167,8 @@ class Progress(transformers.ProgressCallback):
 def fine_tune(method, args, rows):
     """How many weights trained, the seconds and peak megabytes that it took, and the file."""
     transformers.set_seed(args.seed)
-    model = METHODS[method](language.model(args), rows)
-    seconds = trainer(model, args, rows).train().metrics["train_runtime"]
+    run = trainer(args, rows, **METHODS[method](language.model(args), rows, args))
+    seconds, model = run.train().metrics["train_runtime"], run.model
     megabytes = common.peak_megabytes()
     if method == "LoRA":
         model.save_pretrained(args.out / "lora", save_embedding_layers=False)
@@ -128,12 +197,13 @@ def main(argv=None):
     parser.add_argument("--data", type=Path, help="a text file (default: Python's own reference pages)")
     parser.add_argument("--length", type=common.positive, default=64, help="tokens per row (default: %(default)s)")
     parser.add_argument("--lr", type=float, default=1e-3, help="(default: %(default)s)")
+    parser.add_argument("--every", type=common.positive, default=10, help="steps between changes (default: 10)")
     args = parser.parse_args(argv)
     rows, held_out = passages(args)
     results = {method: in_new_process(fine_tune, method, args, rows) for method in METHODS}
 
     def loss(model):
-        return trainer(model, args, held_out).evaluate()["eval_loss"]
+        return trainer(args, held_out, model).evaluate()["eval_loss"]
 
     lines = [f"{'base':8}{0:>10}{loss(language.model(args)):15.3f}"]
     for method, (count, seconds, megabytes, path) in results.items():

@@ -1,12 +1,16 @@
-"""Refuse to run under a DDP wrapper that does not know all of a model's tensors, so that the ranks would drift."""
+"""Refuse to run under a DDP wrapper that does not know all of a model's tensors, or whose ranks' selections differ."""
 
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
 
+from .._torch import patches
 from .._torch.compiler import run_while_compiling
 from .._torch.ddp import running_ddp, unknown_to
 
@@ -24,14 +28,47 @@ class Model(Protocol):
     def hook_buffer_paths(self) -> Sequence[str]:
         """Return the paths of the buffers that flatparam has added."""
 
+    def selection_checksum(self) -> int:
+        """Return a number that tells which entries are split off, or 0 if none are."""
+
 
 # By model: the ids of the wrapper and the tensors that last passed the check.
 _checked: weakref.WeakKeyDictionary[Model, tuple[int, ...]] = weakref.WeakKeyDictionary()
+# By model: the wrapper that was last made around it.
+_wrappers: weakref.WeakKeyDictionary[Model, weakref.ref[DistributedDataParallel]] = weakref.WeakKeyDictionary()
 
 
 def watch_ddp(model: Model) -> None:
     """Register ``model``, which ``check_known_to_ddp`` needs once."""
     _checked[model] = ()
+    patches.hook_ddp_construction(_on_wrapping)
+
+
+def _on_wrapping(ddp: DistributedDataParallel, module: nn.Module) -> None:
+    """Compare the ranks' selections before DDP broadcasts the first rank's leaves into the others' entries."""
+    wrapped = set(module.modules())
+    models = [model for model in list(_checked) if model.module in wrapped]
+    _wrappers.update(dict.fromkeys(models, weakref.ref(ddp)))
+    if checksum := sum(model.selection_checksum() for model in models):
+        check_same_selection(checksum, [ddp.process_group], next(module.parameters()).device)
+
+
+def check_same_selection_in_ddp(model: Model, checksum: int) -> None:
+    """If ``model`` has a DDP wrapper, raise unless all its ranks call this with the same ``checksum``."""
+    ddp = _wrappers[model]() if model in _wrappers else None
+    if ddp is not None:
+        check_same_selection(checksum, [ddp.process_group], next(ddp.parameters()).device)
+
+
+def check_same_selection(checksum: int, groups: Sequence["dist.ProcessGroup"], device: torch.device) -> None:
+    extremes = torch.tensor([checksum, -checksum], device=device)
+    for group in groups:
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if extremes.tolist() != [checksum, -checksum]:
+        raise RuntimeError(
+            "the ranks have different selections, so their weights would be mixed up. Choose the entries on one rank "
+            "and broadcast them, or choose from values that all ranks share, such as scores after dist.all_reduce."
+        )
 
 
 def check_known_to_ddp(model: Model) -> None:
@@ -40,7 +77,8 @@ def check_known_to_ddp(model: Model) -> None:
         raise RuntimeError(
             f"DistributedDataParallel does not know of {name!r}, so the ranks would drift apart. It was built "
             "before a split, a merge, a requires_grad_() or a backward weight. Make such changes first, or wrap "
-            "the model again after them. MaskedOptimizer.reselect needs no new wrapper."
+            "the model again after them. MaskedOptimizer.reselect needs no new wrapper on a flat model, nor while "
+            "the same tensors are selected, with slices of the same shapes."
         )
 
 

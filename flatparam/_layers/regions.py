@@ -3,6 +3,8 @@
 A region is a ``Block`` of rows and columns where possible, and ``Scattered`` otherwise. Both have the same methods.
 """
 
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._torch.raw_bytes import crc32
 from .sampled_product import define_sampled_product
 
 # Indices along one dimension: ``ALL``, a slice with a start and a stop, or a 1-D tensor.
@@ -36,7 +39,8 @@ class Block:
         return weight[self._index()]
 
     def write(self, weight: Tensor, values: Tensor) -> None:
-        weight[self._index()] = values
+        is_indexed = isinstance(self.rows, Tensor) or isinstance(self.columns, Tensor)  # only a slice can convert
+        weight[self._index()] = values.to(weight.dtype) if is_indexed else values
 
     def put(self, weight: Tensor, values: Tensor) -> Tensor:
         """Return ``weight`` with ``values`` in this region, out of place."""
@@ -82,7 +86,7 @@ class Scattered:
         return weight[self.coordinates.unbind()]
 
     def write(self, weight: Tensor, values: Tensor) -> None:
-        weight.index_put_(self.coordinates.unbind(), values)
+        weight.index_put_(self.coordinates.unbind(), values.to(weight.dtype))
 
     def put(self, weight: Tensor, values: Tensor) -> Tensor:
         return weight.index_put(self.coordinates.unbind(), values)
@@ -114,11 +118,66 @@ def as_indices(axis: Axis, tensor: Tensor, dim: int) -> Tensor:
     return axis if isinstance(axis, Tensor) else torch.arange(tensor.shape[dim], device=tensor.device)[axis]
 
 
+def axis_indices(axis: Axis, size: int) -> Tensor:
+    """The same on the CPU, for a dimension of this ``size``."""
+    return axis.cpu() if isinstance(axis, Tensor) else torch.arange(size, device="cpu")[axis]
+
+
 def select_along(tensor: Tensor, dim: int, axis: Axis) -> Tensor:
     """Index dimension ``dim`` of ``tensor`` with ``axis``. For ``ALL``, return the very same tensor."""
     if isinstance(axis, Tensor):
         return tensor.index_select(dim, axis)
     return tensor if is_all(axis) else tensor.narrow(dim, axis.start, axis.stop - axis.start)
+
+
+def region_contains(region: Region, positions: Tensor, shape: torch.Size) -> Tensor:
+    """Return whether each of the row-major ``positions`` is in ``region``. Both are on the CPU."""
+    if isinstance(region, Scattered):
+        return torch.isin(positions, region.positions(shape))
+    contains = torch.ones_like(positions, dtype=torch.bool)
+    for dim, axis in enumerate((region.rows, region.columns)):
+        if not is_all(axis):
+            contains &= torch.isin(positions // shape[dim + 1 :].numel() % shape[dim], axis_indices(axis, shape[dim]))
+    return contains
+
+
+class RegionPart(NamedTuple):
+    """The entries of a region that lie in some rows of its weight."""
+
+    region: Region  # within those rows
+    entries: Axis  # their index along the first dimension of the whole region's values
+
+    def to(self, device: torch.device) -> "RegionPart":
+        entries = self.entries.to(device) if isinstance(self.entries, Tensor) else self.entries
+        return RegionPart(self.region.to(device), entries)
+
+
+def within_rows(region: Region, rows: slice) -> RegionPart:
+    """Return the part of ``region``, which is on the CPU, that lies in ``weight[rows]``."""
+    if isinstance(region, Block) and is_all(region.rows):
+        return RegionPart(Block(ALL, region.columns, torch.Size([rows.stop - rows.start, *region.shape[1:]])), rows)
+    all_rows = region.coordinates[0] if isinstance(region, Scattered) else region.rows
+    if isinstance(all_rows, slice):
+        all_rows = torch.arange(all_rows.start, all_rows.stop, device="cpu")
+    (index,) = ((all_rows >= rows.start) & (all_rows < rows.stop)).nonzero(as_tuple=True)
+    own_rows = all_rows[index] - rows.start
+    shape = torch.Size([len(index), *region.shape[1:]])
+    if isinstance(region, Block):
+        return RegionPart(Block(own_rows, region.columns, shape), index)
+    return RegionPart(Scattered(torch.cat([own_rows[None], region.coordinates[1:, index]]), shape, None), index)
+
+
+def region_checksum(region: Region) -> int:
+    """Return a number that tells regions apart. Checkpoints hold it, so it must not change."""
+    axes = (region.coordinates,) if isinstance(region, Scattered) else (region.rows, region.columns)
+    numbers = [crc32(axis) if isinstance(axis, Tensor) else (axis.start, axis.stop) for axis in axes]
+    return zlib.crc32(repr(numbers).encode())
+
+
+def selection_checksum(whole: Iterable[str], regions: Mapping[str, Sequence[Region]]) -> int:
+    """The same for a model's selection: the names of the ``whole`` weights, and the ``regions`` of the others."""
+    sliced = sorted((name, list(map(region_checksum, each))) for name, each in regions.items())
+    return zlib.crc32(repr([sorted(whole), sliced]).encode())
 
 
 def region_of(where: slice | Tensor, shape: torch.Size) -> Region:

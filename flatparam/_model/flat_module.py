@@ -145,7 +145,7 @@ class FlatModule(ModuleWrapper):
         pieces = resolve(selectors, self.layout, flat_state.module)
         check_disjoint(pieces)
         split = VectorSplit.of(flat_state.storage.vector, self.layout, pieces)
-        flat_state.run_locked(flat_state.storage.set_split, split)
+        flat_state.run_locked(flat_state.set_split, split)
         return [split.parameters[key] for key in split.leaf_keys]
 
     def merge(self) -> None:
@@ -158,7 +158,7 @@ class FlatModule(ModuleWrapper):
         ['flat_param']
         """
         flat_state = state_of(self)
-        flat_state.run_locked(flat_state.storage.set_split, None)
+        flat_state.run_locked(flat_state.set_split, None)
 
     def unflatten(self) -> nn.Module:
         """Return the wrapped module as an ordinary one, with the current weights. This object cannot run again.

@@ -12,6 +12,7 @@ from .._call.caches import CacheTracker
 from .._call.call import Call
 from .._call.slots import Slots
 from .._layers import weight_norm
+from .._slices.parameter_split import ParameterSplit
 from .._slices.split_parameter import SplitParameter, split_of
 from .._torch.computed_weights import refresh_recurrent_weights
 from .._torch.modules import ParameterSlots, join, parameter_slots, structure_fingerprint
@@ -91,7 +92,8 @@ class ModuleIndex:
         storage.places = {name: [] for name in storage.weights}
         for path, name in paths.items():
             storage.places[name].append(cast(tuple[ParameterSlots, str], self.slots.places[path]))
-        storage.parameter_splits = [split_of(p) for p in slots.module.parameters() if type(p) is SplitParameter]
+        splits = [split_of(p) for p in slots.module.parameters() if type(p) is SplitParameter]
+        storage.parameter_splits = cast(list[ParameterSplit], splits)
         # The weights' slots as two parallel tuples, so that each call can read them with map.
         self._slot_dicts, self._slot_keys = zip(*(self.slots.places[path] for path in paths), strict=True)
         self.caches.watch(list(slots.layers.values()))

@@ -1,11 +1,12 @@
 """What the pickle of a whole model holds. This is a stored format, so its keys are fixed."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from .._call.call import CallHook
+from .._slices.history import LayerHistory
 from .._slices.layout import Layout
 from .._slices.pieces import Piece
 from .._torch.modules import ParameterSlots
@@ -40,6 +41,7 @@ class PickledState(TypedDict):
     children: dict[str, nn.Module]
     registry: dict[str, Tensor]
     overlays: list[CallHook]  # the backward rules
+    history: NotRequired[list[tuple[nn.Module, LayerHistory]]]  # release 0.2.0 did not write it
 
 
 def as_plain_data(storage: VectorStorage) -> StoredStorage:

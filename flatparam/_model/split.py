@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._layers.intercept import WeightHandler
-from .._layers.regions import region_of
+from .._layers.regions import Region, region_of
 from .._slices.gradients import Attach, SliceHandler
 from .._slices.layout import Layout, start_of
 from .._slices.leaves import LinkedTensors, newest
 from .._slices.pieces import Piece
+from .._slices.resume_check import mark_leaf
 from .specs import WeightSpecs
 
 
@@ -60,7 +61,12 @@ class VectorSplit:
         """Point the parameters at their parts of ``vector``. The leaves get storage slices of ``allocation``."""
         # The gaps keep the vector's storage, so that a pickle does not hold them a second time.
         self.leaves = LinkedTensors(vector, self.pieces, self.parameters, allocation, self.leaf_keys)
+        for key, region in self.regions.items():
+            mark_leaf(self.parameters[key], region)
         self._device_regions = {key: region.to(vector.device) for key, region in self.regions.items()}
+
+    def regions_by_name(self) -> dict[str, list[Region]]:
+        return {name: [self.regions[key] for key in keys] for name, keys in self.keys.items()}
 
     def is_whole(self, name: str) -> bool:
         """Return whether the weight ``name``, which has leaves, is a single leaf of its own shape and order."""

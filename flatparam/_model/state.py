@@ -18,7 +18,9 @@ from .._call.ddp_check import check_known_to_ddp, watch_ddp
 from .._call.errors import raise_with_explanation
 from .._call.lock import ModuleLock
 from .._call.slots import Slots
+from .._layers.regions import selection_checksum
 from .._messages import describe
+from .._slices import history
 from .._slices.layout import layout_of
 from .._stored.names import stored
 from .._torch import patches
@@ -110,11 +112,26 @@ class FlatState:
         self.index = ModuleIndex(self.storage, self.module)
 
     def unflatten(self) -> None:
-        self.storage.set_split(None)
+        self.set_split(None)
         self.index.caches.revert_supplied()
         for hook in list(self.call_hooks):
             self.remove_hook(hook)
         run_to_completion(partial(restore_plain_module, self.storage, self.module))
+
+    # Splitting.
+
+    def set_split(self, split: VectorSplit | None) -> None:
+        """Replace the present split, and keep what a later delta needs of it."""
+        old = self.storage.split
+        for name, regions in ({} if old is None else old.regions_by_name()).items():
+            history.remember(*place_of(self.module, name), self.storage.layout.shapes[name], regions)
+        if split is not None:
+            history.watch_buffers(self.module)
+        self.storage.set_split(split)
+
+    def selection_checksum(self) -> int:
+        split = self.storage.split
+        return 0 if split is None else selection_checksum([], split.regions_by_name())
 
     # Checks.
 
@@ -394,6 +411,7 @@ class FlatState:
             "children": self.children,
             "registry": self.registry,
             "overlays": self.call_hooks,
+            "history": [] if self.storage.released else history.by_layer(self.module),
         }
 
     def __setstate__(self, state: PickledState) -> None:
@@ -414,6 +432,7 @@ class FlatState:
         state = self._get_pickled()
         self._get_pickled = None
         FlatState.__init__(self, state["children"], state["registry"], state["overlays"])
+        history.restore(state.get("history", ()))
         module = None if state["released"] else self.module
         self.storage = from_plain_data(state["weights"], module, cast(ParameterSlots, self.registry))
         if module is not None:

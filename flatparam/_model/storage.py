@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import ParamSpec
@@ -16,9 +16,10 @@ from .._messages import describe
 from .._slices import optimizer_hooks
 from .._slices.layout import Layout, start_of, whole
 from .._slices.leaves import LinkedTensors
-from .._slices.split_parameter import ParameterSplit
+from .._slices.parameter_split import ParameterSplit
 from .._torch.memory import has_views, protect_allocation, with_sliced_storage
 from .._torch.modules import ParameterSlots, replace_values
+from .._torch.optimizers import SharedGradOptimizer
 from .._torch.transforms import untransformed, version
 from .._undo import run_to_completion
 from .grad_mask import GradMask
@@ -139,8 +140,16 @@ class VectorStorage:
         for parameter_split in self.parameter_splits:
             _run_untransformed(parameter_split.sync)
 
-    def before_step(self, stepped: Set[int]) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.sync()
+        stepped = optimizer_hooks.ids_in(optimizer)
+        lacks_leaves = self.split is not None and stepped.isdisjoint(map(id, self.split.parameters.values()))
+        if lacks_leaves and id(self.vector) in stepped and not isinstance(optimizer, SharedGradOptimizer):  # it raises
+            warnings.warn(
+                "the optimizer holds flat_param, but after net.split the leaves train in its place. Make the optimizer "
+                "after the split, or use fp.MaskedOptimizer to change the selection during training.",
+                stacklevel=4,
+            )
         # An optimizer that holds a weight and the vector too would step those entries twice. It skips a parameter
         # whose grad is None, so that is what such weights report during its step.
         names = [name for name, weight in self.weights.items() if id(weight) in stepped]
@@ -192,9 +201,9 @@ class VectorStorage:
                 run_to_completion(partial(self._copy_in_place, group, key))
             return
         # The old values cannot be moved out of the vector's memory, so the vector moves.
-        if self.split is not None:
-            self._sync_leaves(self.split, self.split.leaves.last_synced)
         values = self._memory.clone()
+        if self.split is not None:
+            self.split.leaves.reconcile(self.split.leaves.last_synced, values)
         for group, key in assigned:
             group.pieces[key].write(values, group.tensors[key].data)
         self.vector.data = values

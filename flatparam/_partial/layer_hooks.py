@@ -1,23 +1,23 @@
 """Register a split weight's leaves on its layer, with hooks that keep them out of the layer's ``state_dict``."""
 
-import warnings
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._slices import optimizer_hooks
-from .._slices.split_parameter import ParameterSplit, SplitParameter, to_ordinary_parameter
+from .._slices.parameter_split import ParameterSplit
+from .._slices.split_parameter import SplitParameter, to_ordinary_parameter
 from .._stored.names import stored
-from .._torch.modules import drop_hooks, hooks_of, parameter_slots
-
-# Keeps each removed leaf's _RemovedLeafWarning alive for as long as the leaf.
-_removed_leaves = WeakTensorKeyDictionary()
+from .._torch import dtensors
+from .._torch.modules import drop_hooks, hooks_of, join, parameter_slots, set_parameter_slots
+from .fsdp import ReportingSlots
 
 
 def install(split: ParameterSplit) -> None:
     """Turn the weight into a ``SplitParameter``, and add its leaves and hooks to the layer. This is safe to repeat."""
     layer = split.layer()
+    if not isinstance(parameter_slots(layer), ReportingSlots):
+        set_parameter_slots(layer, ReportingSlots(parameter_slots(layer)))
     slots = parameter_slots(layer)
     split.adopt(slots[split.key])
     slots.update(zip(split.keys, split.leaves, strict=True))
@@ -33,18 +33,24 @@ def remove(split: ParameterSplit) -> None:
     layer = split.layer()
     if layer is None:
         return
-    slots = parameter_slots(layer)
-    weight = slots.get(split.key)
-    if type(weight) is SplitParameter:
+    if (weight := split.weight()) is not None:
         split.reconcile(weight)
         to_ordinary_parameter(weight)
+    slots = parameter_slots(layer)
     for key, leaf in zip(split.keys, split.leaves, strict=True):
         slots.pop(key, None)
         leaf.requires_grad_(False)
         leaf.grad = None
-        warning = _removed_leaves.setdefault(leaf, _RemovedLeafWarning(split.name))
-        optimizer_hooks.listen_to_steps(warning, [leaf])
+    optimizer_hooks.warn_when_stepped(
+        split.leaves,
+        f"the optimizer holds a leaf of {split.name!r} from a split that has ended, which no longer trains the "
+        "model. Make a new optimizer, or a new Trainer, after each fp.split or fp.merge.",
+    )
     _remove_hooks(split, layer)
+    if isinstance(slots, ReportingSlots):
+        slots.observers = {key: each for key, each in slots.observers.items() if key not in (split.key, *split.keys)}
+        if not splits_of(layer):
+            set_parameter_slots(layer, dict(slots))
 
 
 def _remove_hooks(split: ParameterSplit, layer: nn.Module) -> None:
@@ -53,29 +59,24 @@ def _remove_hooks(split: ParameterSplit, layer: nn.Module) -> None:
             drop_hooks(layer, hook)
 
 
-class _RemovedLeafWarning:
-    """A ``StepListener`` that warns when an optimizer steps on a leaf whose split has ended."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def before_step(self, stepped: Set[int]) -> None:
-        warnings.warn(
-            f"the optimizer holds a leaf of {self._name!r} from a split that has ended, which no longer trains the "
-            "model. Make a new optimizer, or a new Trainer, after each fp.split or fp.merge.",
-            stacklevel=4,
-        )
-
-    def after_step(self) -> None:
-        pass
+def splits_of(layer: nn.Module) -> list[ParameterSplit]:
+    """Return the splits of the layer's own weights."""
+    return [hook.slices for hook in hooks_of(layer) if isinstance(hook, _LayerHook) and hook.kind == "check"]
 
 
-def check_not_replaced(split: ParameterSplit, layer: nn.Module | None, *_: object) -> None:
+def parameter_splits_in(model: nn.Module) -> Iterator[tuple[str, ParameterSplit]]:
+    """Yield each sliced weight's name in ``model``, and its split, whichever module that was made on."""
+    for path, layer in model.named_modules():
+        for split in splits_of(layer):
+            yield join(path, split.key), split
+
+
+def check_not_replaced(split: ParameterSplit, layer: nn.Module | None) -> None:
     """Raise if the split weight, or its ``layer``, has been replaced."""
     if layer is not None:
         slots = parameter_slots(layer)
         # A DataParallel replica has no parameters.
-        if not slots or type(slots.get(split.key)) is SplitParameter:
+        if not slots or type(slots.get(split.key)) is SplitParameter or split.shards is not None:
             return
     raise RuntimeError(
         f"{split.name!r} or its layer was replaced after fp.split, so its leaves would no longer count. Call "
@@ -83,9 +84,17 @@ def check_not_replaced(split: ParameterSplit, layer: nn.Module | None, *_: objec
     )
 
 
+def _before_forward(split: ParameterSplit, layer: nn.Module, *_: object) -> None:
+    check_not_replaced(split, layer)
+    if parameter_slots(layer):
+        split.refresh()
+
+
 def _after_state_dict(
     split: ParameterSplit, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
 ) -> None:
+    if split.shards is None or split.shards.may_differ():
+        split.sync_all_ranks()
     for key in split.keys:
         state_dict.pop(prefix + key, None)
 
@@ -93,33 +102,44 @@ def _after_state_dict(
 def _before_load(
     split: ParameterSplit, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
 ) -> None:
-    """Have each leaf load itself, so that its key is not missing. ``_after_load`` updates it from the weight."""
-    slots = parameter_slots(layer)
-    weight = slots[split.key]
-    if type(weight) is SplitParameter:
-        split.reconcile(weight)
-        split.before_loading = weight
-    state_dict.update({prefix + key: slots[key] for key in split.keys})
+    """Have each leaf load itself, so that its key is not missing. ``_after_load`` gives it its new values."""
+    split.sync_all_ranks()
+    weight = split.weight()
+    if weight is not None:  # torch may replace it, and not write to it
+        split.copies.note(split.copies.copy_leaves(), weight.dtype)
+    split.before_loading = weight
+    split.loaded_leaves = {}
+    for key, leaf in zip(split.keys, split.leaves, strict=True):
+        given = state_dict.get(prefix + key, leaf)
+        if isinstance(given, Tensor) and given.shape == leaf.shape:  # otherwise torch reports it
+            state_dict[prefix + key] = parameter_slots(layer)[key] if split.shards is None else leaf
+            if given is not leaf:  # as in a checkpoint of the parameters that require grad
+                split.loaded_leaves[key] = given
 
 
 def _after_load(split: ParameterSplit, layer: nn.Module, *_: object) -> None:
     """Update the leaves from the loaded weight, which is a new object after ``load_state_dict(assign=True)``."""
-    old_weight = split.before_loading
+    old_weight, split.before_loading = split.before_loading, None
+    loaded_leaves, split.loaded_leaves = split.loaded_leaves, {}
     new_weight = parameter_slots(layer)[split.key]
-    split.before_loading = None
-    if old_weight is None:
-        return
-    to_ordinary_parameter(old_weight)
-    split.adopt(new_weight)
-    for leaf in split.leaves:
-        if leaf.device != new_weight.device:
-            leaf.data = leaf.data.to(new_weight.device)
-    split.reconcile(new_weight)
+    if split.shards is not None:
+        split.adopt_shards(new_weight, split.leaves)
+    elif old_weight is not None:
+        to_ordinary_parameter(old_weight)
+        for leaf in split.leaves:
+            if leaf.device != new_weight.device:
+                leaf.data = leaf.data.to(new_weight.device)
+        split.adopt(new_weight)
+    split.sync_all_ranks()
+    if loaded_leaves:
+        for key, values in loaded_leaves.items():
+            dtensors.assign(split.leaves[split.keys.index(key)], dtensors.unsharded(values))
+        split.sync_all_ranks()
 
 
 # Pickles hold these keys.
 _HOOKS: dict[str, Callable[..., None]] = {
-    "check": check_not_replaced,
+    "check": _before_forward,
     "saved": _after_state_dict,
     "loading": _before_load,
     "loaded": _after_load,

@@ -1,25 +1,25 @@
-"""Run any optimizer on selected entries of the vector.
+"""Run any optimizer on selected entries of a model, with a selection that can change.
 
 An inner optimizer holds one tensor per cohort (see ``cohorts.py``). Each step gathers those tensors' values and
-gradients from the vector, steps the inner optimizer, and scatters the values back.
+gradients from the model, steps the inner optimizer, and scatters the values back (see ``cohort_tensors.py``).
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from .._messages import describe
-from .._model.flat_module import FlatModule, state_of
+from .._model.flat_module import FlatModule
 from .._slices.pieces import Piece, check_disjoint
-from .._slices.selectors import Resolver, Selector
+from .._slices.resume_check import drop_checksums
+from .._slices.selectors import Selector
 from .._stored.names import stored
 from .._torch.optimizers import (
     Loss,
@@ -34,6 +34,7 @@ from .._torch.optimizers import (
     step_without_global_hooks,
     unfuse_mixed_sgd_groups,
 )
+from .cohort_tensors import LeafCohorts, Selection, VectorCohorts
 from .cohorts import Cohort, divide_into_cohorts
 from .stored_selection import restore_pieces, store_selection
 
@@ -41,28 +42,28 @@ GroupSpec = Selector | Sequence[Selector] | Mapping[str, object]
 
 
 class _Group(NamedTuple):
-    """A parameter group, with pieces of the vector in place of tensors."""
+    """A parameter group, with pieces of the model in place of tensors."""
 
     pieces: list[Piece]
     options: Options
 
 
 class _PickledState(TypedDict):
-    net: FlatModule
+    net: nn.Module
     make_inner: partial[Optimizer]
     state_dict: StateDict
 
 
 @stored("MaskedOptimizer")  # old pickles also name this module
 class MaskedOptimizer(SharedGradOptimizer):
-    """Runs ``optimizer_class`` on tensors that hold only the selected entries, shaped as ``net.split`` shapes them.
+    """Runs ``optimizer_class`` on the selected entries alone. ``reselect`` changes them, and each keeps its own state.
 
-    The other entries stay bit-identical and cost no state. The model is not changed, so the selection can
-    change at any time, also under DDP. The gradient is read from ``net.flat_param.grad``: to clip the selection
-    alone, call ``net.mask_grad`` too.
+    The other entries stay bit-identical and cost no state. An ordinary model is split in place, as by ``fp.split``, so
+    no other gradient is computed. If it is split already, the leaves keep that split's ``dtype``. A flat model is not
+    changed, and computes its whole gradient: to clip the selection alone, call ``net.mask_grad`` too.
 
     Args:
-        net: A FlatModule that is not split.
+        net: Any module. A FlatModule must not be split.
         optimizer_class: Any dense optimizer.
         groups: Each is a selector, or a dict with selectors under ``"params"`` and that group's options.
         **defaults: Passed on to ``optimizer_class``.
@@ -78,15 +79,15 @@ class MaskedOptimizer(SharedGradOptimizer):
 
     def __init__(
         self,
-        net: FlatModule,
+        net: nn.Module,
         optimizer_class: Callable[..., Optimizer],
         groups: Sequence[GroupSpec] | GroupSpec,
         **defaults: object,
     ) -> None:
-        if not isinstance(net, FlatModule):
+        if not isinstance(net, nn.Module) or isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
             raise TypeError(
-                f"net must be a FlatModule, got {describe(net)}. Use fp.flatten(model), or the .module of a "
-                "DataParallel or DDP wrapper."
+                f"net must be the model itself, a FlatModule or any other module, got {describe(net)}. Of a "
+                "DataParallel or DDP wrapper, pass its .module."
             )
         if isinstance(optimizer_class, Optimizer) or not callable(optimizer_class):
             raise TypeError(
@@ -95,31 +96,31 @@ class MaskedOptimizer(SharedGradOptimizer):
         self._init_without_selection(net, partial(optimizer_class, **defaults))
         self.reselect(groups)
 
-    def _init_without_selection(self, net: FlatModule, make_inner: partial[Optimizer]) -> None:
-        self._net = net
+    def _init_without_selection(self, net: nn.Module, make_inner: partial[Optimizer]) -> None:
+        self._tensors = VectorCohorts(net) if isinstance(net, FlatModule) else LeafCohorts(net)
         self._make_inner = make_inner
-        self._pieces: dict[Tensor, Piece] = {}  # by tensor of the inner optimizer, in its order
+        self._selection: Selection = []
         self._declared: list[Options] = []  # each group's options as the user gave them, before any scheduler
         self._constructed = False  # Optimizer.__init__ calls add_param_group
-        super().__init__([self._parameter], {})
+        super().__init__([{"params": []}], {})
         self._constructed = True
 
     @property
-    def _parameter(self) -> Tensor:
-        """The model's vector."""
-        return state_of(self._net).storage.vector
+    def _parameter(self) -> Tensor | None:
+        return self._tensors.vector
 
     def reselect(self, groups: Sequence[GroupSpec] | GroupSpec) -> None:
         """Train ``groups`` from now on.
 
         Entries that stay keep their state, those that leave stop at once, and those that join start as in a
         fresh optimizer. A group keeps the value that a scheduler has given an option, unless ``groups`` changes it.
+        On an ordinary model, call it after a step and before the next forward pass, and on every rank.
 
         >>> net = fp.flatten(nn.Linear(2, 3))
         >>> opt = fp.MaskedOptimizer(net, torch.optim.AdamW, ["weight"], lr=0.1)
         >>> opt.reselect([fp.select("weight")[0], "bias"])
         """
-        state_of(self._net).check_usable("MaskedOptimizer", allow_split=False)
+        self._tensors.check_usable()
         resolved = self._resolve(groups if isinstance(groups, list | tuple) else [groups])
         if not resolved:
             raise ValueError("groups is empty. Give at least one selector; '*' selects everything.")
@@ -132,15 +133,12 @@ class MaskedOptimizer(SharedGradOptimizer):
             super().add_param_group(param_group)
             return
         (added,) = self._resolve([param_group])
-        check_disjoint([*self._pieces.values(), *added.pieces])
-        current = [
-            _Group([self._pieces[tensor] for tensor in group["params"]], declared)
-            for group, declared in zip(self._inner.param_groups, self._declared, strict=True)
-        ]
+        check_disjoint([*chain.from_iterable(self._selection), *added.pieces])
+        current = [_Group(pieces, declared) for pieces, declared in zip(self._selection, self._declared, strict=True)]
         self._select([*current, added])
 
     def _resolve(self, specs: Sequence[object]) -> list[_Group]:
-        resolver = Resolver(self._net.layout, self._net.module)
+        resolver = self._tensors.resolver()
         groups = []
         for spec in specs:
             group: Options = dict(spec) if isinstance(spec, Mapping) else {"params": spec}
@@ -151,23 +149,24 @@ class MaskedOptimizer(SharedGradOptimizer):
 
     def _select(self, groups: Sequence[_Group]) -> None:
         """Switch to a new inner optimizer for ``groups``, with the state carried over. An error changes nothing."""
+        selection = [group.pieces for group in groups]
         cohorts_by_group = self._carry_state(groups)
-        inner_groups = [
-            _Group([cohort.piece for cohort in cohorts], group.options)
-            for cohorts, group in zip(cohorts_by_group, groups, strict=True)
-        ]
-        inner, pieces = self._build_inner(inner_groups)
-        for tensor, cohort in zip(pieces, chain.from_iterable(cohorts_by_group), strict=True):
+        cohorts = list(chain.from_iterable(cohorts_by_group))
+        tensors, switch = self._tensors.prepare(selection, [cohort.piece for cohort in cohorts])
+        inner = self._build_inner(tensors, list(map(len, cohorts_by_group)), [group.options for group in groups])
+        for tensor, cohort in zip(tensors, cohorts, strict=True):
             if cohort.state:
                 inner.state[tensor] = cohort.state
         declared = [_options_of(group) for group in inner.param_groups]
         for group, current, old_declared in zip(inner.param_groups, self.param_groups, self._declared, strict=False):
             _keep_scheduled_options(group, current, old_declared)
-        self._set_inner(inner, pieces, declared)
+            drop_checksums(group)
+        switch()
+        self._set_inner(inner, selection, declared)
 
     def _carry_state(self, groups: Sequence[_Group]) -> list[list[Cohort]]:
         """Return the cohorts of each of ``groups``, with the state that their entries have now."""
-        old_pieces = self._pieces
+        old_pieces = self._tensors.cohorts
         old_inner = self._inner if old_pieces else None
         if isinstance(old_inner, torch.optim.LBFGS):
             new_pieces = [piece for group in groups for piece in group.pieces]
@@ -183,88 +182,76 @@ class MaskedOptimizer(SharedGradOptimizer):
 
         return [[cohort for piece in group.pieces for cohort in divide(piece)] for group in groups]
 
-    def _build_inner(self, groups: Sequence[_Group]) -> tuple[Optimizer, dict[Tensor, Piece]]:
-        """Return a new inner optimizer with one tensor per piece, and the piece of each tensor."""
-        vector = self._parameter.data
-        piece_of: dict[Tensor, Piece] = {}
-        param_groups = []
-        for group in groups:
-            pieces = [piece.to(vector.device) for piece in group.pieces]
-            tensors = [nn.Parameter(piece.read(vector)) for piece in pieces]
-            piece_of.update(zip(tensors, pieces, strict=True))
-            param_groups.append(group.options | {"params": tensors})
+    def _build_inner(self, tensors: list[Tensor], group_sizes: list[int], options: list[Options]) -> Optimizer:
+        remaining = iter(tensors)
+        param_groups = [
+            each | {"params": list(islice(remaining, size))} for size, each in zip(group_sizes, options, strict=True)
+        ]
         make_inner = self._make_inner
         factory = partial(make_inner.func, *make_inner.args) if make_inner.args else make_inner.func
-        inner = build_with_disjoint_groups(factory, param_groups, make_inner.keywords)
-        return inner, piece_of
+        return build_with_disjoint_groups(factory, param_groups, make_inner.keywords)
 
-    def _set_inner(self, inner: Optimizer, pieces: dict[Tensor, Piece], declared: list[Options]) -> None:
+    def _set_inner(self, inner: Optimizer, selection: Selection, declared: list[Options]) -> None:
         self._inner = inner
-        self._pieces = pieces
+        self._selection = selection
         self._declared = declared
         self.state = inner.state
         self.defaults = inner.defaults
-        # Gradient scalers, clipping and zero_grad look here, and must find the real gradient exactly once.
-        self.param_groups[:] = [_options_of(group) | {"params": []} for group in inner.param_groups]
-        self.param_groups[0]["params"] = [self._parameter]
+        self.param_groups[:] = [_options_of(group) for group in inner.param_groups]
+        self._list_parameters()
+
+    def _list_parameters(self) -> None:
+        """Gradient scalers, clipping and zero_grad look in the groups, and must find each real gradient once."""
+        for group, parameters in zip(self.param_groups, self._tensors.parameters(len(self.param_groups)), strict=True):
+            group["params"] = parameters
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._list_parameters()
+        super().zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
-        """Update the selected entries from ``net.flat_param.grad``."""
-        state_of(self._net).check_usable("MaskedOptimizer", allow_split=False)
+        """Update the selected entries from their gradients."""
+        self._tensors.check_usable()
         if self._should_skip_step():
             return None
         self._update_inner()
-        self._gather()
+        self._tensors.gather()
         inner_closure = None if closure is None else partial(self._evaluate, closure)
         with unfuse_mixed_sgd_groups(self._inner):
             loss = step_without_global_hooks(self._inner, inner_closure)
-        self._scatter()
+        self._tensors.scatter()
         for inner_group, group in zip(self._inner.param_groups, self.param_groups, strict=True):
             group.update(_options_of(inner_group))  # some optimizers keep state among their options
-        for tensor in self._pieces:
+        for tensor in self._tensors.cohorts:
             tensor.grad = None
         self._record_step()
+        self._tensors.check_gradients()
         return loss
 
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         """Run ``closure`` at the inner optimizer's current values, and give that optimizer the new gradient."""
-        self._scatter()
+        self._tensors.scatter()
         loss = closure()
-        self._gather()
+        self._tensors.gather()
         return loss
 
     def _update_inner(self) -> None:
         """Pass on what a scheduler or the user has done to ``state`` and ``param_groups``."""
-        vector = self._parameter
-        if vector in self.state and not self.state[vector]:  # reading opt.state[flat_param] makes an empty entry
-            del self.state[vector]
+        self._list_parameters()
+        for parameter in chain.from_iterable(group["params"] for group in self.param_groups):
+            if parameter in self.state and not self.state[parameter]:  # reading opt.state[p] makes an empty entry
+                del self.state[parameter]
         self._inner.state = self.state
         for inner_group, group in zip(self._inner.param_groups, self.param_groups, strict=True):
             inner_group.update(_options_of(group))
-
-    def _gather(self) -> None:
-        """Read the gradients, and the values too: they may have been loaded, edited or moved since the last step."""
-        vector = self._parameter
-        for tensor, piece in self._pieces.items():
-            piece = piece.to(vector.device)
-            self._pieces[tensor] = piece
-            tensor.data = piece.read(vector.data)
-            tensor.grad = None if vector.grad is None else piece.read(vector.grad.detach())
-
-    def _scatter(self) -> None:
-        """Write the inner optimizer's tensors to the vector, unless they are views of it."""
-        vector = self._parameter
-        for tensor, piece in self._pieces.items():
-            is_view = isinstance(piece.where, slice) and tensor.data_ptr() == piece.read(vector.data).data_ptr()
-            if not is_view:
-                piece.write(vector.data, tensor.data)
-        increment_version(vector)  # autograd does not see writes through .data
+            drop_checksums(inner_group)  # they are about this optimizer's parameters
 
     def state_dict(self) -> StateDict:
         """Return the usual ``state`` and ``param_groups``, and the ``selection`` that they belong to."""
         run_state_dict_pre_hooks(self)
         self._update_inner()
-        selection = store_selection(list(self._pieces.values()), self._declared, self._net.layout)
+        selection = store_selection(list(self._tensors.cohorts.values()), self._declared, self._tensors.layout)
+        self._tensors.save(selection)
         return run_state_dict_post_hooks(self, self._inner.state_dict() | {"selection": selection})
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -275,16 +262,21 @@ class MaskedOptimizer(SharedGradOptimizer):
                 f"state_dict has the keys {list(state_dict)[:4]} and no 'selection', so no MaskedOptimizer saved it. "
                 "Load it into the kind of optimizer that did."
             )
-        saved_pieces = restore_pieces(state_dict["selection"], self._net.layout)
+        stored = state_dict["selection"]
+        saved_pieces = restore_pieces(stored, self._tensors.layout)
         saved_groups = state_dict["param_groups"]
-        groups = [_Group([saved_pieces[index] for index in group["params"]], {}) for group in saved_groups]
-        inner, pieces = self._build_inner(groups)
+        cohorts = [[saved_pieces[index] for index in group["params"]] for group in saved_groups]
+        selection = self._tensors.saved_selection(stored, cohorts)
+        tensors, switch = self._tensors.prepare(selection, list(chain.from_iterable(cohorts)))
+        inner = self._build_inner(tensors, list(map(len, cohorts)), [{} for _ in cohorts])
         load_state_exactly(inner, state_dict["state"], saved_groups)
-        self._set_inner(inner, pieces, list(state_dict["selection"]["declared"]))
+        switch()
+        self._tensors.restore(stored)
+        self._set_inner(inner, selection, list(stored["declared"]))
         run_load_post_hooks(self)
 
     def __getstate__(self) -> _PickledState:  # type: ignore[override]
-        return {"net": self._net, "make_inner": self._make_inner, "state_dict": self.state_dict()}
+        return {"net": self._tensors.model, "make_inner": self._make_inner, "state_dict": self.state_dict()}
 
     def __setstate__(self, state: _PickledState) -> None:  # type: ignore[override]
         self._init_without_selection(state["net"], state["make_inner"])

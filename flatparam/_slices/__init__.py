@@ -7,8 +7,8 @@ Say that only rows 0 to 63 of a linear layer's weight are to train.
 *Splitting.* selectors.py resolves ``select("weight")[:64]`` to a ``Piece``, which holds positions in the flat vector
 (layout.py). Within its weight, the piece is a ``Region``, here a block of rows (_layers/regions.py). The weight is
 frozen, and the rows get a small Parameter of their own, the *leaf*, which is what the optimizer sees.
-To *reconcile* the two is to copy each one's changes into the other (leaves.py). After ``net.split``, a leaf whose
-entries are adjacent, as these rows are, is a view of the vector and needs none of that.
+To *reconcile* the two is to copy each one's changes into the other (copies.py). After ``net.split``, a leaf whose
+entries are adjacent, as these rows are, is a view of the vector and needs none of that (leaves.py).
 
 *Catching the call.* The layer still calls ``F.linear(x, self.weight, self.bias)``.
 
@@ -29,5 +29,6 @@ frozen weight, and plain operations add the effect of the leaf's difference from
 
 *Any other use*, such as ``self.weight.norm()``, gets the weight as a differentiable function of the leaf. That is
 exact too, but autograd then computes the whole gradient, from which the 64 rows are read. So do complex weights, and
-the selections for which an operation has no cheaper way, such as scattered entries of a convolution.
+the selections for which an operation has no cheaper way, such as scattered entries of a convolution. A use that
+``__torch_function__`` does not see goes through the weight's own ``grad_fn`` (parameter_split.py).
 """

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._layers.regions import Region
 from .._torch.memory import can_slice_storage, move_users_to_copy, with_sliced_storage
-from .._torch.transforms import version
 from .pieces import Piece
 
 _address = Tensor.data_ptr
@@ -85,37 +83,30 @@ class LinkedTensors:
         self.pieces[key].write(self._base, self.tensors[key].data)
         self._link(key)
 
-    def reconcile(self, keys: Iterable[str]) -> None:
-        """Carry changes between the base and the copies among ``keys``. Where both have changed, the base wins."""
+    def reconcile(self, keys: Iterable[str], base: Tensor | None = None) -> None:
+        """Carry changes between the copies among ``keys`` and the base, or a clone of it that is given as ``base``.
+
+        Where both have changed, the base wins.
+        """
+        base = self._base if base is None else base
         for key in keys:
             if key in self.last_synced:
-                reconcile_leaf(self._base, self.pieces[key], self.tensors[key], self.last_synced[key])
+                _reconcile_leaf(base, self.pieces[key], self.tensors[key], self.last_synced[key])
 
 
-def reconcile_leaf(base: Tensor, place: Piece | Region, leaf: Tensor, last_synced: Tensor) -> bool:
-    """Make ``leaf`` agree with its ``place`` in ``base``, and update ``last_synced``. The leaf's dtype may be wider.
-
-    Return whether the leaf had changes that the base lacked. A graph that has added their difference to its outputs is
-    wrong from then on, so the caller may invalidate it.
-    """
+def _reconcile_leaf(base: Tensor, piece: Piece, leaf: Tensor, last_synced: Tensor) -> None:
+    """Make ``leaf`` agree with its ``piece`` of ``base``, and update ``last_synced``."""
     values = leaf.data.view(last_synced.shape)
-    in_base = place.read(base)
-    # Only the CPU compares values to skip work. A GPU would have to synchronise, so it goes by the leaf's version.
+    in_base = piece.read(base)
+    # Only the CPU compares values to skip work. A GPU would have to synchronise.
     if not (base.is_cpu and torch.equal(in_base, last_synced)):
         values.copy_(newest(in_base, values, last_synced))
-    rounded = values.to(base.dtype)
-    if base.is_cpu:
-        leaf_changed = not _are_identical(rounded, in_base)
-    else:
-        leaf_changed = vars(last_synced).get("leaf_version", version(leaf)) != version(leaf)
-    if leaf_changed or not base.is_cpu:
-        place.write(base, rounded)
-    last_synced.copy_(rounded)
-    vars(last_synced)["leaf_version"] = version(leaf)
-    return leaf_changed
+    if not (base.is_cpu and are_identical(values, in_base)):
+        piece.write(base, values)
+    last_synced.copy_(values)
 
 
-def _are_identical(a: Tensor, b: Tensor) -> bool:
+def are_identical(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or bool(a.isnan().any() and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
 

@@ -1,20 +1,22 @@
 """Tell the owner of some parameters when an optimizer steps on them, so that it can reconcile them."""
 
+import warnings
 import weakref
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from itertools import chain
 from typing import Protocol
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._torch import patches
+from . import resume_check
 
 
 class StepListener(Protocol):
-    def before_step(self, stepped: Set[int]) -> None:
-        """``stepped`` has the ids of all the optimizer's parameters."""
+    def before_step(self, optimizer: Optimizer) -> None: ...
 
     def after_step(self) -> None: ...
 
@@ -32,21 +34,44 @@ def listen_to_steps(listener: StepListener, parameters: Iterable[Tensor]) -> Non
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if _parameter_ids and not is_dynamo_compiling():
-        stepped = _ids_in(optimizer)
-        for listener in _listeners_to(stepped):
-            listener.before_step(stepped)
+        listeners = _listeners_to(ids_in(optimizer))
+        if listeners:
+            resume_check.check_before_step(optimizer)
+        for listener in listeners:
+            listener.before_step(optimizer)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if _parameter_ids and not is_dynamo_compiling():
-        for listener in _listeners_to(_ids_in(optimizer)):
+        for listener in _listeners_to(ids_in(optimizer)):
             listener.after_step()
 
 
-def _ids_in(optimizer: Optimizer) -> set[int]:
+def ids_in(optimizer: Optimizer) -> set[int]:
     return set(map(id, chain.from_iterable(group["params"] for group in optimizer.param_groups)))
 
 
 def _listeners_to(stepped: set[int]) -> list[StepListener]:
     listeners = [reference() for reference, ids in _parameter_ids.copy().items() if not stepped.isdisjoint(ids)]
     return [listener for listener in listeners if listener is not None]
+
+
+class _StepWarning:
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        warnings.warn(self._message, stacklevel=4)
+
+    def after_step(self) -> None:
+        pass
+
+
+# Keeps each _StepWarning alive for as long as its tensor.
+_warnings = WeakTensorKeyDictionary()
+
+
+def warn_when_stepped(parameters: Iterable[Tensor], message: str) -> None:
+    """Warn at each step of an optimizer that holds one of ``parameters``, which no longer train anything."""
+    for parameter in parameters:
+        listen_to_steps(_warnings.setdefault(parameter, _StepWarning(message)), [parameter])

@@ -150,6 +150,11 @@ def check_mask(mask: object, numel: int, argument: str) -> None:
 
 
 def _pieces_of_mask(mask: Tensor, layout: Layout) -> Iterator[Piece]:
+    if mask.is_floating_point() and mask.shape != (layout.numel,):
+        raise TypeError(
+            f"a selector must be a bool tensor or name its entries, got {describe(mask)}. In place of "
+            "model.fc.weight[:10], write fp.select('fc.weight')[:10]."
+        )
     check_mask(mask, layout.numel, "a mask")
     if not mask.any():
         raise ValueError("a mask selects no entry: it is False everywhere. True means train.")

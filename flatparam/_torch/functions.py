@@ -3,8 +3,6 @@
 No upstream report is known.
 """
 
-import inspect
-import threading
 import traceback
 
 import torch
@@ -13,7 +11,6 @@ from torch.autograd.function import Function, once_differentiable
 from torch.utils.checkpoint import CheckpointFunction
 
 from .compiler import run_while_compiling
-from .modes import in_autograd_function
 from .transforms import tensors_in
 from .types import Context
 
@@ -50,30 +47,6 @@ def tensors_kept_by(node: Context) -> list[Tensor]:
     """Return what ``forward`` saved or left on ``ctx``. Those behind saved-tensor hooks cannot be read twice."""
     has_hooks = any(saved is not None and saved.unpack_hook is not None for saved in node._raw_saved_tensors)
     return tensors_in([() if has_hooks else node.saved_tensors, vars(node)])
-
-
-_latest = threading.local()
-
-
-def note_function_call(node: Context) -> None:
-    """Remember, for ``function_that_took``, that the Function of ``node`` is about to run."""
-    _latest.function = function_of(node) if torch.is_grad_enabled() else None
-
-
-def function_that_took(tensor: Tensor) -> str:
-    """Return the name of the running Function if it is to be differentiated and has ``tensor`` as an input, or ""."""
-    function = getattr(_latest, "function", None)
-    if function is None or not in_autograd_function():
-        return ""
-    # torch shows the inputs to no one but ``forward``, so they are read from its frame.
-    code = inspect.unwrap(function.forward).__code__
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is code:
-            arguments = inspect.getargvalues(frame)
-            inputs = [arguments.locals.get(name) for name in (*arguments.args, arguments.varargs) if name]
-            if any(given is tensor for given in tensors_in(inputs)):
-                return function.__name__
-    return ""
 
 
 @run_while_compiling

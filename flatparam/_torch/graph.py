@@ -56,6 +56,11 @@ def skip_node_number_zero() -> None:
             _Barrier.apply(torch.empty(0, device="cpu", requires_grad=True))
 
 
+def run_as_soon_as_ready(node: Node) -> None:
+    """Give ``node`` nearly the highest number. Of the nodes that are ready, the engine runs the highest first."""
+    node._set_sequence_nr(2**64 - 2)  # type: ignore[attr-defined]
+
+
 def metadata_of(node: Node) -> dict[object, object]:
     return node.metadata  # type: ignore[return-value]
 

@@ -55,6 +55,10 @@ def has_views(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # one for the tensor, and one for the variable above
 
 
+def is_alias_of(tensor: Tensor, other: Tensor) -> bool:
+    return torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
+
+
 def can_assign_data(tensor: Tensor, data: Tensor) -> bool:
     """Return whether ``tensor.data = data`` is possible. It is not, to or from the meta device."""
     return torch._has_compatible_shallow_copy_type(tensor, data)

@@ -77,6 +77,12 @@ no_subclasses = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
+def plain_alias(tensor: Tensor) -> Tensor:
+    """Return ``tensor.detach()``, without asking the ``__torch_function__`` of its class."""
+    with no_subclasses():
+        return tensor.detach()
+
+
 def in_autograd_function() -> bool:
     """Return whether a custom Function's ``forward`` is running. Unlike ``no_grad``, it turns forward mode off too."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

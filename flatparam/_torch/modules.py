@@ -36,6 +36,15 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def set_parameter_slots(module: nn.Module, slots: dict[str, Any]) -> None:
+    module._parameters = slots
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own buffers that its ``state_dict`` has."""
+    return {key: buffer for key, buffer in module._buffers.items() if key not in module._non_persistent_buffers_set}
+
+
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the dict of the module's own buffers, which includes the tied ones and those that are None."""
     return module._buffers

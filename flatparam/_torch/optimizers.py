@@ -38,8 +38,8 @@ class _StepRecord:
         self.handle.remove()
 
     @staticmethod
-    def find(parameter: Tensor) -> "_StepRecord | None":
-        hooks = parameter._post_accumulate_grad_hooks or {}
+    def find(parameter: Tensor | None) -> "_StepRecord | None":
+        hooks = {} if parameter is None else parameter._post_accumulate_grad_hooks or {}
         return next((hook for hook in hooks.values() if isinstance(hook, _StepRecord)), None)
 
 
@@ -54,7 +54,8 @@ class SharedGradOptimizer(Optimizer):
     """
 
     @property
-    def _parameter(self) -> Tensor:
+    def _parameter(self) -> Tensor | None:
+        """The parameter, or None if this optimizer shares no gradient after all."""
         raise NotImplementedError
 
     @property
@@ -64,7 +65,7 @@ class SharedGradOptimizer(Optimizer):
 
     def _record_of_others(self) -> _StepRecord | None:
         """Return the record of the current gradient, if other optimizers have stepped on it and this one has not."""
-        grad = self._parameter.grad
+        grad = None if self._parameter is None else self._parameter.grad
         record = _StepRecord.find(self._parameter)
         if grad is None or record is None or record.grad() is not grad:
             return None
@@ -87,7 +88,7 @@ class SharedGradOptimizer(Optimizer):
         return bool(attributes["found_inf"])
 
     def _record_step(self) -> None:
-        if self._parameter.grad is None:
+        if self._parameter is None or self._parameter.grad is None:
             return
         record = self._record_of_others()
         if record is None:

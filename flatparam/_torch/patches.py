@@ -5,15 +5,15 @@
 | ``checkpoint._CheckpointFrame.__init__`` | flat model's call | A recomputation needs its call's weights |
 | ``checkpoint._checkpoint_hook``, ``_NoopSaveInputs`` | flat model's call | ``torch.func`` forbids saved-tensor hooks |
 | ``checkpoint._checkpoint_impl`` (1) | ``unroll`` | torch's checkpoint saves no memory at second order |
-| ``BackwardCFunction.__init__`` | ``fp.split`` (2) | A custom ``backward`` needs its weights |
-| ``Function.apply`` | ``fp.split`` | It ignores ``__torch_function__`` |
+| ``BackwardCFunction.__init__`` (2) | flat model's call | A custom ``backward`` needs its weights |
+| ``Function.apply`` | ``fp.split`` | A sliced weight must have its leaves' values |
 | A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
-| A hook on registering a submodule | ``flatten`` | DDP must ignore the layers' weights |
+| A hook on registering a submodule | ``flatten``, ``fp.split`` | DDP's parameters and selections |
 | The operator ``flatparam::sampled_product`` | scattered split | ``torch.compile`` cannot trace sparse tensors |
 | ``Unrolled`` is a pytree node | import | ``vmap`` must be able to return it |
 
 (1) Before torch 2.14: the attribute ``__dynamo_disable`` of ``checkpoint``, which holds the function that it calls.
-(2) Before torch 2.14, which has a public hook for this, also by the first call of a flat model.
+(2) Only before torch 2.14, which has a public hook for this.
 
 The last four use torch's own registries. The others wrap a function of torch's, call what was there before, and do
 nothing for code that does not use flatparam. A new torch could stop going through such a function. Where the gradient
@@ -247,7 +247,7 @@ def _apply_a_function() -> Tensor:
 def observe_functions_in_thread(undo: UndoStack, observer: Callable[[Context], None]) -> None:
     """Run ``observer(ctx)`` for each custom Function that this thread applies, at least until ``undo`` is unwound."""
     if not hasattr(torch.autograd.graph, "node_creation_hook"):  # it is new in torch 2.14
-        observe_functions_globally(observer)
+        _observe_functions_globally(observer)
         return
     _check("torch.autograd.graph.node_creation_hook", _observe_a_node)
     hook = _node_creation_hook(observer)
@@ -275,7 +275,7 @@ def _observe_a_node() -> None:
         _apply_a_function()
 
 
-def observe_functions_globally(observer: Callable[[Context], None]) -> None:
+def _observe_functions_globally(observer: Callable[[Context], None]) -> None:
     """Run ``observer(ctx)`` before the ``forward`` of every custom Function, in any thread, from now on."""
     _wrap_node_constructor(observer)
     _check("torch.autograd.function.BackwardCFunction.__init__", _apply_a_function)

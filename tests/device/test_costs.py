@@ -61,6 +61,27 @@ def test_a_training_step_waits_only_for_the_model(prepare):
     assert launches.training(1, prepare).waits == launches.training(1).waits
 
 
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        ("*.c_fc.weight", slice(4)),
+        ("*.c_fc.weight", (..., [5, 1])),
+        ("*.c_fc.weight", ([0, 3], [5, 1])),
+        ("*.c_fc.bias", slice(4)),
+        ("*.ln_1.weight", slice(4)),
+        ("*.wte.weight", [3, 9]),
+    ],
+)
+def test_a_forward_pass_launches_at_most_two_more_kernels_for_each_slice(name, index):
+    def prepare(model):
+        fp.split(model, fp.select(name)[index])
+        return model
+
+    extra = launches.forward(1, prepare) - launches.forward(1)
+    assert extra.waits == 0
+    assert extra.launches <= 2
+
+
 def test_grouped_adam_launches_little_more_than_adam():
     grouped = launches.unrolling(3, launches.grouped_adam)
     assert grouped.launches <= 1.2 * launches.unrolling(3).launches

@@ -122,9 +122,11 @@ def tiny_gpt2(tmp_path_factory):
 def test_fine_tuning_lowers_the_loss_of_a_fresh_base(run, tiny_gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr("fine_tune.in_new_process", lambda function, *args: function(*args))
     (text := tmp_path / "text.txt").write_text("the cat sat on the mat. " * 30, "utf-8-sig")
-    table = run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 16 --iterations 10 --lr 0.05")
-    base, *tuned = (float(line.split()[2]) for line in table.splitlines()[-4:])
+    table = run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 16 --iterations 10 --lr 0.05 --every 3")
+    base, *tuned = (float(line.split()[2]) for line in table.splitlines()[-5:])
     assert max(tuned) < base
+    sizes = [(tmp_path / f"{method}.safetensors").stat().st_size for method in ("fixed", "changing")]
+    assert sizes[0] < sizes[1]  # the entries that were dropped are saved too
     with pytest.raises(SystemExit, match="tokens, and 4096 are needed"):
         run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 512")
 

@@ -1,6 +1,8 @@
 """A split model in the real training libraries, against the plain model with masked gradients."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,10 +53,10 @@ def masked(kind):
     return model
 
 
-def trainer(model, folder, **options):
+def trainer(model, folder, kind=transformers.Trainer, extras=(), **options):
     options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "per_device_train_batch_size": 2} | options
     arguments = transformers.TrainingArguments(folder, **options)
-    return transformers.Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS)
+    return kind(model, arguments, train_dataset=ROWS, eval_dataset=ROWS, **dict(extras))
 
 
 def assert_same_training(model, twin, kind, **tolerances):
@@ -103,6 +105,67 @@ def test_trainer_resumes_bit_for_bit(tmp_path):
     trainer(whole, tmp_path, save_steps=4, **FAST).train()
     trainer(resumed, tmp_path / "again", **FAST).train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert_identical(trainable(resumed), trainable(whole))
+
+
+def delta_trainer():
+    """The class that the manual gives."""
+    page = (Path(__file__).parents[2] / "docs" / "fine-tuning.md").read_text()
+    exec(re.search(r"```python\n([^`]*class DeltaTrainer.*?)```", page, re.DOTALL)[1], names := {"fp": fp})
+    return names["DeltaTrainer"]
+
+
+class Reselect(transformers.TrainerCallback):
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def on_step_end(self, args, state, control, **_):
+        self.optimizer.reselect([fp.select("*.down_proj.weight")[:, state.global_step :][:, :2]])
+
+
+def setting(name, dtype=None):
+    """A model, and what else Trainer gets."""
+    import peft
+
+    model, selectors = build("llama")[0].to(dtype), [fp.select("*.down_proj.weight")[:, :2]]
+    if name == "beside LoRA":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+        selectors.append("*.lora_*")
+    fp.split(model, selectors, dtype=dtype and torch.float32)
+    if name != "changing":
+        return model, {}
+    optimizer = fp.MaskedOptimizer(model, torch.optim.AdamW, [selectors], lr=0.01)
+    return model, {"optimizers": (optimizer, None), "callbacks": [Reselect(optimizer)]}
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("name", ["fixed", "beside LoRA", "changing"])
+def test_checkpoints_of_only_what_trains_resume_bit_for_bit(name, dtype, tmp_path):
+    (whole, extras), (resumed, resumed_extras) = setting(name, dtype), setting(name, dtype)
+    trainer(whole, tmp_path, delta_trainer(), extras, save_steps=4, **FAST).train()
+    again = trainer(resumed, tmp_path / "again", delta_trainer(), resumed_extras, **FAST)
+    again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert_identical(trainable(resumed), trainable(whole))
+    assert_identical(fp.delta(resumed), fp.delta(whole))
+    assert [path.name for path in (tmp_path / "checkpoint-4").glob("*.safetensors")] == ["delta.safetensors"]
+    fp.load_delta(fresh := setting(name, dtype)[0], fp.delta(resumed))
+    assert_identical(dict(fresh.state_dict()), dict(whole.state_dict()))
+
+
+def test_a_changing_selection_resumes_from_trainers_own_checkpoint(tmp_path):
+    (whole, extras), (resumed, resumed_extras) = setting("changing"), setting("changing")
+    trainer(whole, tmp_path, extras=extras, save_steps=4, **FAST).train()
+    again = trainer(resumed, tmp_path / "again", extras=resumed_extras, **FAST)
+    again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert_identical(fp.delta(resumed), fp.delta(whole))
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert (whole.get_parameter(name) != build("llama")[0].get_parameter(name)).any(0).tolist() == [True] * 7 + [False]
+
+
+def test_resuming_from_an_adapter_without_the_slices_is_refused(tmp_path):
+    trainer(setting("beside LoRA")[0], tmp_path, save_steps=4, **FAST).train()
+    again = trainer(setting("beside LoRA")[0], tmp_path / "again", **FAST)
+    with pytest.raises(RuntimeError, match="adapter alone"):
+        again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
 
 
 def test_trainer_refuses_a_flat_model(tmp_path):

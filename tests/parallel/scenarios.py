@@ -81,6 +81,17 @@ def reselect_and_resume(world):
     return net.flat_param
 
 
+def reselect_in_place(world):
+    """The wrapper stays, because the slices keep their shapes."""
+    model = mlp()
+    optimizer = fp.MaskedOptimizer(model, torch.optim.AdamW, [ROWS, COLUMNS, "2.bias"], lr=0.05)
+    wrapped = world.wrap(model)
+    world.fit(wrapped, optimizer)
+    optimizer.reselect([fp.select("0.weight")[[4, 2]], fp.select("2.weight")[:, 1:4], "2.bias"])
+    world.fit(wrapped, optimizer)
+    return model.state_dict()
+
+
 def accumulation(world):
     net = fp.flatten(mlp())
     model = world.wrap(net)
@@ -147,6 +158,7 @@ SCENARIOS = {
     "feedback": partial(ordinary, prepare=fp.feedback_alignment),
     "direct feedback": partial(ordinary, prepare=lambda net: fp.direct_feedback(net, "1")),
     "reselect and resume": reselect_and_resume,
+    "reselect an ordinary model": reselect_in_place,
     "no_sync": accumulation,
     "maml": maml,
     "maml, recompute": partial(maml, mode="recompute"),

@@ -9,7 +9,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 import flatparam as fp
-from tests.helpers import Tied, assert_identical, assert_same_state, mlp, randn
+from tests.helpers import Tied, assert_identical, assert_same_state, mlp, normed, randn, through_torch_save
 
 SELECTORS = [
     "1.bias",
@@ -48,9 +48,11 @@ KINDS = [lambda m: m, fp.flatten]
 )
 def test_a_delta_turns_the_base_into_the_tuned_model(selectors, source_kind, target_kind):
     source, target = tuned(source_kind(model()), *selectors), target_kind(model())
-    fp.load_delta(target, load(save(fp.delta(source))))
+    undo = fp.load_delta(target, load(save(fp.delta(source))))
     assert_same_state(target, source)
     assert not torch.equal(*(fp.flatten(model()).layout.pack(m.state_dict()) for m in (target, model())))
+    fp.load_delta(target, load(save(undo)))
+    assert_identical(dict(target.state_dict()), dict(model().state_dict()))
 
 
 def test_a_flattened_split_a_tied_weight_and_another_dtype():
@@ -77,6 +79,9 @@ def test_a_file_is_about_the_size_of_the_selection(index, most):
     assert len(save(fp.delta(layer))) < most * leaf.nbytes
 
 
+HUGE = torch.zeros(1, dtype=torch.int8).expand(2**40)  # one byte in a file from torch.save
+
+
 def without(delta, key):
     return {name: value for name, value in delta.items() if name != key}
 
@@ -97,13 +102,20 @@ def renamed(delta, old, new):
         (lambda d: d | {"2.weight/0/values": randn(3, 2)}, r"values of shape \(2, 3\)"),
         (lambda d: without(d, "2.weight/0/columns"), "was saved with"),
         (lambda d: renamed(d, "columns", "colours"), "did not put there"),
-        (lambda d: d | {"flatparam_delta": torch.tensor([2, 0])}, "Upgrade"),
+        (lambda d: d | {"flatparam_delta": torch.tensor([3, 0])}, "Upgrade"),
+        (lambda d: d | {"2.weight/0/values": d["2.weight/0/values"].nextafter(torch.tensor(9.0))}, "checksum"),
+        (lambda d: d | {"2.weight/0/columns": torch.tensor([0, 1, 3], dtype=torch.int8)}, "checksum"),
+        (lambda d: d | {"flatparam_delta": d["flatparam_delta"][:-1]}, "checksum"),
+        (lambda d: d | {"2.weight/0/columns": HUGE}, "lacks that much data"),
+        (lambda d: d | {"2.weight/0/shape": HUGE}, "lacks that much data"),
+        (lambda d: d | {"flatparam_delta": HUGE}, "lacks that much data"),
         (lambda d: mlp().state_dict(), "load_state_dict"),
         (lambda d: "delta.safetensors", "load_file"),
     ],
 )
 def test_a_wrong_delta_writes_nothing(damage, message):
-    delta, target = fp.delta(tuned(mlp(), "0.bias", fp.select("2.weight")[:, ::2])), mlp()
+    target = mlp()
+    delta = fp.delta(tuned(copy.deepcopy(target), "0.bias", fp.select("2.weight")[:, ::2]))
     before = copy.deepcopy(target)
     with pytest.raises((TypeError, ValueError), match=message):
         fp.load_delta(target, damage(delta))
@@ -126,3 +138,93 @@ def test_what_was_unfrozen_after_the_split_is_saved_too():
     source[0].bias.requires_grad_().data += 1
     fp.load_delta(target, fp.delta(source))
     assert_same_state(target, source)
+
+
+@given(
+    st.lists(st.sampled_from(SELECTORS), min_size=2, max_size=4),
+    st.sampled_from(KINDS),
+    st.sampled_from([lambda m: m, lambda m: fp.merge(m) or m, copy.deepcopy, through_torch_save]),
+)
+def test_it_has_what_earlier_splits_trained(selectors, kind, between):
+    source, target = kind(model()), model()
+    for selector in selectors[:-1]:
+        source = between(tuned(source, selector))
+    fp.load_delta(target, fp.delta(tuned(source, selectors[-1])))
+    assert_same_state(target, source)
+
+
+def test_an_entry_that_is_selected_again_is_saved_once():
+    layer = nn.Linear(4, 6)
+    for rows in ([0, 1], [1, 2], [2, 5]):
+        tuned(layer, fp.select("weight")[rows])
+    assert sum(len(value) for key, value in fp.delta(layer).items() if key.endswith("values")) == 4
+
+
+def test_a_run_that_resumes_from_a_delta_saves_its_entries_again():
+    first, resumed, target = tuned(model(), "1.bias"), model(), model()
+    fp.load_delta(resumed, fp.delta(first))
+    fp.load_delta(target, fp.delta(tuned(resumed, "0.bias")))
+    assert_same_state(target, resumed)
+
+
+def test_the_present_float32_leaves_count_over_an_earlier_selection():
+    source, target = tuned(model().bfloat16(), fp.select("1.weight")[:2], dtype=torch.float32), model().bfloat16()
+    earlier = source[1].weight_slice0.detach().clone()
+    (leaf,), (loaded,) = (fp.split(m, fp.select("1.weight")[:, 1:3], dtype=torch.float32) for m in (source, target))
+    assert_identical(leaf[:2], earlier[:, 1:3])
+    leaf.data += 1e-4
+    before = loaded.detach().clone()
+    undo = fp.load_delta(target, fp.delta(source))
+    assert_identical(loaded, leaf)
+    fp.load_delta(target, undo)
+    assert_identical(loaded, before)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_has_the_buffers_that_moved(kind):
+    base = normed()
+    base.register_buffer("constant", torch.ones(3))
+    source = tuned(kind(copy.deepcopy(base)), fp.select("0.weight")[:2])
+    source(randn(4, 3))
+    delta, before = fp.delta(source), copy.deepcopy(base)
+    assert "constant/0/values" not in delta
+    undo = fp.load_delta(base, delta)
+    assert_same_state(base, source)
+    fp.load_delta(base, undo)
+    assert_same_state(base, before)
+
+
+def test_another_base_gets_a_warning_and_the_same_one_in_another_dtype_none():
+    base = mlp()
+    delta, other_task = (fp.delta(tuned(copy.deepcopy(base), name)) for name in ("0.bias", "2.weight"))
+    for dtype in (torch.bfloat16, torch.float16):
+        fp.load_delta(copy.deepcopy(base).to(dtype), delta)
+    with pytest.warns(UserWarning, match="another base.*'0.weight'"):
+        fp.load_delta(mlp(), delta)
+    fp.load_delta(base, other_task)
+    with pytest.warns(UserWarning, match="another base.*'2.weight'"):
+        fp.load_delta(base, delta)
+
+
+def test_a_delta_may_be_renamed_converted_or_marked_as_edited():
+    source = tuned(model(), fp.select("1.weight")[:2])
+    delta = fp.delta(source)
+    fp.load_delta(nn.Sequential(target := model()), renamed(delta, "1.weight", "0.1.weight"))
+    assert_same_state(target, source)
+    fp.load_delta(target, delta | {"1.weight/0/values": delta["1.weight/0/values"].half()})
+    assert_identical(target[1].weight[:2], source[1].weight[:2].half().float())
+    delta["1.weight/0/values"].zero_()
+    delta["flatparam_delta"][0] = 1
+    fp.load_delta(target, delta)
+    assert not target[1].weight[:2].any()
+
+
+def test_loading_many_slices_of_one_weight_takes_linear_work():
+    def operations(count):
+        layer = tuned(nn.Linear(3, count), *[fp.select("weight")[i] for i in range(count)])
+        delta = fp.delta(layer)
+        with torch.profiler.profile(acc_events=True) as profile:
+            fp.load_delta(layer, delta)
+        return len(profile.profiler.kineto_results.events())
+
+    assert operations(40) < 5 * operations(10)

@@ -255,7 +255,7 @@ def test_bad_input_changes_nothing():
     net = fp.flatten(mlp())
     optimizer = fp.MaskedOptimizer(net, optim.Muon, [ROWS])
     for attempt, message in [
-        (lambda: fp.MaskedOptimizer(mlp(), optim.SGD, ["*"]), "net must be"),
+        (lambda: fp.MaskedOptimizer(mlp().parameters(), optim.SGD, ["*"]), "net must be"),
         (lambda: fp.MaskedOptimizer(net, optimizer, ["*"]), "optimizer_class must be"),
         (lambda: optimizer.reselect([{"lr": 1}]), "under 'params'"),
         (lambda: optimizer.reselect(["0.bias"]), "2D"),

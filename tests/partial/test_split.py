@@ -123,12 +123,18 @@ class Using(nn.Module):
         return self.use(self.layer, self.first(x))
 
 
+# As a reference to apply that was taken before any split is, from torch 2.14 on.
+SAVED_APPLY = vars(torch._C._FunctionBase)["apply"].__get__(None, Opaque)
 USES = {
     "product": lambda layer, x: layer(x) @ layer.weight.T,
     "in a list": lambda layer, x: x @ torch.cat([layer.weight, layer.weight], 1),
     "by keyword": lambda layer, x: torch.matmul(x, other=layer.weight),
     "as the input": lambda layer, x: x @ F.linear(layer.weight, layer.weight),
     "custom Function": lambda layer, x: Opaque.apply(x, layer.weight),
+    "saved apply": lambda layer, x: SAVED_APPLY(x, layer.weight),
+    "vmap": lambda layer, x: torch.vmap(lambda row: layer(x) @ row, out_dims=1)(layer.weight),
+    "func.grad": lambda layer, x: func.grad(lambda a, b: (a @ b).sin().sum())(x, layer.weight),
+    "as_tensor": lambda layer, x: x @ torch.as_tensor(layer.weight, dtype=torch.float32).double(),
     "checkpoint": lambda layer, x: checkpoint(layer, x, use_reentrant=False),
     "reentrant checkpoint": lambda layer, x: checkpoint(layer, x, use_reentrant=True),
 }
@@ -419,6 +425,8 @@ def test_a_vector_of_the_selection():
         (lambda m: fp.split(m[0], "weight"), "larger model"),
         (lambda m: fp.split(m.state_dict(), ROWS), r"nn\.Module"),
         (lambda m: m[0].weight.requires_grad_(), "only its leaves"),
+        (lambda m: m[0].weight.register_hook(print), "Use it on the leaf"),
+        (lambda m: fp.split(m, m[0].weight[:2]), r"write fp\.select"),
         (lambda m: setattr(m[0].weight, "data", randn(6, 3)), "keep the shape"),
         (lambda m: func.functional_call(m, m.state_dict(), X), "pass only the parameters that require grad"),
     ],
@@ -480,11 +488,81 @@ def test_an_optimizer_from_an_earlier_split_warns():
         torch.optim.SGD(leaves).step()
 
 
-def test_a_function_that_is_applied_past_the_substitution_is_loud():
-    """As through a reference to apply that was taken before any split, from torch 2.14 on."""
-    apply = vars(torch._C._FunctionBase)["apply"].__get__(None, Opaque)
-    model, twin, _ = twins(Using(lambda layer, x: apply(x, layer.weight)), fp.select("layer.weight")[0], "first")
-    with pytest.raises(RuntimeError, match=r"Write Opaque\.apply"):
-        model(X)
-    with torch.no_grad():
-        assert_close(model(X), twin(X))
+@pytest.mark.parametrize("prepare", [lambda model: model, fp.flatten])
+def test_an_optimizer_from_before_the_split_warns(prepare):
+    model = prepare(mlp())
+    optimizer = torch.optim.SGD(model.parameters())
+    fp.split(model, ROWS, "2.bias")
+    with pytest.warns(UserWarning, match="after the split"):
+        optimizer.step()
+
+
+def test_an_optimizer_of_an_earlier_selection_of_whole_tensors_warns():
+    optimizer = torch.optim.SGD(fp.split(model := mlp(), "0"))
+    optimizer.step()
+    fp.split(model, "2")
+    with pytest.warns(UserWarning, match="MaskedOptimizer"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, fp.flatten])
+def test_the_saved_state_of_another_selection_is_refused(prepare):
+    def start(selector, state=None):
+        optimizer = torch.optim.Adam(fp.split(model := prepare(mlp()), selector))
+        optimizer.load_state_dict(state or optimizer.state_dict())
+        train(model, X, optimizer)
+        return optimizer.state_dict()
+
+    state = start(ROWS, start(ROWS))
+    with pytest.raises(RuntimeError, match="another selection"):
+        start(fp.select("0.weight")[2:4], state)
+    del state["param_groups"][0]["flatparam_selection"]  # as a checkpoint of release 0.2.0 is
+    start(fp.select("0.weight")[2:4], state)
+
+
+@pytest.mark.parametrize("keep_wrapper", [False, True])
+def test_a_split_can_be_ended_on_the_module_inside_its_wrapper(keep_wrapper):
+    model, twin = mlp(), mlp()
+    twin.load_state_dict(model.state_dict())
+    wrapper = nn.Sequential(model)
+    fp.split(wrapper, fp.select("0.0.weight")[1:3], fp.select("0.2.weight")[:, ::2])
+    if not keep_wrapper:
+        del wrapper  # as after model = model.merge_and_unload()
+    train(model, X), train_masked(twin)
+    assert len(fp.delta(model)) == 7
+    fp.merge(model)
+    assert b"flatparam" not in pickle.dumps(model)
+    assert_close(dict(model.named_parameters()), dict(twin.named_parameters()))
+
+
+class Int8Weight(torch.Tensor):
+    """Shaped as torchao's quantised weights are."""
+
+    def __new__(cls, values):
+        return cls._make_wrapper_subclass(cls, values.shape, dtype=torch.float64)
+
+    def __init__(self, values):
+        self.qdata = values
+
+    def __tensor_flatten__(self):
+        return ["qdata"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs):
+        assert func is torch.ops.aten.detach.default
+        return cls(args[0].qdata)
+
+
+@pytest.mark.parametrize("selector", ["0", ROWS])
+def test_quantised_and_offloaded_weights_are_refused_by_name(selector, tmp_path):
+    from accelerate import dispatch_model
+
+    quantised = mlp()
+    quantised[0].weight = nn.Parameter(Int8Weight(torch.ones(5, 3, dtype=torch.int8)), requires_grad=False)
+    with pytest.raises(TypeError, match=r"'0\.weight' is quantised"):
+        fp.split(quantised, selector)
+    fp.split(quantised, "2")
+    assert "2.weight/0/values" in fp.delta(quantised)
+    offloaded = dispatch_model(mlp(), {"0": "disk", "1": "cpu", "2": "cpu"}, offload_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"'0\.weight' is offloaded"):
+        fp.split(offloaded, selector)

@@ -109,3 +109,42 @@ def test_a_delta_in_format_1():
     base.load_state_dict(stored["base"], strict=False)
     fp.load_delta(base, load_file(STORED / "delta_1.safetensors"))
     assert_identical(dict(base.named_parameters()), stored["tuned"])
+
+
+@pytest.fixture
+def release_3():
+    stored, base = torch.load(STORED / "whole_3.pt", weights_only=False), model()
+    base.load_state_dict(stored["base"])
+    return stored, base
+
+
+def test_a_delta_in_format_2(release_3):
+    """It has two selections and BatchNorm's statistics."""
+    (stored, base), delta = release_3, load_file(STORED / "delta_2.safetensors")
+    fp.load_delta(base, delta)
+    assert_identical(dict(base.state_dict()), dict(stored["tuned"]))
+    with pytest.warns(UserWarning, match="another base"):
+        fp.load_delta(model(), delta)
+
+
+@pytest.mark.parametrize("source", ["pickle", "state_dict"])
+def test_a_masked_optimizer_of_an_ordinary_model_goes_on(release_3, source):
+    stored, base = release_3
+    tuned, optimizer = stored["run"]
+    if source == "state_dict":
+        (tuned := model()).load_state_dict(stored["tuned"])
+        optimizer = fp.MaskedOptimizer(tuned, torch.optim.AdamW, ["*"])
+        optimizer.load_state_dict(stored["optimizer"])
+    step(tuned, optimizer, stored["x"])
+    fp.load_delta(base, fp.delta(tuned))
+    assert_close(dict(base.state_dict()), stored["after_a_step"])
+
+
+def test_an_optimizers_checksum_of_its_selection_still_matches(release_3):
+    stored, base = release_3
+    selectors = fp.select("0.weight")[[2, 0]], fp.select("3.weight")[[0, 3], [1, 2]], fp.select("5.weight")[:, 1:3]
+    optimizer = torch.optim.Adam(fp.split(base, *selectors))
+    optimizer.load_state_dict(stored["adam"])
+    assert "flatparam_selection" in optimizer.param_groups[0]
+    step(base, optimizer, stored["x"])
+    assert "flatparam_selection" not in optimizer.param_groups[0]

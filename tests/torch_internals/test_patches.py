@@ -5,6 +5,7 @@ import importlib
 import subprocess
 import sys
 import traceback
+from contextlib import nullcontext
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def earlier_patches_still_run():
         cls.__init__ = lambda self, *args, **kwargs: seen.add(cls) or original(self, *args, **kwargs)
 
     classes = {BackwardCFunction, checkpointing._CheckpointFrame, checkpointing._checkpoint_hook}
+    classes -= {BackwardCFunction} if NEW_TORCH else set()  # it is not patched there
     for cls in classes:
         spy_on_constructor(cls)
     use_every_patch()
@@ -97,18 +99,23 @@ def a_torch_that_skips_the_frame_constructor_is_refused():
 
 
 def a_torch_that_skips_the_node_constructor_is_refused():
-    """As pytorch/pytorch#189898 proposed. From torch 2.14, a call uses a public hook, and only a split needs it."""
+    """As pytorch/pytorch#189898 proposed. From torch 2.14, a call uses a public hook, and does not need it."""
     from flatparam._torch.patches import _Identity
 
     _Identity._backward_cls.__init__ = lambda self: None
+    with nullcontext() if NEW_TORCH else pytest.raises(RuntimeError, match=r"relies on .*BackwardCFunction"):
+        fp.flatten(Model())(torch.ones(2))
+
+
+def a_torch_that_skips_function_apply_is_refused():
+    from flatparam._torch.patches import _Identity
+
+    _Identity.apply = vars(torch._C._FunctionBase)["apply"].__get__(None, _Identity)
     model = Model()
-    with pytest.raises(RuntimeError, match=r"relies on .*BackwardCFunction"):
+    with pytest.raises(RuntimeError, match=r"relies on .*Function\.apply"):
         fp.split(model, fp.select("weight")[0])
     assert type(model.weight) is nn.Parameter
     assert model.weight.requires_grad
-    if not NEW_TORCH:
-        with pytest.raises(RuntimeError, match=r"relies on .*BackwardCFunction"):
-            fp.flatten(Model())(torch.ones(2))
 
 
 def a_torch_without_a_patched_name_is_refused():
@@ -124,6 +131,7 @@ CASES = [
     checkpoint_may_be_a_function_of_the_user,
     a_torch_that_skips_the_frame_constructor_is_refused,
     a_torch_that_skips_the_node_constructor_is_refused,
+    a_torch_that_skips_function_apply_is_refused,
     a_torch_without_a_patched_name_is_refused,
 ]
 

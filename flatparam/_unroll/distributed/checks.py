@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..._messages import describe
 from ..._rules.base import BaseRule, Rule, as_base_rule
+from ..._torch.dtensors import is_dtensor
 from ..._torch.transforms import tree_flatten
 from ..._torch.types import PyTree
 from .shard import Shard
-from .state import is_dtensor
 from .sync import RankGroup
 
 

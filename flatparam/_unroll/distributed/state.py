@@ -3,9 +3,8 @@
 The user's has the shapes of one process's state, so ``torch.distributed.checkpoint`` can save and reshard it.
 """
 
-import sys
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn, TypeGuard
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,24 +14,20 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..._messages import describe
 from ..._rules.base import BaseRule, Sharding
+from ..._torch.dtensors import is_dtensor
 from ..._torch.transforms import tensors_in, version
 from ..._torch.types import Context, PyTree
 from .shard import Shard
 from .sync import RankGroup
 
 if TYPE_CHECKING:  # importing it takes a second
-    from torch.distributed.tensor import DTensor
+    pass
 
 _NOT_DIFFERENTIABLE = (
     "a sharded state carries gradients only when it is passed, as it is, to the next unroll as state=. DTensor's own "
     "derivatives take the ranks to share one loss, where unroll adds up a loss from each, so they would be wrong. "
     "Detach it for any other use, such as torch.save."
 )
-
-
-def is_dtensor(value: object) -> TypeGuard["DTensor"]:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
 
 
 def refuse_sharded(state: PyTree, vector: Tensor) -> None:

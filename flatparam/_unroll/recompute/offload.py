@@ -1,6 +1,5 @@
 """The places where a snapshot can be kept: where its tensors are, in the host's memory, or in a file."""
 
-import ctypes
 import os
 import tempfile
 import weakref
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.pool import empty
+from ..._torch.raw_bytes import bytes_of
 from ..._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
 from ..._torch.types import PyTree
 
@@ -142,7 +142,7 @@ class InFile:
 
     def _read(self, file: BufferedReader, written: _WrittenTensor) -> Tensor:
         tensor = empty(written.shape, written.dtype, torch.device("cpu"))
-        if file.readinto(_bytes_of(tensor)) != tensor.nbytes or zlib.crc32(_bytes_of(tensor)) != written.checksum:
+        if file.readinto(bytes_of(tensor)) != tensor.nbytes or zlib.crc32(bytes_of(tensor)) != written.checksum:
             raise RuntimeError(
                 f"the snapshot {self._path} is not what was written to it, so the gradient would be wrong. Check the "
                 "disk, and leave the offload folder alone until backward() is done."
@@ -152,13 +152,8 @@ class InFile:
 
 def _write(file: BufferedWriter, tensor: Tensor) -> _WrittenTensor:
     values = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-    file.write(_bytes_of(values))
-    return _WrittenTensor(tensor.shape, tensor.dtype, tensor.device, zlib.crc32(_bytes_of(values)))
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    """Return the memory of a contiguous CPU tensor, uncopied. The tensor must outlive the result."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    file.write(bytes_of(values))
+    return _WrittenTensor(tensor.shape, tensor.dtype, tensor.device, zlib.crc32(bytes_of(values)))
 
 
 def _remove(path: str, process: int) -> None:

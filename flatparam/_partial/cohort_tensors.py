@@ -1,0 +1,270 @@
+"""Where a MaskedOptimizer's cohorts live: in a flat model's vector, or in the leaves of an ordinary model.
+
+The inner optimizer has one tensor for each cohort. ``gather`` gives those tensors the model's present values and
+gradients, and ``scatter`` writes their values back. Both classes here have the same methods.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+
+from .._model.flat_module import FlatModule, state_of
+from .._slices import history
+from .._slices.layout import layout_of
+from .._slices.parameter_split import ParameterSplit
+from .._slices.pieces import Piece
+from .._slices.selectors import Resolver
+from .._torch import dtensors
+from .._torch.modules import place_of
+from .module_split import ModuleSplit, split_on
+from .plan import SplitPlan
+from .selectable import check_ordinary_module, selectable_weights
+from .stored_selection import StoredSelection, restore_piece, store_piece
+
+# The pieces that each parameter group selects.
+Selection = list[list[Piece]]
+# By tensor of the inner optimizer, in its order: the cohort's entries.
+Cohorts = dict[Tensor, Piece]
+
+
+class Prepared(NamedTuple):
+    tensors: list[Tensor]  # for a new inner optimizer: one for each cohort, with its present values
+    switch: Callable[[], None]  # makes the change
+
+
+class VectorCohorts:
+    """The cohorts of a flat model. Its vector has the whole gradient, so a new selection changes nothing in it."""
+
+    def __init__(self, net: FlatModule) -> None:
+        self.model = net
+        self.layout = net.layout
+        self.cohorts: Cohorts = {}
+
+    @property
+    def vector(self) -> Tensor:
+        return state_of(self.model).storage.vector
+
+    def check_usable(self) -> None:
+        state_of(self.model).check_usable("MaskedOptimizer", allow_split=False)
+
+    def resolver(self) -> Resolver:
+        return Resolver(self.layout, self.model.module)
+
+    def prepare(self, selection: Selection, pieces: list[Piece]) -> Prepared:
+        """Check ``selection``, which is divided into the cohorts ``pieces``, and change nothing yet."""
+        vector = self.vector.data
+        cohorts: Cohorts = {nn.Parameter(piece.to(vector.device).read(vector)): piece for piece in pieces}
+        return Prepared(list(cohorts), partial(setattr, self, "cohorts", cohorts))
+
+    def parameters(self, group_count: int) -> list[list[Tensor]]:
+        """Return the tensors that have each group's gradients. No tensor comes twice."""
+        return [[self.vector], *([] for _ in range(group_count - 1))]
+
+    def gather(self) -> None:
+        """Read the gradients, and the values too: they may have been loaded, edited or moved since the last step."""
+        vector = self.vector
+        for tensor, piece in self.cohorts.items():
+            piece = self.cohorts[tensor] = piece.to(vector.device)
+            tensor.data = piece.read(vector.data)
+            tensor.grad = None if vector.grad is None else piece.read(vector.grad.detach())
+
+    def scatter(self) -> None:
+        vector = self.vector
+        for tensor, piece in self.cohorts.items():
+            is_view = isinstance(piece.where, slice) and tensor.data_ptr() == piece.read(vector.data).data_ptr()
+            if not is_view:
+                piece.write(vector.data, tensor.data)
+        increment_version(vector)  # autograd does not see writes through .data
+
+    def check_gradients(self) -> None:
+        """After a step, warn if the latest change of selection has cost it a gradient."""
+
+    def save(self, stored: StoredSelection) -> None:
+        """Add what ``restore`` needs beside the cohorts."""
+
+    def saved_selection(self, stored: StoredSelection, cohorts: Selection) -> Selection:
+        return cohorts
+
+    def restore(self, stored: StoredSelection) -> None:
+        """Finish loading, after the switch to the saved selection."""
+
+
+class _Leaf(NamedTuple):
+    """One leaf of the split, and the inner optimizer's tensors for it."""
+
+    name: str  # of its weight
+    find: Callable[[], Tensor]  # gives the leaf, which fully_shard may have replaced
+    tensors: list[Tensor]
+    order: Tensor | None  # the leaf's entries, cohort after cohort; None if it is one cohort
+
+
+class LeafCohorts:
+    """The cohorts of an ordinary model, which is split by the selection so that it computes no other gradient."""
+
+    vector = None
+
+    def __init__(self, model: nn.Module) -> None:
+        check_ordinary_module(model)
+        dtensors.reshard(model)
+        self.model = model
+        self.layout = layout_of(model, selectable_weights(model))
+        self.cohorts: Cohorts = {}
+        self._selection: Selection = []
+        self._leaves: list[_Leaf] = []
+        self._parameters: list[Tensor] = []  # one for each of _leaves
+        self._split: ModuleSplit | None = None
+        self._selection_count = 0  # that split's, when this object last changed it
+        self._lack_gradients: list[Tensor] = []  # the leaves whose entries changed while there were gradients
+
+    def check_usable(self) -> None:
+        split = self._split
+        if split is not None and (split_on(self.model) is not split or split.selection_count != self._selection_count):
+            raise RuntimeError(
+                "the model has been merged or split again since this MaskedOptimizer selected its entries. Change the "
+                "selection with its reselect, and use one MaskedOptimizer, with several groups, for one model."
+            )
+
+    def resolver(self) -> Resolver:
+        return Resolver(self.layout, self.model, "model.named_parameters()")
+
+    def prepare(self, selection: Selection, pieces: list[Piece]) -> Prepared:
+        selected = [piece for group in selection for piece in group]
+        split = split_on(self.model)
+        plan = SplitPlan(self.model, self.layout, selected, None if split is None else split.dtype, keep_leaves=True)
+        leaves = [
+            _new_leaf(piece, cohorts, values, _finder(self.model, piece.name, parameter, plan.splits))
+            for piece, cohorts, values, parameter in zip(
+                selected, _cohorts_by_leaf(selected, pieces), plan.leaf_values(), plan.leaves, strict=True
+            )
+        ]
+        tensors = [tensor for leaf in leaves for tensor in leaf.tensors]
+
+        def switch() -> None:
+            had_gradients = any(parameter.grad is not None for parameter in self._parameters)
+            unchanged = set(self._parameters).difference(*(move.split.leaves for move in plan.moves))
+            self._split = plan.apply()
+            self._selection_count = self._split.selection_count
+            self._lack_gradients = [leaf for leaf in plan.leaves if had_gradients and leaf not in unchanged]
+            self.cohorts = dict(zip(tensors, pieces, strict=True))
+            self._selection = selection
+            self._leaves = leaves
+            self._parameters = list(plan.leaves)
+
+        return Prepared(tensors, switch)
+
+    def parameters(self, group_count: int) -> list[list[Tensor]]:
+        parameters = iter(self._present_parameters())
+        return [[next(parameters) for _ in group] for group in self._selection]
+
+    def _present_parameters(self) -> list[Tensor]:
+        """``fully_shard`` replaces the parameters with DTensors, and those with gathered copies during a pass."""
+        for index, leaf in enumerate(self._leaves):
+            found = leaf.find()
+            if dtensors.is_dtensor(found) or not dtensors.is_dtensor(self._parameters[index]):
+                self._parameters[index] = found
+        return self._parameters
+
+    def gather(self) -> None:
+        parameters = self._present_parameters()
+        values = dtensors.all_unsharded([parameter.data for parameter in parameters])
+        grads = iter(dtensors.all_unsharded([p.grad for p in parameters if p.grad is not None]))
+        for index, (parameter, whole) in enumerate(zip(parameters, values, strict=True)):
+            leaf = self._leaves[index]
+            if leaf.order is not None and leaf.order.device != whole.device:
+                leaf = self._leaves[index] = leaf._replace(order=leaf.order.to(whole.device))
+            shapes = [tensor.shape for tensor in leaf.tensors]
+            for tensor, part in zip(leaf.tensors, _by_cohort(whole, leaf.order, shapes), strict=True):
+                tensor.grad = None
+                tensor.data = part
+            if parameter.grad is not None:
+                for tensor, part in zip(leaf.tensors, _by_cohort(next(grads), leaf.order, shapes), strict=True):
+                    tensor.grad = part
+
+    def scatter(self) -> None:
+        for leaf, parameter in zip(self._leaves, self._parameters, strict=True):
+            values = leaf.tensors[0].data
+            if leaf.order is not None:
+                in_order = torch.cat([tensor.data.reshape(-1) for tensor in leaf.tensors])
+                values = torch.empty_like(in_order).index_copy_(0, leaf.order, in_order).view(parameter.shape)
+            if dtensors.is_dtensor(parameter) or values.data_ptr() != parameter.data_ptr():
+                dtensors.assign(parameter, values)
+        increment_version(self._parameters)  # autograd does not see writes through .data
+
+    def check_gradients(self) -> None:
+        lacking, self._lack_gradients = self._lack_gradients, []
+        if lacking and all(leaf.grad is None for leaf in lacking):
+            warnings.warn(
+                "reselect came between a backward pass and its step, so the tensors whose selection changed had no "
+                "gradient, and have skipped this step. Call reselect after the step.",
+                stacklevel=4,
+            )
+
+    def save(self, stored: StoredSelection) -> None:
+        stored["leaves"] = [[store_piece(piece, self.layout) for piece in group] for group in self._selection]
+        stored["history"] = history.by_path(self.model)
+        if (
+            self._split is not None and self._split.dtype is not None
+        ):  # the model's state_dict has only the rounded values
+            stored["unrounded"] = [each.clone() for each in dtensors.all_unsharded(self._present_parameters())]
+
+    def saved_selection(self, stored: StoredSelection, cohorts: Selection) -> Selection:
+        if "leaves" not in stored:
+            raise ValueError(
+                "state_dict is from a flat model's MaskedOptimizer. Load it into one on fp.flatten(model)."
+            )
+        return [[restore_piece(piece, self.layout) for piece in group] for group in stored["leaves"]]
+
+    def restore(self, stored: StoredSelection) -> None:
+        layers = dict(self.model.named_modules())
+        history.restore((layers[path], each) for path, each in stored["history"].items() if path in layers)
+        for leaf, parameter, exact in zip(self._leaves, self._parameters, stored.get("unrounded", ()), strict=False):
+            # Only where the model has the saved weights: loading an optimizer must not change them.
+            dtype = self.model.get_parameter(leaf.name).dtype
+            present = dtensors.unsharded(parameter)
+            exact = exact.to(present)
+            dtensors.assign(parameter, torch.where(exact.to(dtype) == present.to(dtype), exact, present))
+
+
+def _cohorts_by_leaf(selected: Sequence[Piece], cohorts: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """Yield the cohorts of each ``selected`` piece. They come one after the other, and together have its entries."""
+    remaining = iter(cohorts)
+    for piece in selected:
+        own = [next(remaining)]
+        missing = piece.shape.numel() - own[0].shape.numel()
+        while missing > 0:
+            own.append(next(remaining))
+            missing -= own[-1].shape.numel()
+        yield own
+
+
+def _new_leaf(piece: Piece, cohorts: list[Piece], values: Tensor, find: Callable[[], Tensor]) -> _Leaf:
+    order = None
+    if len(cohorts) > 1:
+        positions, index = piece.positions().sort()
+        order = index[torch.searchsorted(positions, torch.cat([cohort.positions() for cohort in cohorts]))]
+        order = order.to(values.device)
+    parts = _by_cohort(values, order, [cohort.shape for cohort in cohorts])
+    return _Leaf(piece.name, find, [nn.Parameter(part) for part in parts], order)
+
+
+def _finder(
+    model: nn.Module, name: str, parameter: Tensor, splits: Mapping[str, ParameterSplit]
+) -> Callable[[], Tensor]:
+    """Return a function that gives the tensor which has taken the place of ``parameter``."""
+    if name not in splits:
+        return partial(getattr, *place_of(model, name))
+    split = splits[name]
+    index = next(index for index, leaf in enumerate(split.leaves) if leaf is parameter)
+    return lambda: split.leaves[index]
+
+
+def _by_cohort(values: Tensor, order: Tensor | None, shapes: list[torch.Size]) -> list[Tensor]:
+    if order is None:
+        return [values]
+    parts = values.reshape(-1).index_select(0, order).split([shape.numel() for shape in shapes])
+    return [part if len(shape) == 1 else part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

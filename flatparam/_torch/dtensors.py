@@ -1,0 +1,106 @@
+"""Reading and writing tensors that may be sharded, as FSDP2's parameters are. Importing DTensor takes a second.
+
+Each function that gives values which another rank holds is a collective: all ranks of the mesh must call it.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeGuard
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def reshard(model: nn.Module) -> None:
+    """Put FSDP2's shards back into ``model``. After a forward pass it may hold copies, and writes to those are lost."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in () if fsdp is None else model.modules():
+        if isinstance(module, fsdp.FSDPModule):  # type: ignore[union-attr]
+            module.reshard()
+
+
+def unsharded(tensor: Tensor) -> Tensor:
+    """Return all the values of ``tensor``, detached. They are a copy only if it is sharded."""
+    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def assign(tensor: Tensor, values: Tensor) -> None:
+    """Copy ``values``, which every rank has in full, into ``tensor``."""
+    if is_dtensor(tensor) and is_sharded_by_rows(tensor):
+        values = values[row_range(tensor)]
+        tensor = local_rows(tensor)
+    elif is_dtensor(tensor):
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh = tensor.device_mesh
+        values = distribute_tensor(values.to(mesh.device_type), mesh, tensor.placements, src_data_rank=None).to_local()
+        tensor = local_rows(tensor)
+    tensor.detach().copy_(values)
+
+
+def all_unsharded(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return ``unsharded`` of each tensor, with one collective for all that are sharded by rows."""
+    by_rows = [tensor for tensor in tensors if is_dtensor(tensor) and is_sharded_by_rows(tensor)]
+    sums = dict(zip(map(id, by_rows), sum_over_ranks(list(map(padded_with_zeros, by_rows)), by_rows), strict=True))
+    return [sums[id(tensor)] if id(tensor) in sums else unsharded(tensor) for tensor in tensors]
+
+
+def mesh_of(tensor: Tensor) -> "DeviceMesh":
+    return tensor.device_mesh  # type: ignore[attr-defined]
+
+
+def is_sharded_by_rows(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is divided as FSDP2 does by default: by rows, along the last dimension of its mesh."""
+    *outer, last = tensor.placements  # type: ignore[attr-defined]
+    return all(placement.is_replicate() for placement in outer) and type(last).__name__ == "Shard" and last.dim == 0
+
+
+# The rest is for tensors that are sharded by rows.
+
+
+def local_rows(tensor: Tensor) -> Tensor:
+    """Return this rank's part, uncopied."""
+    return tensor._local_tensor.detach()  # type: ignore[attr-defined]
+
+
+def row_range(tensor: Tensor) -> slice:
+    """Return the rows that this rank holds."""
+    mesh = mesh_of(tensor)
+    rows_per_rank = -(-len(tensor) // mesh.size(mesh.ndim - 1))
+    start = min(len(tensor), rows_per_rank * mesh.get_local_rank(mesh.ndim - 1))
+    return slice(start, start + len(local_rows(tensor)))
+
+
+def padded_with_zeros(tensor: Tensor) -> Tensor:
+    """Return a tensor of the whole shape that has this rank's rows, for ``sum_over_ranks``."""
+    whole = local_rows(tensor).new_zeros(tensor.shape)
+    whole[row_range(tensor)] = local_rows(tensor)
+    return whole
+
+
+def sum_over_ranks(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+    """Return each tensor's sum over the ranks that share the DTensor at its place in ``like``.
+
+    It takes one collective for each group of ranks, and not one for each tensor.
+    """
+    by_group: dict[dist.ProcessGroup, list[int]] = {}
+    meshes = list(map(mesh_of, like))
+    for index, mesh in enumerate(meshes):
+        by_group.setdefault(mesh.get_group(mesh.ndim - 1), []).append(index)
+    sums = list(tensors)
+    for group, indices in by_group.items():
+        joined = torch.cat([tensors[index].reshape(-1) for index in indices]).to(meshes[indices[0]].device_type)
+        dist.all_reduce(joined, group=group)
+        for index, part in zip(indices, joined.split([tensors[index].numel() for index in indices]), strict=True):
+            sums[index] = part.view(tensors[index].shape).to(tensors[index])
+    return sums
