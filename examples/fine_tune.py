@@ -23,7 +23,7 @@ import flatparam as fp
 
 BATCH, HELD_OUT = 4, 32
 SHARE = 0.005  # of each projection's entries that train
-REPLACED = 0.3  # of those, at each change
+REPLACED = 0.3  # the share of the selection that each change replaces
 
 
 def passages(args):
@@ -70,7 +70,7 @@ def first_positions(model, rows):
     positions = {}
 
     def choose(name, gradient):
-        positions[name] = gradient.abs_().topk(max(1, int(SHARE * len(gradient)))).indices.sort().values
+        positions[name] = gradient.abs_().topk(max(1, int(SHARE * len(gradient)))).indices.sort().values.cpu()
 
     model.requires_grad_(False).enable_input_require_grads()
     handles = watch_gradients(model, choose)
@@ -96,29 +96,31 @@ class DropAndGrow(transformers.TrainerCallback):
 
     def __init__(self, model, optimizer, positions, every):
         self.model, self.optimizer, self.positions, self.every = model, optimizer, positions, every
-        self.start = {name: self.values(name, each) for name, each in positions.items()}  # when each entry joined
+        self.initial_values = {
+            name: self.values(name, each) for name, each in positions.items()
+        }  # as each entry joined
         self.handles, self.grown = [], {}
 
     def values(self, name, positions):
-        return self.model.get_parameter(name).detach().flatten()[positions]
+        return self.model.get_parameter(name).detach().flatten()[positions].cpu()
 
     def on_step_begin(self, args, state, control, **_):
         step = state.global_step + 1
         if step % self.every == 0 and step < state.max_steps:
-            self.handles = watch_gradients(self.model, self.grow)
+            self.handles = watch_gradients(self.model, self.choose_new_entries)
 
-    def grow(self, name, gradient):
-        scores = gradient.abs_().index_fill_(0, self.positions[name], -1)
-        self.grown[name] = scores.topk(math.ceil(REPLACED * len(self.positions[name]))).indices
+    def choose_new_entries(self, name, gradient):
+        scores = gradient.abs_().index_fill_(0, self.positions[name].to(gradient.device), -1)
+        self.grown[name] = scores.topk(math.ceil(REPLACED * len(self.positions[name]))).indices.cpu()
 
     def on_step_end(self, args, state, control, **_):
         if not self.handles:
             return
         for name, grown in self.grown.items():
-            positions, start = self.positions[name], self.start[name]
-            kept = (self.values(name, positions) - start).abs().topk(len(positions) - len(grown)).indices
+            positions, initial = self.positions[name], self.initial_values[name]
+            kept = (self.values(name, positions) - initial).abs().topk(len(positions) - len(grown)).indices
             self.positions[name], order = torch.cat([positions[kept], grown]).sort()
-            self.start[name] = torch.cat([start[kept], self.values(name, grown)])[order]
+            self.initial_values[name] = torch.cat([initial[kept], self.values(name, grown)])[order]
         self.optimizer.reselect([selectors(self.model, self.positions)])
         while self.handles:
             self.handles.pop().remove()

@@ -29,7 +29,7 @@ class Model(Protocol):
         """Return the paths of the buffers that flatparam has added."""
 
     def selection_checksum(self) -> int:
-        """Return a number that tells which entries are split off, or 0 if none are."""
+        """Return a checksum of the selection, or 0 if the model is not split."""
 
 
 # By model: the ids of the wrapper and the tensors that last passed the check.

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch.transforms import backward_is_transformed
-from .regions import ALL, Axis, Block, Region, Scattered, as_indices, is_all, select_along
+from .regions import ALL, Axis, Block, Region, Scattered, as_indices, is_all, select_along, whole_region
 
 # For the input, the weight and the bias: whether each needs a gradient, and those gradients.
 Needs = tuple[bool, bool, bool]
@@ -78,7 +78,7 @@ class Linear:
         if needs_input:
             grad_input = grad @ (weight.T if self.transposed else weight)
         if needs_weight:
-            grad_weight = self.region_gradient(grad, input, weight, Block(ALL, ALL, weight.shape))
+            grad_weight = self.region_gradient(grad, input, weight, whole_region(weight.shape))
         if needs_bias:
             grad_bias = _as_matrix(grad).sum(0)
         return grad_input, grad_weight, grad_bias
@@ -192,7 +192,7 @@ class Embedding:
         _, needs_weight, _ = needs
         if not needs_weight:
             return None, None, None
-        return None, self.region_gradient(grad, input, weight, Block(ALL, ALL, weight.shape)), None
+        return None, self.region_gradient(grad, input, weight, whole_region(weight.shape)), None
 
     def region_input(self, input: Tensor, region: Region) -> Tensor:
         return input

@@ -39,7 +39,9 @@ class Block:
         return weight[self._index()]
 
     def write(self, weight: Tensor, values: Tensor) -> None:
-        is_indexed = isinstance(self.rows, Tensor) or isinstance(self.columns, Tensor)  # only a slice can convert
+        is_indexed = isinstance(self.rows, Tensor) or isinstance(
+            self.columns, Tensor
+        )  # that cannot cast, as slices can
         weight[self._index()] = values.to(weight.dtype) if is_indexed else values
 
     def put(self, weight: Tensor, values: Tensor) -> Tensor:
@@ -109,6 +111,10 @@ class Scattered:
 Region = Block | Scattered
 
 
+def whole_region(shape: torch.Size) -> Block:
+    return Block(ALL, ALL, shape)
+
+
 def is_all(axis: Axis) -> bool:
     return isinstance(axis, slice) and axis.start is None
 
@@ -119,7 +125,7 @@ def as_indices(axis: Axis, tensor: Tensor, dim: int) -> Tensor:
 
 
 def axis_indices(axis: Axis, size: int) -> Tensor:
-    """The same on the CPU, for a dimension of this ``size``."""
+    """Return ``axis``, which indexes a dimension of this ``size``, as a tensor of indices on the CPU."""
     return axis.cpu() if isinstance(axis, Tensor) else torch.arange(size, device="cpu")[axis]
 
 
@@ -145,11 +151,11 @@ class RegionPart(NamedTuple):
     """The entries of a region that lie in some rows of its weight."""
 
     region: Region  # within those rows
-    entries: Axis  # their index along the first dimension of the whole region's values
+    index_in_region: Axis  # along the first dimension of the whole region's values
 
     def to(self, device: torch.device) -> "RegionPart":
-        entries = self.entries.to(device) if isinstance(self.entries, Tensor) else self.entries
-        return RegionPart(self.region.to(device), entries)
+        index = self.index_in_region
+        return RegionPart(self.region.to(device), index.to(device) if isinstance(index, Tensor) else index)
 
 
 def within_rows(region: Region, rows: slice) -> RegionPart:
@@ -175,7 +181,7 @@ def region_checksum(region: Region) -> int:
 
 
 def selection_checksum(whole: Iterable[str], regions: Mapping[str, Sequence[Region]]) -> int:
-    """The same for a model's selection: the names of the ``whole`` weights, and the ``regions`` of the others."""
+    """Return a number that tells selections apart, from the ``whole`` weights' names and the others' ``regions``."""
     sliced = sorted((name, list(map(region_checksum, each))) for name, each in regions.items())
     return zlib.crc32(repr([sorted(whole), sliced]).encode())
 
@@ -183,10 +189,10 @@ def selection_checksum(whole: Iterable[str], regions: Mapping[str, Sequence[Regi
 def region_of(where: slice | Tensor, shape: torch.Size) -> Region:
     """Return the region of the entries at the row-major positions ``where``, in order, of a weight of this shape."""
     if not shape:
-        return Block(ALL, ALL, shape)
+        return whole_region(shape)
     if isinstance(where, slice):
         if where.stop - where.start == shape.numel():
-            return Block(ALL, ALL, shape)
+            return whole_region(shape)
         row_size = shape[1:].numel()
         if where.start % row_size == 0 and where.stop % row_size == 0:
             rows = slice(where.start // row_size, where.stop // row_size)

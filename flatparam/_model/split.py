@@ -62,7 +62,7 @@ class VectorSplit:
         # The gaps keep the vector's storage, so that a pickle does not hold them a second time.
         self.leaves = LinkedTensors(vector, self.pieces, self.parameters, allocation, self.leaf_keys)
         for key, region in self.regions.items():
-            mark_leaf(self.parameters[key], region)
+            mark_leaf(self.parameters[key], self.pieces[key].name, region)
         self._device_regions = {key: region.to(vector.device) for key, region in self.regions.items()}
 
     def regions_by_name(self) -> dict[str, list[Region]]:

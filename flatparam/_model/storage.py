@@ -138,7 +138,7 @@ class VectorStorage:
         if self.split is not None:
             self._sync_leaves(self.split, self.split.leaves.last_synced)
         for parameter_split in self.parameter_splits:
-            _run_untransformed(parameter_split.sync)
+            _run_untransformed(parameter_split.reconcile_in_layer)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.sync()

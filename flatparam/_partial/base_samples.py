@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._layers.regions import Region, region_contains
 from .._torch import dtensors
+from .selectable import is_quantised
 
 _SAMPLES = 8  # of each parameter, in float32, so two to an integer
 _ROW_LENGTH = 1 + _SAMPLES // 2
@@ -47,12 +48,10 @@ def first_difference(samples: Tensor, weights: Mapping[str, Tensor]) -> str | No
 
 
 def _can_sample(weight: Tensor) -> bool:
-    is_packed = hasattr(weight, "quant_state") or (
-        hasattr(weight, "__tensor_flatten__") and not dtensors.is_dtensor(weight)
-    )
-    if is_packed or torch.nn.parameter.is_lazy(weight) or weight.is_meta or weight.layout != torch.strided:
+    if torch.nn.parameter.is_lazy(weight) or weight.is_meta or weight.layout != torch.strided or is_quantised(weight):
         return False
-    return weight.is_floating_point() and weight.dtype.itemsize > 1 and weight.numel() > 0
+    is_wrapper = hasattr(weight, "__tensor_flatten__") and not dtensors.is_dtensor(weight)  # it may not be indexable
+    return not is_wrapper and weight.is_floating_point() and weight.dtype.itemsize > 1 and weight.numel() > 0
 
 
 def _positions(weight: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ gradients, and ``scatter`` writes their values back. Both classes here have the 
 """
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from .._slices.pieces import Piece
 from .._slices.selectors import Resolver
 from .._torch import dtensors
 from .._torch.modules import place_of
-from .module_split import ModuleSplit, split_on
+from .module_split import ModuleSplit, module_split_on
 from .plan import SplitPlan
 from .selectable import check_ordinary_module, selectable_weights
 from .stored_selection import StoredSelection, restore_piece, store_piece
@@ -66,7 +67,7 @@ class VectorCohorts:
         return [[self.vector], *([] for _ in range(group_count - 1))]
 
     def gather(self) -> None:
-        """Read the gradients, and the values too: they may have been loaded, edited or moved since the last step."""
+        """Read the gradients, and the values too: they may have changed since the last step."""
         vector = self.vector
         for tensor, piece in self.cohorts.items():
             piece = self.cohorts[tensor] = piece.to(vector.device)
@@ -88,13 +89,14 @@ class VectorCohorts:
         """Add what ``restore`` needs beside the cohorts."""
 
     def saved_selection(self, stored: StoredSelection, cohorts: Selection) -> Selection:
+        """Return the selection that was saved. ``cohorts`` has each group's saved cohorts."""
         return cohorts
 
     def restore(self, stored: StoredSelection) -> None:
         """Finish loading, after the switch to the saved selection."""
 
 
-class _Leaf(NamedTuple):
+class _LeafRecord(NamedTuple):
     """One leaf of the split, and the inner optimizer's tensors for it."""
 
     name: str  # of its weight
@@ -108,22 +110,29 @@ class LeafCohorts:
 
     vector = None
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, on_new_leaves: weakref.WeakMethod[Callable[[], None]]) -> None:
+        """``on_new_leaves`` is called when ``fully_shard`` has replaced leaves."""
+        self._on_new_leaves = on_new_leaves
         check_ordinary_module(model)
         dtensors.reshard(model)
         self.model = model
         self.layout = layout_of(model, selectable_weights(model))
         self.cohorts: Cohorts = {}
         self._selection: Selection = []
-        self._leaves: list[_Leaf] = []
-        self._parameters: list[Tensor] = []  # one for each of _leaves
+        self._records: list[_LeafRecord] = []
+        self._leaves: list[Tensor] = []  # one for each record
+        self._unrounded: list[Tensor] = []  # the leaves' loaded values, until the next step
         self._split: ModuleSplit | None = None
-        self._selection_count = 0  # that split's, when this object last changed it
-        self._lack_gradients: list[Tensor] = []  # the leaves whose entries changed while there were gradients
+        self._selection_version = 0  # that split's, when this object last changed it
+        self._leaves_with_dropped_grads: list[
+            Tensor
+        ] = []  # the leaves whose entries changed while there were gradients
 
     def check_usable(self) -> None:
         split = self._split
-        if split is not None and (split_on(self.model) is not split or split.selection_count != self._selection_count):
+        if split is not None and (
+            module_split_on(self.model) is not split or split.selection_version != self._selection_version
+        ):
             raise RuntimeError(
                 "the model has been merged or split again since this MaskedOptimizer selected its entries. Change the "
                 "selection with its reselect, and use one MaskedOptimizer, with several groups, for one model."
@@ -134,69 +143,73 @@ class LeafCohorts:
 
     def prepare(self, selection: Selection, pieces: list[Piece]) -> Prepared:
         selected = [piece for group in selection for piece in group]
-        split = split_on(self.model)
+        split = module_split_on(self.model)
         plan = SplitPlan(self.model, self.layout, selected, None if split is None else split.dtype, keep_leaves=True)
-        leaves = [
-            _new_leaf(piece, cohorts, values, _finder(self.model, piece.name, parameter, plan.splits))
+        records = [
+            _new_record(piece, cohorts, values, _finder(self.model, piece.name, parameter, plan.splits))
             for piece, cohorts, values, parameter in zip(
                 selected, _cohorts_by_leaf(selected, pieces), plan.leaf_values(), plan.leaves, strict=True
             )
         ]
-        tensors = [tensor for leaf in leaves for tensor in leaf.tensors]
+        tensors = [tensor for record in records for tensor in record.tensors]
 
         def switch() -> None:
-            had_gradients = any(parameter.grad is not None for parameter in self._parameters)
-            unchanged = set(self._parameters).difference(*(move.split.leaves for move in plan.moves))
+            had_gradients = any(parameter.grad is not None for parameter in self._leaves)
+            unchanged = set(self._leaves).difference(*(change.split.leaves for change in plan.changes))
             self._split = plan.apply()
-            self._selection_count = self._split.selection_count
-            self._lack_gradients = [leaf for leaf in plan.leaves if had_gradients and leaf not in unchanged]
+            self._split.sharding.on_new_leaves = self._on_new_leaves
+            self._unrounded = []
+            self._selection_version = self._split.selection_version
+            self._leaves_with_dropped_grads = [leaf for leaf in plan.leaves if had_gradients and leaf not in unchanged]
             self.cohorts = dict(zip(tensors, pieces, strict=True))
             self._selection = selection
-            self._leaves = leaves
-            self._parameters = list(plan.leaves)
+            self._records = records
+            self._leaves = list(plan.leaves)
 
         return Prepared(tensors, switch)
 
     def parameters(self, group_count: int) -> list[list[Tensor]]:
-        parameters = iter(self._present_parameters())
+        parameters = iter(self._present_leaves())
         return [[next(parameters) for _ in group] for group in self._selection]
 
-    def _present_parameters(self) -> list[Tensor]:
+    def _present_leaves(self) -> list[Tensor]:
         """``fully_shard`` replaces the parameters with DTensors, and those with gathered copies during a pass."""
-        for index, leaf in enumerate(self._leaves):
-            found = leaf.find()
-            if dtensors.is_dtensor(found) or not dtensors.is_dtensor(self._parameters[index]):
-                self._parameters[index] = found
-        return self._parameters
+        for index, record in enumerate(self._records):
+            found = record.find()
+            if dtensors.is_dtensor(found) or not dtensors.is_dtensor(self._leaves[index]):
+                self._leaves[index] = found
+        return self._leaves
 
     def gather(self) -> None:
-        parameters = self._present_parameters()
+        parameters = self._present_leaves()
+        self._set_unrounded()  # again, because the model may have been loaded after the optimizer
+        self._unrounded = []
         values = dtensors.all_unsharded([parameter.data for parameter in parameters])
         grads = iter(dtensors.all_unsharded([p.grad for p in parameters if p.grad is not None]))
         for index, (parameter, whole) in enumerate(zip(parameters, values, strict=True)):
-            leaf = self._leaves[index]
-            if leaf.order is not None and leaf.order.device != whole.device:
-                leaf = self._leaves[index] = leaf._replace(order=leaf.order.to(whole.device))
-            shapes = [tensor.shape for tensor in leaf.tensors]
-            for tensor, part in zip(leaf.tensors, _by_cohort(whole, leaf.order, shapes), strict=True):
+            record = self._records[index]
+            if record.order is not None and record.order.device != whole.device:
+                record = self._records[index] = record._replace(order=record.order.to(whole.device))
+            shapes = [tensor.shape for tensor in record.tensors]
+            for tensor, part in zip(record.tensors, _by_cohort(whole, record.order, shapes), strict=True):
                 tensor.grad = None
                 tensor.data = part
             if parameter.grad is not None:
-                for tensor, part in zip(leaf.tensors, _by_cohort(next(grads), leaf.order, shapes), strict=True):
+                for tensor, part in zip(record.tensors, _by_cohort(next(grads), record.order, shapes), strict=True):
                     tensor.grad = part
 
     def scatter(self) -> None:
-        for leaf, parameter in zip(self._leaves, self._parameters, strict=True):
-            values = leaf.tensors[0].data
-            if leaf.order is not None:
-                in_order = torch.cat([tensor.data.reshape(-1) for tensor in leaf.tensors])
-                values = torch.empty_like(in_order).index_copy_(0, leaf.order, in_order).view(parameter.shape)
+        for record, parameter in zip(self._records, self._leaves, strict=True):
+            values = record.tensors[0].data
+            if record.order is not None:
+                in_order = torch.cat([tensor.data.reshape(-1) for tensor in record.tensors])
+                values = torch.empty_like(in_order).index_copy_(0, record.order, in_order).view(parameter.shape)
             if dtensors.is_dtensor(parameter) or values.data_ptr() != parameter.data_ptr():
                 dtensors.assign(parameter, values)
-        increment_version(self._parameters)  # autograd does not see writes through .data
+        increment_version(self._leaves)  # autograd does not see writes through .data
 
     def check_gradients(self) -> None:
-        lacking, self._lack_gradients = self._lack_gradients, []
+        lacking, self._leaves_with_dropped_grads = self._leaves_with_dropped_grads, []
         if lacking and all(leaf.grad is None for leaf in lacking):
             warnings.warn(
                 "reselect came between a backward pass and its step, so the tensors whose selection changed had no "
@@ -210,21 +223,32 @@ class LeafCohorts:
         if (
             self._split is not None and self._split.dtype is not None
         ):  # the model's state_dict has only the rounded values
-            stored["unrounded"] = [each.clone() for each in dtensors.all_unsharded(self._present_parameters())]
+            stored["unrounded"] = [each.clone() for each in dtensors.all_unsharded(self._present_leaves())]
 
     def saved_selection(self, stored: StoredSelection, cohorts: Selection) -> Selection:
         if "leaves" not in stored:
             raise ValueError(
                 "state_dict is from a flat model's MaskedOptimizer. Load it into one on fp.flatten(model)."
             )
+        split = module_split_on(self.model)
+        if "unrounded" in stored and (split is None or split.dtype is None):
+            dtype = stored["unrounded"][0].dtype
+            raise ValueError(
+                f"state_dict is for leaves of {dtype}. Call fp.split(model, ..., dtype={dtype}) before you make the "
+                "optimizer, as the saved run did."
+            )
         return [[restore_piece(piece, self.layout) for piece in group] for group in stored["leaves"]]
 
     def restore(self, stored: StoredSelection) -> None:
         layers = dict(self.model.named_modules())
         history.restore((layers[path], each) for path, each in stored["history"].items() if path in layers)
-        for leaf, parameter, exact in zip(self._leaves, self._parameters, stored.get("unrounded", ()), strict=False):
-            # Only where the model has the saved weights: loading an optimizer must not change them.
-            dtype = self.model.get_parameter(leaf.name).dtype
+        self._unrounded = list(stored.get("unrounded", ()))
+        self._set_unrounded()
+
+    def _set_unrounded(self) -> None:
+        """Set them only where the model has the saved weights: loading an optimizer must not change those."""
+        for record, parameter, exact in zip(self._records, self._leaves, self._unrounded, strict=False):
+            dtype = self.model.get_parameter(record.name).dtype
             present = dtensors.unsharded(parameter)
             exact = exact.to(present)
             dtensors.assign(parameter, torch.where(exact.to(dtype) == present.to(dtype), exact, present))
@@ -242,14 +266,14 @@ def _cohorts_by_leaf(selected: Sequence[Piece], cohorts: Sequence[Piece]) -> Ite
         yield own
 
 
-def _new_leaf(piece: Piece, cohorts: list[Piece], values: Tensor, find: Callable[[], Tensor]) -> _Leaf:
+def _new_record(piece: Piece, cohorts: list[Piece], values: Tensor, find: Callable[[], Tensor]) -> _LeafRecord:
     order = None
     if len(cohorts) > 1:
         positions, index = piece.positions().sort()
         order = index[torch.searchsorted(positions, torch.cat([cohort.positions() for cohort in cohorts]))]
         order = order.to(values.device)
     parts = _by_cohort(values, order, [cohort.shape for cohort in cohorts])
-    return _Leaf(piece.name, find, [nn.Parameter(part) for part in parts], order)
+    return _LeafRecord(piece.name, find, [nn.Parameter(part) for part in parts], order)
 
 
 def _finder(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .._layers.regions import ALL, Block, Region
+from .._layers.regions import Region, whole_region
 from .._model.flat_module import FlatModule, state_of
 from .._slices import history
 from .._slices.parameter_split import ParameterSplit
@@ -14,7 +14,7 @@ from .._torch.modules import join, place_of
 from . import base_samples, delta_format
 from .delta_format import Contents, Part
 from .layer_hooks import parameter_splits_in
-from .module_split import splits_in
+from .module_split import module_splits_in
 from .selectable import check_is_module, parameters_without_leaves
 from .weight_values import read_regions, write_regions
 
@@ -44,7 +44,9 @@ def delta(model: nn.Module) -> dict[str, Tensor]:
         if not nn.parameter.is_lazy(weight):
             regions[name] = [*now, *history.earlier_regions(*place_of(module, name), weight.shape, now)]
     for path, layer in module.named_modules():
-        regions.update({join(path, key): [_all_of(buffer)] for key, buffer in history.moved_buffers(layer)})
+        regions.update(
+            {join(path, key): [whole_region(buffer.shape)] for key, buffer in history.changed_buffers(layer)}
+        )
     return _read_delta(module, {name: each for name, each in regions.items() if each})
 
 
@@ -88,7 +90,7 @@ def load_delta(model: nn.Module, delta: Mapping[str, Tensor]) -> dict[str, Tenso
     history.watch_buffers(module)
     for name, group in parts.items():
         target = targets[name]
-        # Backwards, because a part with a lower number counts over the others.
+        # Backwards, because a part with a lower number wins.
         write_regions(target, splits.get(id(target)), regions[name][::-1], [part.values for part in group[::-1]])
         if isinstance(target, nn.Parameter):
             history.remember(*place_of(module, name), target.shape, regions[name])
@@ -101,23 +103,19 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, FlatModule) else model
 
 
-def _all_of(tensor: Tensor) -> Region:
-    return Block(ALL, ALL, tensor.shape)
-
-
 def _present_regions(model: nn.Module, module: nn.Module) -> _Regions:
     """Return what trains now. ``module`` is ``model``, or the one that it wraps if it is flat."""
     split = state_of(model).storage.split if isinstance(model, FlatModule) else None
     if split is not None:
         return split.regions_by_name()
     regions = {name: list(each.regions) for name, each in parameter_splits_in(module)}
-    module_splits = splits_in(module)
+    module_splits = module_splits_in(module)
     whole = [each.module.get_parameter(name) for each in module_splits for name in each.whole]
     # A head that was added after the split trains too. The module that was split may have been dropped.
     split_modules = [each.module for each in module_splits] or ([module] if regions else [])
     whole_ids = {*map(id, whole), *(id(p) for each in split_modules for p in each.parameters() if p.requires_grad)}
     weights = parameters_without_leaves(module)
-    return regions | {name: [_all_of(weight)] for name, weight in weights.items() if id(weight) in whole_ids}
+    return regions | {name: [whole_region(weight.shape)] for name, weight in weights.items() if id(weight) in whole_ids}
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:

@@ -1,17 +1,18 @@
 """How a delta lies in a flat dict of tensors. This is a stored format, so its keys are fixed.
 
 Each region of a parameter or buffer is one *part*, whose keys are ``"<name>/<part number>/<field>"``. Where parts
-overlap, the lower number counts. The fields are:
+overlap, the lower number wins. The fields are:
 
 - ``values``: the region's entries.
 - ``shape``: the shape of the whole tensor.
 - ``rows`` and ``columns``: the indices of a block. Each is left out if all are selected.
 - ``positions``: in place of those two, the row-major positions of scattered entries.
 
-``"flatparam_delta"`` is the header, a vector of integers. Format 1 has its own number and that of the other tensors.
-Format 2 adds their checksum and their size in bytes, and then the samples of the base model (``base_samples.py``).
+``"flatparam_delta"`` is the header, a vector of integers: the format, the number of other tensors, their checksum, a
+checksum of their dtypes, and then the samples of the base model (``base_samples.py``). Format 1 has only the first two.
 """
 
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from .._torch.raw_bytes import crc32
 FORMAT = 2
 _HEADER = "flatparam_delta"
 _FIELDS = {"values", "shape", "rows", "columns", "positions"}
+_SAMPLES_START = 4  # in the header
 _BLOCK_AXES = "rows", "columns"
 
 
@@ -53,13 +55,17 @@ def encode(contents: Contents) -> dict[str, Tensor]:
         for field, tensor in fields.items():
             tensors[f"{name}/{parts_so_far[name]}/{field}"] = tensor
         parts_so_far[name] += 1
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    numbers = [FORMAT, len(tensors), _checksum([*tensors.values(), contents.base_samples]), size]
+    checksum = _checksum([*tensors.values(), contents.base_samples])
+    numbers = [FORMAT, len(tensors), checksum, _dtypes_checksum(list(tensors.values()))]
     return {_HEADER: torch.cat([torch.tensor(numbers, device="cpu"), contents.base_samples])} | tensors
 
 
 def _checksum(tensors: Sequence[Tensor]) -> int:
     return sum(map(crc32, tensors))  # it leaves out the names and the order, which users and file formats change
+
+
+def _dtypes_checksum(tensors: Sequence[Tensor]) -> int:
+    return zlib.crc32(" ".join(sorted(str(tensor.dtype) for tensor in tensors)).encode())
 
 
 def _encode_region(region: Region, shape: torch.Size) -> dict[str, Tensor]:
@@ -93,7 +99,7 @@ def decode(delta: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> Conten
     if header[0] == 1:
         return Contents(parts, header[:0])
     _check_checksum(header, [tensor for key, tensor in delta.items() if key != _HEADER])
-    return Contents(parts, header[4:])
+    return Contents(parts, header[_SAMPLES_START:])
 
 
 def _checked_header(delta: object) -> Tensor:
@@ -127,9 +133,10 @@ def _check_claimed_size(key: str, tensor: Tensor) -> None:
 
 
 def _check_checksum(header: Tensor, tensors: list[Tensor]) -> None:
-    if len(header) >= 4 and header.dtype == torch.long:
-        was_converted = header[3] != sum(tensor.nbytes for tensor in tensors)  # as by .half(), which is no damage
-        if was_converted or header[2] == _checksum([*tensors, header[4:]]):
+    if len(header) >= _SAMPLES_START and header.dtype == torch.long:
+        _, _, checksum, dtypes_checksum = header[:_SAMPLES_START].tolist()
+        was_converted = dtypes_checksum != _dtypes_checksum(tensors)  # as by .half(), which is no damage
+        if was_converted or checksum == _checksum([*tensors, header[_SAMPLES_START:]]):
             return
     raise ValueError(
         "delta is damaged: its tensors do not have the checksum that it was saved with. Copy or save it again. If you "

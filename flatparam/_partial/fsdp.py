@@ -24,7 +24,7 @@ from .._torch import dtensors
 from .._torch.modules import ParameterSlots, parameter_slots
 
 
-class ReportingSlots(dict[str, Tensor | None]):
+class ObservedSlots(dict[str, Tensor | None]):
     """A layer's ``_parameters``, which calls ``observers[key]`` after each assignment to ``key``."""
 
     def __init__(self, slots: ParameterSlots) -> None:
@@ -37,16 +37,16 @@ class ReportingSlots(dict[str, Tensor | None]):
             self.observers[key]()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return reduce_as("reporting slots", dict(self))  # the split adds the observers when it is unpickled
+        return reduce_as("observed slots", dict(self))  # the split adds the observers when it is unpickled
 
 
-@stored("reporting slots")
-def _rebuild_slots(slots: ParameterSlots) -> ReportingSlots:
-    return ReportingSlots(slots)
+@stored("observed slots")
+def _rebuild_slots(slots: ParameterSlots) -> ObservedSlots:
+    return ObservedSlots(slots)
 
 
 class _Gathered(NamedTuple):
-    """A weight that FSDP2 has gathered, which it uses again for each pass, and the split that it was given."""
+    """A weight that FSDP2 has gathered, which it uses again for each pass, and its own ``ParameterSplit``."""
 
     weight: Tensor
     split: ParameterSplit
@@ -56,13 +56,14 @@ class ShardingObserver:
     """Notices what FSDP2 does to the sliced weights of one model, and reconciles their shards around each step."""
 
     def __init__(self, selection_checksum: weakref.WeakMethod[Callable[[], int]]) -> None:
-        self._selection_checksum = selection_checksum  # of the whole model's, which every rank must share
+        self._selection_checksum = selection_checksum  # of the whole model's selection, which all ranks must share
         self.has_compared_ranks = False
+        self.on_new_leaves: weakref.WeakMethod[Callable[[], None]] | None = None  # a MaskedOptimizer's
         self._sharded: list[ParameterSplit] = []
         self._gathered: dict[ParameterSplit, _Gathered] = {}
 
     def watch(self, split: ParameterSplit, slots: ParameterSlots, keys: list[str]) -> None:
-        if isinstance(slots, ReportingSlots):
+        if isinstance(slots, ObservedSlots):
             slots.observers.update(dict.fromkeys(keys, partial(self._on_assignment, split)))
 
     def _on_assignment(self, split: ParameterSplit) -> None:
@@ -88,10 +89,12 @@ class ShardingObserver:
             f"the optimizer holds a leaf of {split.name!r} from before fully_shard, which no longer trains the model. "
             "Make the optimizer afterwards, from model.parameters().",
         )
-        split.copies.note(split.copies.copy_leaves(), weight.dtype)
+        split.copies.expect_edits(weight.dtype)
         split.adopt_shards(weight, leaves)
         self._sharded.append(split)
         optimizer_hooks.listen_to_steps(self, [leaf for each in self._sharded for leaf in each.leaves])
+        if self.on_new_leaves is not None and (notify := self.on_new_leaves()) is not None:
+            notify()
 
     def compare_ranks(self, sharded: Tensor, checksum: int) -> None:
         """Raise unless all ranks that share the DTensor ``sharded`` have this ``checksum``."""
@@ -111,7 +114,7 @@ class ShardingObserver:
         self._gathered[split] = _Gathered(weight, gathered)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.after_step()
+        self.after_step()  # the step must start from any edit of the weights
 
     def after_step(self) -> None:
         reconcile_shards([split.shards for split in self._sharded if split.shards is not None])

@@ -10,14 +10,14 @@ from .._slices.split_parameter import SplitParameter, to_ordinary_parameter
 from .._stored.names import stored
 from .._torch import dtensors
 from .._torch.modules import drop_hooks, hooks_of, join, parameter_slots, set_parameter_slots
-from .fsdp import ReportingSlots
+from .fsdp import ObservedSlots
 
 
 def install(split: ParameterSplit) -> None:
     """Turn the weight into a ``SplitParameter``, and add its leaves and hooks to the layer. This is safe to repeat."""
     layer = split.layer()
-    if not isinstance(parameter_slots(layer), ReportingSlots):
-        set_parameter_slots(layer, ReportingSlots(parameter_slots(layer)))
+    if not isinstance(parameter_slots(layer), ObservedSlots):
+        set_parameter_slots(layer, ObservedSlots(parameter_slots(layer)))
     slots = parameter_slots(layer)
     split.adopt(slots[split.key])
     slots.update(zip(split.keys, split.leaves, strict=True))
@@ -47,9 +47,9 @@ def remove(split: ParameterSplit) -> None:
         "model. Make a new optimizer, or a new Trainer, after each fp.split or fp.merge.",
     )
     _remove_hooks(split, layer)
-    if isinstance(slots, ReportingSlots):
+    if isinstance(slots, ObservedSlots):
         slots.observers = {key: each for key, each in slots.observers.items() if key not in (split.key, *split.keys)}
-        if not splits_of(layer):
+        if not parameter_splits_of(layer):
             set_parameter_slots(layer, dict(slots))
 
 
@@ -59,7 +59,7 @@ def _remove_hooks(split: ParameterSplit, layer: nn.Module) -> None:
             drop_hooks(layer, hook)
 
 
-def splits_of(layer: nn.Module) -> list[ParameterSplit]:
+def parameter_splits_of(layer: nn.Module) -> list[ParameterSplit]:
     """Return the splits of the layer's own weights."""
     return [hook.slices for hook in hooks_of(layer) if isinstance(hook, _LayerHook) and hook.kind == "check"]
 
@@ -67,7 +67,7 @@ def splits_of(layer: nn.Module) -> list[ParameterSplit]:
 def parameter_splits_in(model: nn.Module) -> Iterator[tuple[str, ParameterSplit]]:
     """Yield each sliced weight's name in ``model``, and its split, whichever module that was made on."""
     for path, layer in model.named_modules():
-        for split in splits_of(layer):
+        for split in parameter_splits_of(layer):
             yield join(path, split.key), split
 
 
@@ -87,14 +87,14 @@ def check_not_replaced(split: ParameterSplit, layer: nn.Module | None) -> None:
 def _before_forward(split: ParameterSplit, layer: nn.Module, *_: object) -> None:
     check_not_replaced(split, layer)
     if parameter_slots(layer):
-        split.refresh()
+        split.reconcile_if_stale()
 
 
 def _after_state_dict(
     split: ParameterSplit, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
 ) -> None:
     if split.shards is None or split.shards.may_differ():
-        split.sync_all_ranks()
+        split.reconcile_on_all_ranks()
     for key in split.keys:
         state_dict.pop(prefix + key, None)
 
@@ -103,10 +103,10 @@ def _before_load(
     split: ParameterSplit, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
 ) -> None:
     """Have each leaf load itself, so that its key is not missing. ``_after_load`` gives it its new values."""
-    split.sync_all_ranks()
+    split.reconcile_on_all_ranks()
     weight = split.weight()
     if weight is not None:  # torch may replace it, and not write to it
-        split.copies.note(split.copies.copy_leaves(), weight.dtype)
+        split.copies.expect_edits(weight.dtype)
     split.before_loading = weight
     split.loaded_leaves = {}
     for key, leaf in zip(split.keys, split.leaves, strict=True):
@@ -130,11 +130,11 @@ def _after_load(split: ParameterSplit, layer: nn.Module, *_: object) -> None:
             if leaf.device != new_weight.device:
                 leaf.data = leaf.data.to(new_weight.device)
         split.adopt(new_weight)
-    split.sync_all_ranks()
+    split.reconcile_on_all_ranks()
     if loaded_leaves:
         for key, values in loaded_leaves.items():
             dtensors.assign(split.leaves[split.keys.index(key)], dtensors.unsharded(values))
-        split.sync_all_ranks()
+        split.reconcile_on_all_ranks()
 
 
 # Pickles hold these keys.

@@ -4,6 +4,8 @@ An inner optimizer holds one tensor per cohort (see ``cohorts.py``). Each step g
 gradients from the model, steps the inner optimizer, and scatters the values back (see ``cohort_tensors.py``).
 """
 
+import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -97,7 +99,8 @@ class MaskedOptimizer(SharedGradOptimizer):
         self.reselect(groups)
 
     def _init_without_selection(self, net: nn.Module, make_inner: partial[Optimizer]) -> None:
-        self._tensors = VectorCohorts(net) if isinstance(net, FlatModule) else LeafCohorts(net)
+        on_new_leaves = weakref.WeakMethod(self._list_parameters)
+        self._cohort_store = VectorCohorts(net) if isinstance(net, FlatModule) else LeafCohorts(net, on_new_leaves)
         self._make_inner = make_inner
         self._selection: Selection = []
         self._declared: list[Options] = []  # each group's options as the user gave them, before any scheduler
@@ -107,7 +110,7 @@ class MaskedOptimizer(SharedGradOptimizer):
 
     @property
     def _parameter(self) -> Tensor | None:
-        return self._tensors.vector
+        return self._cohort_store.vector
 
     def reselect(self, groups: Sequence[GroupSpec] | GroupSpec) -> None:
         """Train ``groups`` from now on.
@@ -120,11 +123,18 @@ class MaskedOptimizer(SharedGradOptimizer):
         >>> opt = fp.MaskedOptimizer(net, torch.optim.AdamW, ["weight"], lr=0.1)
         >>> opt.reselect([fp.select("weight")[0], "bias"])
         """
-        self._tensors.check_usable()
+        self._cohort_store.check_usable()
         resolved = self._resolve(groups if isinstance(groups, list | tuple) else [groups])
         if not resolved:
             raise ValueError("groups is empty. Give at least one selector; '*' selects everything.")
         check_disjoint(piece for group in resolved for piece in group.pieces)
+        has_scheduler = "initial_lr" in self.param_groups[0]
+        if has_scheduler and len(resolved) != len(self.param_groups) and self._parameter is None:
+            warnings.warn(
+                f"groups has {len(resolved)} items, each a parameter group, but the scheduler has a rate for "
+                f"{len(self.param_groups)}. Put a group's selectors in one list, as in [[a, b]], or make a new one.",
+                stacklevel=2,
+            )
         self._select(resolved)
 
     def add_param_group(self, param_group: Options) -> None:
@@ -132,13 +142,16 @@ class MaskedOptimizer(SharedGradOptimizer):
         if not self._constructed:
             super().add_param_group(param_group)
             return
+        if self._parameter is None:  # on a flat model, only a step needs that
+            self._cohort_store.check_usable()
         (added,) = self._resolve([param_group])
         check_disjoint([*chain.from_iterable(self._selection), *added.pieces])
         current = [_Group(pieces, declared) for pieces, declared in zip(self._selection, self._declared, strict=True)]
         self._select([*current, added])
 
+    @torch.inference_mode(False)
     def _resolve(self, specs: Sequence[object]) -> list[_Group]:
-        resolver = self._tensors.resolver()
+        resolver = self._cohort_store.resolver()
         groups = []
         for spec in specs:
             group: Options = dict(spec) if isinstance(spec, Mapping) else {"params": spec}
@@ -147,12 +160,13 @@ class MaskedOptimizer(SharedGradOptimizer):
             groups.append(_Group(resolver.pieces([group["params"]]), _options_of(group)))
         return groups
 
+    @torch.inference_mode(False)  # what it makes must be able to train
     def _select(self, groups: Sequence[_Group]) -> None:
         """Switch to a new inner optimizer for ``groups``, with the state carried over. An error changes nothing."""
         selection = [group.pieces for group in groups]
         cohorts_by_group = self._carry_state(groups)
         cohorts = list(chain.from_iterable(cohorts_by_group))
-        tensors, switch = self._tensors.prepare(selection, [cohort.piece for cohort in cohorts])
+        tensors, switch = self._cohort_store.prepare(selection, [cohort.piece for cohort in cohorts])
         inner = self._build_inner(tensors, list(map(len, cohorts_by_group)), [group.options for group in groups])
         for tensor, cohort in zip(tensors, cohorts, strict=True):
             if cohort.state:
@@ -166,7 +180,7 @@ class MaskedOptimizer(SharedGradOptimizer):
 
     def _carry_state(self, groups: Sequence[_Group]) -> list[list[Cohort]]:
         """Return the cohorts of each of ``groups``, with the state that their entries have now."""
-        old_pieces = self._tensors.cohorts
+        old_pieces = self._cohort_store.cohorts
         old_inner = self._inner if old_pieces else None
         if isinstance(old_inner, torch.optim.LBFGS):
             new_pieces = [piece for group in groups for piece in group.pieces]
@@ -202,7 +216,9 @@ class MaskedOptimizer(SharedGradOptimizer):
 
     def _list_parameters(self) -> None:
         """Gradient scalers, clipping and zero_grad look in the groups, and must find each real gradient once."""
-        for group, parameters in zip(self.param_groups, self._tensors.parameters(len(self.param_groups)), strict=True):
+        for group, parameters in zip(
+            self.param_groups, self._cohort_store.parameters(len(self.param_groups)), strict=True
+        ):
             group["params"] = parameters
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -211,28 +227,28 @@ class MaskedOptimizer(SharedGradOptimizer):
 
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         """Update the selected entries from their gradients."""
-        self._tensors.check_usable()
+        self._cohort_store.check_usable()
         if self._should_skip_step():
             return None
         self._update_inner()
-        self._tensors.gather()
+        self._cohort_store.gather()
         inner_closure = None if closure is None else partial(self._evaluate, closure)
         with unfuse_mixed_sgd_groups(self._inner):
             loss = step_without_global_hooks(self._inner, inner_closure)
-        self._tensors.scatter()
+        self._cohort_store.scatter()
         for inner_group, group in zip(self._inner.param_groups, self.param_groups, strict=True):
             group.update(_options_of(inner_group))  # some optimizers keep state among their options
-        for tensor in self._tensors.cohorts:
+        for tensor in self._cohort_store.cohorts:
             tensor.grad = None
         self._record_step()
-        self._tensors.check_gradients()
+        self._cohort_store.check_gradients()
         return loss
 
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         """Run ``closure`` at the inner optimizer's current values, and give that optimizer the new gradient."""
-        self._tensors.scatter()
+        self._cohort_store.scatter()
         loss = closure()
-        self._tensors.gather()
+        self._cohort_store.gather()
         return loss
 
     def _update_inner(self) -> None:
@@ -250,8 +266,10 @@ class MaskedOptimizer(SharedGradOptimizer):
         """Return the usual ``state`` and ``param_groups``, and the ``selection`` that they belong to."""
         run_state_dict_pre_hooks(self)
         self._update_inner()
-        selection = store_selection(list(self._tensors.cohorts.values()), self._declared, self._tensors.layout)
-        self._tensors.save(selection)
+        selection = store_selection(
+            list(self._cohort_store.cohorts.values()), self._declared, self._cohort_store.layout
+        )
+        self._cohort_store.save(selection)
         return run_state_dict_post_hooks(self, self._inner.state_dict() | {"selection": selection})
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -259,24 +277,24 @@ class MaskedOptimizer(SharedGradOptimizer):
         state_dict = run_load_pre_hooks(self, state_dict)
         if "selection" not in state_dict:
             raise ValueError(
-                f"state_dict has the keys {list(state_dict)[:4]} and no 'selection', so no MaskedOptimizer saved it. "
-                "Load it into the kind of optimizer that did."
+                f"state_dict has the keys {list(state_dict)[:4]} and no 'selection', so another kind of optimizer "
+                "saved it, or torch.distributed.checkpoint's get_state_dict dropped that. Save optimizer.state_dict()."
             )
         stored = state_dict["selection"]
-        saved_pieces = restore_pieces(stored, self._tensors.layout)
+        saved_pieces = restore_pieces(stored, self._cohort_store.layout)
         saved_groups = state_dict["param_groups"]
         cohorts = [[saved_pieces[index] for index in group["params"]] for group in saved_groups]
-        selection = self._tensors.saved_selection(stored, cohorts)
-        tensors, switch = self._tensors.prepare(selection, list(chain.from_iterable(cohorts)))
+        selection = self._cohort_store.saved_selection(stored, cohorts)
+        tensors, switch = self._cohort_store.prepare(selection, list(chain.from_iterable(cohorts)))
         inner = self._build_inner(tensors, list(map(len, cohorts)), [{} for _ in cohorts])
         load_state_exactly(inner, state_dict["state"], saved_groups)
         switch()
-        self._tensors.restore(stored)
+        self._cohort_store.restore(stored)
         self._set_inner(inner, selection, list(stored["declared"]))
         run_load_post_hooks(self)
 
     def __getstate__(self) -> _PickledState:  # type: ignore[override]
-        return {"net": self._tensors.model, "make_inner": self._make_inner, "state_dict": self.state_dict()}
+        return {"net": self._cohort_store.model, "make_inner": self._make_inner, "state_dict": self.state_dict()}
 
     def __setstate__(self, state: _PickledState) -> None:  # type: ignore[override]
         self._init_without_selection(state["net"], state["make_inner"])

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._call.ddp_check import check_known_to_ddp, check_same_selection_in_ddp, watch_ddp
-from .._layers.regions import ALL, Block, Region, selection_checksum
+from .._layers.regions import Region, selection_checksum, whole_region
 from .._slices import history, optimizer_hooks
 from .._slices.parameter_split import ParameterSplit
 from .._slices.resume_check import mark_leaf_of_peft_model
 from .._stored.names import stored
 from .._torch import dtensors
 from .._torch.modules import ParameterSlots, drop_hooks, parameter_slots, place_of
+from .._torch.optimizers import SharedGradOptimizer
 from .._torch.overrides import is_hiding
 from .._torch.transforms import compiling_or_transformed, in_forward_mode
 from .._torch.types import Args
@@ -28,7 +29,7 @@ _SPLIT_ATTRIBUTE = "_flatparam_split"
 _all_splits: weakref.WeakSet["ModuleSplit"] = weakref.WeakSet()
 
 
-class Move(NamedTuple):
+class RegionChange(NamedTuple):
     """Other entries of the same weight for the leaves of ``split``."""
 
     split: ParameterSplit
@@ -44,7 +45,7 @@ class _PickledState(TypedDict):
     slices: list[ParameterSplit]
     was_trainable: dict[str, bool]
     dtype: NotRequired[torch.dtype | None]
-    slots: NotRequired[list[tuple[ParameterSlots, list[str]]]]  # as the slices may not yet be unpickled
+    slots: NotRequired[list[tuple[ParameterSlots, list[str]]]]  # in a cycle, the slices may still be empty objects
     history: NotRequired[list[tuple[nn.Module, history.LayerHistory]]]
 
 
@@ -64,7 +65,8 @@ class ModuleSplit:
         self.dtype = dtype
         self.whole: list[str] = []  # the names of the weights that are selected whole, and so are their own leaves
         self.parameter_splits: list[ParameterSplit] = []  # one for each of the other selected weights
-        self.selection_count = 0  # of the calls of ``select``
+        self.selection_version = 0  # it rises with each call of ``select``
+        self._has_changed_regions = False
         self.sharding = ShardingObserver(weakref.WeakMethod(self.selection_checksum))
         self._has_run = False
         self._checked_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -76,14 +78,19 @@ class ModuleSplit:
         return self._model()  # type: ignore[return-value]  # the model outlives its split
 
     def select(
-        self, weights: Mapping[str, Tensor], whole: list[str], splits: list[ParameterSplit], moves: Sequence[Move]
+        self,
+        weights: Mapping[str, Tensor],
+        whole: list[str],
+        splits: list[ParameterSplit],
+        changes: Sequence[RegionChange],
     ) -> None:
         """Train the ``whole`` ones among ``weights``, and the ``splits``, from now on. This is safe to repeat."""
         model = self.module
         for split in set(self.parameter_splits) - set(splits):
             layer_hooks.remove(split)
-        for move in moves:
-            move.split.move(move.regions, move.values)
+        self._has_changed_regions |= bool(changes)
+        for change in changes:
+            change.split.set_regions(change.regions, change.values)
         trainable = set(whole)
         for name, weight in weights.items():
             weight.requires_grad_(name in trainable)
@@ -98,9 +105,9 @@ class ModuleSplit:
                 mark_leaf_of_peft_model(leaf)
         self.whole = whole
         self.parameter_splits = splits
-        self.selection_count += 1
+        self.selection_version += 1
         self._checked_optimizers.clear()
-        optimizer_hooks.listen_to_steps(self, weights.values())
+        optimizer_hooks.listen_to_steps(self, [*weights.values(), *(leaf for split in splits for leaf in split.leaves)])
         vars(model)[_SPLIT_ATTRIBUTE] = self
         drop_hooks(model, self)
         model.register_forward_pre_hook(self, prepend=True)
@@ -111,7 +118,7 @@ class ModuleSplit:
         whole = set(self.whole)
         for name, weight in self.module.named_parameters():
             if (name in whole or weight.requires_grad) and id(weight) not in leaf_ids:
-                history.remember(*place_of(self.module, name), weight.shape, [Block(ALL, ALL, weight.shape)])
+                history.remember(*place_of(self.module, name), weight.shape, [whole_region(weight.shape)])
         for split in self.parameter_splits:
             if (layer := split.layer()) is not None:
                 history.remember(layer, split.key, split.shape, split.regions)
@@ -141,7 +148,7 @@ class ModuleSplit:
             self._compare_sharded_ranks(self.selection_checksum())
         self._has_run = True
         for split in self.parameter_splits:
-            split.refresh()
+            split.reconcile_if_stale()
         if torch.is_grad_enabled() and not in_forward_mode():
             self._attach_weights(model)
 
@@ -190,7 +197,7 @@ class ModuleSplit:
     # Optimizers.
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Warn, once, if ``optimizer`` was made before this split and so misses what trains."""
+        """Warn, once, if ``optimizer`` does not follow the selection."""
         if optimizer in self._checked_optimizers or self._model() is None:
             return
         self._checked_optimizers.add(optimizer)
@@ -198,7 +205,13 @@ class ModuleSplit:
         held = [parameter for parameter in self.registry.values() if id(parameter) in stepped]
         holds_sliced_weight = any(id(split.weight()) in stepped for split in self.parameter_splits)
         holds_leaf = any(id(leaf) in stepped for split in self.parameter_splits for leaf in split.leaves)
-        if held and ((holds_sliced_weight and not holds_leaf) or not any(p.requires_grad for p in held)):
+        if holds_leaf and self._has_changed_regions and not isinstance(optimizer, SharedGradOptimizer):
+            warnings.warn(
+                "a MaskedOptimizer has changed the selection, but another optimizer steps on it, and would use the old "
+                "entries' state. Step the MaskedOptimizer. In Trainer, pass optimizers=(optimizer, None).",
+                stacklevel=4,
+            )
+        elif held and ((holds_sliced_weight and not holds_leaf) or not any(p.requires_grad for p in held)):
             warnings.warn(
                 "the optimizer lacks parameters that fp.split has selected, so they do not train. Make it after the "
                 "split. To change the selection during training, use fp.MaskedOptimizer and its reselect.",
@@ -233,18 +246,18 @@ def _place_of_split(split: ParameterSplit) -> tuple[ParameterSlots, list[str]]:
     return parameter_slots(split.layer()), [split.key, *split.keys]
 
 
-def split_on(module: nn.Module) -> ModuleSplit | None:
+def module_split_on(module: nn.Module) -> ModuleSplit | None:
     """Return the split that was made on ``module`` itself."""
     return vars(module).get(_SPLIT_ATTRIBUTE)
 
 
-def splits_in(model: nn.Module) -> list[ModuleSplit]:
+def module_splits_in(model: nn.Module) -> list[ModuleSplit]:
     """Return the splits that were made on ``model`` or on its submodules."""
-    return [split for module in model.modules() if (split := split_on(module)) is not None]
+    return [split for module in model.modules() if (split := module_split_on(module)) is not None]
 
 
 def owner_of(split: ParameterSplit) -> ModuleSplit | None:
-    """Return the split that ``split`` is part of, or None if the module that it was made on has been dropped."""
+    """Return the ``ModuleSplit`` that has ``split``, or None if the module that it was made on has been dropped."""
     return next(
         (owner for owner in list(_all_splits) if split in owner.parameter_splits and owner.module is not None), None
     )

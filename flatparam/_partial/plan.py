@@ -16,7 +16,7 @@ from .._torch import dtensors
 from .._torch.modules import place_of
 from .._undo import run_to_completion
 from . import layer_hooks
-from .module_split import ModuleSplit, Move, owner_of, split_on, splits_in
+from .module_split import ModuleSplit, RegionChange, module_split_on, module_splits_in, owner_of
 from .selectable import check_sliceable, check_trainable, selectable_weights
 from .weight_values import read_regions
 
@@ -24,7 +24,7 @@ from .weight_values import read_regions
 class SplitPlan:
     """A split of ``model`` with one of its ``leaves`` for each of ``pieces``. ``apply`` makes it.
 
-    With ``keep_leaves``, a weight keeps its leaf objects if they have the right shapes. DDP and FSDP2 know those.
+    With ``keep_leaves``, a weight keeps its leaf objects if their shapes fit, so DDP and FSDP2 need no new wrapper.
     """
 
     def __init__(
@@ -35,10 +35,10 @@ class SplitPlan:
         self._dtype = dtype
         self._weights = selectable_weights(model)
         self._old_splits = dict(layer_hooks.parameter_splits_in(model))
-        self._kept_split = split_on(model) if keep_leaves and len(splits_in(model)) == 1 else None
+        self._kept_split = module_split_on(model) if keep_leaves and len(module_splits_in(model)) == 1 else None
         self._whole: list[str] = []
         self.splits: dict[str, ParameterSplit] = {}  # of the other selected weights
-        self.moves: list[Move] = []
+        self.changes: list[RegionChange] = []
         self._check_not_split_by_parent()
 
         by_name: dict[str, list[Piece]] = {}
@@ -49,7 +49,7 @@ class SplitPlan:
             for name, group in by_name.items()
             if not self._is_whole(name, group[0])
         }
-        if self._kept_split is not None:  # first, or one rank might raise while the others wait for it below
+        if self._kept_split is not None:  # before the checks below, which can fail on one rank alone
             self._kept_split.check_ranks_agree(selection_checksum(by_name.keys() - regions.keys(), regions))
         leaves = {name: self._plan_weight(name, group, regions.get(name)) for name, group in by_name.items()}
         self.leaves = [next(leaves[piece.name]) for piece in pieces]
@@ -58,7 +58,7 @@ class SplitPlan:
             patch_custom_functions()
 
     def _check_not_split_by_parent(self) -> None:
-        own = {split for module_split in splits_in(self._model) for split in module_split.parameter_splits}
+        own = {split for module_split in module_splits_in(self._model) for split in module_split.parameter_splits}
         for name, split in self._old_splits.items():
             if split not in own and owner_of(split) is not None:
                 raise ValueError(f"{name!r} was split as part of a larger model. Split or merge that model instead.")
@@ -82,7 +82,7 @@ class SplitPlan:
         if old is not None and self._can_keep(old, pieces):
             split = old
             if list(map(region_checksum, regions)) != list(map(region_checksum, old.regions)):
-                self.moves.append(Move(old, regions, self._leaf_values(name, pieces, regions)))
+                self.changes.append(RegionChange(old, regions, self._leaf_values(name, pieces, regions)))
         else:
             layer, key = place_of(self._model, name)
             keys = [f"{key}_slice{number}" for number in range(len(pieces))]
@@ -107,7 +107,9 @@ class SplitPlan:
     def leaf_values(self) -> list[Tensor]:
         """Return what each of ``leaves`` will hold. Under FSDP2 it is a collective."""
         moved = {
-            id(leaf): each for move in self.moves for leaf, each in zip(move.split.leaves, move.values, strict=True)
+            id(leaf): each
+            for change in self.changes
+            for leaf, each in zip(change.split.leaves, change.values, strict=True)
         }
         present = dtensors.all_unsharded(self.leaves)
         return [moved.get(id(leaf), values) for leaf, values in zip(self.leaves, present, strict=True)]
@@ -122,7 +124,7 @@ class SplitPlan:
             module_split.remember_selection()
         history.watch_buffers(self._model)
         splits = list(self.splits.values())
-        run_to_completion(partial(module_split.select, self._weights, self._whole, splits, self.moves))
+        run_to_completion(partial(module_split.select, self._weights, self._whole, splits, self.changes))
         return module_split
 
 
@@ -131,7 +133,7 @@ def end_splits(model: nn.Module) -> None:
     inside = [split for _, split in layer_hooks.parameter_splits_in(model)]
     _check_not_sharded(inside)
     dtensors.reshard(model)
-    module_splits = splits_in(model)
+    module_splits = module_splits_in(model)
     orphans = []
     for split in set(inside).difference(*(owner.parameter_splits for owner in module_splits)):
         owner = owner_of(split)

@@ -12,7 +12,7 @@ from .._torch.dtensors import is_dtensor
 from .._torch.engine import has_any_gradient_hooks
 from .._torch.modules import parameter_slots, place_of
 from .._torch.overrides import is_hiding
-from .layer_hooks import parameter_splits_in, splits_of
+from .layer_hooks import parameter_splits_in, parameter_splits_of
 
 
 def check_is_module(model: object) -> None:
@@ -49,7 +49,7 @@ def selectable_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def check_trainable(model: nn.Module, name: str, weight: Tensor) -> None:
     """Raise if training ``weight`` would do nothing, or would be lost."""
-    if _is_quantised(weight):
+    if is_quantised(weight):
         raise TypeError(
             f"{name!r} is quantised, as a {type(weight).__name__}, and cannot train. Leave it out of the selection, or "
             "keep its layer unquantised."
@@ -60,7 +60,7 @@ def check_trainable(model: nn.Module, name: str, weight: Tensor) -> None:
         raise ValueError(f"{name!r} is offloaded by Accelerate, so it cannot train. Keep its layer in memory.")
 
 
-def _is_quantised(weight: Tensor) -> bool:
+def is_quantised(weight: Tensor) -> bool:
     """Whether ``weight`` is packed by bitsandbytes, or is a frozen wrapper of one-byte values, as torchao's are."""
     if getattr(weight, "quant_state", None) is not None:
         return True
@@ -69,7 +69,7 @@ def _is_quantised(weight: Tensor) -> bool:
     inner = [getattr(weight, key) for key in weight.__tensor_flatten__()[0]]
     tensors = [tensor for tensor in inner if isinstance(tensor, Tensor)]
     is_packed = (t.dtype.itemsize == 1 or not (t.is_floating_point() or t.is_complex()) for t in tensors)
-    return any(is_packed) or any(map(_is_quantised, tensors))
+    return any(is_packed) or any(map(is_quantised, tensors))
 
 
 def check_sliceable(model: nn.Module, name: str, weight: Tensor, leaf_keys: Iterable[str]) -> None:
@@ -88,7 +88,9 @@ def check_sliceable(model: nn.Module, name: str, weight: Tensor, leaf_keys: Iter
         raise TypeError(f"{name!r} is in a TorchScript module, which cannot be sliced. Split the Python module.")
     if has_any_gradient_hooks(weight):
         raise ValueError(f"{name!r} has a gradient hook, which would no longer run. Register it on the leaf instead.")
-    earlier_leaf_keys = {leaf_key for split in splits_of(layer) if split.key == key for leaf_key in split.keys}
+    earlier_leaf_keys = {
+        leaf_key for split in parameter_splits_of(layer) if split.key == key for leaf_key in split.keys
+    }
     for leaf_key in leaf_keys:
         if leaf_key not in earlier_leaf_keys and hasattr(layer, leaf_key):
             raise ValueError(f"the layer of {name!r} has an attribute {leaf_key!r}, which a leaf needs. Rename it.")

@@ -45,11 +45,12 @@ def split(model: nn.Module, *selectors: Selector, dtype: torch.dtype | None = No
     check_ordinary_module(model)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
         raise TypeError(f"dtype must be a floating-point dtype such as torch.float32, got {describe(dtype)}.")
-    layout = layout_of(model, selectable_weights(model))
-    pieces = Resolver(layout, model, "model.named_parameters()").pieces(selectors)
-    check_disjoint(pieces)
-    plan = SplitPlan(model, layout, pieces, dtype, keep_leaves=False)
-    plan.apply()
+    with torch.inference_mode(False):  # or the leaves could not train
+        layout = layout_of(model, selectable_weights(model))
+        pieces = Resolver(layout, model, "model.named_parameters()").pieces(selectors)
+        check_disjoint(pieces)
+        plan = SplitPlan(model, layout, pieces, dtype, keep_leaves=False)
+        plan.apply()
     return cast(list[nn.Parameter], plan.leaves)
 
 

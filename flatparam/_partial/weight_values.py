@@ -26,7 +26,7 @@ class _Entries(NamedTuple):
         positions, order = torch.cat([region.positions(shape) for region in regions]).sort(stable=True)
         return _Entries(positions, torch.cat([each.reshape(-1).cpu() for each in values])[order])
 
-    def laid_over(self, region: Region, values: Tensor, shape: torch.Size) -> Tensor:
+    def overwrite(self, region: Region, values: Tensor, shape: torch.Size) -> Tensor:
         """Return the ``values`` of ``region``, with these entries in place of those at the same positions."""
         positions = region.positions(shape)
         index = (torch.searchsorted(self.positions, positions, right=True) - 1).clamp(min=0)  # the last, if repeated
@@ -39,23 +39,23 @@ def has_wider_leaves(weight: Tensor, split: ParameterSplit) -> bool:
 
 
 def read_regions(weight: Tensor, split: ParameterSplit | None, regions: Sequence[Region]) -> list[Tensor]:
-    """Return a contiguous copy of each of ``regions``, which are on the CPU."""
+    """Return a contiguous copy of each of ``regions``, whose indices must be on the CPU."""
     if split is not None:
-        split.sync_all_ranks()
+        split.reconcile_on_all_ranks()
     whole = dtensors.unsharded(weight)
     values = [region.to(whole.device).read(whole).clone(memory_format=torch.contiguous_format) for region in regions]
     if split is None or not has_wider_leaves(weight, split) or weight.is_meta:
         return values
     exact = _Entries.of(split.regions, [dtensors.unsharded(leaf) for leaf in split.leaves], split.shape)
-    return [exact.laid_over(region, each, split.shape) for region, each in zip(regions, values, strict=True)]
+    return [exact.overwrite(region, each, split.shape) for region, each in zip(regions, values, strict=True)]
 
 
 def write_regions(
     weight: Tensor, split: ParameterSplit | None, regions: Sequence[Region], values: Sequence[Tensor]
 ) -> None:
-    """Set each of ``regions``, which are on the CPU. Where they overlap, the last one counts."""
+    """Set each of ``regions``, whose indices must be on the CPU. Where they overlap, the last one wins."""
     if split is not None:
-        split.sync_all_ranks()
+        split.reconcile_on_all_ranks()
     whole = dtensors.unsharded(weight)
     for region, each in zip(regions, values, strict=True):
         region.to(whole.device).write(whole, each.to(whole.device, weight.dtype).to(whole.dtype))
@@ -64,9 +64,9 @@ def write_regions(
     del whole  # or the split would take it for an alias through which more edits may come
     if split is None:
         return
-    split.sync_all_ranks()
+    split.reconcile_on_all_ranks()
     if has_wider_leaves(weight, split):
         exact = _Entries.of(regions, values, split.shape)
         for region, leaf in zip(split.regions, split.leaves, strict=True):
-            dtensors.assign(leaf, exact.laid_over(region, dtensors.unsharded(leaf), split.shape))
-        split.sync_all_ranks()
+            dtensors.assign(leaf, exact.overwrite(region, dtensors.unsharded(leaf), split.shape))
+        split.reconcile_on_all_ranks()

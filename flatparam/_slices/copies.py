@@ -1,9 +1,9 @@
 """Keep the leaves of ``fp.split`` equal to their regions of a weight. Where both were written, the later write wins.
 
 Every use of the weight first *writes* the leaves into it. That is one kernel for each leaf, and is all that ordinary
-training needs. But a use may edit the weight, or hand out an alias through which it can be edited. Then the leaves'
-values are noted. An entry of the weight that differs from the note has been edited since. If the leaf differs too, its
-write came later, because the weight's use would otherwise have noted it.
+training needs. But a use may edit the weight, or hand out an alias through which it can be edited. Then a *snapshot* of
+the leaves is taken, for a three-way merge. An entry of the weight that differs from the snapshot has been edited. Each
+such use takes a new snapshot, so a leaf that differs from it too was written later.
 
 An edit is *read back* into the leaves only at a forward pass, a step or a save. Any sooner, and a loop over all
 parameters would apply it to them twice.
@@ -21,6 +21,18 @@ from .._torch.transforms import version
 from .leaves import are_identical
 
 
+class SharedSelection:
+    """Links the leaves of a weight with those of its deep copies, until one of them gets other regions."""
+
+    has_changed = False
+
+    def __deepcopy__(self, memo: object) -> "SharedSelection":
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return tuple, ()  # a pickle is no longer linked, and names no class of ours
+
+
 class LeafCopies:
     """The ``leaves`` of a weight of this ``dtype``, one for each of its ``regions``. The leaves' dtype may be wider."""
 
@@ -28,19 +40,22 @@ class LeafCopies:
         self.regions = list(regions)
         self.leaves = list(leaves)
         self._regions_by_device = {torch.device("cpu"): self.regions}
+        self.selection = SharedSelection()
         # Whether the weight may have edits that the leaves lack. An alias may be older than the split.
         self.may_be_edited = True
-        # The leaves' values when they were last written into the weight, which had that dtype. While there can be no
-        # edit they are not kept up, and are NaN: to ``latest``, every entry of the leaf is then the later write.
-        self.noted = self.copy_leaves()
-        self._noted_dtype = dtype
+        # The leaves as they were last written into the weight, and the weight's dtype then. With no edit pending, the
+        # snapshot is NaN, so that ``latest`` picks the leaf.
+        self.snapshot = self.copy_leaves()
+        self._snapshot_dtype = dtype
         self._versions = self._leaf_versions()
 
-    def move(self, regions: Sequence[Region], values: list[Tensor]) -> None:
+    def set_regions(self, regions: Sequence[Region], values: list[Tensor]) -> None:
         """Go on with other ``regions``. The leaves have been given their ``values``."""
         self.regions = list(regions)
         self._regions_by_device = {torch.device("cpu"): self.regions}
-        self.note(values, self._noted_dtype)
+        self.expect_edits(self._snapshot_dtype, values)
+        self.selection.has_changed = True
+        self.selection = SharedSelection()
 
     def regions_on(self, device: torch.device) -> list[Region]:
         if device not in self._regions_by_device:
@@ -61,10 +76,10 @@ class LeafCopies:
 
     def latest(self, index: int, in_weight: Tensor, leaf: Tensor) -> Tensor:
         """Return the later write for each entry of a leaf, in its shape. The whole gradient goes to ``leaf``."""
-        noted = self.noted[index].to(leaf.device)
+        snapshot = self.snapshot[index].to(leaf.device)
         from_weight = in_weight.reshape(leaf.shape)
-        leaf_is_unchanged = _same(leaf, noted.to(leaf.dtype))
-        weight_is_unchanged = _same(from_weight, noted.to(self._noted_dtype).to(from_weight.dtype))
+        leaf_is_unchanged = _same(leaf, snapshot.to(leaf.dtype))
+        weight_is_unchanged = _same(from_weight, snapshot.to(self._snapshot_dtype).to(from_weight.dtype))
         from_weight = from_weight.to(leaf.dtype)
         if leaf.requires_grad:
             from_weight = from_weight + (leaf - leaf.detach())
@@ -82,6 +97,8 @@ class LeafCopies:
             # Only the CPU can compare values to skip work. A GPU would make the host wait.
             if base.is_cpu and are_identical(region.read(base), leaf.reshape(region.shape).to(base.dtype)):
                 continue
+            if self.may_be_edited and self.selection.has_changed:
+                self._check_not_paired(index, region.read(base), leaf)
             values = self.latest(index, region.read(base), leaf) if self.may_be_edited else leaf
             if base.is_cpu:
                 has_changed |= not are_identical(region.read(base), values.reshape(region.shape).to(base.dtype))
@@ -89,23 +106,36 @@ class LeafCopies:
             if read_back and self.may_be_edited:
                 leaf.data.copy_(values)
         if has_changed or (not base.is_cpu and versions != self._versions):
-            increment_version(weight)  # a graph may have added the leaves' difference from it to its outputs
+            # A compiled graph computes layer(weight) + layer(leaf - weight), so its backward must raise from now on.
+            increment_version(weight)
         self._versions = versions
         if self.may_be_edited:
-            self.note(self.copy_leaves(), base.dtype)
+            self.expect_edits(base.dtype)
         return True
 
-    def note(self, values: list[Tensor], dtype: torch.dtype) -> None:
-        """Expect edits of the weight, which has this ``dtype`` and was last given these ``values`` of the leaves."""
-        self.noted = values
-        self._noted_dtype = dtype
+    def _check_not_paired(self, index: int, in_weight: Tensor, leaf: Tensor) -> None:
+        """Raise if the weight and the leaf have got different new values, as from a model with other regions."""
+        in_weight = in_weight.reshape(leaf.shape)
+        snapshot = self.snapshot[index].to(leaf)
+        are_both_written = not (are_identical(leaf, snapshot) or are_identical(in_weight, snapshot.to(in_weight.dtype)))
+        if are_both_written and not are_identical(in_weight, leaf.to(in_weight.dtype)):
+            raise RuntimeError(
+                "this model is a copy of one whose selection has changed since, so their parameters() hold different "
+                "entries, and it has been given wrong values. For an average, call fp.merge on the copy when you make "
+                "it, and pair the values of the two state_dicts."
+            )
+
+    def expect_edits(self, dtype: torch.dtype, snapshot: list[Tensor] | None = None) -> None:
+        """Expect edits of the weight, which has this ``dtype``. It was last given the leaves, or this ``snapshot``."""
+        self.snapshot = self.copy_leaves() if snapshot is None else snapshot
+        self._snapshot_dtype = dtype
         self.may_be_edited = True
 
     def expect_no_edits(self) -> None:
         if self.may_be_edited:
             self.may_be_edited = False
             with torch.inference_mode(False):  # the shapes stay, or compiled code would be compiled again
-                self.noted = [torch.full_like(values, torch.nan) for values in self.noted]
+                self.snapshot = [torch.full_like(values, torch.nan) for values in self.snapshot]
 
 
 def _same(a: Tensor, b: Tensor) -> Tensor:

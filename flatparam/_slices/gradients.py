@@ -96,11 +96,13 @@ class Attach(torch.autograd.Function):
         leaves = ctx.saved_tensors  # raises if a step has changed them since the forward pass
         if grad is None:
             return None, None, *[None] * len(leaves)
-        if grad.is_sparse:
-            grad = grad.to_dense()
-        # Cloned, because a view would keep the whole gradient alive.
-        pairs = zip(ctx.places, leaves, strict=True)
-        return None, None, *(place.read(grad).reshape(leaf.shape).clone() for place, leaf in pairs)
+        return None, None, *gradients_of_places(grad, ctx.places, [leaf.shape for leaf in leaves])
+
+
+def gradients_of_places(grad: Tensor, places: Sequence[Region | Piece], shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """Return the parts of ``grad`` at ``places``. They are clones, because a view would keep all of it alive."""
+    grad = grad.to_dense() if grad.is_sparse else grad
+    return [place.read(grad).reshape(shape).clone() for place, shape in zip(places, shapes, strict=True)]
 
 
 class _SlicedLayer(torch.autograd.Function):

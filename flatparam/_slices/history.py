@@ -1,6 +1,6 @@
 """What earlier splits have trained, and what the buffers held before them, so that a delta can be complete.
 
-It is kept by layer, and beside the model, so that it outlasts ``merge`` and yet leaves no trace in the model. The
+It is in a weak dict keyed by layer, so that it outlasts ``merge`` and yet leaves no trace in the model. The
 records are plain data, because pickles of split models and ``MaskedOptimizer``'s checkpoints hold them.
 """
 
@@ -11,7 +11,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
-from .._layers.regions import ALL, Block, Region, axis_indices, is_all, region_of
+from .._layers.regions import ALL, Block, Region, axis_indices, is_all, region_of, whole_region
 from .._torch.modules import persistent_buffers
 from .._torch.raw_bytes import crc32
 
@@ -48,7 +48,7 @@ def _add_entries(layer: nn.Module, key: str, entries: TrainedEntries) -> None:
     earlier = weights.get(key, entries)
     if earlier["whole"] or entries["whole"] or earlier["shape"] != entries["shape"]:
         shape = torch.Size(entries["shape"])
-        weights[key] = _as_entries(shape, [Block(ALL, ALL, shape)])
+        weights[key] = _as_entries(shape, [whole_region(shape)])
         return
     weights[key] = {
         "shape": entries["shape"],
@@ -93,7 +93,7 @@ def earlier_regions(layer: nn.Module, key: str, shape: torch.Size, present: Sequ
     if now["whole"]:
         return
     if earlier["whole"] or earlier["shape"] != list(shape):
-        yield Block(ALL, ALL, shape)
+        yield whole_region(shape)
         return
     if len(rows := _without(earlier["rows"], now["rows"])):
         yield Block(rows, ALL, torch.Size([len(rows), *shape[1:]]))
@@ -115,8 +115,8 @@ def watch_buffers(model: nn.Module) -> None:
                 _history_of(layer)["buffers"][key] = list(buffer.shape), crc32(buffer)
 
 
-def moved_buffers(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield the key and tensor of each buffer that has its first shape and other values."""
+def changed_buffers(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the key and tensor of each buffer whose values, but not shape, have changed since ``watch_buffers``."""
     first = _histories[layer]["buffers"] if layer in _histories else {}
     for key, buffer in _readable_buffers(layer).items():
         if key in first and first[key][0] == list(buffer.shape) and first[key][1] != crc32(buffer):
@@ -138,7 +138,7 @@ def by_path(model: nn.Module) -> dict[str, LayerHistory]:
 
 
 def by_layer(model: nn.Module) -> list[tuple[nn.Module, LayerHistory]]:
-    """The same for a pickle, in which the model may not yet have its layers when this is read."""
+    """Return the histories for a pickle. When that is read, the model may not yet have the layers to look up."""
     return [(layer, _histories[layer]) for layer in model.modules() if layer in _histories]
 
 

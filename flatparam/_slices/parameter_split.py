@@ -1,6 +1,6 @@
 """The state of one weight that ``fp.split`` has sliced: its place in the model, and its leaves.
 
-The weight is frozen to all who ask, and yet is a real function of the leaves, with a node in the graph (``attach``). So
+The weight reports ``requires_grad=False``, but has a ``grad_fn`` that leads to the leaves (see ``attach``). So
 any use of it gives them their gradient, also one that ``__torch_function__`` does not see, such as ``vmap`` or
 TorchScript. The uses that it does see go through ``handler``, which can skip the gradient of the other entries.
 """
@@ -8,7 +8,7 @@ TorchScript. The uses that it does see go through ``handler``, which can skip th
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,8 @@ from .._torch.modules import parameter_slots
 from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode
 from .._torch.types import Context, Gradients
 from . import optimizer_hooks
-from .copies import LeafCopies
-from .gradients import SliceHandler
+from .copies import LeafCopies, SharedSelection
+from .gradients import SliceHandler, gradients_of_places
 from .resume_check import mark_leaf
 from .shards import WeightShards, reconcile_shards
 from .split_parameter import SplitParameter, to_split_parameter
@@ -42,7 +42,8 @@ class _PickledSplit(TypedDict):
 
     place: tuple[nn.Module, str, str, torch.Size, _Positions]  # the layer, key, name and shape, and the positions
     weight: Tensor
-    leaves: list[nn.Parameter]
+    leaves: list[Tensor]
+    selection: NotRequired[object]  # a SharedSelection in a deep copy, and nothing of use in a pickle
 
 
 @stored("Slices")  # the name that pickles know this class by
@@ -106,14 +107,14 @@ class ParameterSplit:
 
     def _mark_leaves(self) -> None:
         for leaf, region in zip(self.leaves, self.regions, strict=True):
-            mark_leaf(leaf, region)
+            mark_leaf(leaf, self.name, region)
 
-    def move(self, regions: list[Region], values: list[Tensor]) -> None:
+    def set_regions(self, regions: list[Region], values: list[Tensor]) -> None:
         """Have the same leaves hold other ``regions``, whose present ``values`` are given. This is safe to repeat."""
         for leaf, each in zip(self.leaves, values, strict=True):
             dtensors.assign(leaf, each)
             leaf.grad = None
-        self.copies.move(regions, values)
+        self.copies.set_regions(regions, values)
         if self.shards is not None:
             self.adopt_shards(self.shards.weight, self.leaves)
 
@@ -127,19 +128,19 @@ class ParameterSplit:
         if copies.write(plain_alias(weight), read_back=True) and not has_aliases:
             copies.expect_no_edits()
 
-    def sync(self) -> None:
+    def reconcile_in_layer(self) -> None:
         """Reconcile with the layer's weight. Its uses in compiled code and in a flat model's calls do not do that."""
         if (weight := self.weight()) is not None:
             self.reconcile(weight)
 
-    def sync_all_ranks(self) -> None:
-        """Do ``sync``, or under FSDP2 its counterpart, which every rank must call."""
+    def reconcile_on_all_ranks(self) -> None:
+        """Do ``reconcile_in_layer``, or under FSDP2 its counterpart, which every rank must call."""
         if self.shards is None:
-            self.sync()
+            self.reconcile_in_layer()
         else:
             reconcile_shards([self.shards])
 
-    def refresh(self) -> None:
+    def reconcile_if_stale(self) -> None:
         """Prepare the weight for uses that will not reconcile it themselves. In ordinary training it does nothing."""
         weight = None if compiling_or_transformed() else self.weight()
         if weight is None or not self._are_own(self._leaves_in_layer()):
@@ -147,15 +148,15 @@ class ParameterSplit:
         may_be_edited = self.copies.may_be_edited
         if may_be_edited or self.has_unseen_use or self.copies.leaves_were_written():
             self.reconcile(weight)
-        if may_be_edited:  # it may have been converted too
+        if may_be_edited:  # model.to() may have changed its dtype or device too
             self.attach(weight, self.leaves)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.copies.may_be_edited:
-            self.refresh()
+            self.reconcile_if_stale()
 
     def after_step(self) -> None:
-        self.sync()
+        self.reconcile_in_layer()
 
     # Gradients.
 
@@ -169,8 +170,8 @@ class ParameterSplit:
         with _attaching, no_subclasses(), torch.inference_mode(False), torch.enable_grad():
             if not (weight.is_inference() or weight.is_meta):
                 weight.detach_()  # frees the leaves' old accumulators, which belong to the stream that made them
-                holds_values = are_own and all(type(leaf) is nn.Parameter for leaf in leaves)
-                _AttachInPlace.apply([weight], self, holds_values, *leaves)
+                matches_leaves = are_own and all(type(leaf) is nn.Parameter for leaf in leaves)
+                _AttachInPlace.apply([weight], self, matches_leaves, *leaves)
                 if are_own and weight.grad_fn is not None:
                     run_as_soon_as_ready(weight.grad_fn)  # FSDP2 collects a layer's gradients when its backward ends
         return are_own
@@ -183,9 +184,12 @@ class ParameterSplit:
     def _are_own(self, leaves: Sequence[Tensor]) -> bool:
         return all(leaf is own for leaf, own in zip(leaves, self.leaves, strict=True))
 
+    def _weight_can_hold(self, leaves: Sequence[Tensor]) -> bool:
+        return not (compiling_or_transformed() or in_vmap_or_forward_mode()) and self._are_own(leaves)
+
     def can_write(self) -> bool:
         """Whether a use may write the leaves into the weight now."""
-        if compiling_or_transformed() or in_vmap_or_forward_mode() or not self._are_own(self._leaves_in_layer()):
+        if not self._weight_can_hold(self._leaves_in_layer()):
             return False
         # A compiled backward pass comes here too, and needs the weight as its forward pass saw it.
         return running_node_number() is None or torch.is_grad_enabled()
@@ -198,7 +202,7 @@ class ParameterSplit:
         base = plain_alias(weight)
         regions = self.copies.regions_on(base.device)
         leaves = self._leaves_in_layer()
-        if compiling_or_transformed() or in_vmap_or_forward_mode() or not self._are_own(leaves):
+        if not self._weight_can_hold(leaves):
             # Nothing is written, and each of the split's own leaves has the values that reconciling would give it.
             needs_latest = is_dynamo_compiling() or self.copies.may_be_edited
             for index, own in enumerate(self.leaves):
@@ -212,16 +216,19 @@ class ParameterSplit:
 
     def __getstate__(self) -> _PickledSplit:
         layer = self.layer()
-        self.sync()
+        self.reconcile_in_layer()
         positions = {key: region.positions(self.shape) for key, region in zip(self.keys, self.regions, strict=True)}
         place = layer, self.key, self.name, self.shape, positions
-        return {"place": place, "weight": parameter_slots(layer)[self.key], "leaves": self.leaves}  # type: ignore[typeddict-item]
+        weight = parameter_slots(layer)[self.key]
+        return {"place": place, "weight": weight, "leaves": self.leaves, "selection": self.copies.selection}
 
     def __setstate__(self, state: _PickledSplit) -> None:
         layer, key, name, shape, positions = state["place"]
         regions = [region_of(where, shape) for where in positions.values()]
         leaves = dict(zip(positions, state["leaves"], strict=True))
         ParameterSplit.__init__(self, layer, key, name, state["weight"], regions, leaves)
+        if isinstance(selection := state.get("selection"), SharedSelection):
+            self.copies.selection = selection
         self.adopt(state["weight"])
 
 
@@ -230,12 +237,13 @@ class _AttachInPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, weight: list[Tensor], split: ParameterSplit, holds_values: bool, *leaves: Tensor
+        ctx: Context, weight: list[Tensor], split: ParameterSplit, matches_leaves: bool, *leaves: Tensor
     ) -> Tensor:
         """The weight is in a list, because torch would return a view of an input, and leave the input as it was."""
         ctx.split = weakref.ref(split)
         ctx.name = split.name
-        ctx.holds_values = holds_values
+        ctx.matches_leaves = matches_leaves
+        ctx.selection = split.copies.selection
         ctx.regions = split.copies.regions_on(weight[0].device)
         ctx.shapes = [leaf.shape for leaf in leaves]
         ctx.set_materialize_grads(False)
@@ -245,16 +253,17 @@ class _AttachInPlace(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         if grad is None:
             return None, None, None, *[None] * len(ctx.shapes)
-        if not ctx.holds_values:
+        use = f"{ctx.name!r} is split, and went into vmap, TorchScript or an alias of a Function's apply"
+        if not ctx.matches_leaves:
             raise RuntimeError(
-                f"{ctx.name!r} is split, and went into vmap, TorchScript or a saved Function.apply while other tensors "
-                "took the place of its leaves, as in functional_call or a flat model. That use did not get their "
-                "values. Pass weight.clone() there, or select the weight whole."
+                f"{use} while other tensors took the place of its leaves, as in functional_call or a flat model. That "
+                "use did not get their values. Pass weight.clone() there, or select the weight whole."
             )
         if (split := ctx.split()) is not None:
             split.has_unseen_use = True
-        if grad.is_sparse:
-            grad = grad.to_dense()
-        # Cloned, because a view would keep the whole gradient alive.
-        pairs = zip(ctx.regions, ctx.shapes, strict=True)
-        return None, None, None, *(region.read(grad).reshape(shape).clone() for region, shape in pairs)
+            if ctx.selection is not split.copies.selection or split.copies.leaves_were_written():
+                raise RuntimeError(
+                    f"{use}, but its leaves have been changed inplace, or reselected, since it last got their values. "
+                    "Make such changes after the backward pass. If you update by hand, pass weight.clone() there."
+                )
+        return None, None, None, *gradients_of_places(grad, ctx.regions, ctx.shapes)

@@ -26,8 +26,9 @@ _IS_IN_PEFT_MODEL = "_flatparam_in_peft_model"
 _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def mark_leaf(leaf: Tensor, region: Region) -> None:
-    vars(leaf)[_REGION_CHECKSUM] = region_checksum(region)
+def mark_leaf(leaf: Tensor, name: str, region: Region) -> None:
+    """Note that ``leaf`` holds this ``region`` of the weight ``name``."""
+    vars(leaf)[_REGION_CHECKSUM] = zlib.crc32(name.encode(), region_checksum(region))
 
 
 def mark_leaf_of_peft_model(leaf: Tensor) -> None:

@@ -38,7 +38,9 @@ class WeightShards:
         return self._versions != self._leaf_versions()
 
     def latest(self, index: int, in_weight: Tensor, leaf: Tensor) -> Tensor:
-        if self.copies.noted[index].is_meta:  # the model was split on the meta device, so only the weight has been set
+        if self.copies.snapshot[
+            index
+        ].is_meta:  # the model was split on the meta device, so only the weight has been set
             return in_weight.reshape(leaf.shape).to(leaf.dtype)
         return self.copies.latest(index, in_weight, leaf)
 
@@ -56,7 +58,7 @@ class WeightShards:
         tensors = []
         for region, part, leaf in zip(self.copies.regions, self._own_parts(), self.copies.leaves, strict=True):
             in_weight = local.new_zeros(region.shape)
-            in_weight[part.entries] = part.region.read(local)
+            in_weight[part.index_in_region] = part.region.read(local)
             tensors += [in_weight, dtensors.padded_with_zeros(leaf)]
         return tensors
 
@@ -65,9 +67,9 @@ class WeightShards:
         local = dtensors.local_rows(self.weight).data
         copies = self.copies
         for region, part, leaf, whole in zip(copies.regions, self._own_parts(), copies.leaves, values, strict=True):
-            part.region.write(local, whole.view(region.shape)[part.entries])
+            part.region.write(local, whole.view(region.shape)[part.index_in_region])
             dtensors.assign(leaf, whole)
-        copies.note(values, self.weight.dtype)
+        copies.expect_edits(self.weight.dtype, values)
         self._versions = self._leaf_versions()
 
 

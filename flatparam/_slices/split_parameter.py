@@ -135,7 +135,7 @@ def _as_function_input(weight: Tensor) -> Tensor:
     plain = _as_function_of_leaves(weight)
     split = split_of(weight)
     if split.can_write():  # the Function may edit it, or keep it
-        split.copies.note(split.copies.copy_leaves(), plain.dtype)
+        split.copies.expect_edits(plain.dtype)
     return plain
 
 
@@ -171,7 +171,7 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
         result = func(*plain_args, **plain_kwargs)
     for use in uses:
         if use.leaf_values is not None and _may_have_exposed(use, result):
-            split_of(use.weight).copies.note(use.leaf_values, use.plain.dtype)
+            split_of(use.weight).copies.expect_edits(use.plain.dtype, use.leaf_values)
     # An operation that returns its argument, as the in-place ones do, must return the parameter itself.
     return next((use.weight for use in uses if result is use.plain), result)
 
@@ -204,7 +204,7 @@ def _run_on_parameter(func: TorchFunction, args: Args, kwargs: Kwargs) -> object
         if name in ("requires_grad", "requires_grad_"):
             return None if kind == "__set__" else weight
         if name == "data" and split.copies.write(plain_alias(weight), read_back=False):
-            split.copies.note(split.copies.copy_leaves(), weight.dtype)
+            split.copies.expect_edits(weight.dtype)
     with no_subclasses():
         return func(*args, **kwargs)
 

@@ -1,5 +1,6 @@
-"""Reading and writing tensors that may be sharded, as FSDP2's parameters are. Importing DTensor takes a second.
+"""Reading and writing tensors that may be sharded, as FSDP2's parameters are.
 
+DTensor and FSDP2 are slow to import, so they are looked up in ``sys.modules``.
 Each function that gives values which another rank holds is a collective: all ranks of the mesh must call it.
 """
 
@@ -89,7 +90,7 @@ def padded_with_zeros(tensor: Tensor) -> Tensor:
 
 
 def sum_over_ranks(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
-    """Return each tensor's sum over the ranks that share the DTensor at its place in ``like``.
+    """Return the sum of each ``tensors[i]`` over the ranks that share the DTensor ``like[i]``.
 
     It takes one collective for each group of ranks, and not one for each tensor.
     """

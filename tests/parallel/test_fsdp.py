@@ -117,7 +117,10 @@ def updates_by_hand(folder):
 def reselecting(folder, kind):
     def start():
         optimizer = fp.MaskedOptimizer(model := Model(), torch.optim.Adam, selectors(INDICES[kind][0]), lr=0.05)
-        return shard(model), optimizer
+        shard(model)
+        leaves = {p for name, p in model.named_parameters() if "_slice" in name}
+        assert leaves <= {p for group in optimizer.param_groups for p in group["params"]}
+        return model, optimizer
 
     model, optimizer = start()
     train(model, optimizer)

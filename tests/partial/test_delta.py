@@ -213,6 +213,8 @@ def test_a_delta_may_be_renamed_converted_or_marked_as_edited():
     assert_same_state(target, source)
     fp.load_delta(target, delta | {"1.weight/0/values": delta["1.weight/0/values"].half()})
     assert_identical(target[1].weight[:2], source[1].weight[:2].half().float())
+    in_bfloat16 = fp.delta(source.bfloat16())
+    fp.load_delta(target, {key: t.half() if t.is_floating_point() else t for key, t in in_bfloat16.items()})
     delta["1.weight/0/values"].zero_()
     delta["flatparam_delta"][0] = 1
     fp.load_delta(target, delta)

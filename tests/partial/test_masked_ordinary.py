@@ -77,7 +77,7 @@ def test_it_computes_no_dense_gradient_and_keeps_leaves_of_the_same_shape():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("how", ["state_dict", "pickle"])
+@pytest.mark.parametrize("how", ["state_dict", "optimizer first", "pickle"])
 def test_it_resumes_bit_for_bit_and_its_last_delta_is_complete(dtype, how):
     def start():
         fp.split(model := copy.deepcopy(base), ROWS, dtype=torch.float32)
@@ -92,8 +92,11 @@ def test_it_resumes_bit_for_bit_and_its_last_delta_is_complete(dtype, how):
         resumed, resumed_optimizer = through_torch_save((model, optimizer))
     else:
         resumed, resumed_optimizer = start()
-        resumed.load_state_dict(model.state_dict())
-        resumed_optimizer.load_state_dict(through_torch_save(optimizer.state_dict()))
+        loads = [(resumed, model), (resumed_optimizer, optimizer)]
+        for target, source in loads[:: -1 if how == "optimizer first" else 1]:
+            target.load_state_dict(through_torch_save(source.state_dict()))
+        with pytest.raises(ValueError, match=r"dtype=torch\.float32"):
+            fp.MaskedOptimizer(copy.deepcopy(base), optim.AdamW, [ROWS]).load_state_dict(optimizer.state_dict())
     for pair in ((model, optimizer), (resumed, resumed_optimizer)):
         train(*pair)
         pair[1].reselect([ROWS, OTHER_COLUMNS])
@@ -167,3 +170,44 @@ def test_another_selection_of_the_same_model_is_loud(change):
     change(model)
     with pytest.raises((RuntimeError, UserWarning), match="split"):
         optimizer.step()
+
+
+def test_an_average_of_parameters_is_refused_after_a_change_and_one_of_state_dicts_is_right():
+    model = mlp()
+    optimizer = fp.MaskedOptimizer(model, optim.SGD, [ROWS], lr=0.1)
+    paired, (merged, expected) = optim.swa_utils.AveragedModel(model), (copy.deepcopy(model), [])
+    fp.merge(merged)
+    for count, selector in enumerate((ROWS, OTHER_ROWS), 1):
+        optimizer.reselect([selector])
+        train(model, optimizer)
+        paired(X)
+        paired.update_parameters(model)
+        torch._foreach_lerp_(list(merged.state_dict().values()), list(model.state_dict().values()), 1 / count)
+        expected.append(model[0].weight.detach().clone())
+    assert_close(merged[0].weight, sum(expected) / 2)
+    with pytest.raises(RuntimeError, match="selection has changed since"):
+        paired(X)
+
+
+def test_another_optimizer_or_a_scheduler_that_cannot_follow_gets_a_warning():
+    model = mlp()
+    optimizer = fp.MaskedOptimizer(model, optim.SGD, [ROWS])
+    other, _ = optim.Adam(trainable(model)), optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.reselect([OTHER_ROWS])
+    with pytest.warns(UserWarning, match=r"optimizers=\(optimizer"):
+        other.step()
+    with pytest.warns(UserWarning, match=r"\[\[a, b\]\]"):
+        optimizer.reselect([ROWS, COLUMNS])
+
+
+def test_selecting_under_inference_mode():
+    models = [mlp()]
+    models.append(copy.deepcopy(models[0]))
+    for model, context in zip(models, (torch.inference_mode, torch.enable_grad), strict=True):
+        with context():
+            fp.split(model, ROWS)
+        train(model, optimizer := fp.MaskedOptimizer(model, optim.Adam, [ROWS]))
+        with context():
+            optimizer.reselect([fp.select("0.weight")[torch.tensor([4, 2, 3])], COLUMNS])
+        train(model, optimizer)
+    assert_same_state(*models)

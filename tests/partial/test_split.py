@@ -147,6 +147,7 @@ RUNS = {
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")  # a saved apply, in torch 2.11
 def test_any_other_use_of_the_weight(use, run):
     torch.compiler.reset()
     model, twin, leaves = twins(Using(USES[use]), fp.select("layer.weight")[:, 1:], "first.bias")
@@ -516,6 +517,8 @@ def test_the_saved_state_of_another_selection_is_refused(prepare):
     state = start(ROWS, start(ROWS))
     with pytest.raises(RuntimeError, match="another selection"):
         start(fp.select("0.weight")[2:4], state)
+    with pytest.raises(RuntimeError, match="another selection"):
+        start(fp.select("2.bias")[:1], start(fp.select("0.bias")[:1]))
     del state["param_groups"][0]["flatparam_selection"]  # as a checkpoint of release 0.2.0 is
     start(fp.select("0.weight")[2:4], state)
 

@@ -187,3 +187,15 @@ def test_swapping_data_in_and_out_of_a_split_flat_model():
     for p, old in zip(net.parameters(), backup, strict=True):
         p.data = old
     assert_identical(dict(net.state_dict()), dict(before))
+
+
+def test_an_unseen_use_is_loud_if_the_weight_did_not_have_the_leaves_values():
+    model = Using(UNSEEN_USES["vmap"])
+    optimizer = fp.MaskedOptimizer(model, torch.optim.SGD, [fp.select("layer.weight")[:2]])
+    loss = model(X).sum()
+    optimizer.reselect([fp.select("layer.weight")[1:]])
+    with pytest.raises(RuntimeError, match="reselected"):
+        loss.backward()
+    model.layer.weight_slice0.detach().add_(1)
+    with pytest.raises(RuntimeError, match="update by hand"):
+        model.forward(X).sum().backward()
