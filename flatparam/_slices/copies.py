@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .._layers.regions import Region
-from .._torch.modes import plain_alias
+from .._torch.modes import no_subclasses, plain_alias
 from .._torch.transforms import version
 from .leaves import are_identical
 
@@ -68,11 +68,16 @@ class LeafCopies:
             return [plain_alias(leaf).clone() for leaf in self.leaves]
 
     def _leaf_versions(self) -> list[int]:
-        return [version(plain_alias(leaf)) for leaf in self.leaves]
+        with no_subclasses():
+            return [version(leaf) for leaf in self.leaves]
 
     def leaves_were_written(self) -> bool:
         """Whether a leaf has changed since ``write``. A change through ``.data`` is not seen."""
         return self._leaf_versions() != self._versions
+
+    def mark_written(self) -> None:
+        """Note a change of the leaves that their versions may not show, as a fused optimizer's does not."""
+        self._versions = []
 
     def latest(self, index: int, in_weight: Tensor, leaf: Tensor) -> Tensor:
         """Return the later write for each entry of a leaf, in its shape. The whole gradient goes to ``leaf``."""
@@ -88,24 +93,25 @@ class LeafCopies:
     def write(self, weight: Tensor, *, read_back: bool) -> bool:
         """Write the leaves' changes into the plain tensor ``weight``. Return False if that is not possible now."""
         base = weight.data  # writing equal values must not invalidate the graphs that have saved the weight
-        aliases = [plain_alias(leaf) for leaf in self.leaves]
-        if base.is_meta or any(leaf.device != base.device for leaf in aliases):  # halfway through model.to()
+        device = base.device
+        leaves = [plain_alias(leaf) for leaf in self.leaves]
+        if base.is_meta or any(leaf.device != device for leaf in leaves):  # halfway through model.to()
             return False
-        versions = [version(leaf) for leaf in aliases]
-        has_changed = False
-        for index, (region, leaf) in enumerate(zip(self.regions_on(base.device), aliases, strict=True)):
-            # Only the CPU can compare values to skip work. A GPU would make the host wait.
-            if base.is_cpu and are_identical(region.read(base), leaf.reshape(region.shape).to(base.dtype)):
-                continue
-            if self.may_be_edited and self.selection.has_changed:
-                self._check_not_paired(index, region.read(base), leaf)
-            values = self.latest(index, region.read(base), leaf) if self.may_be_edited else leaf
-            if base.is_cpu:
-                has_changed |= not are_identical(region.read(base), values.reshape(region.shape).to(base.dtype))
-            region.write(base, values.reshape(region.shape))
-            if read_back and self.may_be_edited:
-                leaf.data.copy_(values)
-        if has_changed or (not base.is_cpu and versions != self._versions):
+        versions = [version(leaf) for leaf in leaves]
+        was_written = versions != self._versions
+        has_changed = was_written
+        for index, (region, values) in enumerate(zip(self.regions_on(device), leaves, strict=True)):
+            if self.may_be_edited:
+                values = self._merge(index, region.read(base), values, read_back)
+            if values.shape != region.shape:
+                values = values.reshape(region.shape)
+            # Only the CPU can compare values, and so see a change through .data. A GPU would make the host wait.
+            if base.is_cpu and not was_written:
+                if are_identical(region.read(base), values.to(base.dtype)):
+                    continue
+                has_changed = True
+            region.write(base, values)
+        if has_changed:
             # A compiled graph computes layer(weight) + layer(leaf - weight), so its backward must raise from now on.
             increment_version(weight)
         self._versions = versions
@@ -113,12 +119,20 @@ class LeafCopies:
             self.expect_edits(base.dtype)
         return True
 
+    def _merge(self, index: int, in_weight: Tensor, leaf: Tensor, read_back: bool) -> Tensor:
+        if leaf.is_cpu and are_identical(in_weight.reshape(leaf.shape), leaf.to(in_weight.dtype)):
+            return leaf
+        if self.selection.has_changed:
+            self._check_not_paired(index, in_weight, leaf)
+        values = self.latest(index, in_weight, leaf)
+        if read_back:
+            leaf.data.copy_(values)
+        return values
+
     def _check_not_paired(self, index: int, in_weight: Tensor, leaf: Tensor) -> None:
-        """Raise if the weight and the leaf have got different new values, as from a model with other regions."""
-        in_weight = in_weight.reshape(leaf.shape)
-        snapshot = self.snapshot[index].to(leaf)
-        are_both_written = not (are_identical(leaf, snapshot) or are_identical(in_weight, snapshot.to(in_weight.dtype)))
-        if are_both_written and not are_identical(in_weight, leaf.to(in_weight.dtype)):
+        """Raise if the leaf has got values that are neither the weight's nor from training, as from another model."""
+        is_written = self.leaves[index].grad is None and not are_identical(leaf, self.snapshot[index].to(leaf))
+        if is_written and not are_identical(in_weight.reshape(leaf.shape), leaf.to(in_weight.dtype)):
             raise RuntimeError(
                 "this model is a copy of one whose selection has changed since, so their parameters() hold different "
                 "entries, and it has been given wrong values. For an average, call fp.merge on the copy when you make "

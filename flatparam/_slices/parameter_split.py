@@ -58,6 +58,8 @@ class ParameterSplit:
     loaded_leaves: dict[str, Tensor]
     # Whether a gradient has come from a use that ``__torch_function__`` did not see.
     has_unseen_use = False
+    # Whether each leaf required grad when the weight was last attached, or None if that was to other tensors.
+    _attached: list[bool] | None = None
     # Set under FSDP2, where the leaves are DTensors. A gathered weight has another split, of the gathered leaves.
     shards: WeightShards | None = None
 
@@ -156,6 +158,8 @@ class ParameterSplit:
             self.reconcile_if_stale()
 
     def after_step(self) -> None:
+        if self.shards is None and any(leaf.grad is not None for leaf in self.leaves):
+            self.copies.mark_written()
         self.reconcile_in_layer()
 
     # Gradients.
@@ -165,8 +169,12 @@ class ParameterSplit:
 
         They default to what the layer holds now, which in ``functional_call`` are other tensors.
         """
+        is_routine = leaves is None
         leaves = self._leaves_in_layer() if leaves is None else leaves
         are_own = self._are_own(leaves)
+        attached = [leaf.requires_grad for leaf in leaves] if are_own else None
+        if is_routine and are_own and attached == self._attached and leaves[0].is_cpu:  # which has no streams
+            return True
         with _attaching, no_subclasses(), torch.inference_mode(False), torch.enable_grad():
             if not (weight.is_inference() or weight.is_meta):
                 weight.detach_()  # frees the leaves' old accumulators, which belong to the stream that made them
@@ -174,6 +182,7 @@ class ParameterSplit:
                 _AttachInPlace.apply([weight], self, matches_leaves, *leaves)
                 if are_own and weight.grad_fn is not None:
                     run_as_soon_as_ready(weight.grad_fn)  # FSDP2 collects a layer's gradients when its backward ends
+        self._attached = attached
         return are_own
 
     def _leaves_in_layer(self) -> list[Tensor]:
