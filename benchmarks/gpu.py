@@ -49,10 +49,8 @@ def memory(case, runs, contender, baseline):
 
 
 def gpt2_and_tokens(batch):
-    sizes = real_or_sim(
-        {}, {"n_layer": 1, "n_head": 1, "n_embd": 8, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0}
-    )
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes))
+    tiny = {"n_layer": 1, "n_head": 1, "n_embd": 8, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **real_or_sim({}, tiny)))
     return model.to(DEVICE), torch.randint(model.config.vocab_size, (batch, real_or_sim(128, 4))).to(DEVICE)
 
 
@@ -90,24 +88,14 @@ def attribution():
 
 
 def meta_gradients():
-    mobilenet = transformers.MobileNetV2Config(num_labels=5, classifier_dropout_prob=0.0)
-    cases = [
-        (
-            "ConvNet with batch norm, 3 steps",
-            conv4(batch_norm, width=real_or_sim(64, 2)),
-            (1, 28, 28),
-            real_or_sim(3, 1),
-        )
-    ]
+    convnet = conv4(batch_norm, width=real_or_sim(64, 2))
+    cases = [("ConvNet with batch norm, 3 steps", convnet, (1, 28, 28), real_or_sim(3, 1))]
     if IS_REAL:
-        cases.append(
-            ("MobileNetV2, one step", transformers.MobileNetV2ForImageClassification(mobilenet), (3, 64, 64), 1)
-        )
+        config = transformers.MobileNetV2Config(num_labels=5, classifier_dropout_prob=0.0)
+        cases.append(("MobileNetV2, one step", transformers.MobileNetV2ForImageClassification(config), (3, 64, 64), 1))
+    batch = real_or_sim(25, 5)
     for case, model, shape, steps in cases:
-        images, labels = (
-            torch.randn(real_or_sim(25, 5), *shape).to(DEVICE),
-            (torch.arange(real_or_sim(25, 5)) % 5).to(DEVICE),
-        )
+        images, labels = torch.randn(batch, *shape).to(DEVICE), (torch.arange(batch) % 5).to(DEVICE)
         in_float64 = copy.deepcopy(model).to(DEVICE).double(), (images.double(), labels), steps
         check(ours(*in_float64)(), by_hand(*in_float64)(), 1e-6)
         problem = model.to(DEVICE), (images, labels), steps

@@ -124,15 +124,13 @@ class LeafCohorts:
         self._unrounded: list[Tensor] = []  # the leaves' loaded values, until the next step
         self._split: ModuleSplit | None = None
         self._selection_version = 0  # that split's, when this object last changed it
-        self._leaves_with_dropped_grads: list[
-            Tensor
-        ] = []  # the leaves whose entries changed while there were gradients
+        self._leaves_with_dropped_grads: list[Tensor] = []  # their entries changed while there were gradients
 
     def check_usable(self) -> None:
         split = self._split
-        if split is not None and (
-            module_split_on(self.model) is not split or split.selection_version != self._selection_version
-        ):
+        if split is None:
+            return
+        if module_split_on(self.model) is not split or split.selection_version != self._selection_version:
             raise RuntimeError(
                 "the model has been merged or split again since this MaskedOptimizer selected its entries. Change the "
                 "selection with its reselect, and use one MaskedOptimizer, with several groups, for one model."
@@ -220,9 +218,8 @@ class LeafCohorts:
     def save(self, stored: StoredSelection) -> None:
         stored["leaves"] = [[store_piece(piece, self.layout) for piece in group] for group in self._selection]
         stored["history"] = history.by_path(self.model)
-        if (
-            self._split is not None and self._split.dtype is not None
-        ):  # the model's state_dict has only the rounded values
+        # The model's state_dict has only the rounded values.
+        if self._split is not None and self._split.dtype is not None:
             stored["unrounded"] = [each.clone() for each in dtensors.all_unsharded(self._present_leaves())]
 
     def saved_selection(self, stored: StoredSelection, cohorts: Selection) -> Selection:
