@@ -79,10 +79,8 @@ def beside_peft():
         base_loss = base(input_ids=tokens, labels=tokens).loss
     peaks = {method: peak_tensor_bytes(partial(start, method, copy.deepcopy(base))) / 1e6 for method in METHODS}
     race = Race("Llama, 13M weights", {method: start(method, copy.deepcopy(base)) for method in METHODS})
-    for method, peer in [(method, "LoRA") for method in TARGETS] + [
-        ("16 columns", "PaCA"),
-        ("0.5% of the entries", "SHiRA"),
-    ]:
+    similar = {"16 columns": "PaCA", "0.5% of the entries": "SHiRA"}
+    for method, peer in [*((method, "LoRA") for method in TARGETS), *similar.items()]:
         speed, memory = TARGETS[method] if peer == "LoRA" else (None, None)
         yield race.faster(method, peer, at_least=speed)
         detail = f"{peaks[method]:.1f} vs {peaks[peer]:.1f} MB"

@@ -96,9 +96,8 @@ class DropAndGrow(transformers.TrainerCallback):
 
     def __init__(self, model, optimizer, positions, every):
         self.model, self.optimizer, self.positions, self.every = model, optimizer, positions, every
-        self.initial_values = {
-            name: self.values(name, each) for name, each in positions.items()
-        }  # as each entry joined
+        # Each entry's value when it joined the selection.
+        self.initial_values = {name: self.values(name, each) for name, each in positions.items()}
         self.handles, self.grown = [], {}
 
     def values(self, name, positions):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._call.deferred_checks import DeferredChecks
 from ..._torch.engine import after_this_pass, is_last_pass, pass_number
+from ..._torch.heap import trim_heap
 from ..._torch.pool import Pool, pooling
 from ..._torch.transforms import tree_map_only
 from ..._torch.types import Gradients
@@ -18,6 +19,9 @@ from ..microstep import Carry, add_gradient
 from .function import ReplayMismatch, VJPRequest, subgraph_vjp
 from .record import MicrostepRecord
 from .snapshots import Snapshots, StepStart
+
+# Each step leaves small objects among its freed activations, which the heap can then not use again.
+_STEPS_PER_TRIM = 32
 
 
 class Replayer:
@@ -41,6 +45,7 @@ class Replayer:
         self._step_vector: tuple[int, Tensor] | None = None  # a step and its start, for its earlier microsteps
         self._pass = -1  # the number of the latest backward pass
         self._current_step = 0  # in that pass
+        self._steps_run = 0  # in all passes
 
     def vjp(self, record: MicrostepRecord, request: VJPRequest) -> Gradients:
         """Return the gradients of the microstep's inputs and captured tensors."""
@@ -69,6 +74,7 @@ class Replayer:
             return Carry(self._step_vector[1])
         self._step_vector = None
         start = self._snapshots.reach(step, self._advance, is_last_pass())
+        self.count_step(start.vector)
         if len(self.records[step]) > 1:  # backward comes to the others next
             self._step_vector = step, start.vector
         return Carry(start.vector) if record.update is None else self._carry_for_update(step, start)
@@ -84,10 +90,17 @@ class Replayer:
 
     def _advance(self, step: int, start: StepStart) -> StepStart:
         """Run ``step`` from its ``start``, and return the start of the next."""
+        self.count_step(start.vector)
         inplace = not self._snapshots.shares_memory(step)
         carry = self.records[step][-1].replay_values(self._carry_for_update(step, start), inplace).carry
         assert carry is not None
         return tree_map_only(Tensor, Tensor.detach, StepStart(carry.vector, carry.state))
+
+    def count_step(self, vector: Tensor) -> None:
+        """Call this before each run of a step, in either pass. Every so often, it trims the heap."""
+        self._steps_run += 1
+        if vector.is_cpu and self._steps_run % _STEPS_PER_TRIM == 0:
+            trim_heap()
 
     @contextmanager
     def running(self) -> Iterator[None]:

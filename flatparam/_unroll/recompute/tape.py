@@ -12,7 +12,6 @@ from torch.autograd.graph import Node
 
 from ..._call.deferred_checks import DeferredChecks
 from ..._call.step_context import StepContext
-from ..._torch.heap import trim_heap
 from ..._torch.transforms import tensors_in, tree_map_only
 from ..._torch.types import Context, Gradients, PyTree
 from ..distributed.sync import RankGroup
@@ -23,9 +22,6 @@ from .record import MicrostepRecord, outputs_of
 from .replayer import Replayer
 from .snapshots import Snapshots, StepStart
 from .subgraph import Subgraph
-
-# Each step leaves small objects among its freed activations, which the heap can then not use again.
-_STEPS_PER_TRIM = 32
 
 
 class Tape:
@@ -65,10 +61,8 @@ class Tape:
         if not self._replayer.records:
             # The caller may go on to change its tensors in place. A replay would also have other strides than they do.
             start = tree_map_only(Tensor, _contiguous_copy, start)
-        step = len(self._replayer.records)
-        if vector.is_cpu and step % _STEPS_PER_TRIM == _STEPS_PER_TRIM - 1:
-            trim_heap()
-        self._snapshots.offer(step, start)
+        self._replayer.count_step(vector)
+        self._snapshots.offer(len(self._replayer.records), start)
         self._replayer.records.append([])
         return start
 

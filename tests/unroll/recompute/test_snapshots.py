@@ -339,3 +339,17 @@ def test_on_backward_counts_down_once_in_each_pass(accumulate):
 def test_bad_options(options, error, message, grad_mode):
     with torch.set_grad_enabled(grad_mode), pytest.raises(error, match=message):
         fp.unroll(wavy, randn(4), randn(2, 4), fp.sgd(0.1), **{"mode": "recompute"} | options)
+
+
+def test_the_heap_is_trimmed_as_often_in_the_backward_pass(monkeypatch):
+    events = []
+    monkeypatch.setattr("flatparam._unroll.recompute.replayer.trim_heap", lambda: events.append("trim"))
+
+    def loss(w, batch):
+        events.append("run")
+        return wavy(w, batch)
+
+    start, batches = leaves((3,), (70, 3))
+    fp.unroll(loss, start, batches, fp.sgd(0.01), mode="recompute", snapshots=4).vector.sum().backward()
+    assert events.count("run") > 3 * 70
+    assert events.count("trim") == events.count("run") // 32
