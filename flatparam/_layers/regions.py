@@ -39,9 +39,8 @@ class Block:
         return weight[self._index()]
 
     def write(self, weight: Tensor, values: Tensor) -> None:
-        is_indexed = isinstance(self.rows, Tensor) or isinstance(
-            self.columns, Tensor
-        )  # that cannot cast, as slices can
+        # Assignment casts through a slice, but not through a tensor of indices.
+        is_indexed = isinstance(self.rows, Tensor) or isinstance(self.columns, Tensor)
         weight[self._index()] = values.to(weight.dtype) if is_indexed else values
 
     def put(self, weight: Tensor, values: Tensor) -> Tensor:
