@@ -38,9 +38,7 @@ class WeightShards:
         return self._versions != self._leaf_versions()
 
     def latest(self, index: int, in_weight: Tensor, leaf: Tensor) -> Tensor:
-        if self.copies.snapshot[
-            index
-        ].is_meta:  # the model was split on the meta device, so only the weight has been set
+        if self.copies.snapshot[index].is_meta:  # it was split on the meta device, so only the weight is set
             return in_weight.reshape(leaf.shape).to(leaf.dtype)
         return self.copies.latest(index, in_weight, leaf)
 

@@ -29,7 +29,14 @@ from .gradients import SliceHandler
 # The attribute in which a SplitParameter keeps its ParameterSplit.
 _SPLIT_ATTRIBUTE = "_flatparam_slices"
 # To autograd, the weight is a function of its leaves. To Python, it is a frozen parameter.
-_AS_IF_FROZEN = {"requires_grad": False, "is_leaf": True, "grad_fn": None, "grad": None, "_grad": None}
+_AS_IF_FROZEN = {
+    "requires_grad": False,
+    "is_leaf": True,
+    "grad_fn": None,
+    "grad": None,
+    "_grad": None,
+    "_has_grad_dtype_override": False,  # FSDP2 reads it from torch 2.16 on
+}
 _GRADIENT_HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad
 
 
@@ -156,9 +163,8 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
     def substitute(weight: Tensor) -> Tensor:
         split = split_of(weight)
         # An edit must reach the weight itself, even while other tensors have taken the place of the leaves.
-        is_written = (weight is target or split.can_write()) and split.copies.write(
-            plain_alias(weight), read_back=False
-        )
+        may_write = weight is target or split.can_write()
+        is_written = may_write and split.copies.write(plain_alias(weight), read_back=False)
         handler = None if weight is target else split.handler(weight)
         plain = plain_alias(weight) if handler is None else handler.whole()
         uses.append(_Use(weight, plain, split.copies.copy_leaves() if is_written else None, version(plain)))

@@ -1,6 +1,8 @@
 """A sliced weight and its leaves hold the same entries. Each use and edit is compared with the plain model's."""
 
+import contextlib
 import copy
+import inspect
 import io
 
 import pytest
@@ -19,7 +21,8 @@ UNSEEN_USES = {
     "traced": lambda layer, x: torch.jit.trace(torch.matmul, (X, X[:3]))(x, layer.weight),
     "saved apply": lambda layer, x: SAVED_APPLY(x, layer.weight),
 }
-unseen_uses = pytest.mark.parametrize("use", UNSEEN_USES)
+needs_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+unseen_uses = pytest.mark.parametrize("use", ["vmap", pytest.param("traced", marks=needs_trace), "saved apply"])
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
 
@@ -37,6 +40,19 @@ def test_a_use_that_torch_function_misses_trains_with_updates_by_hand(use, conve
         assert_close(gradient(probe(found), leaf), gradient(probe(expected[:, 1:]), twin.layer.weight)[:, 1:])
         leaf.data -= found.detach()
         twin.layer.weight.data[:, 1:] -= expected.detach()[:, 1:]
+
+
+@pytest.mark.filterwarnings("ignore:volatile was removed")
+def test_a_sliced_weight_has_every_attribute_of_a_frozen_parameter():
+    def readable(weight):
+        for name, attribute in vars(torch._C.TensorBase).items():
+            if inspect.isgetsetdescriptor(attribute):
+                with contextlib.suppress(RuntimeError):
+                    getattr(weight, name)
+                    yield name
+
+    layer, twin, _ = twins(nn.Linear(3, 3).double(), fp.select("weight")[:2])
+    assert set(readable(layer.weight)) == set(readable(twin.weight.requires_grad_(False))) > {"shape", "grad"}
 
 
 @unseen_uses
