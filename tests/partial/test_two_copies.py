@@ -47,7 +47,7 @@ def test_a_sliced_weight_has_every_attribute_of_a_frozen_parameter():
     def readable(weight):
         for name, attribute in vars(torch._C.TensorBase).items():
             if inspect.isgetsetdescriptor(attribute):
-                with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(RuntimeError, TypeError):
                     getattr(weight, name)
                     yield name
 
