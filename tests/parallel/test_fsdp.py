@@ -307,7 +307,7 @@ def main(folder):
     return results | {"meta": from_meta(), "mixed precision": in_mixed_precision(), "refusals": refusals()}
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 3])  # three give uneven shards
 def ranks(request, tmp_path_factory):
     return on_ranks("tests.parallel.test_fsdp", request.param, tmp_path_factory.mktemp("fsdp"))
 
