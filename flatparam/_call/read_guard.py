@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._torch.engine import running_node_number
+from .._torch.graph import metadata_of
 from .._torch.modes import in_autograd_function
 from . import scope
 
@@ -32,7 +33,7 @@ def note_nodes(key: object, numbers: range, tensors: list[Tensor]) -> None:
     token = _Token()
     nodes = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
     for node in nodes:
-        node.metadata[token] = None  # type: ignore[index]
+        metadata_of(node)[token] = None
     _calls_with_graphs[weakref.ref(token, _calls_with_graphs.pop)] = _CallNodes(key, numbers)
 
 

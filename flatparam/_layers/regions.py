@@ -54,8 +54,8 @@ class Block:
     def positions(self, shape: torch.Size) -> Tensor:
         """Return the entries' row-major positions in a weight of this ``shape``. The block must be on the CPU."""
         height, width, *_ = (*shape, 1, 1)  # a vector or a scalar counts as a matrix
-        rows = torch.arange(height, device="cpu")[self.rows]
-        columns = torch.arange(width, device="cpu")[self.columns]
+        rows = axis_indices(self.rows, height)
+        columns = axis_indices(self.columns, width)
         return _block_positions(rows, columns, width, shape[2:].numel()).flatten()
 
     def to(self, device: torch.device) -> "Block":

@@ -3,6 +3,8 @@
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from .._torch.engine import register_post_accumulate_hook
+
 
 class GradMask:
     """Zeroes ``.grad`` where ``frozen`` is True, after accumulation and before DDP reads it.
@@ -18,10 +20,7 @@ class GradMask:
         """Mask the present and future gradients of ``parameter``, and no longer those of an earlier one."""
         self.detach()
         self.frozen = self.frozen.to(parameter.device)
-        was_trainable = parameter.requires_grad
-        parameter.requires_grad_()  # torch refuses a hook on a frozen tensor
-        self._handle = parameter.register_post_accumulate_grad_hook(self._zero_frozen)
-        parameter.requires_grad_(was_trainable)
+        self._handle = register_post_accumulate_hook(parameter, self._zero_frozen)
         self._zero_frozen(parameter)
 
     def detach(self) -> None:

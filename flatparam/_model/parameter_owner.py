@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import Tensor, nn
 
 from .._call.caches import revert_supplied_caches
+from .._torch.modules import join
 from .._torch.overrides import HiddenParameter, hidden_in
 from .._undo import UndoStack
 from .storage import VectorStorage
@@ -25,7 +26,7 @@ class VectorParameterOwner:
     def check_assignable(self, layer: nn.Module, state_dict: Mapping[str, object], prefix: str) -> None:
         for path, submodule in layer.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
             for key, weight in hidden_in(submodule).items():
-                label = f"{path}.{key}".removeprefix(".")
+                label = join(path, key)
                 loaded = state_dict.get(label)
                 name, _ = name_and_storage(weight)
                 dtype = self._storage.specs.by_name[name].dtype

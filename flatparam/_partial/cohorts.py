@@ -142,12 +142,12 @@ def _reduce_like(gathered: Tensor, key: str, old_value: Tensor, old: Piece, new:
     # Adafactor keeps "variance" for a vector and factors for a matrix, so neither can turn into the other.
     if (dims or key == "variance") and len(new.shape) != len(old.shape):
         raise _cannot_carry(key, new)
-    reduce_as = gathered
+    reduced = gathered
     for dim in dims:
-        reduce_as = reduce_as.narrow(dim, 0, 1)
-    if dims and not torch.equal(reduce_as.expand(new.shape), gathered):
+        reduced = reduced.narrow(dim, 0, 1)
+    if dims and not torch.equal(reduced.expand(new.shape), gathered):
         raise _cannot_carry(key, new)
-    return reduce_as.clone()
+    return reduced.clone()
 
 
 def _cannot_carry(key: str, part: Piece) -> ValueError:

@@ -15,7 +15,7 @@ from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .._torch.types import PyTree
 from .base import BaseRule, Rule, Sharding, StateMap, as_base_rule, check_rule
-from .joined import TensorUpdate, update_all
+from .joined import TensorUpdate, broadcasts_to, update_all
 from .state import RuleState, is_counting, steps_taken, with_count, with_int_count
 
 
@@ -63,15 +63,11 @@ def _check_fit(rule: BaseRule, piece: Piece, selector: object) -> None:
                 f"{tuple(piece.shape)}. Give that to another rule, such as fp.adamw."
             )
         for name, value in inner.hyperparameters().items():
-            if inner.is_built_in and isinstance(value, Tensor) and not _broadcasts_to(value.shape, piece.shape):
+            if inner.is_built_in and isinstance(value, Tensor) and not broadcasts_to(value.shape, piece.shape):
                 raise ValueError(
                     f"{name} must broadcast against {piece.name!r}, of shape {tuple(piece.shape)}, got "
                     f"{describe(value)}. Within grouped, give each tensor its own rule and its own values."
                 )
-
-
-def _broadcasts_to(shape: torch.Size, target: torch.Size) -> bool:
-    return all(size in (1, full) for size, full in zip(reversed(shape), reversed(target), strict=False))
 
 
 def _label(piece: Piece) -> str:

@@ -85,10 +85,13 @@ def _join_key(update: TensorUpdate) -> Hashable | None:
     return tuple(key)
 
 
+def broadcasts_to(shape: torch.Size, target: torch.Size) -> bool:
+    """Whether each of the last dimensions that both shapes have is 1 in ``shape``, or that of ``target``."""
+    return all(size in (1, full) for size, full in zip(reversed(shape), reversed(target), strict=False))
+
+
 def _can_expand(rate: Tensor, values: Tensor) -> bool:
-    fits = rate.dim() <= values.dim() and all(
-        size in (1, full) for size, full in zip(reversed(rate.shape), reversed(values.shape), strict=False)
-    )
+    fits = rate.dim() <= values.dim() and broadcasts_to(rate.shape, values.shape)
     return fits and (rate.dtype, rate.device) == (values.dtype, values.device)
 
 

@@ -18,7 +18,7 @@ from torch.autograd.graph import increment_version
 from .._layers.regions import Region
 from .._torch.modes import no_subclasses, plain_alias
 from .._torch.transforms import version
-from .leaves import are_identical
+from .leaves import are_identical, same_entries
 
 
 class SharedSelection:
@@ -83,8 +83,8 @@ class LeafCopies:
         """Return the later write for each entry of a leaf, in its shape. The whole gradient goes to ``leaf``."""
         snapshot = self.snapshot[index].to(leaf.device)
         from_weight = in_weight.reshape(leaf.shape)
-        leaf_is_unchanged = _same(leaf, snapshot.to(leaf.dtype))
-        weight_is_unchanged = _same(from_weight, snapshot.to(self._snapshot_dtype).to(from_weight.dtype))
+        leaf_is_unchanged = same_entries(leaf, snapshot.to(leaf.dtype))
+        weight_is_unchanged = same_entries(from_weight, snapshot.to(self._snapshot_dtype).to(from_weight.dtype))
         from_weight = from_weight.to(leaf.dtype)
         if leaf.requires_grad:
             from_weight = from_weight + (leaf - leaf.detach())
@@ -150,7 +150,3 @@ class LeafCopies:
             self.may_be_edited = False
             with torch.inference_mode(False):  # the shapes stay, or compiled code would be compiled again
                 self.snapshot = [torch.full_like(values, torch.nan) for values in self.snapshot]
-
-
-def _same(a: Tensor, b: Tensor) -> Tensor:
-    return (a == b) | (a.isnan() & b.isnan())

@@ -106,6 +106,11 @@ def _reconcile_leaf(base: Tensor, piece: Piece, leaf: Tensor, last_synced: Tenso
     last_synced.copy_(values)
 
 
+def same_entries(a: Tensor, b: Tensor) -> Tensor:
+    """Return ``a == b``, with NaN equal to NaN."""
+    return (a == b) | (a.isnan() & b.isnan())
+
+
 def are_identical(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or bool(a.isnan().any() and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
@@ -115,7 +120,7 @@ def newest(in_base: Tensor, leaf: Tensor, last_synced: Tensor) -> Tensor:
 
     They are its own, except where the base has changed since it held ``last_synced``.
     """
-    keep_leaf = (in_base == last_synced) | (in_base.isnan() & last_synced.isnan()) | (in_base == leaf.to(in_base.dtype))
+    keep_leaf = same_entries(in_base, last_synced) | (in_base == leaf.to(in_base.dtype))
     from_base = in_base.to(leaf.dtype)
     if leaf.requires_grad:
         from_base = from_base + (leaf - leaf.detach())

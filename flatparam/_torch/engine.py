@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 # Each graph node has a sequence number, which counts the nodes that its thread has made.
 next_node_number = torch._C._autograd._get_sequence_nr
@@ -43,6 +44,14 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def has_any_gradient_hooks(tensor: Tensor) -> bool:
     """Whether ``register_hook`` or ``register_post_accumulate_grad_hook`` has been used on ``tensor``."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def register_post_accumulate_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """``register_post_accumulate_grad_hook``, also on a frozen parameter, which torch refuses."""
+    requires_grad = parameter.requires_grad
+    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(requires_grad)
+    return handle
 
 
 def remove_gradient_hooks(tensor: Tensor) -> None:

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.optim.optimizer import StateDict
 
+from .engine import register_post_accumulate_hook
+
 Loss = TypeVar("Loss")
 # A parameter group, or only its options. An optimizer may keep values of any type there.
 Options = dict[str, Any]
@@ -30,9 +32,7 @@ class _StepRecord:
     def __init__(self, parameter: Tensor) -> None:
         self.grad = weakref.ref(parameter.grad)
         self.optimizers: set[weakref.ref[Optimizer]] = set()
-        requires_grad = parameter.requires_grad  # torch refuses a hook on a frozen tensor
-        self.handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self)
-        parameter.requires_grad_(requires_grad)
+        self.handle = register_post_accumulate_hook(parameter, self)
 
     def __call__(self, parameter: Tensor) -> None:
         self.handle.remove()

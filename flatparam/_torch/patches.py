@@ -350,7 +350,8 @@ def _reach_function_apply() -> None:
 def hook_ddp_construction(hook: Callable[[DistributedDataParallel, nn.Module], None]) -> None:
     """Run ``hook(ddp, module)`` whenever DDP takes a module, before it lists that module's parameters.
 
-    It needs no check: where it is not reached, DDP raises that some parameters got no gradient.
+    This is torch's public hook, so it is not checked. Without it, DDP would raise that a flat model's parameters got
+    no gradient, but the ranks' selections would not be compared.
     """
 
     def on_registration(parent: nn.Module, name: str, module: nn.Module) -> None:

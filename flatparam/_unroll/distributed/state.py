@@ -4,7 +4,7 @@ The user's has the shapes of one process's state, so ``torch.distributed.checkpo
 """
 
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,9 +19,6 @@ from ..._torch.transforms import tensors_in, version
 from ..._torch.types import Context, PyTree
 from .shard import Shard
 from .sync import RankGroup
-
-if TYPE_CHECKING:  # importing it takes a second
-    pass
 
 _NOT_DIFFERENTIABLE = (
     "a sharded state carries gradients only when it is passed, as it is, to the next unroll as state=. DTensor's own "
@@ -72,7 +69,7 @@ def _local_rows(ranks: RankGroup, tensor: Tensor, shard: Sharding) -> Tensor:
 
 
 def _as_dtensor(mesh: DeviceMesh, local: Tensor, shard: Sharding) -> Tensor:
-    from torch.distributed import tensor
+    from torch.distributed import tensor  # importing it takes a second
 
     stride = torch.empty(shard.shape, device="meta").stride()
     rows = local.detach().contiguous()
