@@ -5,6 +5,7 @@ import itertools
 import linecache
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,31 @@ def test_flatten_and_unflatten_lose_no_weight(slow):
             check(fp.flatten(module))
         elif nets:
             check(nets[0])
+    assert lines > 100
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_ordinary_model_with_a_rule_survives(slow):
+    twin = model()
+    twin[0].weight.data.sign_()
+    for lines in itertools.count(step=1 if slow else 29):
+        module = model()
+        parameters = list(module.parameters())
+        handle = fp.substitute(module, "0.weight", forward=torch.sign, backward=torch.ones(2, 2))
+
+        def action(module=module, handle=handle):
+            module(X).sum().backward()
+            handle.remove()
+            handle.__enter__()
+
+        if not interrupted(action, lines):
+            break
+        assert not torch.overrides.has_torch_function((X,))
+        assert list(map(id, module.parameters())) == list(map(id, parameters))
+        with handle, ThreadPoolExecutor() as pool:
+            assert_close(pool.submit(module, X).result(5), twin(X))
+        handle.remove()
+        assert "forward" not in vars(module)
     assert lines > 100
 
 

@@ -1,56 +1,64 @@
 """Direct feedback alignment: the error at the model's output goes straight to each chosen layer.
 
-A forward hook on each chosen layer blocks the gradient that backpropagation would bring to its output. When the call
-ends, the model's output is connected to each of those outputs by a node that projects the error onto it.
+This file has the call hook and its matrices. direct_call.py connects the layers to the output in one call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._call.call import Call
-from .._call.step_context import StepContext
+from .._call.hooks import EditableCall
+from .._layers.refusal import refuse_backward
 from .._messages import describe, did_you_mean
-from .._model.flat_module import FlatModule, state_of
+from .._model.flat_module import FlatModule
 from .._stored.names import stored
 from .._torch.modules import join, with_forward_hook
-from .._torch.transforms import untransformed, version
-from .._torch.types import Args, Context, Gradients
-from .._undo import Assignment
-from .handle import Handle, check_generator, check_net
-from .second_order import backward_rule_applies, refuse_second_derivative
+from .._torch.transforms import tree_map_only, untransformed, version
+from .._torch.types import PyTree
+from .direct_call import FeedbackCall, MatrixSpec
+from .draws import check_generator, warn_if_redrawn
+from .handle import Handle, device_of, module_of
 
 _SEED_BUFFER = "feedback_seed"
 
 
-def direct_feedback(net: FlatModule, *module_names: str, generator: torch.Generator | None = None) -> Handle:
+def direct_feedback(net: nn.Module, *module_names: str, generator: torch.Generator | None = None) -> Handle:
     """Send the model's output error to each named submodule's output through a fixed random matrix (Nøkland, 2016).
 
-    This replaces the backpropagated error there; below that point, backpropagation goes on as usual. The
-    model and these submodules must each return one tensor, with the batch first. A matrix is uniform with
-    variance ``1 / outputs``. Its size is known only in a call, so the ``state_dict`` holds its seed, as
-    ``<name>.feedback_seed``.
+    This replaces the backpropagated error there; below that point, backpropagation goes on as usual. Call it once,
+    before the training loop: each call draws new matrices. A matrix is uniform with variance ``1 / outputs``. Its size
+    is known only in a call, so the ``state_dict`` holds its seed, as ``<name>.feedback_seed``.
+
+    The model returns one tensor, or a mapping such as a ``transformers`` output. Then the error is that of its
+    ``logits``, or else its ``last_hidden_state``, and all the tokens of a sequence share one matrix. Each submodule
+    returns a tensor, or a tuple that starts with one. All these tensors have the batch first.
 
     Args:
-        net: A FlatModule.
-        module_names: The submodules' names, as in ``net.module.named_modules()``.
+        net: Any module, ordinary or flat.
+        module_names: The submodules' names, as in ``named_modules()`` of the ordinary model.
         generator: For the random numbers, in place of the global generator.
 
-    >>> net = fp.flatten(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)))
-    >>> handle = fp.direct_feedback(net, "1")
-    >>> net(torch.randn(5, 4)).square().sum().backward()
+    Returns:
+        A handle, as from ``substitute``.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    >>> handle = fp.direct_feedback(model, "1")
+    >>> model(torch.randn(5, 4)).square().sum().backward()
     """
-    check_net(net)
+    module = module_of(net)
     check_generator(generator)
-    hook = _DirectFeedback(_resolve_submodules(net.module, module_names))
+    names = _resolve_submodules(module, module_names)
     seed_device = "cpu" if generator is None else generator.device
-    seeds = torch.randint(2**31, (len(hook.names),), generator=generator, device=seed_device)
-    device = state_of(net).storage.vector.device
-    buffers = {name: seed.to(device, copy=True) for name, seed in zip(hook.constants, seeds, strict=True)}
-    return Handle(net, [hook], buffers)
+    seeds = torch.randint(2**31, (len(names),), generator=generator, device=seed_device)
+    buffers = {
+        join(name, _SEED_BUFFER): seed.to(device_of(module.get_submodule(name), module), copy=True)
+        for name, seed in zip(names, seeds, strict=True)
+    }
+    warn_if_redrawn("direct_feedback", module, buffers, generator)
+    return Handle(net, [_DirectFeedback(names)], buffers)
 
 
 def _resolve_submodules(model: nn.Module, names: Sequence[str]) -> list[str]:
@@ -61,9 +69,12 @@ def _resolve_submodules(model: nn.Module, names: Sequence[str]) -> list[str]:
         )
     modules = dict(model.named_modules(remove_duplicate=False))
     del modules[""]
+    flat_prefixes = tuple(f"{path}." for path, module in modules.items() if isinstance(module, FlatModule))
     for name in names:
         if not isinstance(name, str) or name not in modules:
             raise ValueError(f"no submodule is named {describe(name)}.{did_you_mean(str(name), modules)}")
+        if f"{name}.".startswith(flat_prefixes):
+            raise TypeError(f"{name!r} is a FlatModule, or is in one. Flatten the whole model, or none of it.")
     # A submodule that is named twice keeps its first name and its last position.
     name_of = {modules[name]: name for name in reversed(names)}
     distinct = list(reversed(name_of.values()))
@@ -71,16 +82,6 @@ def _resolve_submodules(model: nn.Module, names: Sequence[str]) -> list[str]:
         if hasattr(modules[name], _SEED_BUFFER):
             raise ValueError(f"{name!r} already gets direct feedback. Call remove() on its handle first.")
     return distinct
-
-
-class _MatrixSpec(NamedTuple):
-    """All that a feedback matrix depends on, apart from its seed."""
-
-    name: str
-    hidden_features: int
-    output_features: int
-    dtype: torch.dtype
-    device: torch.device
 
 
 class _DrawnMatrix(NamedTuple):
@@ -101,20 +102,35 @@ class _DirectFeedback:
     """
 
     priority = 2
+    needs_output = True
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
-        self.constants = [join(name, _SEED_BUFFER) for name in names]
-        self._matrices: dict[_MatrixSpec, _DrawnMatrix] = {}
+        self._matrices: dict[MatrixSpec, _DrawnMatrix] = {}
 
-    def bind(self, call: Call) -> None:
-        if torch.is_grad_enabled():
-            feedback_call = _FeedbackCall(self, call)
-            call.extra_assignments += [partial(feedback_call.hook_assignment, name) for name in self.names]
-            call.finishers.append(feedback_call.connect_output)
+    def buffers_by_layer(self) -> dict[str, list[str]]:
+        return {name: [join(name, _SEED_BUFFER)] for name in self.names}
 
-    def matrix(self, spec: _MatrixSpec, seed_buffer: Tensor) -> Tensor:
+    def bind(self, call: EditableCall, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
+        if not torch.is_grad_enabled():
+            return
+        if "" not in layers:  # a part of the model runs by itself
+            call.finishers.append(_refuse_backward_from_part)
+            return
+        for name in self.names:
+            if name not in layers:
+                raise RuntimeError(
+                    f"{name!r} gets direct feedback, but has since been replaced, or put inside a wrapper such as "
+                    "fully_shard or DataParallel. Call remove() on the handle, or leave that submodule unwrapped."
+                )
+        feedback_call = FeedbackCall(call.step_context, partial(self._matrix, buffers))
+        for name in self.names:
+            call.extra_assignments.append(partial(with_forward_hook, layers[name], partial(feedback_call.block, name)))
+        call.finishers.append(feedback_call.connect_output)
+
+    def _matrix(self, buffers: Mapping[str, Tensor], spec: MatrixSpec) -> Tensor:
         """Return the feedback matrix. It is cached until its seed changes, as when a ``state_dict`` is loaded."""
+        seed_buffer = buffers[join(spec.name, _SEED_BUFFER)]
         drawn = self._matrices.get(spec)
         # Reading a seed from a GPU makes the host wait, so there it is read only after a write.
         if drawn is not None and not seed_buffer.is_cpu and drawn.is_from(seed_buffer):
@@ -129,99 +145,17 @@ class _DirectFeedback:
         return vars(self) | {"_matrices": {}}
 
 
-def _draw_matrix(spec: _MatrixSpec, seed: int) -> Tensor:
+def _refuse_backward_from_part(output: PyTree) -> PyTree:
+    message = (
+        "direct_feedback needs the output of the module that it was given, but only a part of that module was called. "
+        "Call the whole module, or give direct_feedback the part whose output has the error."
+    )
+    return tree_map_only(Tensor, lambda each: refuse_backward(each, message) if each.requires_grad else each, output)
+
+
+def _draw_matrix(spec: MatrixSpec, seed: int) -> Tensor:
     # Integers from the CPU generator are the same on every rank, device and release.
     generator = torch.Generator().manual_seed(seed)
     integers = torch.randint(2**24, (spec.output_features, spec.hidden_features), generator=generator, device="cpu")
     uniform = (integers.double() + 0.5) / 2**23 - 1  # in (-1, 1), so with variance 1/3
     return (uniform * (3 / spec.output_features) ** 0.5).to(spec.device, spec.dtype)
-
-
-class _FeedbackCall:
-    """Collects the chosen submodules' outputs during one call, and then connects them to the model's output."""
-
-    def __init__(self, feedback: _DirectFeedback, call: Call) -> None:
-        self._feedback = feedback
-        self._module = call.slots.module
-        self._step_context = call.step_context
-        self._seeds = {name: call.lookup(path) for name, path in zip(feedback.names, feedback.constants, strict=True)}
-        # None once the call has ended. An activation checkpoint runs the hooks again after that.
-        self._hidden_outputs: list[tuple[str, Tensor]] | None = []
-
-    def hook_assignment(self, name: str) -> Assignment:
-        """Return the assignment that adds the forward hook to the submodule ``name``."""
-        return with_forward_hook(self._module.get_submodule(name), partial(self._forward_hook, name))
-
-    def _forward_hook(self, name: str, module: nn.Module, args: Args, output: Tensor) -> Tensor:
-        _check_output(output, f"submodule {name!r}")
-        if self._hidden_outputs is not None:
-            self._hidden_outputs.append((name, output))
-        return _BlockGradient.apply(self._step_context, output)
-
-    def connect_output(self, output: Tensor) -> Tensor:
-        """Return the model's ``output``, with a backward pass that also sends its error to the collected outputs."""
-        hidden_outputs = self._hidden_outputs or []
-        self._hidden_outputs = None
-        _check_output(output, "the model")
-        for name, hidden in hidden_outputs:
-            if hidden.shape[0] != output.shape[0]:
-                raise ValueError(
-                    f"direct_feedback needs the batch first, but {name!r} gives shape {tuple(hidden.shape)} and the "
-                    f"model {tuple(output.shape)}. Name a submodule whose output has the batch as its first dimension."
-                )
-            spec = _MatrixSpec(name, hidden.shape[1:].numel(), output.shape[1:].numel(), hidden.dtype, hidden.device)
-            matrix = self._feedback.matrix(spec, self._seeds[name])
-            output = _ProjectError.apply(self._step_context, output, hidden, matrix)
-        return output
-
-
-def _check_output(output: object, source: str) -> None:
-    if not isinstance(output, Tensor) or output.dim() < 2:
-        raise TypeError(
-            f"direct_feedback needs {source} to return one tensor of shape (batch, ...), got {describe(output)}."
-        )
-
-
-class _BlockGradient(torch.autograd.Function):
-    """The identity. It passes no gradient back while the rule applies."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(step_context: StepContext | None, hidden: Tensor) -> Tensor:
-        return hidden.clone()  # the next layer may work in place
-
-    @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[StepContext | None, Tensor], output: Tensor) -> None:
-        ctx.step_context, _ = inputs
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        if backward_rule_applies(ctx.step_context):
-            return None, None
-        return None, grad
-
-
-class _ProjectError(torch.autograd.Function):
-    """The identity on ``output``. While the rule applies, it gives ``hidden`` the gradient ``error @ matrix``."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(step_context: StepContext | None, output: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
-        return output.clone()
-
-    @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[StepContext | None, Tensor, Tensor, Tensor], output: Tensor) -> None:
-        ctx.step_context, _, hidden, ctx.matrix = inputs
-        ctx.save_for_backward(hidden)
-
-    @staticmethod
-    def backward(ctx: Context, error: Tensor) -> Gradients:
-        if not backward_rule_applies(ctx.step_context):
-            return None, error, None, None
-        (hidden,) = ctx.saved_tensors
-        feedback = (error.flatten(1).to(hidden.dtype) @ ctx.matrix).view(hidden.shape)
-        grad_output = refuse_second_derivative(error, ctx.step_context, hidden)
-        grad_hidden = refuse_second_derivative(feedback, ctx.step_context, hidden)
-        return None, grad_output, grad_hidden, None

@@ -1,19 +1,21 @@
 """The public functions that give a model's existing layers substitute weights or custom gradients."""
 
-import torch
-from torch import Tensor
+import warnings
 
-from .._call.call import CallHook
+import torch
+from torch import Tensor, nn
+
+from .._call.hooks import CallHook
 from .._messages import describe
-from .._model.flat_module import FlatModule
-from .call_hooks import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_shape
-from .handle import Handle, check_generator, check_net
+from .draws import check_generator, warn_if_redrawn
+from .handle import Handle, module_of
 from .rule_handler import CustomBackwardFunction
 from .targets import WeightFinder
+from .weight_hooks import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_shape
 
 
 def substitute(
-    net: FlatModule, *selectors: str, forward: Substitute | None = None, backward: Substitute | None = None
+    net: nn.Module, *selectors: str, forward: Substitute | None = None, backward: Substitute | None = None
 ) -> Handle:
     """Compute with ``forward(w)``, send errors back through ``backward``, and give ``w`` the weight gradient.
 
@@ -25,22 +27,24 @@ def substitute(
     that, use ``fp.straight_through`` in the layer.
 
     Args:
-        net: A FlatModule.
+        net: Any module, ordinary or flat.
         selectors: Names or globs of whole parameters.
         forward: What the layer computes with.
         backward: What the error travels back through.
 
-    >>> net = fp.flatten(nn.Linear(2, 1, bias=False))
+    Returns:
+        A handle. Its ``remove()`` undoes the change, and so does the end of a ``with`` block on it.
+
+    >>> model = nn.Linear(2, 1)
+    >>> handle = fp.substitute(model, "weight", backward=torch.tensor([[3.0, 4.0]]))
     >>> x = torch.ones(2, requires_grad=True)
-    >>> with fp.substitute(net, "weight", backward=torch.tensor([[3.0, 4.0]])):
-    ...     net(x).backward()
-    >>> x.grad, net.flat_param.grad
-    (tensor([3., 4.]), tensor([1., 1.]))
+    >>> model(x).backward()
+    >>> x.grad, model.weight.grad
+    (tensor([3., 4.]), tensor([[1., 1.]]))
     """
-    check_net(net)
+    finder = WeightFinder(module_of(net))
     if forward is None and backward is None:
         raise ValueError("forward and backward are both None. Give at least one.")
-    finder = WeightFinder(net)
     hooks: list[CallHook] = []
     buffers = {}
     for hook_class, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
@@ -56,11 +60,11 @@ def substitute(
             for name in paths:
                 weight = finder.weights[name]
                 check_shape(source, weight.shape, direction, name)
-                buffers[hook.buffer_name(name)] = source.detach().to(weight, copy=True)
+                buffers[hook.buffer_path(name)] = source.detach().to(weight.device, weight.dtype, copy=True)
     return Handle(net, hooks, buffers)
 
 
-def custom_backward(net: FlatModule, *selectors: str, rule: CustomBackwardFunction) -> Handle:
+def custom_backward(net: nn.Module, *selectors: str, rule: CustomBackwardFunction) -> Handle:
     """Have ``rule`` compute the backward pass of the selected linear and convolution weights' layers.
 
     ``rule(native, grad_output, input, weight)`` returns ``(grad_input, grad_weight, grad_bias)``, any of which
@@ -68,49 +72,65 @@ def custom_backward(net: FlatModule, *selectors: str, rule: CustomBackwardFuncti
     dilation and groups bound.
 
     Args:
-        net: A FlatModule.
+        net: Any module, ordinary or flat.
         selectors: Names or globs of whole parameters.
         rule: The function above.
 
+    Returns:
+        A handle, as from ``substitute``.
+
     >>> def clipped(native, grad_output, input, weight):
     ...     return native(grad_output.clamp(-1, 1), input, weight)
-    >>> net = fp.flatten(nn.Conv1d(1, 1, 2, stride=2))
-    >>> handle = fp.custom_backward(net, "weight", rule=clipped)
-    >>> (100 * net(torch.ones(1, 1, 4))).sum().backward()
-    >>> net.flat_param.grad
-    tensor([2., 2., 2.])
+    >>> model = nn.Conv1d(1, 1, 2, stride=2)
+    >>> handle = fp.custom_backward(model, "weight", rule=clipped)
+    >>> (100 * model(torch.ones(1, 1, 4))).sum().backward()
+    >>> model.weight.grad
+    tensor([[[2., 2.]]])
     """
-    check_net(net)
+    finder = WeightFinder(module_of(net))
     if not callable(rule):
         raise TypeError(f"rule must be a function of (native, grad_output, input, weight), got {describe(rule)}.")
-    paths = WeightFinder(net).select(selectors, direction="backward")
+    paths = finder.select(selectors, direction="backward")
     return Handle(net, [CustomBackward(paths, rule)], buffers={})
 
 
-def feedback_alignment(net: FlatModule, *selectors: str, generator: torch.Generator | None = None) -> Handle:
+def feedback_alignment(net: nn.Module, *selectors: str, generator: torch.Generator | None = None) -> Handle:
     """Send errors back through fixed random weights (Lillicrap et al., 2016).
 
-    Without selectors, the ``nn.Linear``, ``nn.Conv*`` and ``nn.ConvTranspose*`` modules get them. That leaves out
-    attention's ``in_proj_weight``, the ``Conv1D`` of Hugging Face's GPT-2, RNNs and any other matrix, through which
-    errors travel as usual. The first two can be selected by name. The random weights are normal, with the variance of
-    torch's default initialisation, ``1 / (3 * fan_in)``, and are saved as ``<name>_backward``.
+    Call it once, before the training loop: each call draws new weights. They are normal, with the variance of torch's
+    default initialisation, ``1 / (3 * fan_in)``, and are saved as ``<name>_backward``.
+
+    Without selectors, the ``nn.Linear``, ``nn.Conv*`` and ``nn.ConvTranspose*`` modules get them. If the model has
+    other matrices, such as attention's ``in_proj_weight``, a warning gives the selectors that include them.
 
     Args:
-        net: A FlatModule.
+        net: Any module, ordinary or flat.
         selectors: Names or globs of whole parameters.
         generator: For the random numbers, in place of the global generator.
 
-    >>> net = fp.flatten(nn.Linear(2, 3))
-    >>> handle = fp.feedback_alignment(net)
-    >>> list(net.state_dict())
+    Returns:
+        A handle, as from ``substitute``.
+
+    >>> model = nn.Linear(2, 3)
+    >>> handle = fp.feedback_alignment(model)
+    >>> list(model.state_dict())
     ['weight', 'bias', 'weight_backward']
     """
-    check_net(net)
+    module = module_of(net)
     check_generator(generator)
-    finder = WeightFinder(net)
-    paths = finder.select(selectors or finder.linear_and_conv_weights(), direction="backward")
+    finder = WeightFinder(module)
+    if not selectors:
+        selectors = tuple(finder.linear_and_conv_weights())
+        if advice := finder.advice_on_left_out(selectors):
+            warnings.warn(
+                f"without selectors, feedback_alignment covers only the nn.Linear and nn.Conv* modules. {advice} With "
+                "any selectors, this warning is not given.",
+                stacklevel=2,
+            )
+    paths = finder.select(selectors, direction="backward")
     hook = BackwardWeights(paths, source=None)
-    buffers = {hook.buffer_name(name): _draw_feedback(finder.weights[name], generator) for name in paths}
+    buffers = {hook.buffer_path(name): _draw_feedback(finder.weights[name], generator) for name in paths}
+    warn_if_redrawn("feedback_alignment", module, buffers, generator)
     return Handle(net, [hook], buffers)
 
 
@@ -118,4 +138,4 @@ def _draw_feedback(weight: Tensor, generator: torch.Generator | None) -> Tensor:
     device = weight.device if generator is None else generator.device
     noise = torch.randn(weight.shape, generator=generator, device=device)
     fan_in = weight.shape[1:].numel()
-    return (noise * (3 * fan_in) ** -0.5).to(weight)
+    return (noise * (3 * fan_in) ** -0.5).to(weight.device, weight.dtype)

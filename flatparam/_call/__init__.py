@@ -8,4 +8,7 @@ files add what that function lacks:
 - ``caches``: a layer may keep a tensor that it computed from one call's weights, and use it in the next.
 - ``lock``: two threads would swap their weights into the module at once.
 - ``custom_backward``, ``read_guard``, ``ddp_check`` and ``errors``: errors for what cannot be made exact.
+
+Backward rules are call hooks (``hooks``). A ``HookedCall`` applies them, on ordinary and flat models alike, and
+``forward_override`` starts one when an ordinary module runs.
 """

@@ -219,7 +219,9 @@ class _SuppliedCache:
         self.edits = {}
 
     def __call__(self, layer: nn.Module, args: object) -> None:
-        if not is_dynamo_compiling() and not any(layer in call.slots.layers.values() for call in list(scope.running)):
+        if is_dynamo_compiling():
+            return
+        if not any(call.vector is not None and layer in call.slots.layers.values() for call in list(scope.running)):
             self.revert(layer)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -1,8 +1,8 @@
 """One run of a module with given tensors."""
 
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,24 +16,13 @@ from .._torch.engine import next_node_number
 from .._torch.parametrize import without_cached_weights
 from .._torch.transforms import in_vmap_or_forward_mode, tensors_in, under_transform, version
 from .._torch.types import PyTree
-from .._undo import Assignment, UndoStack, run_with_undo
+from .._undo import UndoStack, run_with_undo
 from . import read_guard, scope
 from .buffers import copy_buffers, note_adapted, warn_if_adapted, write_back
 from .lock import ModuleLock
 from .slots import Slots
 
 T = TypeVar("T")
-
-
-class CallHook(Protocol):
-    """Changes every call of a model until it is removed. Backward rules are made of these."""
-
-    priority: int  # hooks run from the lowest to the highest
-    # The paths of the buffers that it added to the module, to which no call writes. Pickles hold this name.
-    constants: list[str]
-
-    def bind(self, call: "Call") -> None:
-        """Change ``call``, which has not run yet."""
 
 
 class Call:
@@ -58,7 +47,7 @@ class Call:
         self.key = key
         self.slots = slots
         self._lock = lock
-        self._paths = dict(paths)
+        self.paths = dict(paths)
         self.weights = weights
         self.vector = vector
         self.step_context = scope.current().step_context
@@ -70,13 +59,7 @@ class Call:
         # The layers for which the run changed such a copy, and so not the module's own buffer.
         self.layers_with_changed_buffers: set[nn.Module] = set()
         self._training_modes: dict[str, bool] | None = None
-
-        # These are for call hooks and splits to fill in.
-        self.replaced: dict[str, Tensor] = {}  # by name: what the layers get in place of a weight
         self.handlers: dict[str, WeightHandler] = {}  # by name: who computes the layers that use a weight
-        self.extra_assignments: list[Callable[[], Assignment]] = []  # made whenever the tensors are put in
-        self.finishers: list[Callable[[PyTree], PyTree]] = []  # functions of the output
-        self.hook_buffers: dict[str, Tensor] = {}  # by path: the call hooks' buffers
 
     def use_buffers(
         self,
@@ -101,19 +84,6 @@ class Call:
             start = self.step_context.record_or_replay("buffers", start, _cloned)
         self.other_tensors.update(copy_buffers(self.slots, start, constants, (self.vector, inputs)))
 
-    def lookup(self, path: str) -> Tensor:
-        """Return a call hook's buffer, as this call sees it."""
-        return self.other_tensors[path] if path in self.other_tensors else self.hook_buffers[path]
-
-    def weight(self, name: str, paths: Sequence[str]) -> Tensor:
-        """Return the weight ``name``. A frozen one is not in the vector, so it is taken from its slots, ``paths``."""
-        if name not in self.weights:
-            for path in paths:
-                self.slots.include(path)
-                self._paths[path] = name
-            self.weights[name] = self.slots.read(paths[0])
-        return self.weights[name]
-
     def representative_weights(self) -> list[Tensor]:
         """Return one weight that requires grad for each distinct ``grad_fn``, and each weight that is a leaf."""
         return list({w.grad_fn or id(w): w for w in self.weights.values() if w.requires_grad}.values())
@@ -137,8 +107,6 @@ class Call:
             write_back(self._given_buffers, self.other_tensors)
             if self.step_context is not None and self.step_context.differentiable:
                 note_adapted(self.slots, self._given_buffers)
-        for finish in self.finishers:
-            output = finish(output)
         return output
 
     def _forward(self, undo: UndoStack, forward: Callable[[], T]) -> T:
@@ -148,7 +116,9 @@ class Call:
         output = forward()
         # The run may have put new tensors into these slots.
         self.other_tensors = {path: self.slots.read(path) for path in self.other_tensors}
-        self.other_tensors.update({path: self.other_tensors[path].detach() for path in self.slots.computed})
+        for path in self.slots.computed:
+            if path in self.other_tensors:
+                self.other_tensors[path] = self.other_tensors[path].detach()
         return output
 
     def _buffer_versions(self) -> list[tuple[int, int]]:
@@ -171,11 +141,6 @@ class Call:
 
         This is for ReparamModule's context managers alone: a ``with`` block is no function for ``functional_call``.
         """
-        if self.finishers and latest(self.key, self.slots.module) is None:
-            raise RuntimeError(
-                "direct_feedback needs the model's output, which unflatten_weight and unflattened_param never see. "
-                "Call net(x, flat_param=w) instead."
-            )
         undo.set([(*self.slots.places[path], tensor) for path, tensor in self._prepare_module(undo).items()])
         self.enter_scope(undo)
 
@@ -186,9 +151,8 @@ class Call:
             if self not in scope.running:
                 undo.callback(partial(scope.running.pop, self, None))
                 scope.running[self] = None
-        weights = self.weights | self.replaced
-        tensors = {path: weights[name] for path, name in self._paths.items()} | self.other_tensors
-        assignments = [make_assignment() for make_assignment in self.extra_assignments]
+        tensors = {path: self.weights[name] for path, name in self.paths.items()} | self.other_tensors
+        assignments = []
         for path, layer in self.slots.recurrent:
             assignments += recurrent_weights(layer, path, tensors)
         if self.vector is not None:
@@ -199,7 +163,7 @@ class Call:
     def enter_scope(self, undo: UndoStack) -> None:
         """Add this call to the thread's scope, and switch its handlers on, until ``undo`` is unwound."""
         outer = scope.current()
-        higher_order = outer.higher_order or under_transform() or in_vmap_or_forward_mode()
+        higher_order = outer.higher_order or self._needs_higher_order()
         if higher_order and self.slots.sync_batch_norms:
             refuse_sync_batch_norm(self.slots.sync_batch_norms)
         sliced = outer.allow_sliced_gradients
@@ -207,6 +171,9 @@ class Call:
         handlers = [handler for handler in self.handlers.values() if sliced or not handler.is_shortcut]
         if handlers:
             modes.enter(undo, InterceptMode(handlers))
+
+    def _needs_higher_order(self) -> bool:
+        return under_transform() or in_vmap_or_forward_mode()
 
 
 def latest(key: object, module: nn.Module) -> scope.RunningCall | None:

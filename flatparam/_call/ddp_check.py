@@ -1,7 +1,7 @@
 """Refuse to run under a DDP wrapper that does not know all of a model's tensors, or whose ranks' selections differ."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._torch import patches
 from .._torch.compiler import run_while_compiling
-from .._torch.ddp import running_ddp, unknown_to
+from .._torch.ddp import running_ddp, unknown_buffers, unknown_parameters
+from .hooks import hook_buffer_paths
 
 
 class Model(Protocol):
@@ -24,9 +25,6 @@ class Model(Protocol):
     @property
     def registry(self) -> Mapping[str, Tensor | None]:
         """The parameters that may train, by name."""
-
-    def hook_buffer_paths(self) -> Sequence[str]:
-        """Return the paths of the buffers that flatparam has added."""
 
     def selection_checksum(self) -> int:
         """Return a checksum of the selection, or 0 if the model is not split."""
@@ -76,9 +74,22 @@ def check_known_to_ddp(model: Model) -> None:
     if name:
         raise RuntimeError(
             f"DistributedDataParallel does not know of {name!r}, so the ranks would drift apart. It was built "
-            "before a split, a merge, a requires_grad_() or a backward weight. Make such changes first, or wrap "
-            "the model again after them. MaskedOptimizer.reselect needs no new wrapper on a flat model, nor while "
-            "the same tensors are selected, with slices of the same shapes."
+            "before a split, a merge or a requires_grad_(). Make such changes first, or wrap the model again after "
+            "them. MaskedOptimizer.reselect needs no new wrapper on a flat model, nor while the same tensors are "
+            "selected, with slices of the same shapes."
+        )
+
+
+def check_buffers_known_to_ddp(layers: Collection[nn.Module]) -> None:
+    """Raise if the running DDP wrapper was built before a call hook added a buffer to one of ``layers``."""
+    ddp = running_ddp()
+    if ddp is None or not layers:
+        return
+    wrapped = {path: layer for path, layer in ddp.module.named_modules() if layer in layers}
+    if unknown := unknown_buffers(ddp, hook_buffer_paths(wrapped)):
+        raise RuntimeError(
+            f"DistributedDataParallel does not know of {unknown[0]!r}, so the ranks would drift apart. It was built "
+            "before that backward weight was added. Add it first, or wrap the model again afterwards."
         )
 
 
@@ -88,11 +99,10 @@ def _first_unknown(model: Model) -> str:
     if ddp is None:
         return ""
     tensors = {key: p for key, p in model.registry.items() if p is not None and p.requires_grad}
-    tensors |= {path: model.module.get_buffer(path) for path in model.hook_buffer_paths()}
     ids = (id(ddp), *map(id, tensors.values()))
     if ids != _checked[model]:
         is_wrapped = any(module is model.module for module in ddp.modules())
-        unknown = unknown_to(ddp, tensors) if is_wrapped else []
+        unknown = unknown_parameters(ddp, tensors) if is_wrapped else []
         if unknown:
             return unknown[0]
         _checked[model] = ids

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch.compiler import get_jit_trace, set_jit_trace
 from .._torch.computed_weights import computed_weights
-from .._torch.modules import buffer_slots, join, parameter_slots
+from .._torch.modules import buffer_slots, join, parameter_slots, split_path
 from .._undo import Attributes, Namespace, UndoStack, assign
 
 T = TypeVar("T")
@@ -21,11 +21,14 @@ class Slots:
 
     A slot is a place where a layer keeps a tensor, and is named by its path, such as ``"fc.weight"``. A tied weight
     has several slots. A layer that the module uses twice has its slots once.
+
+    Args:
+        layers: The layers that count, by path, if that is not all of them.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, layers: Mapping[str, nn.Module] | None = None) -> None:
         self.module = module
-        self.layers: dict[str, nn.Module] = dict(module.named_modules())
+        self.layers: dict[str, nn.Module] = dict(module.named_modules() if layers is None else layers)
         self.places: dict[str, tuple[Namespace, str]] = {}  # by path: the dict that holds the tensor, and its key there
         self.buffers: list[tuple[str, nn.Module]] = []  # each buffer's path and layer
         # The paths of weights that are computed from parameters and kept as plain attributes, as by weight_norm.
@@ -58,7 +61,7 @@ class Slots:
     def include(self, path: str) -> None:
         """Count a plain attribute as a slot. That is how a DataParallel replica keeps its parameters."""
         if path not in self.places:
-            layer_path, _, key = path.rpartition(".")
+            layer_path, key = split_path(path)
             self._add(layer_path, Attributes(self.layers[layer_path]), key)
 
     def training_modes(self) -> dict[str, bool]:

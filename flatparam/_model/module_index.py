@@ -1,7 +1,8 @@
 """Where a flat model's weights are in the wrapped module, and how changes to that module are noticed."""
 
 from collections.abc import Callable, Mapping
-from operator import is_
+from itertools import repeat
+from operator import contains, is_
 from typing import NoReturn, TypeVar, cast
 
 import torch
@@ -10,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._call.caches import CacheTracker
 from .._call.call import Call
+from .._call.hooks import ATTACHMENTS
 from .._call.slots import Slots
 from .._layers import weight_norm
 from .._slices.parameter_split import ParameterSplit
@@ -53,6 +55,10 @@ class ModuleIndex:
         if replaced:
             self._refuse_replaced(slots, replaced)
         self._rebuild(slots)
+
+    def has_hooks(self) -> bool:
+        """Return whether any layer has a call hook. Every forward pass comes here, so the loop runs in C."""
+        return any(map(contains, self._layer_vars, repeat(ATTACHMENTS)))
 
     def _refuse_replaced(self, slots: Slots, replaced: Mapping[str, str]) -> NoReturn:
         """Raise for the ``replaced`` weights, after putting them back if that can be done for all of them."""

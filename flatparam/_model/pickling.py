@@ -5,7 +5,7 @@ from typing import NotRequired, TypedDict
 import torch
 from torch import Tensor, nn
 
-from .._call.call import CallHook
+from .._call.hooks import CallHook
 from .._slices.history import LayerHistory
 from .._slices.layout import Layout
 from .._slices.pieces import Piece

@@ -13,9 +13,12 @@ from torch.compiler import is_dynamo_compiling
 
 from .._call import scope
 from .._call.caches import named_caches, with_empty_dicts
-from .._call.call import Call, CallHook, latest
+from .._call.call import Call, latest
 from .._call.ddp_check import check_known_to_ddp, watch_ddp
 from .._call.errors import raise_with_explanation
+from .._call.forward_override import attach, detach, make_hooked_call
+from .._call.hooked_call import HookedCall
+from .._call.hooks import ATTACHMENTS, CallHook, attachments_of, hook_buffer_paths, make_attachments
 from .._call.lock import ModuleLock
 from .._call.slots import Slots
 from .._layers.regions import selection_checksum
@@ -64,12 +67,12 @@ class _Requests:
 
 @stored("Core")  # the name that pickles know this class by
 class FlatState:
-    """The vector (``storage``), where its weights are in the wrapped module (``index``), and the backward rules.
+    """The vector (``storage``), and where its weights are in the wrapped module (``index``).
 
     Args:
         children: The FlatModule's dict of submodules. Holding the FlatModule itself would make a reference cycle.
         registry: The FlatModule's dict of parameters, which has ``flat_param`` or the parameters of a split.
-        call_hooks: The backward rules and the substitute weights.
+        call_hooks: The hooks that were added through the FlatModule, and so end with ``unflatten``.
     """
 
     storage: VectorStorage
@@ -114,8 +117,8 @@ class FlatState:
     def unflatten(self) -> None:
         self.set_split(None)
         self.index.caches.revert_supplied()
-        for hook in list(self.call_hooks):
-            self.remove_hook(hook)
+        run_to_completion(partial(detach, self.module, self.call_hooks))
+        self.call_hooks = []
         run_to_completion(partial(restore_plain_module, self.storage, self.module))
 
     # Splitting.
@@ -225,7 +228,7 @@ class FlatState:
     def run(self, default: CallRequest, runnable: nn.Module, args: Args, kwargs: Kwargs) -> PyTree:
         """Run ``runnable`` as ``fp.call`` has requested, or else as ``default`` says."""
         if is_dynamo_compiling():
-            if self.call_hooks:  # the compiler would drop the backward rules
+            if self._has_hooks():  # the compiler would drop the backward rules
                 return torch.compiler.disable(self.run)(default, runnable, args, kwargs)
             return run_with_undo(self._run, default, runnable, args, kwargs, None)
         self.check_usable("run")
@@ -249,7 +252,9 @@ class FlatState:
         function = self._function_to_run(runnable, request.method or default.method)
 
         def forward() -> PyTree:
-            if compiler is None or self.call_hooks or call.handlers:
+            if not is_dynamo_compiling() and (hooked_call := self.make_hooked_call()) is not None:
+                return hooked_call.run(partial(function, *args, **kwargs))
+            if compiler is None or call.handlers:
                 return function(*args, **kwargs)
             try:
                 set_compiler(compiler)
@@ -316,22 +321,16 @@ class FlatState:
         elif call.vector is not None:
             caches = named_caches(call.slots.layers.values()) if is_replica else self.index.caches.named_caches
             undo.set(with_empty_dicts(caches))
-        paths = self.hook_buffer_paths()
-        call.use_buffers(request.buffers, copies_buffers=request.copies_buffers, constants=set(paths), inputs=inputs)
+        constants = set(hook_buffer_paths(call.slots.layers) if self._has_hooks() else ())
+        call.use_buffers(request.buffers, copies_buffers=request.copies_buffers, constants=constants, inputs=inputs)
 
-        call_hooks = list(self.call_hooks)
-        call.hook_buffers = {path: call.slots.read(path) for path in paths}
         step_context = call.step_context
         if step_context is not None:
             step_context.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
-            # A replay must have the backward rules of the first run, even if they have been removed since.
-            call_hooks, call.hook_buffers = step_context.record_or_replay("hooks", (call_hooks, call.hook_buffers))
             # method= bypasses the forward pre-hook that records train and eval modes for a replay.
             if request.method is not None:
                 modes = step_context.record_or_replay("training modes", call.slots.training_modes())
                 call.slots.set_training_modes(undo, modes)
-        for hook in call_hooks:
-            hook.bind(call)
         return call
 
     def _call_with_own_weights(self) -> Call:
@@ -355,7 +354,7 @@ class FlatState:
     def _call_with(self, vector: Tensor) -> Call:
         step_context = scope.current().step_context
         unpack = step_context.unpack if step_context is not None and vector is step_context.vector else None
-        if unpack is not None and not self.call_hooks:
+        if unpack is not None and not self._has_hooks():
             return self._new_call(unpack(self.storage.layout, self.storage.specs.weights), vector)
         return self._new_call(self.storage.specs.weights(vector), vector)
 
@@ -371,15 +370,23 @@ class FlatState:
 
     # Backward rules.
 
-    def hook_buffer_paths(self) -> list[str]:
-        """Return the paths of the buffers that the backward rules have added to the module."""
-        return [name for hook in self.call_hooks for name in hook.constants]
+    def make_hooked_call(self) -> HookedCall | None:
+        """Return the call that applies the module's call hooks, if any. A ``Call`` must have its tensors there."""
+        return make_hooked_call(self.module, self.lock, has_hooks=self.index.has_hooks(), is_replayed=True)
 
-    def remove_hook(self, hook: CallHook) -> None:
-        if hook in self.call_hooks:
-            self.call_hooks.remove(hook)
-            for name in hook.constants:
-                delattr(*place_of(self.module, name))
+    def _has_hooks(self) -> bool:
+        if is_dynamo_compiling():  # it must see each layer, to compile again when one gets a hook
+            return any(hasattr(layer, ATTACHMENTS) for layer in self.module.modules())
+        return self.index.has_hooks()
+
+    def _attach_unpickled_hooks(self) -> None:
+        """Before release 0.3.0, only this object kept the hooks, and the layers had just their buffers."""
+        attached = [attachment.hook for attachment in attachments_of(self.module)]
+        buffers = dict(self.module.named_buffers(remove_duplicate=False))
+        for hook in self.call_hooks:
+            if hook not in attached:
+                for layer, attachment in make_attachments(self.module, hook):
+                    attach(layer, attachment, buffers)
 
     # Replicating and pickling.
 
@@ -436,6 +443,7 @@ class FlatState:
         module = None if state["released"] else self.module
         self.storage = from_plain_data(state["weights"], module, cast(ParameterSlots, self.registry))
         if module is not None:
+            self._attach_unpickled_hooks()
             self._index_module()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
+from .._call.hooked_call import covering_call
 from .._slices import optimizer_hooks
 from .._slices.parameter_split import ParameterSplit
 from .._slices.split_parameter import SplitParameter, to_ordinary_parameter
@@ -77,6 +78,8 @@ def check_not_replaced(split: ParameterSplit, layer: nn.Module | None) -> None:
         slots = parameter_slots(layer)
         # A DataParallel replica has no parameters.
         if not slots or type(slots.get(split.key)) is SplitParameter or split.shards is not None:
+            return
+        if covering_call(layer) is not None:  # a backward rule has put a function of the weight there
             return
     raise RuntimeError(
         f"{split.name!r} or its layer was replaced after fp.split, so its leaves would no longer count. Call "

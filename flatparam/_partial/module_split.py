@@ -190,10 +190,6 @@ class ModuleSplit:
             return {}
         return dict(self.module.named_parameters())
 
-    def hook_buffer_paths(self) -> list[str]:
-        """DDP's check asks for these, and only a flat model has any."""
-        return []
-
     # Optimizers.
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:

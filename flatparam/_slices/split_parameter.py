@@ -44,6 +44,7 @@ class Split(Protocol):
     """What a weight needs from ``ParameterSplit``, which documents these members."""
 
     name: str
+    keys: list[str]
     shape: torch.Size
     copies: LeafCopies
 
@@ -79,8 +80,8 @@ class SplitParameter(nn.Parameter):
             args = tuple(plain_alias(value) if value is weight else value for value in args)
             return func(*args, **{key: plain_alias(v) if v is weight else v for key, v in kwargs.items()})
         # The input and the bias may be split parameters too.
-        input = replaced(layer_call.input, SplitParameter, _as_function_of_leaves)
-        bias = replaced(layer_call.bias, SplitParameter, _as_function_of_leaves)
+        input = replaced(layer_call.input, SplitParameter, as_function_of_leaves)
+        bias = replaced(layer_call.bias, SplitParameter, as_function_of_leaves)
         return run_handler(handler, layer_call._replace(input=input, bias=bias))
 
     def _as_parameter(self) -> nn.Parameter:
@@ -132,14 +133,14 @@ def _reconciled_handler(weight: Tensor) -> SliceHandler | None:
     return split.handler(weight)
 
 
-def _as_function_of_leaves(weight: Tensor) -> Tensor:
+def as_function_of_leaves(weight: Tensor) -> Tensor:
     """Return a plain tensor with the values of a split ``weight``, whose gradient goes to the leaves."""
     handler = _reconciled_handler(weight)
     return plain_alias(weight) if handler is None else handler.whole()
 
 
 def _as_function_input(weight: Tensor) -> Tensor:
-    plain = _as_function_of_leaves(weight)
+    plain = as_function_of_leaves(weight)
     split = split_of(weight)
     if split.can_write():  # the Function may edit it, or keep it
         split.copies.expect_edits(plain.dtype)

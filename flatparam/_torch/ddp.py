@@ -3,7 +3,7 @@
 Upstream: pytorch/pytorch#12603 (parameters are fixed at construction) and #43690 (ignoring some).
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -24,13 +24,17 @@ def unaffected_by_broadcast(buffer: Tensor) -> Tensor:
     return buffer.data if distributed and not under_transform() else buffer
 
 
-def unknown_to(ddp: DistributedDataParallel, tensors: Mapping[str, Tensor]) -> list[str]:
-    """Return the names of the ``tensors`` that ``ddp`` neither reduces, nor broadcasts, nor was told to ignore."""
+def unknown_parameters(ddp: DistributedDataParallel, parameters: Mapping[str, Tensor]) -> list[str]:
+    """Return the names of the ``parameters`` that ``ddp`` neither reduces nor was told to ignore."""
     buckets = ddp.reducer._get_zeros_like_grad_buckets()
     known = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
-    known.update(id(buffer) for buffer in ddp.modules_buffers)
     known.update(id(parameter) for name, parameter in ddp.module.named_parameters() if name in ddp.parameters_to_ignore)
-    return [name for name, tensor in tensors.items() if id(tensor) not in known]
+    return [name for name, parameter in parameters.items() if id(parameter) not in known]
+
+
+def unknown_buffers(ddp: DistributedDataParallel, paths: Iterable[str]) -> list[str]:
+    """Return the ``paths``, within the wrapped module, of buffers that ``ddp`` neither has nor was told to ignore."""
+    return [path for path in paths if path not in ddp.named_module_buffers and path not in ddp.parameters_to_ignore]
 
 
 def ignore_hidden_parameters(ddp: DistributedDataParallel, module: nn.Module) -> None:

@@ -22,12 +22,15 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def is_fsdp_module(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
 def reshard(model: nn.Module) -> None:
     """Put FSDP2's shards back into ``model``. After a forward pass it may hold copies, and writes to those are lost."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for module in () if fsdp is None else model.modules():
-        if isinstance(module, fsdp.FSDPModule):  # type: ignore[union-attr]
-            module.reshard()
+    for module in filter(is_fsdp_module, model.modules()):
+        module.reshard()  # type: ignore[operator]
 
 
 def unsharded(tensor: Tensor) -> Tensor:

@@ -61,15 +61,15 @@ def has_member(module: nn.Module, key: str) -> bool:
     return any(key in attributes.get(name, ()) for name in _MEMBER_DICTS)
 
 
-def structure_fingerprint(module_vars: Sequence[Mapping[str, object]]) -> list[int]:
-    """Return numbers that change when a child or a parameter is added, removed or replaced, or the buffers' count does.
+def structure_fingerprint(module_vars: Sequence[Mapping[str, object]]) -> list[int | str]:
+    """Return a list that changes when a child or a parameter is added, removed or replaced, or a buffer's name does.
 
     ``module_vars`` has ``vars(module)`` for each module. Every forward pass comes here, so all the loops run in C.
     """
     dicts = list(chain.from_iterable(map(_get_children_and_parameters, module_vars)))
     members = chain.from_iterable(map(dict.values, dicts))
-    buffer_counts = map(len, map(_get_buffers, module_vars))
-    return [*map(id, dicts), *map(id, members), *buffer_counts]
+    buffers = list(map(_get_buffers, module_vars))
+    return [*map(id, dicts), *map(id, members), *map(len, buffers), *chain.from_iterable(buffers)]
 
 
 def is_fully_unpickled(module: nn.Module) -> bool:
@@ -91,9 +91,15 @@ def join(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix else key
 
 
+def split_path(path: str) -> tuple[str, str]:
+    """Return the ``prefix`` and the ``key`` that ``join`` makes ``path`` from."""
+    prefix, _, key = path.rpartition(".")
+    return prefix, key
+
+
 def place_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
     """Return the submodule that owns the attribute at the dotted ``path``, and the attribute's name."""
-    owner_path, _, key = path.rpartition(".")
+    owner_path, key = split_path(path)
     return module.get_submodule(owner_path), key
 
 

@@ -174,7 +174,10 @@ class ReparamModule(ContainerBackedModule):
         return self.unflatten_weight(flat_param)
 
     def __enter_call(self, undo: UndoStack, request: CallRequest) -> None:
-        state_of(self).make_call(undo, request, ()).enter(undo)
+        flat_state = state_of(self)
+        flat_state.make_call(undo, request, ()).enter(undo)
+        if (hooked_call := flat_state.make_hooked_call()) is not None:
+            hooked_call.enter(undo)
 
     def replaced_buffers(self, buffers: Buffers) -> AbstractContextManager[None]:
         """Return a context in which the layers hold ``buffers``, given in the order of ``module.buffers()``."""

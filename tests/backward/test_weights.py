@@ -265,7 +265,10 @@ def run(net, handle):
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda net: fp.feedback_alignment(mlp()), "net must be"),
+        (lambda net: fp.feedback_alignment(net.flat_param), "net must be an nn.Module"),
+        (lambda net: fp.feedback_alignment(nn.DataParallel(net)), "before wrapping"),
+        (lambda net: fp.feedback_alignment(nn.Sequential(net)), "submodule '0' is a FlatModule"),
+        (lambda net: fp.direct_feedback(nn.Sequential(net), "0.module.1"), "is a FlatModule, or is in one"),
         (lambda net: fp.feedback_alignment(net, "0.wieght"), "Did you mean"),
         (lambda net: fp.feedback_alignment(net, "0.bias"), "no real linear or convolution weight"),
         (lambda net: fp.feedback_alignment(net, fp.select("0.weight")[:1]), "whole parameters"),

@@ -289,8 +289,19 @@ def clipped(native, grad_output, input, weight):
 )
 def backward_rules(device, install):
     model, tokens = mixed(device)
+    install(ordinary := copy.deepcopy(model))
     install(net := fp.flatten(model))
-    return trained(net, tokens)
+    return trained(net, tokens), trained(ordinary, tokens)
+
+
+@feature
+def a_handle_that_is_entered_after_a_move(device):
+    model, tokens = mixed("cpu")
+    with fp.feedback_alignment(model, "conv", "head") as handle:
+        model(tokens)
+    model.to(device)
+    with handle:
+        return trained(model, tokens.to(device))
 
 
 @feature

@@ -61,6 +61,16 @@ def in_place(world, flat):
     return model.state_dict()
 
 
+def rules_in_place(world):
+    model = mlp(3, 5, 4, 2)
+    fp.feedback_alignment(model)
+    fp.direct_feedback(model, "3")
+    fp.substitute(model, "2.weight", forward=torch.sign)
+    fp.split(model, ROWS, COLUMNS, "4")
+    world.fit(world.wrap(model), torch.optim.AdamW(model.parameters(), 0.05))
+    return model.state_dict()
+
+
 def reselect_and_resume(world):
     def start():
         net = fp.flatten(mlp())
@@ -157,6 +167,7 @@ SCENARIOS = {
     "mask_grad": partial(ordinary, prepare=lambda net: net.mask_grad(ROWS)),
     "feedback": partial(ordinary, prepare=fp.feedback_alignment),
     "direct feedback": partial(ordinary, prepare=lambda net: fp.direct_feedback(net, "1")),
+    "rules on an ordinary model": rules_in_place,
     "reselect and resume": reselect_and_resume,
     "reselect an ordinary model": reselect_in_place,
     "no_sync": accumulation,
@@ -185,6 +196,7 @@ LATE_CHANGES = {
     "merge": (lambda net: net.split(ROWS), lambda net: net.merge()),
     "unfreeze": (lambda net: net.split("*")[0].requires_grad_(False), unfreeze),
     "feedback": (lambda net: None, fp.feedback_alignment),
+    "ordinary feedback": (lambda model: None, fp.feedback_alignment),
     "fp.split": (lambda model: None, lambda model: fp.split(model, COLUMNS)),
 }
 
@@ -192,7 +204,7 @@ LATE_CHANGES = {
 def late_change(name, compiled):
     """The error after a change that DDP has not seen. Wrapping again must clear it."""
     before, after = LATE_CHANGES[name]
-    net = mlp() if name == "fp.split" else fp.flatten(mlp())
+    net = mlp() if name in ("fp.split", "ordinary feedback") else fp.flatten(mlp())
     before(net)
     torch.compiler.reset()
     model = DistributedDataParallel(net)

@@ -168,6 +168,15 @@ def deltas(folder):
     return {key: value for key, value in delta.items() if key != "flatparam_delta"}
 
 
+def backward_rules(folder, is_split):
+    model = Model()
+    if is_split:
+        fp.split(model, *selectors(INDICES["rows"][0]))
+    fp.feedback_alignment(model, "*.first", "head", generator=torch.Generator())
+    fp.substitute(model, "*.second.weight", forward=torch.tanh)
+    return train(shard(model), adam(model))
+
+
 SCENARIOS = {
     **{kind: partial(training, kind=kind) for kind in INDICES},
     **{f"reselecting {kind}": partial(reselecting, kind=kind) for kind in INDICES},
@@ -176,6 +185,8 @@ SCENARIOS = {
     "checkpoint": partial(checkpointing, in_place=False),
     "checkpoint, in place": partial(checkpointing, in_place=True),
     "deltas": deltas,
+    "backward rules": partial(backward_rules, is_split=False),
+    "backward rules, split": partial(backward_rules, is_split=True),
 }
 
 

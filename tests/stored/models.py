@@ -25,5 +25,9 @@ def clamped(native, grad_output, input, weight):
     return native(grad_output.clamp(-0.1, 0.1), input, weight)
 
 
+def halved(native, grad_output, input, weight):
+    return native(grad_output, input, weight / 2)
+
+
 def warm_up(step):
     return 0.05 * min(1, (step + 1) / 3)

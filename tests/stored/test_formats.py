@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
-from tests.helpers import assert_identical, through_torch_save
+from tests.backward import oracles
+from tests.helpers import assert_identical, probe, through_torch_save
 
 STORED = Path(__file__).parent
 
@@ -116,6 +117,17 @@ def release_3():
     stored, base = torch.load(STORED / "whole_3.pt", weights_only=False), model()
     base.load_state_dict(stored["base"])
     return stored, base
+
+
+@pytest.mark.parametrize("rule", oracles.RULES)
+def test_an_ordinary_model_with_a_backward_rule(rule):
+    """The file has each model with its handle, which has been removed for feedback alignment."""
+    stored = torch.load(STORED / "rules_1.pt", weights_only=False)
+    (module, handle), x = stored["models"][rule], stored["x"]
+    with handle:
+        assert_identical(dict(module.state_dict()), stored["states"][rule])
+        assert_close(oracles.gradients(module, probe(module(x))), oracles.expected(rule, stored["states"][rule], x))
+    assert_identical(module(x), oracles.model()(x))
 
 
 def test_a_delta_in_format_2(release_3):

@@ -51,6 +51,13 @@ def test_handles_still_remove_their_rules(stored):
         assert_close(*[torch.autograd.grad(m(stored["x"]).sin().sum(), m.flat_param) for m in (net, plain)])
 
 
+def test_handles_can_be_entered_again(stored):
+    for name, handle in stored["handles"].items():
+        handle.remove()
+        with handle:
+            assert_close(dict(stored["models"][name].state_dict()), stored["expected"][name]["state"])
+
+
 @pytest.mark.parametrize("source", ["pickle", "state_dict"])
 def test_a_masked_optimizer_goes_on(stored, source):
     net, optimizer = stored["models"]["masked"], stored["masked_optimizer"]

@@ -1,0 +1,194 @@
+"""Direct feedback in one call of the model.
+
+A forward hook on each chosen layer blocks the gradient that backpropagation would bring to its output, the *hidden*
+tensor. The error then gets there in one of two ways:
+
+- If the model returns a tensor, it goes through one more node for each hidden tensor, which projects the error onto it.
+- A ``transformers`` model has already computed its loss from the logits, so no node can be put between them. A hook on
+  the logits notes the error, and each blocking node projects it when the backward pass arrives there.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._call.step_context import StepContext
+from .._messages import describe
+from .._torch.engine import after_this_pass
+from .._torch.types import Args, Context, Gradients, PyTree
+from .second_order import backward_rule_applies, refuse_second_derivative
+
+# The entries of a mapping that count as the model's output, in order of preference.
+_OUTPUT_KEYS = "logits", "last_hidden_state"
+
+
+class MatrixSpec(NamedTuple):
+    """All that a feedback matrix depends on, apart from its seed."""
+
+    name: str
+    hidden_features: int
+    output_features: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+GetMatrix = Callable[[MatrixSpec], Tensor]
+
+
+def _matrix_spec(name: str, hidden: Tensor, output: Tensor, *, first_dim: int) -> MatrixSpec:
+    """Describe the matrix between the dimensions of ``output`` and of ``hidden`` from ``first_dim`` on."""
+    features = hidden.shape[first_dim:].numel(), output.shape[first_dim:].numel()
+    return MatrixSpec(name, *features, hidden.dtype, hidden.device)
+
+
+class FeedbackCall:
+    """Collects the chosen submodules' outputs during one call, and then connects them to the model's output."""
+
+    def __init__(self, step_context: StepContext | None, get_matrix: GetMatrix) -> None:
+        self._step_context = step_context
+        self._get_matrix = get_matrix
+        # None once the call has ended. An activation checkpoint runs the hooks again after that.
+        self._hidden_outputs: list[tuple[str, Tensor]] | None = []
+        # The graph keeps this part. Keeping the hidden outputs too would make a cycle that is never collected.
+        self._logits_feedback = _LogitsFeedback(step_context, get_matrix)
+
+    def block(self, name: str, module: nn.Module, args: Args, output: PyTree) -> PyTree:
+        """The forward hook of the submodule ``name``."""
+        if type(output) is tuple and output:  # as attention returns
+            return self.block(name, module, args, output[0]), *output[1:]
+        if not _is_batch(output):
+            raise TypeError(
+                f"direct_feedback needs submodule {name!r} to return one tensor of shape (batch, ...), or a tuple that "
+                f"starts with one, got {describe(output)}."
+            )
+        if self._hidden_outputs is not None:
+            self._hidden_outputs.append((name, output))
+        return _BlockGradient.apply(self._logits_feedback, name, output)
+
+    def connect_output(self, output: PyTree) -> PyTree:
+        """Return the model's ``output``, with a backward pass that also sends its error to the collected outputs."""
+        hidden_outputs = self._hidden_outputs or []
+        self._hidden_outputs = None
+        logits = _logits_in(output)
+        for name, hidden in hidden_outputs:
+            _check_shapes(name, hidden, logits, per_token=logits is not output and hidden.dim() == 3)
+        if logits is output:
+            for name, hidden in hidden_outputs:
+                matrix = self._get_matrix(_matrix_spec(name, hidden, output, first_dim=1))
+                output = _ProjectError.apply(self._step_context, output, hidden, matrix)
+        elif logits.requires_grad:
+            logits.register_hook(self._logits_feedback.note_error)
+        return output
+
+
+class _LogitsFeedback:
+    """Carries the error from the logits to the blocking nodes, for the length of a backward pass."""
+
+    def __init__(self, step_context: StepContext | None, get_matrix: GetMatrix) -> None:
+        self.step_context = step_context
+        self._get_matrix = get_matrix
+        self._error: Tensor | None = None
+
+    def note_error(self, error: Tensor | None) -> Tensor | None:
+        if not backward_rule_applies(self.step_context):
+            return None
+        self._error = error
+        after_this_pass(self._forget_error)
+        return refuse_second_derivative(error, self.step_context)
+
+    def _forget_error(self) -> None:
+        self._error = None
+
+    def project(self, name: str, hidden: Tensor) -> Tensor | None:
+        """Return the gradient for ``hidden``, the output of the submodule ``name``, if the logits have an error."""
+        if self._error is None:
+            return None
+        error = self._error.to(hidden.device, hidden.dtype)
+        if hidden.dim() != 3:
+            matrix = self._get_matrix(_matrix_spec(name, hidden, error, first_dim=1))
+            return (error.flatten(1) @ matrix).view(hidden.shape)
+        # All tokens share the matrix. A classifier has one error for the whole sequence, which each token gets.
+        feedback = error @ self._get_matrix(_matrix_spec(name, hidden, error, first_dim=-1))
+        return feedback if error.dim() == 3 else feedback[:, None].expand(hidden.shape)
+
+
+def _is_batch(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() >= 2
+
+
+def _logits_in(output: PyTree) -> Tensor:
+    """Return the tensor whose error is fed back."""
+    logits = output
+    if isinstance(output, Mapping):
+        logits = next((output[key] for key in _OUTPUT_KEYS if key in output), output)
+    if not _is_batch(logits):
+        raise TypeError(
+            "direct_feedback needs the model to return one tensor of shape (batch, ...), or a mapping that has it as "
+            f"'logits' or 'last_hidden_state', got {describe(logits)}. For a transformers model, use return_dict=True."
+        )
+    return logits
+
+
+def _check_shapes(name: str, hidden: Tensor, logits: Tensor, *, per_token: bool) -> None:
+    shapes = f"{name!r} gives shape {tuple(hidden.shape)} and the model {tuple(logits.shape)}"
+    if hidden.shape[0] != logits.shape[0]:
+        raise ValueError(
+            f"direct_feedback needs the batch first, but {shapes}. Name a submodule whose output has the batch as its "
+            "first dimension."
+        )
+    if per_token and logits.dim() > 2 and hidden.shape[:-1] != logits.shape[:-1]:
+        raise ValueError(
+            f"direct_feedback sends each token's error to the same token, but {shapes}. Name a submodule whose output "
+            "has the logits' tokens, such as a block of the decoder."
+        )
+
+
+class _BlockGradient(torch.autograd.Function):
+    """The identity. While the rule applies, it passes back only the feedback from the logits, if there is any."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(feedback: _LogitsFeedback, name: str, hidden: Tensor) -> Tensor:
+        return hidden.clone()  # the next layer may work in place
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[_LogitsFeedback, str, Tensor], output: Tensor) -> None:
+        ctx.feedback, ctx.layer_name, hidden = inputs
+        ctx.save_for_backward(hidden)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        feedback: _LogitsFeedback = ctx.feedback
+        if not backward_rule_applies(feedback.step_context):
+            return None, None, grad
+        (hidden,) = ctx.saved_tensors
+        grad_hidden = feedback.project(ctx.layer_name, hidden)
+        return None, None, refuse_second_derivative(grad_hidden, feedback.step_context, hidden)
+
+
+class _ProjectError(torch.autograd.Function):
+    """The identity on ``output``. While the rule applies, it gives ``hidden`` the gradient ``error @ matrix``."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(step_context: StepContext | None, output: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[StepContext | None, Tensor, Tensor, Tensor], output: Tensor) -> None:
+        ctx.step_context, _, hidden, ctx.matrix = inputs
+        ctx.save_for_backward(hidden)
+
+    @staticmethod
+    def backward(ctx: Context, error: Tensor) -> Gradients:
+        if not backward_rule_applies(ctx.step_context):
+            return None, error, None, None
+        (hidden,) = ctx.saved_tensors
+        feedback = (error.flatten(1).to(hidden.dtype) @ ctx.matrix).view(hidden.shape)
+        grad_output = refuse_second_derivative(error, ctx.step_context, hidden)
+        grad_hidden = refuse_second_derivative(feedback, ctx.step_context, hidden)
+        return None, grad_output, grad_hidden, None

@@ -1,0 +1,83 @@
+"""The random matrices stay fixed however the handle is used, or there is a warning."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import flatparam as fp
+from tests.backward.oracles import RULES, expected, gradients, model, seeded
+from tests.helpers import assert_identical, assert_same_state, probe, randn, through_torch_save
+
+DRAWS = {"feedback": fp.feedback_alignment, "direct": lambda net, **options: fp.direct_feedback(net, "1", **options)}
+both_kinds = pytest.mark.parametrize("kind", [lambda module: module, fp.flatten], ids=["ordinary", "flat"])
+
+
+@both_kinds
+@pytest.mark.parametrize("rule", RULES)
+def test_a_handle_can_be_entered_again(rule, kind):
+    net, x = kind(model()), randn(4, 3)
+    plain = gradients(net, probe(net(x)))
+    handle = RULES[rule](net)
+    state, first = copy.deepcopy(net.state_dict()), gradients(net, probe(net(x)))
+    for _ in range(2):
+        with handle:
+            with handle:
+                assert_identical(net.state_dict(), state)
+            assert_identical(gradients(net, probe(net(x))), first)
+        assert_identical(gradients(net, probe(net(x))), plain)
+        net, handle = through_torch_save((net, handle))
+
+
+def test_it_keeps_loaded_matrices_and_follows_a_conversion():
+    module, x = model().float(), randn(4, 3)
+    with fp.feedback_alignment(module) as handle:
+        state = {name: torch.randn_like(each) for name, each in module.state_dict().items()}
+        module.load_state_dict(state, assign=True)
+    module.double()
+    with handle:
+        wanted = expected("feedback", {name: each.double() for name, each in state.items()}, x)
+        assert_close(gradients(module, probe(module(x))), wanted)
+
+
+def test_entering_it_again_is_refused_where_another_rule_has_come():
+    net = fp.flatten(model())
+    with fp.feedback_alignment(net) as handle:
+        pass
+    with RULES["custom"](net), pytest.raises(ValueError, match="already has a backward rule"):
+        handle.__enter__()
+    handle.__enter__()
+    assert_same_state(net.unflatten(), model())
+    handle.remove()
+    with pytest.raises(RuntimeError, match="unflatten"):
+        handle.__enter__()
+
+
+@both_kinds
+@pytest.mark.parametrize("draw", DRAWS)
+@pytest.mark.parametrize("generator", [lambda: None, seeded], ids=["global", "own"])
+def test_drawing_again_in_a_loop_warns(draw, generator, kind):
+    net, generator = kind(model()), generator()
+    with DRAWS[draw](net, generator=generator):
+        pass
+    with pytest.warns(UserWarning, match="anew.*once, before the training loop") as caught:
+        DRAWS[draw](net, generator=generator)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_the_same_draw_or_a_new_seed_does_not_warn(draw):
+    module, states = model(), []
+    for seed in (1, 1, 2):
+        with DRAWS[draw](module, generator=torch.Generator().manual_seed(seed)):
+            states.append([buffer.tolist() for buffer in module.buffers()])
+    assert states[0] == states[1] != states[2]
+
+
+def test_a_flat_model_notices_other_buffers_in_the_same_number():
+    net, x = fp.flatten(model()), randn(4, 3)
+    with fp.feedback_alignment(net, "4"):
+        fp.call(net, net.flat_param, x)
+    fp.substitute(net, "4.weight", forward=torch.zeros(2, 4))
+    assert_close(fp.call(net, net.flat_param, x), net.module[4].bias.expand(4, 2))

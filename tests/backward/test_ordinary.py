@@ -1,0 +1,383 @@
+"""Backward rules on a module that has not been flattened."""
+
+import copy
+import functools
+import gc
+import inspect
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func, nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import flatparam as fp
+from tests.backward.oracles import RULES, expected, gradients, model
+from tests.helpers import Tied, assert_identical, elsewhere, gradient, probe, randn, through_torch_save
+from tests.parallel.devices import data_parallel, stand_in
+
+X = torch.linspace(-1, 2, 12, dtype=torch.float64).view(4, 3).sin()
+every_rule = pytest.mark.parametrize("rule", RULES)
+weight_rules = pytest.mark.parametrize("rule", ["feedback", "binary", "custom"])
+compiles = pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it at a graph break
+
+
+def ruled(rule):
+    RULES[rule](module := model())
+    return module
+
+
+def assert_follows(rule, module, run=None):
+    assert_close(gradients(module, probe((run or module)(X))), expected(rule, module.state_dict(), X))
+
+
+@every_rule
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: m(x),
+        lambda m, x: m(input=x),
+        lambda m, x: m.forward(x),
+        lambda m, x: nn.Sequential(m)(x),
+        lambda m, x: checkpoint(m, x, use_reentrant=False),
+        lambda m, x: torch.vmap(m)(torch.stack([2 * x, x]))[1],
+    ],
+    ids=["call", "keyword", "forward", "new parent", "checkpoint", "vmap"],
+)
+def test_holds_for(rule, run):
+    module = ruled(rule)
+    assert_follows(rule, module, functools.partial(run, module))
+
+
+@every_rule
+def test_holds_under_functional_call(rule):
+    module = ruled(rule)
+    weights = {name: p.detach() + 0.1 * torch.randn_like(p) for name, p in module.named_parameters()}
+    found = func.grad(lambda w: probe(func.functional_call(module, w, X)))(weights)
+    assert_close(found, expected(rule, module.state_dict() | weights, X))
+
+
+@weight_rules
+def test_holds_when_the_layers_are_called_one_by_one(rule):
+    """As in a LightningModule's training_step."""
+    module = ruled(rule)
+    assert_follows(rule, module, lambda x: module[2:](module[1](module[0].forward(x))))
+
+
+def test_direct_feedback_refuses_a_backward_pass_through_a_part():
+    module = ruled("direct")
+    features = module[:2](X)
+    assert_identical(features, model()[:2](X))
+    with pytest.raises(RuntimeError, match="only a part of that module was called"):
+        features.sum().backward()
+
+
+def test_direct_feedback_on_a_part_of_a_model_with_other_rules():
+    inner = ruled("direct")
+    outer = nn.Sequential(inner, nn.Linear(2, 2, bias=False).double())
+    fp.substitute(outer, "1", backward=torch.eye(2))
+    found = gradients(inner, probe(outer(X)) + probe(outer(X)))
+    assert_close(found, {name: 2 * each for name, each in expected("direct", inner.state_dict(), X).items()})
+
+
+def reloaded(module, rule):
+    other = ruled(rule)
+    for buffer in other.buffers():
+        buffer.zero_()
+    other.load_state_dict(module.state_dict())
+    return other
+
+
+def cloned_by_hand(module):
+    """As learn2learn's ``clone_module`` makes it."""
+    clone = copy.copy(module)
+    clone._parameters = {key: nn.Parameter(p.detach().clone()) for key, p in module._parameters.items()}
+    clone._modules = {key: cloned_by_hand(child) for key, child in module._modules.items()}
+    return clone
+
+
+@every_rule
+@pytest.mark.parametrize("copier", [copy.deepcopy, through_torch_save, cloned_by_hand, reloaded])
+def test_a_copy_follows_the_rule_with_its_own_weights(rule, copier):
+    module = ruled(rule)
+    other = copier(module, rule) if copier is reloaded else copier(module)
+    with torch.no_grad():
+        other[2].weight.neg_()
+    assert_follows(rule, other)
+    assert_follows(rule, module)
+
+
+def test_a_copy_of_one_layer_keeps_its_rule():
+    module, x, error = ruled("feedback"), randn(3, 5).requires_grad_(), randn(3, 4)
+    layer = through_torch_save(module[2])
+    assert_close(torch.autograd.grad(layer(x), x, error)[0], error @ module[2].weight_backward)
+
+
+def test_a_tied_head_that_is_called_alone():
+    module, hidden, error = Tied(), randn(3, 4).requires_grad_(), randn(3, 7)
+    fp.feedback_alignment(module)
+    for each in (module, copy.deepcopy(module).float().double()):
+        assert_close(torch.autograd.grad(each.head(hidden), hidden, error)[0], error @ each.embed.weight_backward)
+
+
+def test_a_layer_that_is_wrapped_afterwards_keeps_its_rule():
+    """As peft wraps it."""
+    module = ruled("feedback")
+    wanted = expected("feedback", module.state_dict(), X)["0.weight"]
+    module[2] = nn.Sequential(module[2])
+    assert_close(gradient(probe(module(X)), module[0].weight), wanted)
+
+
+def test_a_weight_that_its_parent_uses():
+    layer, x = nn.TransformerEncoderLayer(4, 2, 4, 0.0).double(), randn(3, 1, 4)
+    fp.substitute(layer, "self_attn.out_proj", backward=torch.zeros_like)
+    assert not gradient(probe(layer(x)), layer.self_attn.in_proj_weight).any()
+
+
+@every_rule
+def test_holds_under_data_parallel(rule, monkeypatch):
+    stand_in(monkeypatch)
+    module = ruled(rule)
+    assert_follows(rule, module, data_parallel(module, 2))
+
+
+def test_each_replica_computes_with_its_own_weights(monkeypatch):
+    class CallsForward(nn.Sequential):
+        def forward(self, x):
+            return self[0].forward(x)
+
+    stand_in(monkeypatch, scale=lambda device: device + 1)
+    module = CallsForward(nn.Linear(3, 2).double())
+    wanted = data_parallel(module, 2)(X)
+    fp.feedback_alignment(module)
+    assert_identical(data_parallel(module, 2)(X), wanted)
+
+
+@weight_rules
+def test_a_part_that_is_under_data_parallel(rule, monkeypatch):
+    stand_in(monkeypatch)
+    module = ruled(rule)
+    wanted = expected(rule, module.state_dict(), X)["0.weight"]
+    module[2] = data_parallel(module[2], 2)
+    assert_close(gradient(probe(module(X)), module[0].weight), wanted)
+
+
+@every_rule
+@pytest.mark.parametrize("order", ["rule, split", "split, rule", "split, flatten, rule", "rule, split, flatten"])
+def test_holds_with_a_split(rule, order):
+    net = module = model()
+    for action in order.split(", "):
+        if action == "split":
+            fp.split(module, fp.select("0.weight")[:2], fp.select("2.weight")[:, [0, 3]])
+        elif action == "flatten":
+            net = fp.flatten(module)
+        else:
+            RULES[rule](net)
+    optimizer = torch.optim.SGD([p for p in net.parameters() if p.requires_grad], 1)
+    for _ in range(2):
+        wanted = copy.deepcopy(net.state_dict())
+        dense = expected(rule, wanted, X)
+        wanted["0.weight"][:2] -= dense["0.weight"][:2]
+        wanted["2.weight"][:, [0, 3]] -= dense["2.weight"][:, [0, 3]]
+        optimizer.zero_grad()
+        probe(net(X)).backward()
+        optimizer.step()
+        assert_close(net.state_dict(), wanted)
+
+
+def test_a_split_and_flattened_model_with_a_supplied_vector():
+    module = model()
+    fp.split(module, fp.select("2.weight")[:1])
+    net = fp.flatten(module)
+    RULES["binary"](net)
+    vector, state = elsewhere(net, 1), copy.deepcopy(net.state_dict())
+    state["2.weight"][0] = vector.detach()
+    assert_close(gradient(probe(fp.call(net, vector, X)), vector), expected("binary", state, X)["2.weight"][0])
+
+
+@every_rule
+def test_a_rule_outlasts_flatten_and_unflatten(rule):
+    module = ruled(rule)
+    net = fp.flatten(module)
+    vector = elsewhere(net)
+    wanted = expected(rule, net.state_dict() | net.layout.unpack(vector.detach()), X)
+    assert_close(net.layout.unpack(gradient(probe(fp.call(net, vector, X)), vector)), wanted)
+    assert_follows(rule, net.unflatten())
+
+
+def test_the_module_inside_a_flat_model_computes_with_the_substitute():
+    module = model()
+    net = fp.flatten(module)
+    RULES["binary"](net)
+    with torch.no_grad():
+        assert_identical(module(X), net(X))
+    with pytest.raises(RuntimeError, match=r"outside net\.flat_param"):
+        module(X).sum().backward()
+
+
+@compiles
+@pytest.mark.parametrize("what", ["module", "function", "flat"])
+def test_a_rule_that_comes_after_compiling(what):
+    torch.compiler.reset()
+    module = model()
+    net = fp.flatten(module) if what == "flat" else module
+    compiled = torch.compile(net if what == "module" else lambda x: net(x) + 1, backend="aot_eager")
+    leaf = net.flat_param if what == "flat" else module[0].weight
+    plain = gradient(probe(compiled(X)), leaf)
+    with RULES["feedback"](net):
+        wanted = expected("feedback", net.state_dict(), X)["0.weight"]
+        assert_close(gradient(probe(compiled(X)), leaf).flatten()[:15], wanted.flatten())
+    assert_close(gradient(probe(compiled(X)), leaf), plain)
+
+
+def attributes(module):
+    return [{key: copy.copy(v) if isinstance(v, dict) else v for key, v in vars(m).items()} for m in module.modules()]
+
+
+def test_remove_leaves_no_trace():
+    module = model()
+    module[2].forward = functools.partial(nn.Linear.forward, module[2])  # as Accelerate's hooks do
+    before, signature = attributes(module), inspect.signature(module.forward)
+    handles = [RULES["binary"](module), RULES["direct"](module), fp.substitute(module[2], "bias", forward=randn(4))]
+    assert type(module) is nn.Sequential
+    assert inspect.signature(module.forward) == signature
+    module(X).sum().backward()
+    for handle in handles:
+        handle.remove()
+    assert attributes(module) == before
+
+
+@every_rule
+def test_a_dropped_model_is_freed_at_once(rule):
+    module = ruled(rule)
+    gc.disable()
+    try:
+        module(X).sum().backward()
+        references = [weakref.ref(each) for each in (*module.modules(), *module.parameters())]
+        del module
+        assert not any(reference() is not None for reference in references)
+    finally:
+        gc.enable()
+
+
+def test_an_error_in_the_forward_pass_puts_the_weights_back():
+    module = ruled("binary")
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        module(randn(4, 7))
+    assert all(type(p) is nn.Parameter for p in module.parameters())
+    assert_follows("binary", module)
+
+
+def test_two_threads_wait_for_each_other():
+    module, inside, seen = ruled("binary"), threading.Event(), []
+
+    def pause(*_):
+        if not inside.is_set():
+            inside.set()
+            seen.append(other := pool.submit(module, X))
+            with pytest.raises(TimeoutError):
+                other.result(0.05)
+
+    module[1].register_forward_hook(pause)
+    with ThreadPoolExecutor() as pool:
+        first = module(X)
+    for output in (first, seen[0].result()):
+        assert_close(gradients(module, probe(output)), expected("binary", module.state_dict(), X))
+
+
+def test_a_thread_that_the_forward_pass_starts_gets_the_substitute_once():
+    class Threaded(nn.Sequential):
+        def forward(self, x):
+            with ThreadPoolExecutor() as pool:
+                return pool.submit(self[0], x).result()
+
+    module = Threaded(nn.Linear(3, 2, bias=False).double())
+    fp.substitute(module, "0", forward=torch.neg)
+    assert_close(module(X), -X @ module[0].weight.T)
+
+
+def test_a_forward_substitute_in_a_recurrent_layer():
+    layer, x = nn.GRU(3, 2).double(), randn(4, 1, 3)
+    twin = copy.deepcopy(layer)
+    twin.weight_hh_l0.data.sign_()
+    with fp.substitute(layer, "weight_hh_l0", forward=torch.sign):
+        assert_close(*(gradients(each, probe(each(x)[0])) for each in (layer, twin)))
+    assert all(type(weight) is nn.Parameter for weight in layer._flat_weights)
+
+
+def test_batch_norm_keeps_its_statistics():
+    module = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).double()
+    twin = copy.deepcopy(module)
+    with fp.feedback_alignment(module):
+        assert_identical(module(X), twin(X))
+    assert_identical(module.state_dict(), twin.state_dict())
+
+
+class AssignsData(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.sign()
+        return super().forward(x)
+
+
+class CallsWithOtherWeights(nn.Sequential):
+    def forward(self, x):
+        return func.functional_call(self[0], {"weight": torch.ones(2, 3)}, x)
+
+
+class Reentrant(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x.requires_grad_(), use_reentrant=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Sequential(AssignsData(3, 2)), r"'0\.weight' .* was replaced during the forward pass"),
+        (CallsWithOtherWeights(nn.Linear(3, 2)), "If functional_call replaced it"),
+        (Reentrant(nn.Linear(3, 2)), "use_reentrant=False"),
+    ],
+)
+def test_a_forward_pass_that_would_lose_the_rule_is_refused(module, message):
+    fp.feedback_alignment(module)
+    with pytest.raises(RuntimeError, match=message):
+        module(torch.ones(3))
+
+
+def test_an_edit_in_place_during_the_forward_pass_is_kept():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            self.weight.data *= torch.eye(2)  # as in PixelCNN
+            return super().forward(x)
+
+    layer = Masked(2, 2)
+    fp.feedback_alignment(layer)
+    output = layer(torch.ones(2))
+    assert layer.weight[0, 1] == 0
+    assert_close(output, F.linear(torch.ones(2), layer.weight, layer.bias))
+
+
+def test_a_weight_that_is_parametrized_or_resized_afterwards_is_named():
+    module = ruled("feedback")
+    module[4].weight = nn.Parameter(randn(3, 4))
+    with pytest.raises(ValueError, match=r"backward weight must be a tensor of shape \(3, 4\), as '4.weight'"):
+        module(X)
+    nn.utils.parametrizations.weight_norm(module[0])
+    with pytest.raises(RuntimeError, match=r"'0\.weight' .* is no longer a parameter"):
+        module(X)
+
+
+def test_lazy_layers_are_refused():
+    with pytest.raises(ValueError, match=r"'0\.weight' is lazy"):
+        fp.feedback_alignment(nn.Sequential(nn.LazyLinear(2)))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_torchscript_cannot_drop_a_rule():
+    with pytest.raises(TypeError, match="'0' is TorchScript"):
+        fp.substitute(nn.Sequential(torch.jit.script(nn.Linear(2, 2))), "0", forward=torch.sign)
+    with pytest.raises((RuntimeError, TypeError, AttributeError)):
+        torch.jit.script(ruled("binary"))
