@@ -1,8 +1,9 @@
-"""A feedback-alignment step, against backpropagation in the plain model."""
+"""A step with a backward rule, against backpropagation in the plain model and against a hand-written Function."""
 
 import copy
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import flatparam as fp
@@ -35,20 +36,76 @@ def resnet18():
     return nn.Sequential(convolution(3, 64, 3, 1), nn.ReLU(), *blocks, *head)
 
 
+class ClippedConvolution(torch.autograd.Function):
+    """The usual way to write a convolution's backward pass. It skips the gradients that are not needed."""
+
+    @staticmethod
+    def forward(ctx, x, weight, bias, options):
+        ctx.save_for_backward(x, weight)
+        ctx.options = options
+        return F.conv2d(x, weight, bias, *options)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x, weight), needs, grad = ctx.saved_tensors, ctx.needs_input_grad, grad.clamp(-1, 1)
+        grad_x = torch.nn.grad.conv2d_input(x.shape, weight, grad, *ctx.options) if needs[0] else None
+        grad_weight = torch.nn.grad.conv2d_weight(x, weight.shape, grad, *ctx.options) if needs[1] else None
+        return grad_x, grad_weight, grad.sum((0, 2, 3)) if needs[2] else None, None
+
+
+class ClippedConv2d(nn.Conv2d):
+    def forward(self, x):
+        options = self.stride, self.padding, self.dilation, self.groups
+        return ClippedConvolution.apply(x, self.weight, self.bias, options)
+
+
+def clipped(native, grad_output, input, weight):
+    return native(grad_output.clamp(-1, 1), input, weight)
+
+
+def contenders(model):
+    aligned, flat, custom, by_hand = (copy.deepcopy(model) for _ in range(4))
+    fp.feedback_alignment(aligned)
+    fp.feedback_alignment(flat := fp.flatten(flat))
+    convolutions = [name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)]
+    fp.custom_backward(custom, *convolutions, rule=clipped)
+    for name in convolutions:
+        by_hand.get_submodule(name).__class__ = ClippedConv2d
+    return {
+        "feedback alignment, flat": flat,
+        "backprop": model,
+        "feedback alignment": aligned,
+        "custom_backward": custom,
+        "a hand-written Function": by_hand,
+    }
+
+
 def compare(case, model, x):
-    net = fp.flatten(copy.deepcopy(model))
-    fp.feedback_alignment(net)
+    models = contenders(model)
     steps = {
         name: training_step(m, torch.optim.SGD(m.parameters(), 1e-4), lambda m: m(x).square().mean())
-        for name, m in {"feedback alignment": net, "backprop": model}.items()
+        for name, m in models.items()
     }
-    ours, theirs = (peak_tensor_bytes(step) for step in steps.values())
-    yield Race(case, steps).cost("feedback alignment", "backprop", at_most=1.1)
+    for name in ("custom_backward", "a hand-written Function"):
+        steps[name]()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in list(models.values())[-2:]))
+    race = Race(case, steps, rounds=61)
+    yield race.cost("feedback alignment", "backprop", at_most=1.05)
+    yield race.cost("feedback alignment, flat", "backprop")
+    yield race.cost("custom_backward", "backprop")
+    yield race.faster("custom_backward", "a hand-written Function", at_least=1)
+    ours, theirs = (peak_tensor_bytes(steps[name]) for name in ("feedback alignment", "backprop"))
     detail = f"{ours / 1e6:.1f} vs {theirs / 1e6:.1f} MB"
     yield Row(f"{case}: feedback alignment", "backprop", [ours / theirs], "the memory", detail, at_most=1.1)
 
 
+def lenet():
+    features = nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.ReLU()
+    return nn.Sequential(*features, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(400, 10))
+
+
 def rows():
     layers = (module for _ in range(4) for module in (nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()))
+    yield from compare("LeNet", lenet(), torch.randn(64, 1, 28, 28))
     yield from compare("4 x Conv2d(64)", nn.Sequential(*layers), torch.randn(16, 64, 16, 16))
     yield from compare("ResNet-18", resnet18(), torch.randn(16, 3, 32, 32))

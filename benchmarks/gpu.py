@@ -119,7 +119,7 @@ def slices():
 
 def feedback_alignment():
     model = (resnet18() if IS_REAL else nn.Sequential(convolution(3, 2, 3, 1), Block(2, 4))).to(DEVICE)
-    net, images = fp.flatten(copy.deepcopy(model)), torch.randn(real_or_sim(128, 2), 3, 32, 32).to(DEVICE)
+    net, images = copy.deepcopy(model), torch.randn(real_or_sim(128, 2), 3, 32, 32).to(DEVICE)
     fp.feedback_alignment(net)
     steps = {
         name: training_step(each, torch.optim.SGD(each.parameters(), 1e-4), lambda m: m(images).square().mean())

@@ -1,6 +1,7 @@
 """Dataset Distillation (Wang, Zhu, Torralba and Efros, 2018).
 
 Learns ten images and their step sizes, so that a few gradient steps on them train a LeNet.
+`real_loss` is the method, and the rest is the outer loop, evaluation and checkpoints.
 Runs alone or under torchrun.
 """
 
@@ -11,11 +12,23 @@ import common
 import mnist
 import torch
 import torch.nn.functional as F
+from smoothing import smoothed
 from torch import nn
 
 import flatparam as fp
 
 EVALUATE_EVERY = 50
+
+
+def real_loss(net, start, synthetic, rates, real, smoothing):
+    """The loss on ``real`` images after training on ``synthetic`` ones. Its gradient reaches those and the rates."""
+
+    def loss(weights, batch):
+        return F.cross_entropy(fp.call(net, weights, batch.images), batch.labels)
+
+    with smoothed(net, smoothing):  # only ReLU and max pooling need this
+        trained = fp.unroll(loss, start, [synthetic] * len(rates), [fp.sgd(rate) for rate in rates]).vector
+    return loss(trained, real)
 
 
 def lenet(kind):
@@ -28,28 +41,34 @@ def lenet(kind):
 class Distilled(nn.Module):
     """The images and step sizes. They are parameters of the module that DDP wraps, so they stay in sync."""
 
-    def __init__(self, net, per_class, steps):
+    def __init__(self, args):
         super().__init__()
-        self.net = net.requires_grad_(False)
-        self.images = nn.Parameter(torch.randn(10 * per_class, 1, 28, 28))
-        self.log_rates = nn.Parameter(torch.full((steps,), math.log(0.05)))
-        self.labels = nn.Buffer(torch.arange(10).repeat_interleave(per_class))
-
-    def loss(self, weights, batch):
-        return F.cross_entropy(fp.call(self.net, weights, batch[0]), batch[1])
-
-    def train_on(self, batch, rates, start):
-        return fp.unroll(self.loss, start, [batch] * len(rates), [fp.sgd(rate) for rate in rates]).vector
+        self.kind, self.smoothing = args.net, args.smoothing
+        self.net = fp.flatten(lenet(args.net)).requires_grad_(False)
+        self.images = nn.Parameter(0.3 * torch.randn(10 * args.images_per_class, 1, 28, 28))
+        self.log_rates = nn.Parameter(torch.full((args.steps,), math.log(0.1)))
+        self.labels = nn.Buffer(torch.arange(10).repeat_interleave(args.images_per_class))
 
     def forward(self, start, real):
-        return self.loss(self.train_on((self.images, self.labels), self.log_rates.exp(), start), real)
+        synthetic = mnist.Part(self.images, self.labels)
+        return real_loss(self.net, start, synthetic, self.log_rates.exp(), real, self.smoothing)
 
-    @torch.no_grad()
     def accuracy(self, part, starts, batch=None, rate=None):
         """The mean accuracy after training on the learned images and rates, or on ``batch`` at ``rate``."""
-        rates = self.log_rates.exp() if rate is None else [rate] * len(self.log_rates)
-        trained = [self.train_on(batch or (self.images, self.labels), rates, start) for start in starts]
-        return sum(part.accuracy(partial(fp.call, self.net, weights)) for weights in trained) / len(starts)
+        rates = self.log_rates.exp().tolist() if rate is None else [rate] * len(self.log_rates)
+        batch = batch or mnist.Part(self.images.detach(), self.labels)
+        return sum(part.accuracy(plain_training(self.kind, start, batch, rates)) for start in starts) / len(starts)
+
+
+def plain_training(kind, start, batch, rates):
+    """A LeNet trained in plain torch, so that no reported accuracy depends on flatparam or on the smoothing."""
+    model = lenet(kind).to(start.device)
+    nn.utils.vector_to_parameters(start.clone(), model.parameters())
+    for rate in rates:
+        model.zero_grad()
+        F.cross_entropy(model(batch.images), batch.labels).backward()
+        torch.optim.SGD(model.parameters(), rate).step()
+    return model
 
 
 def initial_weights(net, generator):
@@ -68,7 +87,8 @@ def parse(argv):
     parser.add_argument("--images-per-class", type=common.positive, default=1)
     parser.add_argument("--steps", type=common.positive, default=3, help="gradient steps on the learned images")
     parser.add_argument("--batch", type=common.positive, default=128, help="real images per iteration, over all ranks")
-    parser.add_argument("--lr", type=float, default=0.1, help="Adam's rate for the images")
+    parser.add_argument("--lr", type=float, default=0.03, help="Adam's rate for the images")
+    parser.add_argument("--smoothing", type=float, default=0.15, help="see smoothing.py; 0 is the exact meta-gradient")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in --out")
     return parser.parse_args(argv)
 
@@ -83,7 +103,7 @@ def restore(args, device):
         raise SystemExit(f"--resume: there is no {path}. Give the --out of the earlier run.")
     saved = torch.load(path, map_location=device)
     for name, value in settings(args).items():
-        if saved["settings"][name] != value:
+        if saved["settings"].get(name, value) != value:
             raise SystemExit(
                 f"--resume: that run had --{name.replace('_', '-')} {saved['settings'][name]}, not {value}."
             )
@@ -144,7 +164,7 @@ def main(argv=None):
         torch.manual_seed(args.seed)
         args.out.mkdir(parents=True, exist_ok=True)
         train, validation, test = (part.to(ranks.device) for part in mnist.load(args.data))
-        model = Distilled(fp.flatten(lenet(args.net)), args.images_per_class, args.steps).to(ranks.device)
+        model = Distilled(args).to(ranks.device)
         starts = [initial_weights(model.net, torch.default_generator) for _ in range(25)]
         chosen_on, tested_on = (starts[:1], starts[:1]) if args.init == "fixed" else (starts[:5], starts[5:])
         real = train.per_class(args.images_per_class)

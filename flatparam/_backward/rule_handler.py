@@ -1,6 +1,5 @@
 """Run a linear or convolution call with a backward weight or a custom rule in place of its own backward pass."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,17 +7,13 @@ from torch import Tensor
 
 from .._call.step_context import StepContext
 from .._layers.intercept import like_input, operation_name, uses_values
-from .._layers.operations import Embedding, Gradients, Operation
+from .._layers.operations import Embedding, Operation
 from .._layers.parsers import LayerCall
 from .._layers.refusal import refuse_backward
-from .._messages import describe
 from .._torch.transforms import with_cached_signature
 from .._torch.types import Args, Context, TorchFunction
+from .custom_rule import CustomBackwardFunction, run_rule
 from .second_order import backward_rule_applies, refuse_second_derivative
-
-# native(grad_output, input, weight) and rule(native, grad_output, input, weight), as in ``custom_backward``.
-NativeBackward = Callable[[Tensor, Tensor, Tensor], Gradients]
-CustomBackwardFunction = Callable[[NativeBackward, Tensor, Tensor, Tensor], Gradients]
 
 _CUSTOM_FUNCTION = "a custom autograd function"
 
@@ -80,27 +75,6 @@ class _LayerSpec:
     rule: CustomBackwardFunction | None
     step_context: StepContext | None
 
-    def run_rule(self, grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Gradients:
-        """Return the gradients that the user's rule gives, after checking their number and shapes."""
-        assert self.rule is not None
-
-        def native(grad_output: Tensor, input: Tensor, weight: Tensor) -> Gradients:
-            return self.operation.backward(grad_output, input, weight, (True, True, bias is not None))
-
-        gradients = self.rule(native, grad, input, weight)
-        if not isinstance(gradients, tuple | list) or len(gradients) != 3:
-            raise TypeError(
-                f"rule must return (grad_input, grad_weight, grad_bias) for {self.name!r}, got {describe(gradients)}."
-            )
-        for label, gradient, tensor in zip(("input", "weight", "bias"), gradients, (input, weight, bias), strict=True):
-            if gradient is not None and tensor is not None and gradient.shape != tensor.shape:
-                raise ValueError(
-                    f"rule must give {self.name!r} a grad_{label} of shape {tuple(tensor.shape)}, "
-                    f"got {describe(gradient)}."
-                )
-        grad_input, grad_weight, grad_bias = gradients
-        return grad_input, grad_weight, None if bias is None else grad_bias
-
 
 @with_cached_signature
 class _LayerWithRule(torch.autograd.Function):
@@ -134,6 +108,6 @@ class _LayerWithRule(torch.autograd.Function):
             # Only the input's gradient depends on the weight, so one call gives all three.
             gradients = layer.operation.backward(grad, input, backward_weight.to(weight.dtype), needs)
         else:
-            gradients = layer.run_rule(grad, input, weight, bias)
+            gradients = run_rule(layer.rule, layer.name, LayerCall(layer.operation, input, weight, bias), grad, needs)
         guarded = [refuse_second_derivative(gradient, layer.step_context, input, weight) for gradient in gradients]
         return None, *guarded, None

@@ -11,7 +11,8 @@ from .._messages import describe
 from .._stored.names import stored
 from .._torch.ddp import unaffected_by_broadcast
 from .._torch.modules import split_path
-from .rule_handler import BackwardHandler, CustomBackwardFunction
+from .custom_rule import CustomBackwardFunction
+from .rule_handler import BackwardHandler
 from .straight_through import straight_through
 
 Direction = Literal["forward", "backward"]

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from .._call.hooks import CallHook
 from .._messages import describe
+from .custom_rule import CustomBackwardFunction
 from .draws import check_generator, warn_if_redrawn
 from .handle import Handle, module_of
-from .rule_handler import CustomBackwardFunction
 from .targets import WeightFinder
 from .weight_hooks import BackwardWeights, CustomBackward, ForwardWeights, Substitute, check_shape
 
@@ -69,7 +69,7 @@ def custom_backward(net: nn.Module, *selectors: str, rule: CustomBackwardFunctio
 
     ``rule(native, grad_output, input, weight)`` returns ``(grad_input, grad_weight, grad_bias)``, any of which
     may be None. ``native(grad_output, input, weight)`` returns torch's own, with the layer's stride, padding,
-    dilation and groups bound.
+    dilation and groups bound. A result that autograd does not need is computed only if the rule reads or keeps it.
 
     Args:
         net: Any module, ordinary or flat.
