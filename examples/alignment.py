@@ -18,21 +18,22 @@ METHODS = {
     "feedback alignment": fp.feedback_alignment,
     "direct feedback alignment": lambda net: fp.direct_feedback(net, "2", "4"),
     "sign symmetry": lambda net: fp.substitute(net, "*", backward=lambda w: w.sign() * w.abs().mean()),
-    "last layer only": lambda net: net.split("5"),
+    "last layer only": lambda net: fp.split(net, "5"),
 }
 
 
 def mlp():
-    return fp.flatten(
-        nn.Sequential(nn.Flatten(), nn.Linear(784, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 10))
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(784, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 10)
     )
 
 
 def angle(net, plain, batch):
     """Degrees between the first layer's gradient under ``net``'s rule and under backpropagation."""
-    weights = net.flat_param.detach().requires_grad_()
-    losses = (F.cross_entropy(fp.call(model, weights, batch.images), batch.labels) for model in (net, plain))
-    ruled, true = (torch.autograd.grad(loss, weights)[0][net.mask("1.weight")] for loss in losses)
+    weights = {name: weight.detach().requires_grad_() for name, weight in net.named_parameters()}
+    outputs = (torch.func.functional_call(model, weights, batch.images) for model in (net, plain))
+    losses = (F.cross_entropy(output, batch.labels) for output in outputs)
+    ruled, true = (torch.autograd.grad(loss, weights["1.weight"])[0].flatten() for loss in losses)
     return F.cosine_similarity(ruled, true, 0).clamp(-1, 1).acos().rad2deg().item()
 
 

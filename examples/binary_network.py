@@ -18,9 +18,9 @@ def binarise(weight):
 
 def penalty(net):
     """How far the binary rows are from orthogonal, with the gradient of the real rows' products."""
-    weights, total = net.layout.unpack(net.flat_param), 0
-    for name in BINARY:
-        real, binary = weights[name], binarise(weights[name])
+    total = 0
+    for real in map(net.get_parameter, BINARY):
+        binary = binarise(real)
         gram = binary @ binary.T
         found = fp.straight_through(gram, real @ real.T) / gram.diag()
         total = total + (found - torch.eye(len(found))).square().mean()
@@ -38,9 +38,7 @@ def main(argv=None):
     def layer(inputs, outputs):
         return nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs)
 
-    net = fp.flatten(
-        nn.Sequential(nn.Flatten(), *layer(784, 256), nn.ReLU(), *layer(256, 256), nn.ReLU(), *layer(256, 10))
-    )
+    net = nn.Sequential(nn.Flatten(), *layer(784, 256), nn.ReLU(), *layer(256, 256), nn.ReLU(), *layer(256, 10))
     fp.substitute(net, *BINARY, forward=binarise, backward=lambda weight: weight)
     optimizer = torch.optim.Adam(net.parameters(), 0.003, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.iterations)

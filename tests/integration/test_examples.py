@@ -12,6 +12,7 @@ import mnist
 import numpy as np
 import omniglot
 import pytest
+import smoothing
 import torch
 from PIL import Image
 from torch.testing import assert_close
@@ -40,7 +41,7 @@ def accuracy(output):
     [
         ("distill", "--iterations 50", 60),
         slow_case("distill", "--iterations 30 --init random --images-per-class 2 --batch 32", 20),
-        slow_case("distill", "--iterations 60 --net relu", 20),
+        slow_case("distill", "--iterations 60 --net relu", 40),
         ("trajectory_matching", "--iterations 2 --steps 3 --experts 1", 30),
         ("subnetwork", "--iterations 100 --interval 30", 60),
         ("binary_network", "--iterations 40", 60),
@@ -57,6 +58,21 @@ def test_alignment(run):
     accuracies = re.findall(r": (\d+\.\d)%", run("alignment", "--iterations 30"))
     assert len(accuracies) == 5
     assert min(map(float, accuracies)) > 50
+
+
+def test_smoothing_changes_only_the_second_derivative_to_that_of_a_soft_maximum():
+    x = torch.randn(1, 1, 2, 2, dtype=torch.float64)
+    temperature = 0.5 * x.std()
+    soft = {
+        torch.nn.ReLU(): lambda x: temperature * torch.nn.functional.softplus(x / temperature).sum(),
+        torch.nn.MaxPool2d(2): lambda x: temperature * (x / temperature).flatten().logsumexp(0),
+    }
+    for layer, soft_maximum in soft.items():
+        plain = torch.func.grad_and_value(lambda x, layer=layer: layer(x).sum())
+        with smoothing.smoothed(layer, 0.5):
+            found, hessian = plain(x), torch.autograd.functional.hessian(lambda x, layer=layer: layer(x).sum(), x)
+        assert_identical(found, plain(x))
+        assert_close(hessian, torch.autograd.functional.hessian(soft_maximum, x))
 
 
 def test_an_interrupted_distillation_resumes_bit_for_bit(run, tmp_path, monkeypatch):
