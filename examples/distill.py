@@ -1,7 +1,7 @@
 """Dataset Distillation (Wang, Zhu, Torralba and Efros, 2018).
 
 Learns ten images and their step sizes, so that a few gradient steps on them train a LeNet.
-`real_loss` is the method, and the rest is the outer loop, evaluation and checkpoints.
+`real_loss` holds the whole algorithm. The rest is the outer loop, evaluation and checkpoints.
 Runs alone or under torchrun.
 """
 
@@ -21,19 +21,24 @@ EVALUATE_EVERY = 50
 
 
 def real_loss(net, start, synthetic, rates, real, smoothing):
-    """The loss on ``real`` images after training on ``synthetic`` ones. Its gradient reaches those and the rates."""
+    """Train from the weights ``start`` on the ``synthetic`` images, and return the loss on the ``real`` ones.
+
+    Its gradient reaches the synthetic images and the rates.
+    """
 
     def loss(weights, batch):
         return F.cross_entropy(fp.call(net, weights, batch.images), batch.labels)
 
-    with smoothed(net, smoothing):  # only ReLU and max pooling need this
+    with smoothed(net, smoothing):  # it has no effect on the tanh net
         trained = fp.unroll(loss, start, [synthetic] * len(rates), [fp.sgd(rate) for rate in rates]).vector
     return loss(trained, real)
 
 
-def lenet(kind):
+def lenet(kind, pool_first=False):
+    """Max pooling and ReLU give the same function in either order. With the pooling first, smoothing works better."""
     activation, pool = (nn.Tanh, nn.AvgPool2d) if kind == "tanh" else (nn.ReLU, nn.MaxPool2d)
-    features = nn.Conv2d(1, 6, 5, padding=2), activation(), pool(2), nn.Conv2d(6, 16, 5), activation(), pool(2)
+    first, second = ((pool(2), activation()) if pool_first else (activation(), pool(2)) for _ in range(2))
+    features = nn.Conv2d(1, 6, 5, padding=2), *first, nn.Conv2d(6, 16, 5), *second
     head = nn.Linear(400, 120), activation(), nn.Linear(120, 84), activation(), nn.Linear(84, 10)
     return nn.Sequential(*features, nn.Flatten(), *head)
 
@@ -44,7 +49,7 @@ class Distilled(nn.Module):
     def __init__(self, args):
         super().__init__()
         self.kind, self.smoothing = args.net, args.smoothing
-        self.net = fp.flatten(lenet(args.net)).requires_grad_(False)
+        self.net = fp.flatten(lenet(args.net, pool_first=args.net == "relu")).requires_grad_(False)
         self.images = nn.Parameter(0.3 * torch.randn(10 * args.images_per_class, 1, 28, 28))
         self.log_rates = nn.Parameter(torch.full((args.steps,), math.log(0.1)))
         self.labels = nn.Buffer(torch.arange(10).repeat_interleave(args.images_per_class))

@@ -57,8 +57,9 @@ def direct_feedback(net: nn.Module, *module_names: str, generator: torch.Generat
         join(name, _SEED_BUFFER): seed.to(device_of(module.get_submodule(name), module), copy=True)
         for name, seed in zip(names, seeds, strict=True)
     }
+    handle = Handle(net, [_DirectFeedback(names)], buffers)
     warn_if_redrawn("direct_feedback", module, buffers, generator)
-    return Handle(net, [_DirectFeedback(names)], buffers)
+    return handle
 
 
 def _resolve_submodules(model: nn.Module, names: Sequence[str]) -> list[str]:
@@ -72,10 +73,18 @@ def _resolve_submodules(model: nn.Module, names: Sequence[str]) -> list[str]:
     flat_prefixes = tuple(f"{path}." for path, module in modules.items() if isinstance(module, FlatModule))
     for name in names:
         if not isinstance(name, str) or name not in modules:
-            raise ValueError(f"no submodule is named {describe(name)}.{did_you_mean(str(name), modules)}")
+            raise ValueError(
+                f"no submodule is named {describe(name)}.{did_you_mean(str(name), modules)} Give each name in full, "
+                "as an argument of its own."
+            )
+        if (
+            isinstance(modules[name], nn.ModuleList | nn.ModuleDict)
+            and type(modules[name]).forward is nn.Module.forward
+        ):
+            raise ValueError(f"{name!r} is a container, which has no output. Name the submodules in it.")
         if f"{name}.".startswith(flat_prefixes):
             raise TypeError(f"{name!r} is a FlatModule, or is in one. Flatten the whole model, or none of it.")
-    # A submodule that is named twice keeps its first name and its last position.
+    # A submodule named twice keeps its first name and its last position, which decides its seed in every release.
     name_of = {modules[name]: name for name in reversed(names)}
     distinct = list(reversed(name_of.values()))
     for name in distinct:
@@ -114,18 +123,21 @@ class _DirectFeedback:
     def bind(self, call: EditableCall, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
         if not torch.is_grad_enabled():
             return
-        if "" not in layers:  # a part of the model runs by itself
+        root_is_running = "" in layers
+        if not root_is_running:
             call.finishers.append(_refuse_backward_from_part)
             return
         for name in self.names:
             if name not in layers:
                 raise RuntimeError(
-                    f"{name!r} gets direct feedback, but has since been replaced, or put inside a wrapper such as "
-                    "fully_shard or DataParallel. Call remove() on the handle, or leave that submodule unwrapped."
+                    f"{name!r} gets direct feedback, but the model's output cannot reach it. It has been replaced, or "
+                    "it is or lies in a module that has its own fully_shard, DataParallel or direct_feedback. Undo "
+                    "that, or call remove() on the handle."
                 )
-        feedback_call = FeedbackCall(call.step_context, partial(self._matrix, buffers))
+        feedback_call = FeedbackCall(self.names, call.step_context, partial(self._matrix, buffers))
         for name in self.names:
-            call.extra_assignments.append(partial(with_forward_hook, layers[name], partial(feedback_call.block, name)))
+            forward_hook = partial(feedback_call.block_gradient, name)
+            call.extra_assignments.append(partial(with_forward_hook, layers[name], forward_hook))
         call.finishers.append(feedback_call.connect_output)
 
     def _matrix(self, buffers: Mapping[str, Tensor], spec: MatrixSpec) -> Tensor:

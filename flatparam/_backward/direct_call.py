@@ -3,12 +3,14 @@
 A forward hook on each chosen layer blocks the gradient that backpropagation would bring to its output, the *hidden*
 tensor. The error then gets there in one of two ways:
 
-- If the model returns a tensor, it goes through one more node for each hidden tensor, which projects the error onto it.
-- A ``transformers`` model has already computed its loss from the logits, so no node can be put between them. A hook on
-  the logits notes the error, and each blocking node projects it when the backward pass arrives there.
+- If the model returns a tensor, that goes through one ``_ProjectError`` for each hidden tensor, whose backward gives
+  the hidden tensor ``error @ matrix``.
+- A ``transformers`` model has already computed its loss from the logits, so no node can be put between them. A tensor
+  hook on the logits notes the error, and each ``_BlockGradient`` projects it when the backward pass gets there.
 """
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from .._call.step_context import StepContext
 from .._messages import describe
 from .._torch.engine import after_this_pass
+from .._torch.transforms import tree_map_only
 from .._torch.types import Args, Context, Gradients, PyTree
 from .second_order import backward_rule_applies, refuse_second_derivative
 
@@ -46,7 +49,8 @@ def _matrix_spec(name: str, hidden: Tensor, output: Tensor, *, first_dim: int) -
 class FeedbackCall:
     """Collects the chosen submodules' outputs during one call, and then connects them to the model's output."""
 
-    def __init__(self, step_context: StepContext | None, get_matrix: GetMatrix) -> None:
+    def __init__(self, names: Sequence[str], step_context: StepContext | None, get_matrix: GetMatrix) -> None:
+        self._names = names
         self._step_context = step_context
         self._get_matrix = get_matrix
         # None once the call has ended. An activation checkpoint runs the hooks again after that.
@@ -54,27 +58,38 @@ class FeedbackCall:
         # The graph keeps this part. Keeping the hidden outputs too would make a cycle that is never collected.
         self._logits_feedback = _LogitsFeedback(step_context, get_matrix)
 
-    def block(self, name: str, module: nn.Module, args: Args, output: PyTree) -> PyTree:
+    def block_gradient(self, name: str, module: nn.Module, args: Args, output: PyTree) -> PyTree:
         """The forward hook of the submodule ``name``."""
-        if type(output) is tuple and output:  # as attention returns
-            return self.block(name, module, args, output[0]), *output[1:]
+        if type(output) is tuple and output:  # as attention returns. Only the first item gets feedback
+            others = tree_map_only(Tensor, self._block_without_feedback, output[1:])
+            return self.block_gradient(name, module, args, output[0]), *others
         if not _is_batch(output):
             raise TypeError(
-                f"direct_feedback needs submodule {name!r} to return one tensor of shape (batch, ...), or a tuple that "
-                f"starts with one, got {describe(output)}."
+                f"direct_feedback needs submodule {name!r} to return one tensor of shape (batch, ...), or a plain "
+                f"tuple that starts with one, got {describe(output)}."
             )
         if self._hidden_outputs is not None:
             self._hidden_outputs.append((name, output))
         return _BlockGradient.apply(self._logits_feedback, name, output)
+
+    def _block_without_feedback(self, tensor: Tensor) -> Tensor:
+        return _BlockGradient.apply(self._logits_feedback, None, tensor) if tensor.is_floating_point() else tensor
 
     def connect_output(self, output: PyTree) -> PyTree:
         """Return the model's ``output``, with a backward pass that also sends its error to the collected outputs."""
         hidden_outputs = self._hidden_outputs or []
         self._hidden_outputs = None
         logits = _logits_in(output)
+        for name in set(self._names) - {name for name, _ in hidden_outputs}:
+            warnings.warn(
+                f"{name!r} was not called in this forward pass, so it gets no direct feedback. If its parent uses its "
+                "weights directly, name the parent.",
+                stacklevel=1,
+            )
+        is_mapping = isinstance(output, Mapping)
         for name, hidden in hidden_outputs:
-            _check_shapes(name, hidden, logits, per_token=logits is not output and hidden.dim() == 3)
-        if logits is output:
+            _check_shapes(name, hidden, logits, per_token=is_mapping and _has_tokens(hidden))
+        if not is_mapping:
             for name, hidden in hidden_outputs:
                 matrix = self._get_matrix(_matrix_spec(name, hidden, output, first_dim=1))
                 output = _ProjectError.apply(self._step_context, output, hidden, matrix)
@@ -101,17 +116,26 @@ class _LogitsFeedback:
     def _forget_error(self) -> None:
         self._error = None
 
-    def project(self, name: str, hidden: Tensor) -> Tensor | None:
+    def project(self, name: str | None, hidden: Tensor) -> Tensor | None:
         """Return the gradient for ``hidden``, the output of the submodule ``name``, if the logits have an error."""
-        if self._error is None:
+        if name is None or self._error is None:
             return None
-        error = self._error.to(hidden.device, hidden.dtype)
-        if hidden.dim() != 3:
-            matrix = self._get_matrix(_matrix_spec(name, hidden, error, first_dim=1))
-            return (error.flatten(1) @ matrix).view(hidden.shape)
+        error = self._error
+        if not _has_tokens(hidden):
+            return _project(error, self._get_matrix(_matrix_spec(name, hidden, error, first_dim=1)), hidden)
         # All tokens share the matrix. A classifier has one error for the whole sequence, which each token gets.
-        feedback = error @ self._get_matrix(_matrix_spec(name, hidden, error, first_dim=-1))
-        return feedback if error.dim() == 3 else feedback[:, None].expand(hidden.shape)
+        feedback = error.to(hidden) @ self._get_matrix(_matrix_spec(name, hidden, error, first_dim=-1))
+        return feedback if _has_tokens(error) else feedback[:, None].expand(hidden.shape)
+
+
+def _project(error: Tensor, matrix: Tensor, hidden: Tensor) -> Tensor:
+    """Return the gradient of ``hidden``, where ``matrix`` maps all of an example's errors to all of its entries."""
+    return (error.flatten(1).to(hidden) @ matrix).view(hidden.shape)
+
+
+def _has_tokens(tensor: Tensor) -> bool:
+    """Whether the shape is ``(batch, tokens, features)``, as it is for a sequence in a ``transformers`` model."""
+    return tensor.dim() == 3
 
 
 def _is_batch(value: object) -> bool:
@@ -124,9 +148,14 @@ def _logits_in(output: PyTree) -> Tensor:
     if isinstance(output, Mapping):
         logits = next((output[key] for key in _OUTPUT_KEYS if key in output), output)
     if not _is_batch(logits):
+        fix = "For a transformers model, use return_dict=True."
+        if isinstance(logits, Tensor):
+            fix = "Give it a second dimension, as with unsqueeze(1)."
+        elif isinstance(logits, Mapping):
+            fix = f"Its keys are {list(logits)}. Add the rule to the base model below the head."
         raise TypeError(
             "direct_feedback needs the model to return one tensor of shape (batch, ...), or a mapping that has it as "
-            f"'logits' or 'last_hidden_state', got {describe(logits)}. For a transformers model, use return_dict=True."
+            f"'logits' or 'last_hidden_state', got {describe(logits)}. {fix}"
         )
     return logits
 
@@ -151,11 +180,11 @@ class _BlockGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(feedback: _LogitsFeedback, name: str, hidden: Tensor) -> Tensor:
+    def forward(feedback: _LogitsFeedback, name: str | None, hidden: Tensor) -> Tensor:
         return hidden.clone()  # the next layer may work in place
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[_LogitsFeedback, str, Tensor], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[_LogitsFeedback, str | None, Tensor], output: Tensor) -> None:
         ctx.feedback, ctx.layer_name, hidden = inputs
         ctx.save_for_backward(hidden)
 
@@ -188,7 +217,7 @@ class _ProjectError(torch.autograd.Function):
         if not backward_rule_applies(ctx.step_context):
             return None, error, None, None
         (hidden,) = ctx.saved_tensors
-        feedback = (error.flatten(1).to(hidden.dtype) @ ctx.matrix).view(hidden.shape)
+        feedback = _project(error, ctx.matrix, hidden)
         grad_output = refuse_second_derivative(error, ctx.step_context, hidden)
         grad_hidden = refuse_second_derivative(feedback, ctx.step_context, hidden)
         return None, grad_output, grad_hidden, None

@@ -32,16 +32,16 @@ def check_generator(generator: object) -> None:
 def warn_if_redrawn(
     function: str, module: nn.Module, buffers: Mapping[str, Tensor], generator: torch.Generator | None
 ) -> None:
-    """Note the ``buffers`` that ``function`` has drawn for ``module``. Warn if its last ones had other values.
+    """Note the ``buffers`` that ``function`` has added to ``module``. Warn if the previous draw had other values.
 
-    A generator with another seed shows that the user wants that.
+    There is no warning if the generator's seed differs too, since the user then means to draw anew.
     """
     seed = None if generator is None else generator.initial_seed()
     changed = []
     for path, buffer in buffers.items():
-        layer, key = place_of(module, path)
-        if buffer.is_meta or hasattr(layer, key):  # the second is refused next
+        if buffer.is_meta:
             continue
+        layer, key = place_of(module, path)
         draw = _Draw(seed, buffer.flatten()[:8].to("cpu", torch.float64, copy=True))
         last = _last_draws.setdefault(layer, {}).get(key, draw)
         _last_draws[layer][key] = draw

@@ -1,6 +1,7 @@
 """Add call hooks and their buffers to a model, and remove them again."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Self
 
@@ -10,10 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._call.forward_override import attach, detach
 from .._call.hooks import Attachment, CallHook, attachments_in, buffer_at, make_attachments
+from .._call.scope import bind_to_scope
+from .._call.switches import Switch, note_switch
 from .._messages import describe
 from .._model.flat_module import FlatModule, state_of
 from .._stored.names import stored
-from .._torch.modules import split_path
+from .._torch import patches
+from .._torch.modules import key_of, parameter_slots
 from .._undo import run_to_completion
 from .weight_hooks import hooked_slots
 
@@ -25,45 +29,50 @@ class Handle:
     After that, another ``with`` block makes the same change again, with the same tensors.
     """
 
-    # Pickles hold the attributes' names, and old ones lack these three.
+    # Pickles hold the attributes' names, and old ones lack these three. The last two are empty while the hooks are on.
     _open_blocks = 0
-    # While the hooks are removed: what the layers had, and the buffers by path.
-    _attachments: Sequence[tuple[nn.Module, Attachment]] = ()
-    _buffers: Mapping[str, Tensor] = {}
+    _removed_attachments: Sequence[tuple[nn.Module, Attachment]] = ()
+    _removed_buffers: Mapping[str, Tensor] = {}
 
     def __init__(self, net: nn.Module, hooks: Sequence[CallHook], buffers: Mapping[str, Tensor]) -> None:
         self._net = net
-        self._overlays = hooks
+        self._overlays = hooks  # the name that pickles know them by
         self._attach([pair for hook in hooks for pair in make_attachments(module_of(net), hook)], buffers)
 
     def _attach(self, attachments: Sequence[tuple[nn.Module, Attachment]], buffers: Mapping[str, Tensor]) -> None:
-        _check_no_conflict(module_of(self._net), attachments)
+        module = module_of(self._net)
+        _check_no_conflict(module, attachments)
+        patches.wrap_checkpoint_recomputation(bind_to_scope)
+        switch = Switch(undo=partial(detach, module, self._overlays), redo=partial(_attach_all, attachments, buffers))
 
         def commit() -> None:
-            for layer, attachment in attachments:
-                attach(layer, attachment, buffers)
-            self._set_known_to_flat_model(self._overlays)
-            self._attachments, self._buffers = (), {}
+            switch.redo()
+            note_switch(switch)
+            self._set_removed_by_unflatten(self._overlays)
+            self._removed_attachments, self._removed_buffers = (), {}
 
         run_to_completion(commit)
 
     def remove(self) -> None:
         """Restore ordinary backpropagation, and drop the tensors that were added to the ``state_dict``."""
         self._open_blocks = 0
+        # Not module_of, which raises after unflatten.
         module = state_of(self._net).module if isinstance(self._net, FlatModule) else self._net
         attachments = [pair for pair in attachments_in(module) if pair[1].hook in self._overlays]
         if not attachments:
             return
         buffers = {path: buffer_at(layer, path) for layer, each in attachments for path in each.own_buffers}
+        switch = Switch(undo=partial(_attach_all, attachments, buffers), redo=partial(detach, module, self._overlays))
 
         def commit() -> None:
-            self._attachments, self._buffers = attachments, buffers
-            detach(module, self._overlays)
-            self._set_known_to_flat_model([])
+            self._removed_attachments, self._removed_buffers = attachments, buffers
+            switch.redo()
+            note_switch(switch)
+            self._set_removed_by_unflatten([])
 
         run_to_completion(commit)
 
-    def _set_known_to_flat_model(self, hooks: Sequence[CallHook]) -> None:
+    def _set_removed_by_unflatten(self, hooks: Sequence[CallHook]) -> None:
         """Tell a FlatModule which of this handle's hooks its ``unflatten`` is to remove."""
         if isinstance(self._net, FlatModule):
             flat_state = state_of(self._net)
@@ -71,18 +80,30 @@ class Handle:
 
     def __enter__(self) -> Self:
         module = module_of(self._net)
-        if self._attachments:
-            # The model may have been moved in the meantime.
-            buffers = {
-                path: self._buffers[path].to(device_of(layer, module))
-                for layer, attachment in self._attachments
-                for path in attachment.own_buffers
-            }
-            self._attach(self._attachments, buffers)
+        if self._removed_attachments:
+            self._attach(self._removed_attachments, self._buffers_to_restore(module))
         elif not any(attachment.hook in self._overlays for _, attachment in attachments_in(module)):
-            raise RuntimeError("this handle's rule was removed, and the handle cannot restore it. Add the rule anew.")
+            raise RuntimeError(
+                "this handle cannot bring its rule back: its layers have been replaced, or it was removed and saved by "
+                "an earlier release. Add the rule anew."
+            )
         self._open_blocks += 1
         return self
+
+    def _buffers_to_restore(self, module: nn.Module) -> dict[str, Tensor]:
+        """Return the removed buffers, converted as the model may have been in the meantime."""
+        layers = set(module.modules())
+        buffers = {}
+        for layer, attachment in self._removed_attachments:
+            if layer not in layers:
+                raise RuntimeError(
+                    f"{attachment.path!r} has been replaced since this handle's rule was removed. Add the rule anew."
+                )
+            for path in attachment.own_buffers:
+                buffer = self._removed_buffers[path]
+                weight = parameter_slots(layer).get(key_of(path).rpartition("_")[0])  # as in weight_backward
+                buffers[path] = buffer.to(device_of(layer, module), buffer.dtype if weight is None else weight.dtype)
+        return buffers
 
     def __exit__(self, *exception: object) -> None:
         self._open_blocks -= 1
@@ -90,18 +111,26 @@ class Handle:
             self.remove()
 
 
+def _attach_all(attachments: Sequence[tuple[nn.Module, Attachment]], buffers: Mapping[str, Tensor]) -> None:
+    for layer, attachment in attachments:
+        attach(layer, attachment, buffers)
+
+
 def _check_no_conflict(module: nn.Module, attachments: Sequence[tuple[nn.Module, Attachment]]) -> None:
     taken = hooked_slots(attachments_in(module))
     for slot, name in hooked_slots(attachments).items():
         if slot in taken:
-            raise ValueError(f"{name!r} already has a {slot.direction} rule. Call remove() on its handle first.")
+            raise ValueError(
+                f"{name!r} already has a {slot.direction} rule. Call remove() on its handle first, or start from a "
+                "model without that rule."
+            )
     for layer, attachment in attachments:
         if isinstance(layer, torch.jit.ScriptModule):
             raise TypeError(
                 f"{attachment.path or 'net'!r} is TorchScript, which cannot be changed. Use the Python module."
             )
         for path in attachment.own_buffers:
-            if hasattr(layer, split_path(path)[1]):
+            if hasattr(layer, key_of(path)):
                 raise ValueError(
                     f"the model already has an attribute {path!r}, where a tensor is to be kept. Rename it."
                 )

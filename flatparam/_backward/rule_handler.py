@@ -37,7 +37,7 @@ class BackwardHandler:
         self._step_context = step_context
         self._backward_weight = backward_weight
         self._rule = rule
-        # An extension's kernel can use the weight without being intercepted. Its backward pass then raises here.
+        # What goes into the slot. An extension's kernel can use it without being intercepted, and then backward raises.
         self.tensor = refuse_backward(weight, self._unsupported_message(_CUSTOM_FUNCTION))
 
     def apply(self, layer_call: LayerCall) -> Tensor:
@@ -56,6 +56,7 @@ class BackwardHandler:
         if name in ("detach", "data") or result is self.tensor:
             return
         if uses_values(self.tensor, name, args, result):
+            # Grad mode is off here only inside a custom Function's forward.
             raise RuntimeError(self._unsupported_message(name if torch.is_grad_enabled() else _CUSTOM_FUNCTION))
 
     def _unsupported_message(self, operation: str) -> str:

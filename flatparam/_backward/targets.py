@@ -15,7 +15,7 @@ from .._torch.modules import join, parameter_slots, place_of
 from .weight_hooks import Direction, HookedSlot, hooked_slots
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# Their weights may have several dimensions, but are no matrices that errors travel back through.
+# Their weights may have several dimensions, but are not matrices that errors travel back through.
 _WITHOUT_MATRIX = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 # They have such matrices, but make no linear or convolution call that could be intercepted.
 _NOT_INTERCEPTED = (nn.RNNBase, nn.RNNCellBase, nn.Bilinear, torch.jit.ScriptModule)
@@ -52,6 +52,8 @@ class WeightFinder:
 
     def _match(self, selector: object, direction: Direction) -> list[str]:
         """Return the names that match. The backward direction skips vectors, such as biases, and non-floats."""
+        if isinstance(selector, list | tuple):
+            raise TypeError(f"each selector must be a string, got {describe(selector)}. Unpack it, as in *names.")
         if not isinstance(selector, str):
             raise TypeError(
                 "a selector here must name whole parameters (a name, a submodule or a glob), got "
@@ -60,8 +62,11 @@ class WeightFinder:
         names = self._index.matching(selector)
         if direction == "backward":
             names = [name for name in names if _is_matrix(self.weights[name])]
-        if not names:
-            raise ValueError(f"{selector!r} matches no real linear or convolution weight, which a backward rule needs.")
+            if not names:
+                raise ValueError(
+                    f"{selector!r} matches no real linear or convolution weight. A backward rule needs a "
+                    "floating-point parameter of two or more dimensions."
+                )
         return names
 
     def linear_and_conv_weights(self) -> list[str]:
@@ -93,7 +98,7 @@ class WeightFinder:
         if selectable:
             sentences.append(
                 f"Errors travel back through {self._as_selectors(selectable)} as usual. To include those that go into "
-                "linear or convolution calls, name them too: "
+                "linear or convolution calls, write this call instead: "
                 f"fp.feedback_alignment(model, {self._as_selectors([*selected, *selectable])})."
             )
         if others:

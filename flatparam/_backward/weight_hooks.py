@@ -63,7 +63,7 @@ class WeightHook:
     def bind(self, call: EditableCall, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
         for name in self.paths:
             slots = self.slots_among(layers, name)
-            # The call has its own names. Slots that were tied give just one, unless they have been untied since.
+            # The call names weights by its own paths. Tied slots share a name, and slots untied since get one each.
             for name_in_call in dict.fromkeys(call.add_weight(layer, key) for layer, key in slots):
                 self._apply(call, name_in_call, buffers.get(self.buffer_path(name)))
 
@@ -74,7 +74,12 @@ class WeightHook:
     def _substitute_for(self, name: str, weight: Tensor, buffer: Tensor | None) -> Tensor:
         if self.source is not None:
             return check_shape(self.source(weight), weight.shape, f"the result of {self.direction}", name)
-        return unaffected_by_broadcast(check_shape(buffer, weight.shape, f"the {self.direction} weight", name))
+        if buffer is None or buffer.shape != weight.shape:
+            raise ValueError(
+                f"{name!r} has the shape {tuple(weight.shape)} now, but its {self.direction} weight is "
+                f"{describe(buffer)}. Add the rule after resizing the layer."
+            )
+        return unaffected_by_broadcast(buffer)
 
 
 @stored("forward weights")

@@ -19,12 +19,12 @@ def substitute(
 ) -> Handle:
     """Compute with ``forward(w)``, send errors back through ``backward``, and give ``w`` the weight gradient.
 
-    Each is a function of the weight, or a tensor. A tensor is saved in the ``state_dict`` as
+    Each is a function of the weight, or a tensor. A tensor is copied, is saved in the ``state_dict`` as
     ``<name>_forward`` or ``<name>_backward``, and follows ``.to()`` and DDP. ``backward`` defaults to the forward
     weight and is for linear and convolution weights; ``forward`` alone works for any parameter.
 
-    A tensor is copied, and ``forward``'s result counts as a constant, so a learned scale in it gets no gradient. For
-    that, use ``fp.straight_through`` in the layer.
+    ``forward``'s result counts as a constant, so a learned scale in it gets no gradient. For that, use
+    ``fp.straight_through`` in the layer.
 
     Args:
         net: Any module, ordinary or flat.
@@ -130,8 +130,9 @@ def feedback_alignment(net: nn.Module, *selectors: str, generator: torch.Generat
     paths = finder.select(selectors, direction="backward")
     hook = BackwardWeights(paths, source=None)
     buffers = {hook.buffer_path(name): _draw_feedback(finder.weights[name], generator) for name in paths}
+    handle = Handle(net, [hook], buffers)
     warn_if_redrawn("feedback_alignment", module, buffers, generator)
-    return Handle(net, [hook], buffers)
+    return handle
 
 
 def _draw_feedback(weight: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -10,5 +10,5 @@ files add what that function lacks:
 - ``custom_backward``, ``read_guard``, ``ddp_check`` and ``errors``: errors for what cannot be made exact.
 
 Backward rules are call hooks (``hooks``). A ``HookedCall`` applies them, on ordinary and flat models alike, and
-``forward_override`` starts one when an ordinary module runs.
+``forward_override`` starts one when an ordinary module runs. ``switches`` hides later changes from a checkpoint.
 """

@@ -89,7 +89,7 @@ def check_buffers_known_to_ddp(layers: Collection[nn.Module]) -> None:
     if unknown := unknown_buffers(ddp, hook_buffer_paths(wrapped)):
         raise RuntimeError(
             f"DistributedDataParallel does not know of {unknown[0]!r}, so the ranks would drift apart. It was built "
-            "before that backward weight was added. Add it first, or wrap the model again afterwards."
+            "before that backward rule was added, or while it was off. Wrap the model while the rule is on."
         )
 
 

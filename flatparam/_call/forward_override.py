@@ -1,7 +1,7 @@
 """Attach call hooks to a model's layers, so that any call of the model or of a part of it binds them.
 
 Each such layer gets an instance attribute ``forward``. torch's forward hooks will not do: they cannot wrap the run in
-``functional_call``, and after Ctrl-C the one that should put the weights back does not run.
+``functional_call``, and after Ctrl-C, torch skips the forward hook that would restore the weights.
 """
 
 import inspect
@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from types import MethodType
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +18,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._stored.names import stored
 from .._torch.compiler import never_compiled
-from .._torch.modules import buffer_slots, drop_hooks, hooks_of, split_path
-from .._torch.types import Args, Kwargs, PyTree, TorchFunction
+from .._torch.modules import buffer_slots, drop_hooks, key_of, torch_hooks_of
+from .._torch.types import Args, PyTree, TorchFunction
 from .._undo import UndoStack, run_with_undo
 from . import scope
 from .ddp_check import check_buffers_known_to_ddp
@@ -28,13 +29,14 @@ from .lock import ModuleLock
 
 
 def attach(layer: nn.Module, attachment: Attachment, buffers: Mapping[str, Tensor]) -> None:
-    """Give ``layer`` the ``attachment``, and its own ones among ``buffers``. This is safe to repeat."""
+    """Give ``layer`` the ``attachment``, and register those of ``buffers`` that it owns. This is safe to repeat."""
     # As buffers, the tensors are saved, moved, replicated and broadcast with the model.
     for path in attachment.own_buffers:
-        layer.register_buffer(split_path(path)[1], buffers[path])
-    if not any(isinstance(hook, _RedirectCopies) for hook in hooks_of(layer)):
+        layer.register_buffer(key_of(path), buffers[path])
+    if not any(isinstance(hook, _RedirectCopies) for hook in torch_hooks_of(layer)):
         layer.register_forward_pre_hook(_RedirectCopies())
-    if not attachments_of(layer) and not isinstance(vars(layer).get("forward"), ForwardOverride):
+    # A layer with attachments has an override, if perhaps inside another library's wrapper. So has an interrupted one.
+    if not attachments_of(layer) and _override_of(layer) is None:
         vars(layer)["forward"] = ForwardOverride(layer, vars(layer).get("forward"))
     if attachment not in attachments_of(layer):
         vars(layer)[ATTACHMENTS] = *attachments_of(layer), attachment
@@ -46,7 +48,7 @@ def detach(module: nn.Module, hooks: Collection[CallHook]) -> None:
         remaining = tuple(attachment for attachment in attachments_of(layer) if attachment.hook not in hooks)
         for attachment in set(attachments_of(layer)) - set(remaining):
             for path in attachment.own_buffers:
-                buffer_slots(layer).pop(split_path(path)[1], None)
+                buffer_slots(layer).pop(key_of(path), None)
         if remaining:
             vars(layer)[ATTACHMENTS] = remaining
         elif attachments_of(layer):
@@ -54,23 +56,32 @@ def detach(module: nn.Module, hooks: Collection[CallHook]) -> None:
             del vars(layer)[ATTACHMENTS]
 
 
+def _override_of(layer: nn.Module) -> "ForwardOverride | None":
+    forward = vars(layer).get("forward")
+    return forward if isinstance(forward, ForwardOverride) else None
+
+
 def _restore_forward(layer: nn.Module) -> None:
-    for hook in hooks_of(layer):
+    for hook in torch_hooks_of(layer):
         if isinstance(hook, _RedirectCopies):
             drop_hooks(layer, hook)
-    override = vars(layer).get("forward")
-    # If another library has wrapped it since, it stays inside that wrapper, and finds no hooks to bind.
-    if isinstance(override, ForwardOverride):
+    # If another library has since wrapped ``forward``, the override stays inside that wrapper, where it does nothing.
+    if (override := _override_of(layer)) is not None:
         if override.previous is None:
             del vars(layer)["forward"]
         else:
             vars(layer)["forward"] = override.previous
 
 
-def make_hooked_call(module: nn.Module, lock: ModuleLock, *, has_hooks: bool, is_replayed: bool) -> HookedCall | None:
+def make_hooked_call(
+    module: nn.Module, lock: ModuleLock, *, has_hooks: bool, records_for_replay: bool
+) -> HookedCall | None:
     """Return the call that binds the hooks in ``module`` to the weights that it holds now, or None if it has none.
 
-    With ``is_replayed``, a replay in ``unroll`` gets the hooks of the first run, even if they have been removed since.
+    Args:
+        has_hooks: False if the caller knows that there are none, which saves a walk of the module.
+        records_for_replay: Have a replay in ``unroll`` get the hooks of the first run, even if they have been removed
+            since. Only a flat model can: an ordinary one whose hooks have been removed never comes here.
     """
     layers = hooked_layers(module) if has_hooks else {}
     for layer in layers.values():
@@ -78,7 +89,7 @@ def make_hooked_call(module: nn.Module, lock: ModuleLock, *, has_hooks: bool, is
     check_buffers_known_to_ddp(set(layers.values()))
     bindings = bindings_of(layers)
     step_context = scope.current().step_context
-    if is_replayed and step_context is not None:
+    if records_for_replay and step_context is not None:
         first_layers, bindings = step_context.record_or_replay("hooks", (layers, bindings))
         layers = layers | first_layers
     return HookedCall(module, lock, layers, bindings) if layers else None
@@ -102,27 +113,29 @@ class ForwardOverride:
         if is_dynamo_compiling():  # the compiler would drop the backward rules
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         layer = vars(self._redirected).pop("layer", None)
-        return self._run(self.__self__ if layer is None else layer, args, kwargs)
+        if layer is None:
+            layer = self.__self__
+        forward = partial(self._original(layer), *args, **kwargs)
+        if (call := covering_call(layer)) is not None:  # a module above has started it
+            return call.run_layer(layer, forward)
+        return run_with_undo(self._start_call, layer, forward)
 
     __call__ = never_compiled(__call__, including_callees=True)
 
-    def _run(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> PyTree:
-        forward = partial(self._original(layer), *args, **kwargs)
-        call = covering_call(layer)
-        return run_with_undo(self._start_call, layer, forward) if call is None else call.run_layer(layer, forward)
-
     def _start_call(self, undo: UndoStack, layer: nn.Module, forward: Callable[[], PyTree]) -> PyTree:
         self._lock.acquire(undo)  # before the slots are read, which may hold another thread's substitutes
-        call = make_hooked_call(layer, self._lock, has_hooks=bool(attachments_of(layer)), is_replayed=False)
+        call = make_hooked_call(layer, self._lock, has_hooks=bool(attachments_of(layer)), records_for_replay=False)
         return forward() if call is None else call.run(partial(call.run_layer, layer, forward))
 
     def _original(self, layer: nn.Module) -> TorchFunction:
         return MethodType(type(layer).forward, layer) if self.previous is None else self.previous
 
+    # A shallow copy of a layer, such as a DataParallel replica, shares the original's override. For the outermost copy,
+    # a pre-hook tells the override which layer to run (``redirect``). Those below it get their own (``for_layer``).
+
     def redirect(self, layer: nn.Module) -> None:
-        """Have this thread's next call run ``layer``, if that is not the one that this object was made for."""
-        if layer is not self._layer():
-            self._redirected.layer = layer
+        """Have this thread's next call run ``layer``."""
+        self._redirected.layer = None if layer is self._layer() else layer
 
     def for_layer(self, layer: nn.Module) -> "ForwardOverride":
         return self if layer is self._layer() else ForwardOverride(layer, self.previous)
@@ -154,6 +167,12 @@ class ForwardOverride:
         vars(forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
         return forward
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"the forward of a module that has a backward rule or a substitute has no {name}. To export or script the "
+            "module, first call remove() on the handle."
+        )
+
     def __getstate__(self) -> tuple[nn.Module, TorchFunction | None]:
         return self.__self__, self.previous
 
@@ -161,21 +180,17 @@ class ForwardOverride:
         ForwardOverride.__init__(self, *state)
 
 
-# A shallow copy of a layer, such as a DataParallel replica, has the original's override, which would run the original.
-# The copy that is called first learns of that in a pre-hook, and the call that it starts mends the ones below it.
-
-
 @stored("redirect copies")
 class _RedirectCopies:
     """A forward pre-hook. torch has looked ``forward`` up by then, so it is too late to replace the attribute."""
 
     def __call__(self, layer: nn.Module, args: Args) -> None:
-        if not is_dynamo_compiling() and isinstance(override := vars(layer).get("forward"), ForwardOverride):
+        if not is_dynamo_compiling() and (override := _override_of(layer)) is not None:
             override.redirect(layer)
 
     __call__ = never_compiled(__call__, including_callees=True)
 
 
 def _give_own_override(layer: nn.Module) -> None:
-    if isinstance(override := vars(layer).get("forward"), ForwardOverride):
+    if (override := _override_of(layer)) is not None:
         vars(layer)["forward"] = override.for_layer(layer)

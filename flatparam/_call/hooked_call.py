@@ -18,25 +18,25 @@ from .slots import Slots
 
 T = TypeVar("T")
 
-_KEY = object()  # all such calls share it, so that ``latest`` tells them apart by their modules
+_SHARED_KEY = object()  # the ``key`` of every HookedCall, so ``call.latest`` tells them apart by module
 
 
 class HookedCall(Call):
-    """Runs ``module`` with what the hooks have put in place of its weights, which it takes from their slots.
+    """Reads weights from their slots, lets the call hooks replace them, and runs ``module`` with the result.
 
     Args:
-        layers: The layers whose hooks it stands for, by path.
+        layers: The layers whose hooks it binds, by their paths from ``module``.
         bindings: Those hooks.
     """
 
     def __init__(
         self, module: nn.Module, lock: ModuleLock, layers: Mapping[str, nn.Module], bindings: Sequence[Binding]
     ) -> None:
-        super().__init__(_KEY, Slots(module, layers), lock, paths={}, weights={}, vector=None)
+        super().__init__(_SHARED_KEY, Slots(module, layers), lock, paths={}, weights={}, vector=None)
         self.other_tensors = {}  # a computed weight stays on its layer, as without hooks
         self.path_of = {layer: path for path, layer in layers.items()}
         self._names: dict[int, str] = {}  # by the id of the tensor in a slot
-        self._slots_of: dict[nn.Module, list[str]] = {}
+        self._paths_by_layer: dict[nn.Module, list[str]] = {}
 
         # These are for the hooks to use, along with ``weights`` and ``handlers``.
         self.originals: dict[str, Tensor] = {}  # by name: each weight before any hook
@@ -56,8 +56,9 @@ class HookedCall(Call):
         if path not in self.paths:
             self.slots.include(path)
             weight = self.slots.read(path)
-            name = self.paths[path] = self._names.setdefault(id(weight), path)
-            self._slots_of.setdefault(layer, []).append(path)
+            name = self._names.setdefault(id(weight), path)  # a tied weight is named after its first path
+            self.paths[path] = name
+            self._paths_by_layer.setdefault(layer, []).append(path)
             if name == path:
                 is_split = type(weight) is SplitParameter
                 self.originals[name] = self.weights[name] = as_function_of_leaves(weight) if is_split else weight
@@ -71,7 +72,7 @@ class HookedCall(Call):
 
     def run_layer(self, layer: nn.Module, forward: Callable[[], T]) -> T:
         """Return ``forward()``, which is that of ``layer``. Raise if it ran with other weights than this call's."""
-        paths = self._slots_of.get(layer)
+        paths = self._paths_by_layer.get(layer)
         if paths is None:
             return forward()
         weights = [self.weights[self.paths[path]] for path in paths]
@@ -82,11 +83,13 @@ class HookedCall(Call):
                 raise RuntimeError(
                     f"{path!r} has a substitute or a backward rule, but it or its .data was replaced during the "
                     "forward pass. Edit it in place, or outside the forward pass; to compute with other values, use "
-                    "fp.substitute(forward=). If functional_call replaced it, add the rule to the module called there."
+                    "fp.substitute(forward=). If functional_call replaced it, add the rule to the module that you "
+                    "pass to functional_call."
                 )
         return output
 
     def enter(self, undo: UndoStack) -> None:
+        # Only direct feedback has finishers. Inside a call of the model, that call's own will run.
         if self.finishers and covering_call(self.slots.module) is None:
             raise RuntimeError(
                 "direct_feedback needs the model's output, which unflatten_weight and unflattened_param never see. "
@@ -104,6 +107,7 @@ class HookedCall(Call):
 
 
 def _address(weight: Tensor) -> int:
+    """Return a number that ``weight.data = ...`` changes, or 0 for a tensor whose pointer cannot be read."""
     return weight.data_ptr() if type(weight) is Tensor and not under_transform() else 0
 
 
@@ -112,7 +116,7 @@ def covering_call(layer: nn.Module) -> HookedCall | None:
     for call in reversed(list(scope.running)):
         if not isinstance(call, HookedCall) or layer not in call.path_of:
             continue
-        # A thread that the forward pass has started takes part in the call. One that runs the same module does not.
+        # A worker thread that runs a sublayer joins the call. Another thread that calls the same module needs its own.
         if layer is not call.slots.module or call in scope.current().calls:
             return call
     return None

@@ -23,6 +23,7 @@ from .._undo import UndoStack, run_with_undo, undo_context
 from .custom_backward import GuardedBackward, refuse_once_differentiable
 from .slots import Slots
 from .step_context import StepContext
+from .switches import with_present_rules
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -114,7 +115,7 @@ def higher_order() -> Iterator[None]:
 
 
 def bind_to_scope(function: TorchFunction, *, is_recomputation: bool = True) -> TorchFunction:
-    """Return ``function``, made to run with the weights and the scope that hold now.
+    """Return ``function``, made to run with the weights, the backward rules and the scope that hold now.
 
     A recomputation also gets the layers' train or eval modes back, since ``model.eval()`` may well come before it.
     """
@@ -122,7 +123,7 @@ def bind_to_scope(function: TorchFunction, *, is_recomputation: bool = True) -> 
     # A thread that a forward pass has started has no scope, but sees the weights of that thread's calls.
     calls = scope.calls or tuple(running)
     if scope == _EMPTY and not calls:
-        return function
+        return with_present_rules(function)
     training_modes = [(call.slots, call.training_modes()) for call in scope.calls] if is_recomputation else []
 
     def resume(undo: UndoStack, run: Callable[[], T]) -> T:
@@ -134,7 +135,7 @@ def bind_to_scope(function: TorchFunction, *, is_recomputation: bool = True) -> 
             call.enter_scope(undo)
         return _with_tensors_of(calls, run)
 
-    return lambda *args, **kwargs: run_with_undo(resume, partial(function, *args, **kwargs))
+    return with_present_rules(lambda *args, **kwargs: run_with_undo(resume, partial(function, *args, **kwargs)))
 
 
 def _with_tensors_of(calls: Sequence[RunningCall], function: Callable[[], T]) -> T:

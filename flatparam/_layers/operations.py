@@ -18,7 +18,7 @@ from .regions import ALL, Axis, Block, Region, Scattered, as_indices, is_all, se
 
 # For the input, the weight and the bias: whether each needs a gradient, and those gradients.
 Needs = tuple[bool, bool, bool]
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+LayerGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 class Operation(Protocol):
@@ -26,7 +26,7 @@ class Operation(Protocol):
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> Gradients:
+    def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> LayerGradients:
         """Return the gradients of the input, weight and bias, or None where ``needs`` does not ask for one."""
 
     def region_input(self, input: Tensor, region: Region) -> Tensor:
@@ -72,7 +72,7 @@ class Linear:
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(input, weight.T if self.transposed else weight, bias)
 
-    def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> Gradients:
+    def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> LayerGradients:
         needs_input, needs_weight, needs_bias = needs
         grad_input = grad_weight = grad_bias = None
         if needs_input:
@@ -127,7 +127,7 @@ class Convolution:
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.convolution(input, weight, bias, *self._options())
 
-    def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> Gradients:
+    def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> LayerGradients:
         # One call shares its preparation among the three gradients. It may return more than it was asked for.
         needs_input, needs_weight, needs_bias = needs
         grad_input, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
@@ -188,7 +188,7 @@ class Embedding:
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.embedding(input, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq)
 
-    def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> Gradients:
+    def backward(self, grad: Tensor, input: Tensor, weight: Tensor, needs: Needs) -> LayerGradients:
         _, needs_weight, _ = needs
         if not needs_weight:
             return None, None, None

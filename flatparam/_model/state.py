@@ -372,7 +372,7 @@ class FlatState:
 
     def make_hooked_call(self) -> HookedCall | None:
         """Return the call that applies the module's call hooks, if any. A ``Call`` must have its tensors there."""
-        return make_hooked_call(self.module, self.lock, has_hooks=self.index.has_hooks(), is_replayed=True)
+        return make_hooked_call(self.module, self.lock, has_hooks=self.index.has_hooks(), records_for_replay=True)
 
     def _has_hooks(self) -> bool:
         if is_dynamo_compiling():  # it must see each layer, to compile again when one gets a hook

@@ -10,7 +10,7 @@ from .._slices.parameter_split import ParameterSplit
 from .._slices.split_parameter import SplitParameter, to_ordinary_parameter
 from .._stored.names import stored
 from .._torch import dtensors
-from .._torch.modules import drop_hooks, hooks_of, join, parameter_slots, set_parameter_slots
+from .._torch.modules import drop_hooks, join, parameter_slots, set_parameter_slots, torch_hooks_of
 from .fsdp import ObservedSlots
 
 
@@ -55,14 +55,14 @@ def remove(split: ParameterSplit) -> None:
 
 
 def _remove_hooks(split: ParameterSplit, layer: nn.Module) -> None:
-    for hook in hooks_of(layer):
+    for hook in torch_hooks_of(layer):
         if isinstance(hook, _LayerHook) and hook.slices is split:
             drop_hooks(layer, hook)
 
 
 def parameter_splits_of(layer: nn.Module) -> list[ParameterSplit]:
     """Return the splits of the layer's own weights."""
-    return [hook.slices for hook in hooks_of(layer) if isinstance(hook, _LayerHook) and hook.kind == "check"]
+    return [hook.slices for hook in torch_hooks_of(layer) if isinstance(hook, _LayerHook) and hook.kind == "check"]
 
 
 def parameter_splits_in(model: nn.Module) -> Iterator[tuple[str, ParameterSplit]]:

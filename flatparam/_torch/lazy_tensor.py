@@ -1,6 +1,6 @@
 """A tensor that is computed only if something reads it.
 
-No upstream request for a public constructor of such a tensor is known.
+It needs the private ``Tensor._make_wrapper_subclass``. No upstream request to make that public is known.
 """
 
 from collections.abc import Callable, Sequence

@@ -97,6 +97,10 @@ def split_path(path: str) -> tuple[str, str]:
     return prefix, key
 
 
+def key_of(path: str) -> str:
+    return split_path(path)[1]
+
+
 def place_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
     """Return the submodule that owns the attribute at the dotted ``path``, and the attribute's name."""
     owner_path, key = split_path(path)
@@ -118,7 +122,7 @@ def with_forward_hook(module: nn.Module, hook: Hook) -> Assignment:
     return Attributes(module), "_forward_hooks", OrderedDict({**module._forward_hooks, key: hook})
 
 
-def hooks_of(module: nn.Module) -> list[Hook]:
+def torch_hooks_of(module: nn.Module) -> list[Hook]:
     """Return the module's own hooks, of every kind."""
     return [_unwrap_hook(hook) for hooks in _hook_dicts(module) for hook in hooks.values()]
 

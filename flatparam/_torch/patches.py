@@ -2,10 +2,10 @@
 
 | What is changed | Installed by the first | Why |
 |---|---|---|
-| ``checkpoint._CheckpointFrame.__init__`` | flat model's call | A recomputation needs its call's weights |
-| ``checkpoint._checkpoint_hook``, ``_NoopSaveInputs`` | flat model's call | ``torch.func`` forbids saved-tensor hooks |
+| ``checkpoint._CheckpointFrame.__init__`` | call (3), or backward rule | A recomputation needs its weights |
+| ``checkpoint._checkpoint_hook``, ``_NoopSaveInputs`` | call (3) | ``torch.func`` forbids saved-tensor hooks |
 | ``checkpoint._checkpoint_impl`` (1) | ``unroll`` | torch's checkpoint saves no memory at second order |
-| ``BackwardCFunction.__init__`` (2) | flat model's call | A custom ``backward`` needs its weights |
+| ``BackwardCFunction.__init__`` (2) | call (3) | A custom ``backward`` needs its weights |
 | ``Function.apply`` | ``fp.split`` | A sliced weight must have its leaves' values |
 | A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
 | A hook on registering a submodule | ``flatten``, ``fp.split`` | DDP's parameters and selections |
@@ -14,6 +14,7 @@
 
 (1) Before torch 2.14: the attribute ``__dynamo_disable`` of ``checkpoint``, which holds the function that it calls.
 (2) Only before torch 2.14, which has a public hook for this.
+(3) Of a flat model, or of a model that has a backward rule.
 
 The last four use torch's own registries. The others wrap a function of torch's, call what was there before, and do
 nothing for code that does not use flatparam. A new torch could stop going through such a function. Where the gradient

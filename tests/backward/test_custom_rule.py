@@ -61,3 +61,14 @@ def test_a_rule_may_read_them_or_keep_them_past_the_step(read):
     probe(layer(x.detach())).backward()
     layer.weight.zero_()
     assert_close([each + 0 for each in kept], list(map(read, expected)))
+
+
+def test_reading_one_after_changing_its_argument_raises():
+    def rule(native, grad_output, input, weight):
+        grad_input, grad_weight, grad_bias = native(grad := grad_output.clone(), input, weight)
+        grad.zero_()
+        return 2 * grad_input, grad_weight, grad_bias
+
+    fp.custom_backward(layer := nn.Linear(2, 2), "weight", rule=rule)
+    with pytest.raises(RuntimeError, match="out of place"):
+        layer(torch.ones(2)).sum().backward()

@@ -57,6 +57,33 @@ def test_convolutions_before_an_in_place_activation():
     assert gradient(probe(net(torch.randn(3, 1, 4, 4))), net.flat_param)[:20].all()
 
 
+class LastState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head, self.spare = nn.LSTM(2, 3, batch_first=True), nn.Linear(3, 2), nn.ModuleList([nn.Tanh()])
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[1][0][-1])
+
+
+def test_no_item_of_a_tuple_lets_backpropagation_through():
+    model, x = LastState(), torch.randn(3, 4, 2)
+    fp.direct_feedback(model, "lstm")
+    first = gradient(probe(model(x)), model.lstm.weight_ih_l0)
+    model.head.reset_parameters()
+    assert first.any()
+    assert_identical(gradient(probe(model(x)), model.lstm.weight_ih_l0), first)
+
+
+def test_a_submodule_without_an_output_is_named():
+    model = LastState()
+    with pytest.raises(ValueError, match="'spare' is a container"):
+        fp.direct_feedback(model, "spare")
+    fp.direct_feedback(model, "spare.0")
+    with pytest.warns(UserWarning, match=r"'spare\.0' was not called"):
+        model(torch.randn(3, 4, 2))
+
+
 def test_bad_input():
     net = fp.flatten(nn.Sequential(nn.Linear(2, 2), nn.LSTM(2, 2)))
     for names, message in [((), "is empty"), (("0", "2"), "no submodule is named '2'")]:

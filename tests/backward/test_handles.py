@@ -37,6 +37,7 @@ def test_it_keeps_loaded_matrices_and_follows_a_conversion():
         module.load_state_dict(state, assign=True)
     module.double()
     with handle:
+        assert module[0].weight_backward.dtype == torch.float64
         wanted = expected("feedback", {name: each.double() for name, each in state.items()}, x)
         assert_close(gradients(module, probe(module(x))), wanted)
 
@@ -73,6 +74,23 @@ def test_the_same_draw_or_a_new_seed_does_not_warn(draw):
         with DRAWS[draw](module, generator=torch.Generator().manual_seed(seed)):
             states.append([buffer.tolist() for buffer in module.buffers()])
     assert states[0] == states[1] != states[2]
+
+
+def test_a_refused_call_is_no_draw():
+    module = model()
+    with RULES["custom"](module), pytest.raises(ValueError, match="already"):
+        fp.feedback_alignment(module)
+    fp.feedback_alignment(module)  # a warning would be an error
+    assert len(list(module.buffers())) == 3
+
+
+def test_a_layer_that_was_replaced_in_the_meantime_is_named():
+    module = model()
+    (handle := fp.feedback_alignment(module)).remove()
+    module[2] = torch.nn.Linear(5, 4)
+    with pytest.raises(RuntimeError, match="'2' has been replaced"):
+        handle.__enter__()
+    assert not list(module.buffers())
 
 
 def test_a_flat_model_notices_other_buffers_in_the_same_number():

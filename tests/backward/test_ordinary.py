@@ -111,6 +111,15 @@ def test_a_copy_follows_the_rule_with_its_own_weights(rule, copier):
     assert_follows(rule, module)
 
 
+def test_a_copy_whose_call_failed_does_not_replace_the_original():
+    module = ruled("binary")
+    clone = cloned_by_hand(module)
+    clone[0].weight.data.neg_()
+    with clone.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        clone(X)
+    assert_follows("binary", module)
+
+
 def test_a_copy_of_one_layer_keeps_its_rule():
     module, x, error = ruled("feedback"), randn(3, 5).requires_grad_(), randn(3, 4)
     layer = through_torch_save(module[2])
@@ -232,6 +241,37 @@ def test_a_rule_that_comes_after_compiling(what):
         wanted = expected("feedback", net.state_dict(), X)["0.weight"]
         assert_close(gradient(probe(compiled(X)), leaf).flatten()[:15], wanted.flatten())
     assert_close(gradient(probe(compiled(X)), leaf), plain)
+
+
+class Checkpointing(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@every_rule
+@pytest.mark.parametrize("where", ["around", "inside", "flat"])
+def test_a_checkpoint_keeps_the_rules_of_its_forward_pass(rule, where):
+    module = model() if where == "around" else Checkpointing(*model())
+    net = fp.flatten(module) if where == "flat" else module
+    run = {
+        "around": lambda: checkpoint(module, X, use_reentrant=False),
+        "inside": lambda: module(X),
+        "flat": lambda: fp.call(net, net.flat_param, X),
+    }[where]
+    plain = gradients(net, probe(run()))
+    with RULES[rule](net) as handle:
+        wanted, with_rule = gradients(net, probe(run())), probe(run())
+    without_rule = probe(run())
+    assert_identical(gradients(net, with_rule), wanted)
+    assert not list(net.buffers())
+    with handle:
+        assert_identical(gradients(net, without_rule), plain)
+        assert_identical(gradients(net, probe(run())), wanted)
+
+
+def test_export_says_to_remove_the_rule():
+    with pytest.raises(AttributeError, match=r"first call remove\(\)"):
+        torch.export.export(ruled("binary"), (X,))
 
 
 def attributes(module):
@@ -363,7 +403,7 @@ def test_an_edit_in_place_during_the_forward_pass_is_kept():
 def test_a_weight_that_is_parametrized_or_resized_afterwards_is_named():
     module = ruled("feedback")
     module[4].weight = nn.Parameter(randn(3, 4))
-    with pytest.raises(ValueError, match=r"backward weight must be a tensor of shape \(3, 4\), as '4.weight'"):
+    with pytest.raises(ValueError, match=r"'4\.weight' has the shape \(3, 4\) now"):
         module(X)
     nn.utils.parametrizations.weight_norm(module[0])
     with pytest.raises(RuntimeError, match=r"'0\.weight' .* is no longer a parameter"):
