@@ -6,6 +6,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from .._slices.split_parameter import SplitParameter, as_function_of_leaves
+from .._torch.graph import without_overrides
 from .._torch.modules import has_member, join
 from .._torch.transforms import under_transform
 from .._torch.types import PyTree
@@ -108,7 +109,8 @@ class HookedCall(Call):
 
 def _address(weight: Tensor) -> int:
     """Return a number that ``weight.data = ...`` changes, or 0 for a tensor whose pointer cannot be read."""
-    return weight.data_ptr() if type(weight) is Tensor and not under_transform() else 0
+    with without_overrides():
+        return weight.data_ptr() if type(weight) is Tensor and not under_transform() else 0
 
 
 def covering_call(layer: nn.Module) -> HookedCall | None:

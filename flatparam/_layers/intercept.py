@@ -72,10 +72,11 @@ class InterceptMode(FunctionMode):
     def _handlers_in(self, values: Iterable[object]) -> list[WeightHandler]:
         found = []
         for value in values:
-            if isinstance(value, list | tuple):
+            if isinstance(value, Tensor):
+                if (handler := self._handler_of(value)) is not None:
+                    found.append(handler)
+            elif isinstance(value, (list, tuple)):
                 found += self._handlers_in(value)
-            elif (handler := self._handler_of(value)) is not None:
-                found.append(handler)
         return found
 
     def _handler_of(self, value: object) -> WeightHandler | None:

@@ -6,7 +6,7 @@ Upstream: pytorch/pytorch#65761 (pytrees are private). No request to detect tran
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
-from .types import PyTree
+from .types import Args, Kwargs, PyTree
 
 FunctionT = TypeVar("FunctionT", bound=torch.autograd.Function)
 
@@ -139,9 +139,27 @@ def constant_copy(tensor: Tensor) -> Tensor:
 
 
 def with_cached_signature(function: type[FunctionT]) -> type[FunctionT]:
-    """Speed up a Function that has ``setup_context``, whose ``forward`` torch inspects anew in every ``apply``."""
-    vars(function.forward)["__signature__"] = inspect.signature(function.forward)
+    """Speed up a Function that has ``setup_context``, whose ``forward`` torch inspects and binds in every ``apply``.
+
+    That is only to fill in defaults, so ``forward`` must have none.
+    """
+    parameters = inspect.signature(function.forward).parameters.values()
+    assert all(parameter.default is parameter.empty for parameter in parameters)
+    vars(function.forward)["__signature__"] = _SignatureWithoutDefaults(list(parameters))
     return function
+
+
+class _SignatureWithoutDefaults(inspect.Signature):
+    def bind(self, /, *args: object, **kwargs: object) -> Any:
+        return _BoundArguments(args, kwargs)
+
+
+class _BoundArguments(NamedTuple):
+    args: Args
+    kwargs: Kwargs
+
+    def apply_defaults(self) -> None:
+        pass
 
 
 def version(tensor: Tensor) -> int:
