@@ -61,9 +61,10 @@ StateMap = Callable[[Tensor, Sharding], Tensor]
 class BaseRule:
     """A rule as the loop sees it. The defaults assume nothing about what it does."""
 
-    # These two are asked only of rules that wrap no others.
+    # These three are asked only of rules that wrap no others.
     is_built_in: ClassVar[bool] = False  # it is one of flatparam's optimizers
     needs_matrix: ClassVar[bool] = False
+    is_adaptive: ClassVar[bool] = False  # it divides by the gradient's size, and so magnifies rounding errors
 
     def init(self, vector: Tensor) -> PyTree:
         raise NotImplementedError

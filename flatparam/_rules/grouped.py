@@ -46,8 +46,12 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
             _check_fit(as_base_rule(rule), piece, selector)
             pairs.append((piece, rule))
     check_disjoint(piece for piece, _ in pairs)
+    return grouped_by_pieces(net, pairs)
+
+
+def grouped_by_pieces(net: FlatModule, pairs: Sequence[tuple[Piece, Rule]]) -> Rule:
     device = state_of(net).storage.vector.device
-    parts = [(_label(piece), piece.shape, piece.to(device).where, rule) for piece, rule in pairs]
+    parts = [(label_of(piece), piece.shape, piece.to(device).where, rule) for piece, rule in pairs]
     return _Grouped(net.layout.numel, parts)
 
 
@@ -57,10 +61,10 @@ def _is_pair(group: object) -> bool:
 
 def _check_fit(rule: BaseRule, piece: Piece, selector: object) -> None:
     for inner in rule.innermost_rules():
-        if inner.needs_matrix and len(piece.shape) != 2:
+        if inner.needs_matrix and len(piece.shape) < 2:
             raise ValueError(
-                f"muon works on matrices, but {selector!r} gives it {piece.name!r}, in the shape "
-                f"{tuple(piece.shape)}. Give that to another rule, such as fp.adamw."
+                f"muon works on matrices and convolution filters, but {selector!r} gives it {piece.name!r}, in the "
+                f"shape {tuple(piece.shape)}. Give that to another rule, such as fp.adamw."
             )
         for name, value in inner.hyperparameters().items():
             if inner.is_built_in and isinstance(value, Tensor) and not broadcasts_to(value.shape, piece.shape):
@@ -70,7 +74,7 @@ def _check_fit(rule: BaseRule, piece: Piece, selector: object) -> None:
                 )
 
 
-def _label(piece: Piece) -> str:
+def label_of(piece: Piece) -> str:
     """Return the key of the piece's state, which does not depend on the order of the groups."""
     first = piece.where.start if isinstance(piece.where, slice) else int(piece.where[0])
     return f"{piece.name}@{first}"

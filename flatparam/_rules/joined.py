@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.chunks import is_launch_bound
+from .._torch.optimizers import SCALAR_STATE_KEYS
 from .._torch.transforms import batch_levels
 from .._torch.types import PyTree
 from .base import BaseRule
 from .state import COUNT, steps_taken
 
-# The entries of a built-in rule's state that count steps. All the others have a number for each weight.
-_COUNTERS = ("step", COUNT)
+# The entries of a built-in rule's state that are for a whole tensor. All the others have a number for each weight.
+_COUNTERS = {*SCALAR_STATE_KEYS, COUNT}
 # Joining copies the values, the gradient and the state, so it is done for about this many entries at a time.
 _MAX_JOINED_NUMEL = 2**24
 
@@ -76,9 +77,9 @@ def _join_key(update: TensorUpdate) -> Hashable | None:
     for name, value in sorted(update.state.items()):
         if name == COUNT:
             key.append((name, steps_taken(update.state)))
-        elif name == "step" and _is_plain_cpu_scalar(value):
+        elif name in _COUNTERS and _is_plain_cpu_scalar(value):
             key.append((name, float(value)))
-        elif name != "step" and isinstance(value, Tensor) and _have_same_metadata(value, update.values):
+        elif name not in _COUNTERS and isinstance(value, Tensor) and _have_same_metadata(value, update.values):
             key.append(name)
         else:
             return None

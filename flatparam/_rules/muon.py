@@ -31,6 +31,7 @@ def muon(
 ) -> Rule:
     """``torch.optim.Muon``, for the matrices that ``grouped`` gives it.
 
+    A tensor with more dimensions, such as a convolution's weight, counts as a matrix with one row for each filter.
     Its Newton-Schulz iteration runs in the vector's precision. torch's runs in bfloat16, which would drown the
     meta-gradient in rounding, so the two differ by a percent or two of a step.
 
@@ -53,12 +54,12 @@ def muon(
     has_three = isinstance(ns_coefficients, Sized) and len(ns_coefficients) == 3
     if not has_three or not isinstance(ns_steps, int) or ns_steps < 0:
         raise ValueError(f"muon needs three ns_coefficients and a count, got {ns_coefficients} and {ns_steps=}.")
-    return _Muon(lr, weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, adjust_lr_fn)
+    return Muon(lr, weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, adjust_lr_fn)
 
 
 @stored("muon")
 @dataclass(frozen=True, eq=False)
-class _Muon(ScheduledRule[FieldT]):
+class Muon(ScheduledRule[FieldT]):
     lr: FieldT
     weight_decay: FieldT
     momentum: FieldT
@@ -81,7 +82,7 @@ class _Muon(ScheduledRule[FieldT]):
         return replace(super().sharded(shard), shard=shard)
 
     def initial_state(self, vector: Tensor) -> RuleState:
-        if vector.dim() != 2 or vector.is_complex():
+        if vector.dim() < 2 or vector.is_complex():
             raise ValueError(
                 f"muon works on real matrices, got {describe(vector)}. Select those for it with "
                 "fp.grouped(net, [(matrices, fp.muon(lr)), (others, fp.adamw(lr))])."
@@ -89,14 +90,16 @@ class _Muon(ScheduledRule[FieldT]):
         return {"momentum_buffer": torch.zeros_like(vector)}
 
     def update(
-        self: "_Muon[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+        self: "Muon[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
         mean = self.momentum * state["momentum_buffer"] + (1 - self.momentum) * grad
         direction = self.momentum * mean + (1 - self.momentum) * grad if self.nesterov else mean
         if self.shard is not None:
             direction = self.shard.all_gather(direction)
-        rows, columns = direction.shape
-        direction = self._orthogonalise(direction.T).T if rows > columns else self._orthogonalise(direction)
+        matrix = direction.flatten(1)
+        rows, columns = matrix.shape
+        matrix = self._orthogonalise(matrix.T).T if rows > columns else self._orthogonalise(matrix)
+        direction = matrix.reshape(direction.shape)
         if self.shard is not None:
             direction = self.shard.local_rows(direction)
         if self.adjust_lr_fn == "match_rms_adamw":
@@ -106,7 +109,7 @@ class _Muon(ScheduledRule[FieldT]):
         decayed = vector * (1 - self.lr * self.weight_decay)
         return descend(decayed, self.lr * scale, direction), {"momentum_buffer": mean}
 
-    def _orthogonalise(self: "_Muon[Value]", matrix: Tensor) -> Tensor:
+    def _orthogonalise(self: "Muon[Value]", matrix: Tensor) -> Tensor:
         """Run the Newton-Schulz iteration on a ``matrix`` that has no more rows than columns."""
         matrix = matrix / safe_norm(matrix).to(matrix.real.dtype).clamp(min=self.eps)
         for _ in range(self.ns_steps):

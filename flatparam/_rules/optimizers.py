@@ -1,5 +1,7 @@
 """SGD, Adam and RMSprop as pure, differentiable rules that follow ``torch.optim``."""
 
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +12,12 @@ from .._messages import describe
 from .._stored.names import stored
 from .._torch.chunks import are_long_and_plain
 from .._torch.transforms import batch_levels
+from .._torch.types import PyTree
 from .base import Rule
 from .chunked_adam import AdamStep, Coefficients
 from .safe_math import safe_sqrt
 from .schedules import FieldT, Hyperparameter, ScheduledRule, Value, check_hyperparameters, is_used
-from .state import RuleState
+from .state import COUNT, RuleState
 
 
 def sgd(
@@ -47,7 +50,7 @@ def sgd(
     check_hyperparameters(at_least=-torch.inf, dampening=dampening)
     if nesterov and (not is_used(momentum) or is_used(dampening)):
         raise ValueError(f"nesterov needs a momentum and no dampening, got {momentum=} and {dampening=}.")
-    return _SGD(lr, momentum, dampening, weight_decay, nesterov, maximize)
+    return SGD(lr, momentum, dampening, weight_decay, nesterov, maximize)
 
 
 def adam(
@@ -88,7 +91,7 @@ def adam(
         ) from None
     check_hyperparameters(lr=lr, eps=eps, weight_decay=weight_decay, eps_root=eps_root)
     check_hyperparameters(at_least=0, below=1, **{"betas[0]": beta1, "betas[1]": beta2})
-    return _Adam(lr, beta1, beta2, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay, eps_root)
+    return Adam(lr, beta1, beta2, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay, eps_root)
 
 
 def adamw(
@@ -147,30 +150,33 @@ def rmsprop(
     tensor([-0.2000])
     """
     check_hyperparameters(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, eps_root=eps_root)
-    return _RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize, eps_root)
+    return RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize, eps_root)
 
 
 @stored("sgd")
 @dataclass(frozen=True, eq=False)
-class _SGD(ScheduledRule[FieldT]):
+class SGD(ScheduledRule[FieldT]):
     lr: FieldT
     momentum: FieldT
     dampening: FieldT
     weight_decay: FieldT
     nesterov: bool
     maximize: bool
+    is_adaptive = False
 
     def initial_state(self, vector: Tensor) -> RuleState:
         return {}
 
     def update(
-        self: "_SGD[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+        self: "SGD[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        grad = _descent_gradient(vector, grad, self.weight_decay, self.maximize)
+        grad = descent_gradient(vector, grad, self.weight_decay, self.maximize)
         if is_used(self.momentum):
             buffer = grad
             if "momentum_buffer" in state:
                 buffer = self.momentum * state["momentum_buffer"] + (1 - self.dampening) * grad
+            elif any(key != COUNT for key in state):
+                _report_foreign_state(state)
             state = {"momentum_buffer": buffer}
             grad = grad + self.momentum * buffer if self.nesterov else buffer
         return descend(vector, self.lr, grad), state
@@ -178,7 +184,7 @@ class _SGD(ScheduledRule[FieldT]):
 
 @stored("adam")
 @dataclass(frozen=True, eq=False)
-class _Adam(ScheduledRule[FieldT]):
+class Adam(ScheduledRule[FieldT]):
     lr: FieldT
     beta1: FieldT
     beta2: FieldT
@@ -191,13 +197,12 @@ class _Adam(ScheduledRule[FieldT]):
     state_keys = "step", "exp_avg", "exp_avg_sq"
 
     def initial_state(self, vector: Tensor) -> RuleState:
-        # In double precision, as torch.optim computes the bias corrections.
-        return {"step": torch.zeros((), dtype=torch.float64, device="cpu")} | _zeros(vector, "exp_avg", "exp_avg_sq")
+        return step_zero() | zeros_for(vector, "exp_avg", "exp_avg_sq")
 
     def update(
-        self: "_Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+        self: "Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        grad = _descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
+        grad = descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
         has_tensors = any(isinstance(value, Tensor) for value in (self.beta1, self.beta2, self.eps, self.eps_root))
         if not (has_tensors or self.amsgrad) and are_long_and_plain(
             vector, grad, state["exp_avg"], state["exp_avg_sq"]
@@ -217,11 +222,11 @@ class _Adam(ScheduledRule[FieldT]):
             root = safe_sqrt(square) / correction2.sqrt()  # it rounds as torch.optim does
         return descend(self._decayed(vector), self.lr, mean / correction1 / (root + self.eps)), new_state
 
-    def _decayed(self: "_Adam[Value]", vector: Tensor) -> Tensor:
+    def _decayed(self: "Adam[Value]", vector: Tensor) -> Tensor:
         return vector * (1 - self.lr * self.weight_decay) if self.decoupled and is_used(self.weight_decay) else vector
 
     def _update_in_chunks(
-        self: "_Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+        self: "Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
         step = state["step"].cpu() + 1
         beta1, beta2 = float(self.beta1), float(self.beta2)
@@ -249,7 +254,7 @@ class _Adam(ScheduledRule[FieldT]):
 
 @stored("rmsprop")
 @dataclass(frozen=True, eq=False)
-class _RMSprop(ScheduledRule[FieldT]):
+class RMSprop(ScheduledRule[FieldT]):
     lr: FieldT
     alpha: FieldT
     eps: FieldT
@@ -261,12 +266,12 @@ class _RMSprop(ScheduledRule[FieldT]):
     state_keys = ("square_avg",)
 
     def initial_state(self, vector: Tensor) -> RuleState:
-        return _zeros(vector, "square_avg")
+        return zeros_for(vector, "square_avg")
 
     def update(
-        self: "_RMSprop[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+        self: "RMSprop[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        grad = _descent_gradient(vector, grad, self.weight_decay, self.maximize)
+        grad = descent_gradient(vector, grad, self.weight_decay, self.maximize)
         square = self.alpha * state["square_avg"] + (1 - self.alpha) * grad * grad
         new_state = {"square_avg": square}
         if self.centered:
@@ -278,6 +283,20 @@ class _RMSprop(ScheduledRule[FieldT]):
         if is_used(self.momentum):
             direction = new_state["momentum_buffer"] = self.momentum * state.get("momentum_buffer", 0.0) + direction
         return descend(vector, self.lr, direction), new_state
+
+
+def _report_foreign_state(state: PyTree) -> None:
+    """SGD's state is empty at first, so one without a momentum may be mistaken for a new one."""
+    found = f"the keys {list(state)}" if isinstance(state, Mapping) else describe(state)
+    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor | int) for value in state.values()):
+        raise ValueError(
+            f"state must be a dict with 'momentum_buffer', or an empty one, got {found}. To go on from a torch.optim "
+            "optimizer, use fp.from_optimizer."
+        )
+    if not is_dynamo_compiling():
+        warnings.warn(
+            f"state has {found}, so it is another kind of rule's, and sgd starts a new momentum.", stacklevel=1
+        )
 
 
 def _bias_correction(beta: Value, step: Tensor) -> Tensor:
@@ -297,13 +316,18 @@ def _as_factor(value: Tensor, vector: Tensor) -> Tensor:
     return value.to(vector.dtype) if is_scalar else value.to(vector)
 
 
-def _zeros(vector: Tensor, *names: str) -> RuleState:
+def step_zero() -> RuleState:
+    """Return the count of a new state. It has double precision, in which torch.optim computes bias corrections."""
+    return {"step": torch.zeros((), dtype=torch.float64, device="cpu")}
+
+
+def zeros_for(vector: Tensor, *names: str) -> RuleState:
     if vector.is_complex():
         raise TypeError(f"adaptive rules need a real vector, got {describe(vector)}. Use fp.sgd.")
     return {name: torch.zeros_like(vector) for name in names}
 
 
-def _descent_gradient(vector: Tensor, grad: Tensor, weight_decay: Value, maximize: bool) -> Tensor:
+def descent_gradient(vector: Tensor, grad: Tensor, weight_decay: Value, maximize: bool) -> Tensor:
     grad = -grad if maximize else grad
     return grad + weight_decay * vector if is_used(weight_decay) else grad
 

@@ -55,6 +55,7 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
     """The base of the built-in optimizers. Each is a dataclass of hyperparameters, whose names are in pickles."""
 
     is_built_in = True
+    is_adaptive = True
     __match_args__: ClassVar[tuple[str, ...]]  # the dataclass's fields, in a form that the compiler can read
     state_keys: ClassVar[tuple[str, ...]] = ()  # those that ``update`` needs
 
@@ -75,7 +76,7 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
         self._check_state(state)
         state = for_whole_vector(state, vector)
         count = steps_taken(state) if self._has_schedule() or is_counting(state) else None
-        rule = self._at_step(count)
+        rule = self.at_step(count)
         rule._check_hyperparameters(vector)
         _check_state_device(state, vector)
         moved, state = rule.update(vector, grad, state, inplace)
@@ -91,7 +92,7 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
         if not self._has_schedule():
             return self
         # The result has no schedule, so it counts steps only if the state has a count already.
-        return self._at_step(steps_taken(state)) if is_counting(state) else None
+        return self.at_step(steps_taken(state)) if is_counting(state) else None
 
     def hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__match_args__}
@@ -111,7 +112,8 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
     def _has_schedule(self) -> bool:
         return any(callable(value) for value in self.hyperparameters().values())
 
-    def _at_step(self, count: int | None) -> "ScheduledRule[Value]":
+    def at_step(self, count: int | None) -> "ScheduledRule[Value]":
+        """Return this rule with each schedule replaced by its value. With None, there must be no schedule."""
         if count is None:
             return self  # type: ignore[return-value]
         values = {name: value_at(name, value, count) for name, value in self.hyperparameters().items()}

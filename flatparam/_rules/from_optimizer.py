@@ -1,0 +1,214 @@
+"""``from_optimizer``: the rule and the state with which ``unroll`` goes on as a ``torch.optim`` optimizer would."""
+
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .._messages import describe
+from .._model.flat_module import FlatModule, state_of
+from .._slices.layout import whole
+from .._slices.pieces import Piece
+from .._torch.optimizers import SCALAR_STATE_KEYS
+from .._torch.schedulers import has_step_hooks
+from .._torch.types import PyTree
+from .base import Rule
+from .grouped import grouped_by_pieces, label_of
+from .muon import Muon
+from .optimizers import SGD, Adam, RMSprop
+from .other_optimizers import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
+from .schedules import Hyperparameter, ScheduledRule, check_hyperparameters
+from .state import RuleState, with_count
+from .torch_schedule import OptionKey, Schedule, check_scheduler, group_options, scheduled_value
+
+_RULE_CLASSES: dict[type[Optimizer], type[ScheduledRule[Any]]] = {
+    torch.optim.Adadelta: Adadelta,
+    torch.optim.Adagrad: Adagrad,
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: Adam,
+    torch.optim.Adamax: Adamax,
+    torch.optim.ASGD: ASGD,
+    torch.optim.Muon: Muon,
+    torch.optim.NAdam: NAdam,
+    torch.optim.RAdam: RAdam,
+    torch.optim.RMSprop: RMSprop,
+    torch.optim.Rprop: Rprop,
+    torch.optim.SGD: SGD,
+}
+# The rules' fields that are not named as the optimizers' options are.
+_OPTION_KEYS = {
+    "beta1": OptionKey("betas", 0),
+    "beta2": OptionKey("betas", 1),
+    "decoupled": OptionKey("decoupled_weight_decay"),
+    "shrink": OptionKey("etas", 0),
+    "grow": OptionKey("etas", 1),
+    "smallest": OptionKey("step_sizes", 0),
+    "largest": OptionKey("step_sizes", 1),
+    "linear": OptionKey("ns_coefficients", 0),
+    "cubic": OptionKey("ns_coefficients", 1),
+    "quintic": OptionKey("ns_coefficients", 2),
+}
+
+
+def from_optimizer(
+    net: FlatModule,
+    optimizer: Optimizer | Sequence[Optimizer],
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+    *,
+    eps_root: Hyperparameter = 0,
+) -> tuple[Rule, PyTree]:
+    """Return a rule and a state for ``unroll``, which go on as ``optimizer`` and ``scheduler`` would from here.
+
+    It follows their groups and their present state, and changes neither. Entries of the vector that the optimizer does
+    not hold stay as they are.
+
+    Args:
+        net: The flat model.
+        optimizer: One of ``torch.optim``, but for ``Adafactor``, ``LBFGS`` and ``SparseAdam``. It holds the layers'
+            parameters, or the vector. It may be a list, such as Muon for the matrices and AdamW for the rest.
+        scheduler: One that steps after each of its optimizer's steps, and needs no argument for that; or a list.
+        eps_root: Added under the root of Adam, AdamW, NAdam, RAdam, RMSprop and Adagrad, as in ``fp.adam``.
+
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    >>> scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    >>> rule, state = fp.from_optimizer(fp.flatten(model), optimizer, scheduler)
+    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(3), rule, state=state).vector
+    tensor([-1.7500])
+    """
+    if not isinstance(net, FlatModule):
+        raise TypeError(f"net must be a FlatModule, got {describe(net)}. Use fp.flatten(model).")
+    state_of(net).check_usable("follow an optimizer")
+    check_hyperparameters(eps_root=eps_root)
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [] if scheduler is None else [scheduler]
+    _check_arguments(optimizers, schedulers)
+
+    held = []
+    for each in optimizers:
+        rules = _rules_by_group(each, [one for one in schedulers if one.optimizer is each], eps_root)
+        held += _held_tensors(net, each, rules)
+    parts = _join_neighbours(_in_order(held), net.flat_param.detach(), is_scheduled=bool(schedulers))
+    if len(parts) == 1 and parts[0].piece.shape == (net.layout.numel,):
+        return parts[0].rule, parts[0].state
+    rule = grouped_by_pieces(net, [(part.piece, part.rule) for part in parts])
+    state = {"parts": {label_of(part.piece): part.state for part in parts}}
+    return rule, with_count(state, 0) if schedulers else state
+
+
+def _check_arguments(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
+    for optimizer in optimizers:
+        if type(optimizer) not in _RULE_CLASSES:
+            fix = "Write its step as an fp.Rule."
+            if isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+                fix = "If it is only a wrapper, as Accelerate's is, pass its .optimizer."
+            known = ", ".join(each.__name__ for each in _RULE_CLASSES)
+            raise TypeError(f"optimizer must be torch.optim's own {known}, got {describe(optimizer)}. {fix}")
+        if has_step_hooks(optimizer):
+            raise ValueError("optimizer has a step hook, which unroll would not run. Remove it, or use fp.clip.")
+    for scheduler in schedulers:
+        check_scheduler(scheduler)
+        if not any(scheduler.optimizer is optimizer for optimizer in optimizers):
+            raise ValueError("scheduler belongs to another optimizer. Pass the one that it was made with.")
+
+
+def _rules_by_group(
+    optimizer: Optimizer, schedulers: Sequence[LRScheduler], eps_root: Hyperparameter
+) -> list[ScheduledRule[Any]]:
+    rule_class = _RULE_CLASSES[type(optimizer)]
+    schedule = Schedule(optimizer, schedulers) if schedulers else None
+    if schedule is None and any("initial_lr" in group for group in optimizer.param_groups):
+        warnings.warn(
+            f"optimizer has had a scheduler, but none was given, so its lr stays {optimizer.param_groups[0]['lr']}. "
+            "Pass the scheduler too.",
+            stacklevel=3,
+        )
+    rules = []
+    for index, options in enumerate(group_options(optimizer)):
+        fields: dict[str, object] = {"eps_root": eps_root} if "eps_root" in rule_class.__match_args__ else {}
+        for field in set(rule_class.__match_args__) - {"eps_root", "shard"}:
+            key = _OPTION_KEYS.get(field, OptionKey(field))
+            fields[field] = key.read(options)
+            # A scheduler may set any number. OneCycleLR sets the momentum too.
+            if schedule is not None and type(fields[field]) in (int, float) and field != "ns_steps":
+                fields[field] = partial(scheduled_value, schedule, index, key)
+        rules.append(rule_class(**fields))
+    return rules
+
+
+class _Part(NamedTuple):
+    """Adjacent entries of the vector, with their rule and its state for them."""
+
+    piece: Piece
+    rule: ScheduledRule[Any]
+    state: RuleState
+
+
+def _held_tensors(net: FlatModule, optimizer: Optimizer, rules: Sequence[ScheduledRule[Any]]) -> Iterator[_Part]:
+    """Yield a part for each tensor that ``optimizer`` trains. Its state is torch's, and is empty before a step."""
+    storage = state_of(net).storage
+    pieces = {id(weight): whole(net.layout, name) for name, weight in storage.weights.items()}
+    pieces[id(storage.vector)] = Piece("flat_param", storage.vector.shape, slice(0, net.layout.numel))
+    for group, rule in zip(optimizer.param_groups, rules, strict=True):
+        for parameter in group["params"]:
+            if id(parameter) in pieces:
+                state = optimizer.state.get(parameter, {})
+                yield _Part(pieces[id(parameter)], rule, {key: each for key, each in state.items() if each is not None})
+            elif parameter.requires_grad:
+                name = next((name for name, each in net.named_parameters() if each is parameter), None)
+                found = f"{describe(parameter)} that is not net's" if name is None else repr(name)
+                raise ValueError(
+                    f"optimizer trains {found}, but unroll trains only the vector. Give the optimizer only weights "
+                    "that are in net.layout, or net.flat_param. To train slices, call fp.split before flatten."
+                )
+
+
+def _in_order(parts: Sequence[_Part]) -> list[_Part]:
+    ordered = sorted((part for part in parts if part.piece.shape.numel()), key=lambda part: _span(part).start)
+    if not ordered:
+        raise ValueError("optimizer holds none of net's weights. Make it from the same model, not from a copy.")
+    for first, second in pairwise(ordered):
+        if _span(first).stop > _span(second).start:
+            raise ValueError(f"{second.piece.name!r} would be stepped twice. Give each weight to one optimizer, once.")
+    return ordered
+
+
+def _span(part: _Part) -> slice:
+    assert isinstance(part.piece.where, slice)
+    return part.piece.where
+
+
+def _join_neighbours(tensors: Sequence[_Part], vector: Tensor, *, is_scheduled: bool) -> list[_Part]:
+    """Join adjacent tensors that can be stepped as one. With one group, that is usually the whole vector."""
+    keys: list[Hashable] = []
+    skipped = position = 0  # the entries that no optimizer holds, and the end of the last tensor
+    for part in tensors:
+        skipped += _span(part).start - position
+        position = _span(part).stop
+        scalars = frozenset((key, float(part.state[key])) for key in SCALAR_STATE_KEYS & part.state.keys())
+        keys.append((part.rule, skipped, frozenset(part.state), scalars) if part.rule.elementwise else position)
+    runs = groupby(zip(keys, tensors, strict=True), key=lambda pair: pair[0])
+    return [_joined([part for _, part in run], vector, is_scheduled) for _, run in runs]
+
+
+def _joined(tensors: Sequence[_Part], vector: Tensor, is_scheduled: bool) -> _Part:
+    """Return one part for these adjacent ``tensors``, with a copy of their state in the rule's form."""
+    piece, rule, torch_state = tensors[0]
+    if rule.elementwise:
+        span = slice(_span(tensors[0]).start, _span(tensors[-1]).stop)
+        piece = Piece(piece.name, torch.Size([span.stop - span.start]), span)
+    state = {} if torch_state else rule.init(piece.read(vector))
+    for key, value in torch_state.items():
+        if key in SCALAR_STATE_KEYS:
+            state[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        else:
+            values = [part.state[key].detach().reshape(-1).to(vector.device, vector.dtype) for part in tensors]
+            state[key] = torch.cat(values).view(piece.shape)
+    # The schedule counts from now, whichever step the optimizer is at.
+    return _Part(piece, rule, with_count(state, 0) if is_scheduled else state)
