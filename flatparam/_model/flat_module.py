@@ -1,6 +1,6 @@
 """``flatten`` and ``FlatModule``: the public face of a module whose weights are one vector."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from .._torch.module_wrapper import ModuleWrapper
 from .._torch.modules import child_slots, is_fully_unpickled, parameter_slots
 from .._torch.types import Args, Kwargs
 from .._undo import UndoStack, run_with_undo
-from .flattenable import check_module, check_parameters
+from .flattenable import check_module, check_parameters, select_whole
 from .grad_mask import GradMask
 from .pickling import PickledState
 from .split import VectorSplit
@@ -36,14 +36,16 @@ class FlatModule(ModuleWrapper):
     # state_of. Pickles hold the attribute under this name, so it cannot be renamed.
     _flat_core: FlatState | None = None
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, *, only: Selector | Sequence[Selector] | None = None) -> None:
         super().__init__()
-        self._take_over(module)
+        self._take_over(module, only)
 
-    def _take_over(self, module: nn.Module) -> None:
-        """Wrap ``module``, and move its parameters into a new vector."""
+    def _take_over(self, module: nn.Module, only: Selector | Sequence[Selector] | None = None) -> None:
+        """Wrap ``module``, and move its parameters, or ``only`` some, into a new vector."""
         check_module(module)
         parameters = {name: p for name, p in module.named_parameters() if self._belongs_in_vector(p)}
+        if only is not None:
+            parameters = select_whole(module, parameters, only)
         check_parameters(module, parameters)
         child_slots(self)["module"] = module
         self.training = module.training
@@ -257,11 +259,16 @@ def runnable_of(net: FlatModule) -> nn.Module:
     return net._runnable()
 
 
-def flatten(module: nn.Module) -> FlatModule:
+def flatten(module: nn.Module, *, only: Selector | Sequence[Selector] | None = None) -> FlatModule:
     """Take ``module`` over, without copying it, so that its trainable parameters become one vector.
 
     Frozen parameters and buffers stay in the module. With mixed dtypes the vector has the widest, and each
     layer still sees its own. A module that is refused is left untouched.
+
+    Args:
+        module: Any module.
+        only: Names or globs of the trainable parameters that the vector is to hold. The others stay ordinary ones:
+            ``net.parameters()`` lists them, and they get gradients from ``net(x)``, ``call`` and ``unroll``.
 
     >>> net = fp.flatten(nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)))
     >>> net.flat_param.shape
@@ -269,4 +276,4 @@ def flatten(module: nn.Module) -> FlatModule:
     >>> list(net.state_dict())
     ['0.weight', '0.bias', '2.weight', '2.bias']
     """
-    return FlatModule(module)
+    return FlatModule(module, only=only)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._messages import describe
+from .._slices.layout import layout_of
+from .._slices.selectors import Resolver
 from .._torch.computed_weights import computed_weights
 from .._torch.engine import has_any_gradient_hooks
 from .._torch.module_wrapper import ModuleWrapper
@@ -15,6 +17,8 @@ from .._torch.modules import INTERNALS, join, parameter_slots
 from .._torch.overrides import is_hiding
 from .._torch.transforms import tensors_in
 from .weight import WeightView
+
+ParameterT = TypeVar("ParameterT", bound=Tensor)
 
 _OR_FREEZE = "or freeze it with requires_grad_(False) so that it stays out of the vector"
 
@@ -39,6 +43,22 @@ def check_module(module: object) -> None:
             raise ValueError(
                 f"{name!r} already belongs to another FlatModule. Flatten one module that holds both models."
             )
+
+
+def select_whole(module: nn.Module, parameters: Mapping[str, ParameterT], only: object) -> dict[str, ParameterT]:
+    """Return those of ``parameters`` that the selectors in ``only`` match."""
+    if isinstance(only, list | tuple) and not only:
+        raise ValueError("only is empty. Name at least one parameter, or leave it out to flatten all that train.")
+    layout = layout_of(module, parameters)
+    pieces = Resolver(layout, module, "module.named_parameters()").pieces([only])
+    for piece in pieces:
+        if piece.shape.numel() != layout.shapes[piece.name].numel():
+            raise ValueError(
+                f"only takes whole tensors, but selects a part of {piece.name!r}. Call fp.split(module, ...) first, "
+                "and then flatten its leaves."
+            )
+    names = {piece.name for piece in pieces}
+    return {name: parameter for name, parameter in parameters.items() if name in names}
 
 
 def check_parameters(module: nn.Module, parameters: Mapping[str, Tensor]) -> None:

@@ -40,8 +40,9 @@ class NameIndex:
         for name, _ in self._module.named_parameters(remove_duplicate=False):
             if _matches(name, pattern, is_glob=True):
                 return (
-                    f"{pattern!r} matches only frozen parameters, such as {name!r}, which cannot train here. "
-                    "Unfreeze them before flatten. Integer parameters and the leaves of a split cannot be selected."
+                    f"{pattern!r} matches only frozen parameters, or ones that flatten's only= has left out, such as "
+                    f"{name!r}, which cannot train here. Unfreeze them before flatten. Integer parameters and the "
+                    "leaves of a split cannot be selected."
                 )
         submodules = [path for path, _ in self._module.named_modules() if path and path != pattern]
         return (
