@@ -12,6 +12,7 @@ from ._partial.masked_optimizer import MaskedOptimizer
 from ._partial.split import merge, split
 from ._rules.base import Rule
 from ._rules.clip import clip
+from ._rules.from_optimizer import from_optimizer
 from ._rules.grouped import grouped
 from ._rules.muon import muon
 from ._rules.optimizers import adam, adamw, rmsprop, sgd
@@ -22,6 +23,7 @@ from ._stored import moved as _moved
 from ._stored.names import _restore  # noqa: F401  (pickles look for it here)
 from ._unroll.implicit import implicit
 from ._unroll.loop import Unrolled, unroll
+from ._unroll.stored.run import StoredRun
 
 _format_1.register_old_modules()
 _moved.register_moved_modules(globals())
@@ -31,6 +33,7 @@ __all__ = [
     "Layout",
     "MaskedOptimizer",
     "Rule",
+    "StoredRun",
     "Unrolled",
     "adam",
     "adamw",
@@ -42,6 +45,7 @@ __all__ = [
     "direct_feedback",
     "feedback_alignment",
     "flatten",
+    "from_optimizer",
     "grouped",
     "higher_order",
     "implicit",

@@ -4,9 +4,22 @@ import ctypes
 import pickle
 import random
 import sys
+from typing import TypedDict
 
 import torch
 from torch import Tensor
+
+from .transforms import tree_map
+from .types import PyTree
+
+
+class RandomData(TypedDict):
+    """The files of a ``StoredRun`` have these keys."""
+
+    python: tuple[object, ...]
+    numpy: PyTree
+    cpu: Tensor
+    accelerator: Tensor | None
 
 
 class RandomState:
@@ -29,6 +42,21 @@ class RandomState:
         torch.set_rng_state(self._cpu)
         if self._accelerator is not None:
             torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
+
+    def as_data(self) -> RandomData:
+        """Return the state in a form that ``torch.load`` accepts with ``weights_only``."""
+        numpy = tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, self._numpy)
+        return {"python": self._python, "numpy": numpy, "cpu": self._cpu, "accelerator": self._accelerator}
+
+    @classmethod
+    def from_data(cls, data: RandomData, device: torch.device) -> "RandomState":
+        """Return the state that ``as_data`` gave, for those of its generators that this process has."""
+        state = cls(device)
+        state._python = data["python"]
+        state._cpu = data["cpu"]
+        state._numpy = None if state._numpy is None else data["numpy"]
+        state._accelerator = None if state._accelerator is None else data["accelerator"]
+        return state
 
     def has_advanced(self) -> bool:
         """Whether any of the generators has been drawn from since."""

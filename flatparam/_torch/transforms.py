@@ -4,7 +4,7 @@ Upstream: pytorch/pytorch#65761 (pytrees are private). No request to detect tran
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +23,7 @@ FunctionT = TypeVar("FunctionT", bound=torch.autograd.Function)
 _Transform = _functorch.TransformType
 tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
+tree_map_with_path = _pytree.tree_map_with_path
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 
@@ -106,6 +107,16 @@ def _has_tangent(tensor: Tensor) -> bool:
 def is_legacy_batched(tensor: Tensor) -> bool:
     """Whether ``tensor`` comes from ``autograd.grad(is_grads_batched=True)``, which uses an older ``vmap``."""
     return _functorch.is_legacy_batchedtensor(tensor)
+
+
+def map_batched_gradient(function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+    """Apply ``function`` to an ordinary tensor that has the batch of such a ``gradient`` as its first dimension."""
+    level = torch._C._vmapmode_increment_nesting() - 1  # there is no other way to read it
+    torch._C._vmapmode_decrement_nesting()
+    stacked = torch._remove_batch_dim(gradient, level, 1, 0)
+    if is_legacy_batched(stacked):
+        raise RuntimeError("this backward pass cannot take batches of batched gradients. Join them into one batch.")
+    return torch._add_batch_dim(function(stacked), 0, level)
 
 
 def outside_batched_gradients() -> AbstractContextManager[object]:

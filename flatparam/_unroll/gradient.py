@@ -33,6 +33,7 @@ class Objective(NamedTuple):
     differentiable: bool  # whether the gradient will itself be differentiated
     has_aux: bool = False
     in_mask: NamesInMask | None = None  # under a mask: the tensors that need a gradient
+    scale: float | Tensor | None = None  # a factor for the loss
 
 
 class LossAndGradient(NamedTuple):
@@ -120,7 +121,17 @@ def _evaluate(
     loss, aux = _split_result(scope.run_in(inner, objective.loss_fn, vector, batch), objective.has_aux)
     if not loss.requires_grad:
         raise ValueError(_IGNORES_VECTOR)
-    return loss.reshape(()) if loss.dim() else loss, aux
+    if loss.dim():
+        loss = loss.reshape(())
+    return loss if objective.scale is None else _scaled(loss, objective.scale, vector), aux
+
+
+def _scaled(loss: Tensor, scale: float | Tensor, vector: Tensor) -> Tensor:
+    if isinstance(scale, Tensor) or scale != 0:
+        return loss * scale
+    # A batch with no tokens has a mean loss of NaN, which a factor would not remove. This zero has a graph, as the
+    # other ranks' losses do.
+    return (0 * vector.abs().square().sum()).to(loss.dtype)
 
 
 def _stopping_gradients_at(vector: Tensor) -> AbstractContextManager[object]:

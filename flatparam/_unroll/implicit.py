@@ -1,6 +1,7 @@
 """``implicit``: differentiate a minimiser without the steps that found it."""
 
 import warnings
+from collections.abc import Iterable
 from contextlib import nullcontext
 from numbers import Real
 from typing import Literal, NamedTuple
@@ -11,20 +12,23 @@ from torch.compiler import is_dynamo_compiling
 
 from .._layers.refusal import refuse_backward
 from .._messages import describe
-from .._torch.transforms import in_forward_mode, under_transform
+from .._torch.transforms import in_forward_mode, is_legacy_batched, map_batched_gradient, under_transform
 from .._torch.types import Context, Gradients, PyTree
 from .distributed.checks import check_same_tensor
 from .distributed.shard import all_reduce
 from .distributed.sync import GroupLike, RankGroup
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
+from .loop import unroll
+from .options import check_batches
 from .solvers import Product, conjugate_gradient, neumann
 
 
 def implicit(
     loss_fn: LossFunction,
     vector: Tensor,
-    batch: PyTree,
+    batch: PyTree = None,
     *,
+    batches: Iterable[PyTree] | None = None,
     solver: Literal["cg", "neumann"] = "cg",
     damping: float = 0.0,
     tolerance: float = 1e-5,
@@ -37,8 +41,10 @@ def implicit(
     The gradient goes to ``batch`` and to whatever ``loss_fn`` captures, and not into ``vector``'s own history.
     For an incoming gradient ``v``, the backward pass solves ``(H + damping * I) u = v`` with Hessian-vector
     products and sends ``-u`` through the inner gradient. It is as exact as ``vector`` is a minimiser.
+    With ``autograd.grad(..., is_grads_batched=True)``, one solve serves several queries.
 
     Args:
+        batches: In place of ``batch``. The loss is the mean over these, and only one's activations are held at a time.
         solver: Conjugate gradient, or the Neumann series.
         damping: Added to the Hessian's diagonal. It steadies the solve and biases the gradient.
         tolerance: The residual, relative to ``v``, at which to stop.
@@ -54,9 +60,11 @@ def implicit(
     (tensor([0.5000]),)
     """
     options = _SolverOptions(solver, damping, tolerance, max_steps, lr)
+    if batches is not None and batch is not None:
+        raise TypeError("implicit got both batch and batches. Give one of them.")
     if is_dynamo_compiling():  # the solver's loop depends on the data
-        return torch.compiler.disable(_implicit)(loss_fn, vector, batch, options, group)
-    return _implicit(loss_fn, vector, batch, options, group)
+        return torch.compiler.disable(_implicit)(loss_fn, vector, batch, batches, options, group)
+    return _implicit(loss_fn, vector, batch, batches, options, group)
 
 
 class _SolverOptions(NamedTuple):
@@ -68,7 +76,12 @@ class _SolverOptions(NamedTuple):
 
 
 def _implicit(
-    loss_fn: LossFunction, vector: Tensor, batch: PyTree, options: _SolverOptions, group: GroupLike
+    loss_fn: LossFunction,
+    vector: Tensor,
+    batch: PyTree,
+    batches: Iterable[PyTree] | None,
+    options: _SolverOptions,
+    group: GroupLike,
 ) -> Tensor:
     check_loss_and_vector(loss_fn, vector)
     _check_options(options)
@@ -81,12 +94,33 @@ def _implicit(
     minimiser = vector.detach().clone().requires_grad_()
     ranks = None if group is None else RankGroup(group, vector.device)
     with nullcontext() if ranks is None else ranks.sharing_errors():
-        grad = loss_and_gradient(Objective(loss_fn, differentiable=True), minimiser, batch, None).grad
+        if batches is None:
+            grad = loss_and_gradient(Objective(loss_fn, differentiable=True), minimiser, batch, None).grad
+        else:
+            grad = _mean_gradient(loss_fn, minimiser, batches)
     if ranks is not None:
         solver, damping, tolerance, max_steps, lr = options
         ranks.check_in_sync(f"has {solver=}, {damping=}, {tolerance=}, {max_steps=} and {lr=}")
         check_same_tensor(ranks, "vector", vector)
     return _Minimiser.apply(grad, minimiser, options, ranks)
+
+
+class _ReturnsGradient:
+    """A rule whose step ends at the gradient."""
+
+    def init(self, vector: Tensor) -> PyTree:
+        return ()
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree) -> tuple[Tensor, PyTree]:
+        return grad.clone(), state
+
+
+def _mean_gradient(loss_fn: LossFunction, vector: Tensor, batches: Iterable[PyTree]) -> Tensor:
+    """Return the gradient of the mean loss, as one recomputed step. Each pass through it runs the batches again."""
+    check_batches(batches)
+    if not (batches := list(batches)):
+        raise ValueError("batches is empty. Give at least one.")
+    return unroll(loss_fn, vector, batches, _ReturnsGradient(), mode="recompute", accumulate=len(batches)).vector
 
 
 def _check_options(options: _SolverOptions) -> None:
@@ -107,19 +141,21 @@ def _check_options(options: _SolverOptions) -> None:
         )
 
 
-def _solve(hessian_product: Product, target: Tensor, options: _SolverOptions) -> Tensor:
-    """Return ``x`` with ``(H + damping * I) x = target``."""
-    norm = target.norm()
-    if norm == 0 or not norm.isfinite():  # an overflow is for a gradient scaler to find
-        return target
+def _solve(hessian_product: Product, targets: Tensor, options: _SolverOptions) -> Tensor:
+    """Return ``x`` with ``(H + damping * I) x = target`` for each row of ``targets``."""
+    norms = targets.norm(dim=1, keepdim=True)
+    (rows,) = ((norms != 0) & norms.isfinite())[:, 0].nonzero(as_tuple=True)  # an overflow is for a scaler to find
+    if not len(rows):
+        return targets
 
-    def product(direction: Tensor) -> Tensor:
-        return hessian_product(direction) + options.damping * direction
+    def product(directions: Tensor) -> Tensor:
+        return hessian_product(directions) + options.damping * directions
 
+    units = targets[rows] / norms[rows]
     if options.lr is None:
-        solution, residual = conjugate_gradient(product, target / norm, options.tolerance, options.max_steps)
+        solution, residual = conjugate_gradient(product, units, options.tolerance, options.max_steps)
     else:
-        solution, residual = neumann(product, target / norm, options.tolerance, options.max_steps, options.lr)
+        solution, residual = neumann(product, units, options.tolerance, options.max_steps, options.lr)
     if residual > options.tolerance:
         warnings.warn(
             f"implicit did not converge: the relative residual is {residual:.2g} after {options.max_steps} steps, "
@@ -127,7 +163,7 @@ def _solve(hessian_product: Product, target: Tensor, options: _SolverOptions) ->
             RuntimeWarning,
             stacklevel=1,
         )
-    return solution * norm
+    return targets.index_copy(0, rows, solution * norms[rows])
 
 
 class _Minimiser(torch.autograd.Function):
@@ -148,19 +184,36 @@ class _Minimiser(torch.autograd.Function):
         grad, minimiser = ctx.saved_tensors
         ranks: RankGroup | None = ctx.ranks
 
-        def hessian_product(direction: Tensor) -> Tensor:
+        def hessian_product(rows: Tensor) -> Tensor:
             if not grad.requires_grad:
-                return torch.zeros_like(direction)
-            return torch.autograd.grad(grad, minimiser, direction, retain_graph=True, materialize_grads=True)[0]
+                return torch.zeros_like(rows)
+            is_batched = len(rows) > 1
+            directions = rows.view(len(rows), *grad.shape) if is_batched else rows.view(grad.shape)
+            (product,) = torch.autograd.grad(
+                grad, minimiser, directions, retain_graph=True, allow_unused=True, is_grads_batched=is_batched
+            )
+            return torch.zeros_like(rows) if product is None else product.reshape(rows.shape)
 
         def mean(tensor: Tensor) -> Tensor:
             return tensor if ranks is None else all_reduce(ranks, tensor, "a vector of the solver") / ranks.count
 
+        def solve(queries: Tensor) -> Tensor:
+            # The ranks' incoming gradients add up, and each rank's loss counts for its share of the mean.
+            targets = mean(queries).reshape(len(queries), -1)
+            return -_solve(lambda rows: mean(hessian_product(rows)), targets, ctx.options).view(queries.shape)
+
         if ranks is not None:
             ranks.begin_backward(ctx.label, grad_output)
-        # The ranks' incoming gradients add up, and each rank's loss counts for its share of the mean.
+        if under_transform():
+            raise RuntimeError(
+                "the backward pass of implicit cannot run under vmap. For several queries, pass is_grads_batched=True "
+                "to torch.autograd.grad."
+            )
         with torch.no_grad(), nullcontext() if ranks is None else ranks.sharing_errors():
-            solution = -_solve(lambda direction: mean(hessian_product(direction)), mean(grad_output), ctx.options)
+            if is_legacy_batched(grad_output):
+                solution = map_batched_gradient(solve, grad_output)
+            else:
+                solution = solve(grad_output[None])[0]
         if torch.is_grad_enabled():
             message = "implicit gives first derivatives only. For higher ones, differentiate fp.unroll."
             solution = refuse_backward(solution, message, grad, grad_output)

@@ -16,7 +16,6 @@ from .._call.deferred_checks import DeferredChecks
 from .._call.step_context import StepContext
 from .._rules.base import BaseRule, Rule
 from .._rules.masked import CompactRule, MaskedRule, compact_selection
-from .._rules.schedules import is_used
 from .._rules.state import for_whole_vector, with_selection, without_selection
 from .._stored.names import stored
 from .._torch.patches import register_pytree_dataclass
@@ -29,7 +28,7 @@ from .._torch.transforms import (
     tree_map,
 )
 from .._torch.types import PyTree
-from .batches import batches_by_step, copy_batch
+from .batches import Accumulate, batches_by_step, copy_batch, count_steps, is_count
 from .distributed.checks import check_same_state, check_same_tensor, checked_steps
 from .distributed.shard import Shard
 from .distributed.state import refuse_sharded, to_dtensor, to_local
@@ -41,6 +40,7 @@ from .options import LoopOptions, Progress, RulePerStep, UnrollMode, check_batch
 from .recompute.offload import Offload
 from .recompute.snapshots import Snapshots
 from .recompute.tape import Tape
+from .weights import BatchWeight, relative_weights
 
 
 @stored("Unrolled")
@@ -76,7 +76,8 @@ def unroll(
     state: PyTree = None,
     mode: UnrollMode = "full",
     has_aux: bool = False,
-    accumulate: int = 1,
+    accumulate: Accumulate = 1,
+    weight: BatchWeight | None = None,
     on_step: Callable[[Progress], object] | None = None,
     snapshots: int | None = None,
     offload: Offload = None,
@@ -100,6 +101,9 @@ def unroll(
             gradients as constants.
         has_aux: ``loss_fn`` returns ``(loss, aux)``. The result's ``aux`` is differentiable.
         accumulate: The number of batches in a step, which uses the mean of their losses. The last takes what is left.
+            It may be an iterable with the number for each step, so that a step can end with its epoch.
+        weight: Gives a batch's weight in that mean, such as its number of tokens. With ``group``, the mean is over the
+            batches of all ranks.
         on_step: Runs once after each step, and never in a replay. Its argument has the step's ``index`` and
             ``loss`` and the new ``vector``, detached. Returning True ends the loop.
         snapshots: With ``"recompute"``: how many steps' vectors and states to store at most. The other steps are
@@ -116,7 +120,7 @@ def unroll(
     >>> torch.autograd.grad(loss(adapted, 1.0), w)
     (tensor([-0.6400]),)
     """
-    options = LoopOptions(mask, mode, accumulate, on_step, snapshots, offload, on_backward)
+    options = LoopOptions(mask, mode, accumulate, weight, on_step, snapshots, offload, on_backward)
     # The compiler has no hooks, and cannot wait for other ranks.
     if is_dynamo_compiling() and (group is not None or (mode == "recompute" and torch.is_grad_enabled())):
         return torch.compiler.disable(_unroll)(loss_fn, vector, batches, rule, state, has_aux, options, group)
@@ -131,6 +135,7 @@ class _Loop(NamedTuple):
     checks: DeferredChecks
     tape: Tape | None  # with mode="recompute"
     should_stop: Callable[[Progress], bool] | None  # runs on_step
+    weight: BatchWeight | None
     wrap_rule: Callable[[BaseRule], BaseRule] = lambda rule: rule  # applies the mask and the sharding
     shard: Shard | None = None
 
@@ -169,12 +174,14 @@ def _unroll(
             in_mask = names_in_mask(options.mask)
         tape = None
         if options.mode == "recompute" and differentiable and not in_forward_mode():
-            expected_steps = -(-operator.length_hint(batches) // options.accumulate)
+            expected_steps = count_steps(operator.length_hint(batches), options.accumulate)
             snapshots = Snapshots(options.snapshots, expected_steps, options.offload, ranks)
             tape = Tape(snapshots, checks, options.on_backward, ranks)
         on_step = options.on_step
-        should_stop = None if on_step is None else lambda progress: _asks_to_stop(on_step(progress))
-        loop = _Loop(Objective(loss_fn, differentiable, has_aux, in_mask), rules, checks, tape, should_stop)
+        should_stop = None if on_step is None else lambda progress: asks_to_stop(on_step(progress))
+        loop = _Loop(
+            Objective(loss_fn, differentiable, has_aux, in_mask), rules, checks, tape, should_stop, options.weight
+        )
         steps = batches_by_step(batches, options.accumulate)
         with nullcontext() if tape is None else tape.recording():
             if ranks is None:
@@ -202,8 +209,10 @@ def _run_on_ranks(
     loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[PyTree]], options: LoopOptions, ranks: RankGroup
 ) -> Unrolled:
     """Run the same loop on this rank's rows of the vector and of the state."""
-    mode, accumulate, snapshots = options.mode, options.accumulate, options.snapshots
-    ranks.check_in_sync(f"has {mode=}, {accumulate=}, {snapshots=} and {'no' if state is None else 'a'} state")
+    mode, snapshots = options.mode, options.snapshots
+    accumulate = options.accumulate if is_count(options.accumulate) else "counts"  # which each step compares
+    given = f"{'no' if options.weight is None else 'a'} weight and {'no' if state is None else 'a'} state"
+    ranks.check_in_sync(f"has {mode=}, {accumulate=}, {snapshots=}, {given}")
     check_same_tensor(ranks, "vector", vector)
     check_same_tensor(ranks, "mask", options.mask)
     check_same_state(ranks, state)
@@ -256,14 +265,16 @@ def _take_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list
 
         grad_sum = None
         batch_losses = []
+        weights = None if loop.weight is None else relative_weights(loop.weight, batches, vector, loop.shard, index)
         for position, batch in enumerate(batches, 1):
+            objective = loop.objective if weights is None else loop.objective._replace(scale=weights[position - 1])
             step_context = StepContext(loop.objective.differentiable, loop.checks)
             if position < len(batches):
-                result = run(Microstep(loop.objective, batch, None, loop.shard), Carry(vector), step_context)
+                result = run(Microstep(objective, batch, None, loop.shard), Carry(vector), step_context)
                 grad_sum = add_gradient(grad_sum, result.grad)
             else:
                 update = Update(loop.wrap_rule(rule), restart, position)
-                microstep = Microstep(loop.objective, batch, update, loop.shard)
+                microstep = Microstep(objective, batch, update, loop.shard)
                 result = run(microstep, Carry(vector, state, grad_sum), step_context)
                 assert result.carry is not None
                 vector, state, _ = result.carry
@@ -289,7 +300,7 @@ def _hold_tape(loop: _Loop, result: Unrolled) -> Unrolled:
     return Unrolled(tape.attach_to(result.vector), state, result.losses, tape.attach_to(result.aux))
 
 
-def _asks_to_stop(answer: object) -> bool:
+def asks_to_stop(answer: object) -> bool:
     """Only a bool ends the loop, and not whatever a logging function happens to return."""
     if isinstance(answer, Tensor) and answer.dtype == torch.bool:
         if is_dynamo_compiling() or batch_levels(answer):
@@ -337,14 +348,15 @@ def _needs_new_state(previous: BaseRule, rule: BaseRule, state: PyTree, index: i
 
 
 def _warn_of_half_precision(rules: RulePerStep, vector: Tensor, step_context: StepContext) -> None:
-    if not (step_context.half_precision or vector.element_size() <= 2):
+    if vector.element_size() <= 2:
+        problem = f"the vector is {vector.dtype}, which rounds small steps away"
+    elif step_context.half_precision and any(each.is_adaptive for r in rules.rules for each in r.innermost_rules()):
+        problem = "an adaptive rule magnifies the rounding errors of half-precision layers, even with an eps_root"
+    else:
         return
-    built_in = [inner for rule in rules.rules for inner in rule.innermost_rules() if inner.is_built_in]
-    if any(not is_used(rule.hyperparameters().get("eps_root", 1)) for rule in built_in):
-        warnings.warn(
-            "an adaptive rule with no eps_root is being differentiated in half precision, where its meta-gradient is "
-            "mostly rounding noise. Give the rule an eps_root such as 1e-6, or use torch.no_grad() if no "
-            "meta-gradient is needed.",
-            RuntimeWarning,
-            stacklevel=_USERS_FRAME,
-        )
+    warnings.warn(
+        f"{problem}, so the meta-gradient may be mostly noise. Run the model in float32, without autocast. If no "
+        "meta-gradient is needed, use torch.no_grad().",
+        RuntimeWarning,
+        stacklevel=_USERS_FRAME,
+    )

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from numbers import Integral
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, cast, get_args
 
 import torch
@@ -14,7 +13,9 @@ from .._rules.base import BaseRule, Rule, as_base_rule, is_rule
 from .._slices.selectors import check_mask
 from .._stored.names import stored
 from .._torch.transforms import under_transform
+from .batches import Accumulate, count_steps, is_count
 from .recompute.offload import Offload
+from .weights import BatchWeight
 
 UnrollMode = Literal["full", "recompute", "first_order"]
 _MODES = get_args(UnrollMode)
@@ -34,7 +35,8 @@ class LoopOptions(NamedTuple):
 
     mask: Tensor | None
     mode: UnrollMode
-    accumulate: int
+    accumulate: Accumulate
+    weight: BatchWeight | None
     on_step: Callable[[Progress], object] | None
     snapshots: int | None
     offload: Offload
@@ -64,10 +66,9 @@ class RulePerStep:
 
 def check_options(options: LoopOptions, vector: Tensor, batches: object, rules: RulePerStep) -> None:
     mode = options.mode
-    if not _is_count(options.accumulate):
-        raise ValueError(
-            f"accumulate must be a whole number of batches, at least 1, got {describe(options.accumulate)}."
-        )
+    check_accumulate(options.accumulate)
+    if options.weight is not None and not callable(options.weight):
+        raise TypeError(f"weight must be a function of a batch, got {describe(options.weight)}.")
     if options.on_step is not None and not callable(options.on_step):
         raise TypeError(f"on_step must be a function of one argument, got {describe(options.on_step)}.")
     if mode not in _MODES:
@@ -79,10 +80,19 @@ def check_options(options: LoopOptions, vector: Tensor, batches: object, rules: 
         )
     check_batches(batches)
     if isinstance(batches, list | tuple) and batches and options.on_step is None:
-        rules.at((len(batches) - 1) // options.accumulate)  # too few rules raise now, and not after hours
+        # Too few rules or counts raise now, and not after hours.
+        rules.at(max(count_steps(len(batches), options.accumulate) - 1, 0))
     if options.mask is not None:
         check_mask(options.mask, vector.numel(), "mask")
     _check_recompute_options(options)
+
+
+def check_accumulate(accumulate: object) -> None:
+    if not (is_count(accumulate) or (isinstance(accumulate, Iterable) and getattr(accumulate, "ndim", 1) == 1)):
+        raise ValueError(
+            f"accumulate must be a whole number of batches, at least 1, or one for each step, got "
+            f"{describe(accumulate)}."
+        )
 
 
 def check_batches(batches: object) -> None:
@@ -97,14 +107,10 @@ def _check_recompute_options(options: LoopOptions) -> None:
     for name, value in {"snapshots": snapshots, "offload": offload, "on_backward": options.on_backward}.items():
         if value is not None and mode != "recompute":
             raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
-    if snapshots is not None and not _is_count(snapshots):
+    if snapshots is not None and not is_count(snapshots):
         raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
     is_cpu_or_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(r"(cuda(:\d+)?)?", str(offload))
     if not (offload is None or is_cpu_or_folder or offload == torch.device("cpu")):
         raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
     if options.on_backward is not None and not callable(options.on_backward):
         raise TypeError(f"on_backward must be a function of a step's index, got {describe(options.on_backward)}.")
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int | Integral) and not isinstance(value, bool) and int(value) >= 1

@@ -1,3 +1,6 @@
+import weakref
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -87,3 +90,60 @@ def test_runs_eagerly_inside_compiled_code():
 def test_an_option_of_the_wrong_type_is_named(name, value):
     with pytest.raises(TypeError, match=f"{name} must be a"):
         fp.implicit(lambda w, _: w.square().sum(), torch.zeros(2), None, **{name: value})
+
+
+def ridge(data):
+    """A loss over rows of features and a target, a captured penalty, and the minimiser in closed form."""
+    penalty = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+
+    def loss(w, rows):
+        return (rows[:, 1:] @ w - rows[:, 0]).square().mean() + penalty * w.square().sum()
+
+    x, y = data[:, 1:], data[:, 0]
+    return loss, penalty, torch.linalg.solve(x.T @ x / len(x) + penalty * torch.eye(4).double(), x.T @ y / len(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "neumann", "lr": 0.2, "max_steps": 500}], ids=["cg", "neumann"])
+@pytest.mark.parametrize("many_batches", [False, True])
+def test_several_queries_and_many_batches(options, many_batches):
+    data = randn(12, 5).requires_grad_()
+    loss, penalty, exact = ridge(data)
+    given = {"batches": iter(data.split(4))} if many_batches else {"batch": data}
+    found = fp.implicit(loss, exact.detach(), tolerance=1e-10, **given, **options)
+    # The first query is an eigenvector, so it converges before the others. The second is zero.
+    eigenvector = torch.linalg.eigh(data[:, 1:].T @ data[:, 1:]).eigenvectors[:, 0].detach()
+    queries = torch.stack([eigenvector, torch.zeros(4), 1e3 * randn(4), randn(4)])
+    for query, is_batched in ((queries, True), (queries[3], False)):
+        grad = partial(torch.autograd.grad, grad_outputs=query, retain_graph=True, is_grads_batched=is_batched)
+        assert_close(grad(found, [data, penalty]), grad(exact, [data, penalty]))
+
+
+def test_many_batches_hold_the_activations_of_one():
+    alive, most = weakref.WeakSet(), []
+
+    class Marker:
+        pass
+
+    def loss(w, target):
+        error = w - target
+        error.grad_fn.metadata["marker"] = marker = Marker()
+        alive.add(marker)
+        most.append(len(alive))
+        return error.square().sum()
+
+    targets = randn(6, 3).requires_grad_()
+    fp.implicit(loss, targets.detach().mean(0), batches=targets).sum().backward()
+    assert_close(targets.grad, torch.full_like(targets, 1 / 6))
+    assert max(most) == 1
+
+
+def test_batches_and_vmap_are_checked():
+    target = randn(2).requires_grad_()
+    run = partial(fp.implicit, lambda w, t: (w - t).square().sum(), target.detach())
+    with pytest.raises(TypeError, match="both batch and batches"):
+        run(target, batches=[target])
+    with pytest.raises(ValueError, match="batches is empty"):
+        run(batches=[])
+    best = run(target)
+    with pytest.raises(RuntimeError, match="is_grads_batched=True"):
+        torch.vmap(lambda query: torch.autograd.grad(best, target, query))(torch.eye(2).double())

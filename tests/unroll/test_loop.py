@@ -277,16 +277,21 @@ def test_evaluating_with_adapted_statistics_warns():
 
 
 @pytest.mark.parametrize("half", ["vector", "autocast"])
-def test_adam_in_half_precision_warns(half):
+def test_half_precision_warns(half):
     net = fp.flatten(mlp(dtype=torch.bfloat16 if half == "vector" else torch.float32))
 
     def run(rule):
         loss = torch.autocast("cpu", enabled=half == "autocast")(loss_of(net))
         return fp.unroll(loss, net.flat_param, [randn(3).to(net.flat_param.dtype)], rule)
 
-    with pytest.warns(RuntimeWarning, match="eps_root"):
-        run(fp.clip(fp.grouped(net, [("0", fp.rmsprop())]), 1))
-    run(fp.adam(eps_root=1e-6)), run(fp.sgd()), torch.no_grad()(run)(fp.adam())
+    noisy = [fp.clip(fp.grouped(net, [("0", fp.rmsprop())]), 1), fp.adam(eps_root=1e-6)]
+    for rule in [*noisy, fp.sgd()] if half == "vector" else noisy:
+        with pytest.warns(RuntimeWarning, match="mostly noise.*float32") as caught:
+            run(rule)
+        assert caught[0].filename == __file__
+    if half == "autocast":
+        run(fp.sgd())
+    torch.no_grad()(run)(fp.adam())
 
 
 def test_adam_copies_nothing_to_the_device():

@@ -1,0 +1,245 @@
+"""``StoredRun``. The package's docstring has the method."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._messages import describe
+from ..._rules.base import Rule
+from ..._torch.rng import RandomState
+from ..._torch.transforms import tree_map_only
+from ..._torch.types import PyTree
+from ..distributed.shard import Shard
+from ..distributed.sync import RankGroup
+from ..gradient import LossFunction, check_loss_and_vector
+from ..options import Progress
+from ..recompute.fingerprint import fingerprint
+from ..recompute.forward_context import ForwardContext
+from .folder import Backward, Folder, Identity, Start
+from .identity import checksum, steps_agree
+from .queries import check_inputs, continue_backward, start_backward
+from .stretches import Stretches, StretchResult, differentiable_in
+
+
+class StoredRun:
+    """Train as ``unroll`` does, and store the run in ``folder``, so that it outlives this process.
+
+    Made again on the same folder, with the same arguments, it goes on from the last stored step. So a killed program
+    only has to be started again, and a finished run answers new queries without training. A folder that holds another
+    run raises.
+
+    Args:
+        folder: For this run alone. It gets a copy of the vector and of the state for every stretch.
+        loss_fn: As in ``unroll``.
+        vector: Where to start.
+        batches: A sequence, such as a list.
+        rule: One rule, or one per step.
+        every: The number of steps in a stretch. The default is the square root of their number, but at least 20.
+        options: Those of ``unroll``. ``mode`` defaults to ``"recompute"``, and ``aux`` is not kept.
+
+    >>> import tempfile
+    >>> targets = torch.tensor([1.0, 3.0], requires_grad=True)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     run = fp.StoredRun(folder, lambda w, t: (w - t).square().sum(), torch.zeros(1), targets, fp.sgd(0.25))
+    ...     run.vector, run.grad(lambda w: w.sum(), [targets])
+    (tensor([1.7500]), (tensor([0.2500, 0.5000]),))
+    """
+
+    vector: Tensor
+    """The vector after the last step. It has no history: ``grad`` gives the gradients."""
+    state: PyTree
+    """The rule's state there."""
+    losses: Tensor
+    """The loss before each step."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        loss_fn: LossFunction,
+        vector: Tensor,
+        batches: Sequence[PyTree],
+        rule: Rule | Sequence[Rule],
+        *,
+        every: int | None = None,
+        **options: Any,
+    ) -> None:
+        check_loss_and_vector(loss_fn, vector)
+        state = options.pop("state", None)
+        on_step = options.pop("on_step", None)
+        self._on_backward = options.pop("on_backward", None)
+        self._ranks = None if options.get("group") is None else RankGroup(options["group"], vector.device)
+        with self._sharing_errors(), torch.enable_grad():
+            shard = None if self._ranks is None else Shard(self._ranks, vector.shape)
+            self._stretches = Stretches(loss_fn, batches, rule, every, options, shard)
+            state = self._stretches.to_loops_form(state, vector, 0)
+            self._given_start = differentiable_in(vector, state)  # a gradient for the first start goes on into these
+            identity = self._identity(vector, state, batches, options)
+            self._folder = Folder(folder, identity, 0 if self._ranks is None else self._ranks.rank, vector.device)
+            # The user may call eval() for the outer loss. Each later stretch gets the modes that the loss has now.
+            self._context = ForwardContext(vector.device)
+            random = RandomState(vector.device).as_data()
+            first = Start(vector=vector, state=state, random=random, losses=torch.zeros(0), is_end=False, probe=None)
+            self._stretch_count, end = self._resume_or_begin(first, on_step)
+            while not end["is_end"]:
+                end = self._train(self._stretch_count, end, on_step)
+                self._stretch_count += 1
+                self._folder.write("start", self._stretch_count, end)
+            self._check_in_sync("has stored the run")
+        RandomState.from_data(end["random"], vector.device).restore()
+        self._end = end
+        self.vector = end["vector"].clone()
+        self.losses = end["losses"].clone()
+        self.state = self._stretches.to_users_form(tree_map_only(Tensor, Tensor.clone, end["state"]), len(self.losses))
+
+    def _identity(self, vector: Tensor, state: PyTree, batches: Sequence[PyTree], options: dict[str, Any]) -> Identity:
+        return {
+            "group": None if self._ranks is None else self._ranks.count,
+            "len(batches)": len(batches),
+            "accumulate": checksum(self._stretches.counts),
+            "every": self._stretches.every,
+            "vector": checksum(vector),
+            "state": checksum(state),
+            "mask": checksum(options.get("mask")),
+            # Another kind of sequence may have to load or compute each batch.
+            "batches": checksum(batches) if isinstance(batches, list | tuple | Tensor) else None,
+        }
+
+    # Training.
+
+    def _resume_or_begin(self, first: Start, on_step: Callable[[Progress], object] | None) -> tuple[int, Start]:
+        """Return the last start that all ranks have stored, and its number. With none, train the first stretch."""
+        stored = self._folder.stretches("start")
+        if stored:
+            self._folder.read("start", stored[0])  # so that another run's files raise, and are never overwritten
+        without_gap = takewhile(lambda pair: pair[0] == pair[1], enumerate(stored))
+        last = min(self._check_in_sync("looks for stored starts", len(list(without_gap)))) - 1
+        if last < 1:
+            with self._context.noting_training_modes():
+                second = self._train(0, first, on_step)
+            # Only now, so that a call with a bad argument leaves no run behind.
+            self._folder.write("start", 0, first)
+            self._folder.write("start", 1, second)
+            return 1, second
+        start: Start = self._folder.read("start", last)
+        with self._context.noting_training_modes():
+            self._check_same_steps(last - 1, start)
+        return last, start
+
+    def _probe_steps(self, stretch: int) -> range:
+        """The steps that a later process takes again. The very first may show nothing of a warm-up or a momentum."""
+        return self._stretches.steps_of(stretch)[: 1 if stretch else 3]
+
+    def _train(self, stretch: int, start: Start, on_step: Callable[[Progress], object] | None) -> Start:
+        probes = []
+
+        def note_and_report(progress: Progress) -> object:
+            if progress.index in self._probe_steps(stretch):
+                probes.append(fingerprint(progress.vector, start["vector"]))
+            return None if on_step is None else on_step(progress)
+
+        steps = self._stretches.steps_of(stretch)
+        result = self._stretches.run(start, steps, note_and_report)
+        was_stopped = any(self._check_in_sync("has trained a stretch", result.was_stopped))
+        return Start(
+            vector=result.vector.detach(),
+            state=tree_map_only(Tensor, Tensor.detach, result.state),
+            random=RandomState(result.vector.device).as_data(),
+            losses=torch.cat([start["losses"].to(result.losses), result.losses]),
+            is_end=was_stopped or steps.stop == len(self._stretches.counts),
+            probe=probes[-1],
+        )
+
+    def _check_same_steps(self, stretch: int, end: Start) -> None:
+        """Raise unless the loss and the rule, which have no checksum, begin ``stretch`` as they did."""
+        start: Start = self._folder.read("start", stretch)
+        steps = self._probe_steps(stretch)
+        steps = range(steps.start, min(steps.stop, len(end["losses"])))
+        vector = self._stretches.run(start, steps).vector
+        assert end["probe"] is not None
+        if not steps_agree(fingerprint(vector, start["vector"]), end["probe"], vector.dtype):
+            raise ValueError(self._folder.other_run_message(f"loss_fn and rule take step {steps[-1]} otherwise"))
+
+    # Differentiating.
+
+    def grad(self, outer: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Return the gradient of ``outer(run.vector)`` through the whole run, for each of ``inputs``.
+
+        After a kill, the same call goes on where it was.
+
+        Args:
+            outer: Gives a scalar, or a 1-D tensor of queries. Each gradient then has that first dimension.
+            inputs: Tensors that require grad, and that the start, the batches, the loss or the rule depend on.
+        """
+        with self._sharing_errors(), torch.enable_grad():
+            inputs = check_inputs(inputs)
+            if not callable(outer):
+                raise TypeError(f"outer must be a function of the trained vector, got {describe(outer)}.")
+            backward, shape = start_backward(outer, self._end["vector"], inputs)
+            self._check_in_sync(f"has queries of shape {tuple(shape)}, for {len(inputs)} inputs")
+            prefix = f"grad-{checksum((backward, inputs, self._end['vector'])):08x}"
+            backward = self._back_through_run(prefix, backward, inputs)
+            backward = continue_backward(backward, self._given_start, [], inputs, batched=False)
+            self._delete_progress(prefix, keep=None)
+            gradients = []
+            for index, (tensor, gradient) in enumerate(zip(inputs, backward["gradients"], strict=True)):
+                if not any(self._check_in_sync("has its gradients", gradient is not None)):
+                    raise ValueError(
+                        f"neither the run nor outer depends on inputs[{index}], {describe(tensor)}. It must require "
+                        "grad before the batches, or anything else, are computed from it."
+                    )
+                size = *shape, *tensor.shape
+                gradients.append(tensor.new_zeros(size) if gradient is None else gradient.reshape(size))
+        return tuple(gradients)
+
+    def _back_through_run(self, prefix: str, backward: Backward, inputs: Sequence[Tensor]) -> Backward:
+        """Take ``backward`` from the end of the run to its start, or go on from the files with this ``prefix``."""
+        # A rank deletes a file only when all have written the next. So all have the one that the slowest is at.
+        own = min(self._folder.stretches(prefix), default=self._stretch_count)
+        reached = max(self._check_in_sync("looks for a stored backward pass", own))
+        end = self._end
+        if reached < self._stretch_count:
+            backward = self._folder.read(prefix, reached)
+            end = self._folder.read("start", reached)
+        for stretch in reversed(range(reached)):
+            start: Start = self._folder.read("start", stretch)
+            result = self._run_again(stretch, start, end)
+            ends = differentiable_in(result.vector, result.state)
+            backward = continue_backward(backward, ends, result.start, inputs, batched=self._ranks is None)
+            del result, ends  # with their snapshots
+            self._folder.write(prefix, stretch, backward)
+            self._delete_progress(prefix, keep=stretch)
+            end = start
+        return backward
+
+    def _run_again(self, stretch: int, start: Start, end: Start) -> StretchResult:
+        steps = range(len(start["losses"]), len(end["losses"]))
+        with self._context.restored():
+            result = self._stretches.run(start, steps, on_backward=self._on_backward)
+        found, expected = (fingerprint(vector, start["vector"]) for vector in (result.vector, end["vector"]))
+        if not steps_agree(found, expected, result.vector.dtype):
+            raise RuntimeError(
+                f"steps {steps[0]} to {steps[-1]} do not end at {self._folder.file('start', stretch + 1)}, so the "
+                "gradient would be wrong. The loss, the rule, the batches and all that they use must be as they were "
+                "in training. Another device or number of threads can also round so differently that a run drifts."
+            )
+        return result
+
+    def _delete_progress(self, prefix: str, *, keep: int | None) -> None:
+        self._check_in_sync(f"has stored its backward pass up to stretch {keep}")
+        for stretch in self._folder.stretches(prefix):
+            if stretch != keep:
+                self._folder.file(prefix, stretch).unlink(missing_ok=True)
+
+    # Ranks.
+
+    def _check_in_sync(self, place: str, value: int = 0) -> list[int]:
+        """Wait for the other ranks, if there are any, and return each one's ``value``."""
+        return [value] if self._ranks is None else self._ranks.check_in_sync(place, value)
+
+    def _sharing_errors(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._ranks is None else self._ranks.sharing_errors()

@@ -1,0 +1,169 @@
+"""Cut the arguments of ``unroll`` into stretches, and run one from its stored start."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._messages import describe
+from ..._rules.base import Rule
+from ..._rules.state import for_whole_vector
+from ..._torch.rng import RandomState
+from ..._torch.transforms import tree_map_with_path
+from ..._torch.types import PyTree
+from ..batches import batches_by_step, is_count
+from ..distributed.shard import Shard
+from ..distributed.state import to_dtensor, to_local
+from ..gradient import LossFunction
+from ..loop import asks_to_stop, unroll
+from ..options import Progress, RulePerStep, check_accumulate
+from .folder import Start
+
+
+class StretchResult(NamedTuple):
+    """The vector and the state at a stretch's start, as leaves, and at its end, as functions of those."""
+
+    start: list[Tensor]
+    vector: Tensor
+    state: PyTree
+    losses: Tensor
+    was_stopped: bool  # by this rank's on_step
+
+
+class Stretches:
+    """The steps of a run. Its states are in the loop's own form: with a ``shard``, they have this rank's rows alone."""
+
+    def __init__(
+        self,
+        loss_fn: LossFunction,
+        batches: Sequence[PyTree],
+        rule: Rule | Sequence[Rule],
+        every: int | None,
+        options: Mapping[str, Any],
+        shard: Shard | None,
+    ) -> None:
+        if isinstance(batches, Mapping) or not (hasattr(batches, "__len__") and hasattr(batches, "__getitem__")):
+            raise TypeError(
+                f"batches must be a sequence, so that a stretch can be read again, got {describe(batches)}. Write "
+                "list(batches)."
+            )
+        if not len(batches):
+            raise ValueError("batches is empty. Give at least one.")
+        if every is not None and not is_count(every):
+            raise ValueError(f"every must be a whole number of steps, at least 1, got {describe(every)}.")
+        self._options = {"mode": "recompute", **options}
+        counts = self._options.pop("accumulate", 1)
+        check_accumulate(counts)
+        self.counts = [len(step) for step in batches_by_step(range(len(batches)), counts)]  # of each step's batches
+        self._first_batches = [0, *accumulate(self.counts)]
+        self._loss_fn = loss_fn
+        self._batches = batches
+        self._rules = RulePerStep(rule)
+        self._rules.at(len(self.counts) - 1)  # too few rules raise now
+        self._shard = shard
+        self.every = int(every or max(_FEWEST_STEPS, math.isqrt(len(self.counts))))
+
+    def steps_of(self, stretch: int) -> range:
+        return range(stretch * self.every, min((stretch + 1) * self.every, len(self.counts)))
+
+    def run(
+        self,
+        start: Start,
+        steps: range,
+        on_step: Callable[[Progress], object] | None = None,
+        on_backward: Callable[[int], object] | None = None,
+    ) -> StretchResult:
+        """Take the ``steps`` from ``start``. The callbacks get a step's index in the whole run.
+
+        Training records a graph too, or torch would pick kernels that round otherwise than in the backward pass.
+        """
+        was_stopped = False
+
+        def report_step(progress: Progress) -> bool:
+            nonlocal was_stopped
+            was_stopped = on_step is not None and asks_to_stop(on_step(progress._replace(index=steps[progress.index])))
+            return was_stopped
+
+        leaves: list[Tensor] = []
+
+        def as_leaf(tensor: Tensor) -> Tensor:
+            leaves.append(tensor.detach().requires_grad_())
+            return leaves[-1]
+
+        RandomState.from_data(start["random"], start["vector"].device).restore()
+        vector = as_leaf(start["vector"])
+        state = self.to_users_form(map_differentiable(as_leaf, start["state"]), steps.start)
+        if steps.start and self._rules.at(steps.start).state_kind() != self._rules.at(steps.start - 1).state_kind():
+            state = None
+        result = unroll(
+            self._loss_fn,
+            vector,
+            _BatchRange(self._batches, range(self._first_batches[steps.start], self._first_batches[steps.stop])),
+            [self._rules.at(step) for step in steps],
+            state=state,
+            accumulate=self.counts[steps.start : steps.stop],
+            on_step=None if on_step is None else report_step,
+            on_backward=None if on_backward is None else lambda index: on_backward(steps[index]),
+            **self._options,
+        )
+        end_state = self.to_loops_form(result.state, result.vector, steps.start + len(result.losses))
+        return StretchResult(leaves, result.vector, end_state, result.losses, was_stopped)
+
+    def to_loops_form(self, state: PyTree, vector: Tensor, steps_taken: int) -> PyTree:
+        if self._shard is None or state is None:
+            return state
+        return to_local(for_whole_vector(state, vector), self._rules.at(max(steps_taken - 1, 0)), self._shard)
+
+    def to_users_form(self, state: PyTree, steps_taken: int) -> PyTree:
+        if self._shard is None or state is None:
+            return state
+        return to_dtensor(state, self._rules.at(max(steps_taken - 1, 0)), self._shard)
+
+
+# Each stretch costs a file, and its first two steps are slower than the others. So the default is not below this.
+_FEWEST_STEPS = 20
+
+
+class _BatchRange:
+    """Reads each batch only when its step comes, and has the length from which ``unroll`` places its snapshots."""
+
+    def __init__(self, batches: Sequence[PyTree], indices: range) -> None:
+        self._batches = batches
+        self._indices = indices
+
+    def __iter__(self) -> Iterator[PyTree]:
+        return map(self._batches.__getitem__, self._indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+
+def map_differentiable(function: Callable[[Tensor], Tensor], state: PyTree) -> PyTree:
+    """Apply ``function`` to each tensor of ``state`` through which a gradient may pass to the stretch before."""
+
+    def apply(path: Sequence[object], leaf: object) -> object:
+        is_count = bool(path) and getattr(path[-1], "key", None) == "step"
+        if (
+            isinstance(leaf, Tensor)
+            and leaf.numel()
+            and (leaf.is_floating_point() or leaf.is_complex())
+            and not is_count
+        ):
+            return function(leaf)
+        return leaf
+
+    return tree_map_with_path(apply, state)
+
+
+def differentiable_in(vector: Tensor, state: PyTree) -> list[Tensor]:
+    """Return the tensors for which ``Backward`` has a cotangent."""
+    tensors = [vector]
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_differentiable(note, state)
+    return tensors

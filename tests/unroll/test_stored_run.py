@@ -1,0 +1,248 @@
+"""``StoredRun`` against one ``unroll``."""
+
+import collections
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import flatparam as fp
+from tests.helpers import assert_derivative, assert_identical, probe, randn
+from tests.unroll.stored_program import EVERY, STEPS, Program
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"every": 1}, {"every": None}, {"mode": "full"}, {"snapshots": 1}, {"mask": torch.arange(32) % 3 > 0}],
+    ids=str,
+)
+def test_equals_one_unroll(options, tmp_path):
+    program = Program()
+    run = program.stored(tmp_path, **options)
+    after = torch.rand(1)
+    found = run.vector, run.losses, run.grad(program.queries, program.inputs)
+    program = Program()
+    assert_close(found, program.expected(mask=options.get("mask")))
+    assert_identical(torch.rand(1), after)
+    assert not list(tmp_path.glob("grad*"))
+
+
+def loss(w, x):
+    return (x * w).sum().sin()
+
+
+def test_a_scalar_query_a_given_state_and_a_list_of_rules(tmp_path):
+    data, start, folders = randn(7, 4), randn(4), (tmp_path / str(i) for i in itertools.count())
+
+    def arguments(rate):
+        first = fp.unroll(loss, start, data[:1], fp.sgd(rate, 0.9))
+        rules = [fp.sgd(rate, 0.9)] * 2 + [fp.adam(rate, eps_root=0.1)] * 3 + [fp.rmsprop(rate, eps_root=0.1)]
+        return (loss, first.vector, data[1:], rules), first.state
+
+    def outer(rate):
+        args, state = arguments(rate)
+        return probe(fp.unroll(*args, state=state).vector)
+
+    rate = torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
+    args, state = arguments(rate)
+    with torch.no_grad():
+        run = fp.StoredRun(next(folders), *args, state=state, every=2)
+        (found,) = run.grad(probe, [rate])
+    assert_derivative(outer, rate, found)
+    assert_close(run.state, fp.unroll(*args, state=state).state)
+
+
+def test_a_finished_run_answers_without_training(tmp_path):
+    first, calls = Program().results(tmp_path), []
+    program = Program(lambda: calls.append(None))
+    run = program.stored(tmp_path)
+    assert len(calls) == 2  # the two batches of one step, to check the loss
+    run.vector.zero_(), program.net.flat_param.detach().zero_()
+    assert_identical(run.grad(program.queries, program.inputs), first[2])
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_after_an_interruption_at_most_one_stretch_is_repeated(tmp_path):
+    def run(folder, limit):
+        calls = itertools.count(1)
+
+        def count():
+            if next(calls) == limit:
+                raise Killed
+
+        try:
+            return Program(count).results(folder), next(calls) - 1
+        except Killed:
+            return None, limit
+
+    expected, total = run(tmp_path / "whole", None)
+    for limit in (6, 12, 13, 25, total):
+        _, before = run(tmp_path / str(limit), limit)
+        found, after = run(tmp_path / str(limit), None)
+        assert_identical(found, expected)
+        # A step has two batches. Its backward pass runs them again, and one twice. Up to three steps are checked.
+        assert before + after - total <= EVERY * (2 if limit <= 2 * STEPS else 5) + (6 if limit <= 12 else 2)
+
+
+KILLER = """
+import os, sys, torch
+from tests.unroll.stored_program import Program, kill_at
+torch.set_num_threads(1)
+Program().results(f"{sys.argv[1]}/warm")
+for event in map(int, sys.argv[2:]):
+    if not (child := os.fork()):
+        Program(kill_at(event)).results(f"{sys.argv[1]}/{event}")
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs SIGKILL")
+def test_sigkill_at_any_moment(tmp_path, slow):
+    events = range(0, 120, 1 if slow else 7)
+    command = [sys.executable, "-c", KILLER, tmp_path, *map(str, events)]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # autograd's device threads forbid a fork
+    done = subprocess.run(command, capture_output=True, cwd=Path(__file__).parents[2], env=environment, check=True)
+    codes = list(map(int, done.stdout.split()))
+    assert set(codes[:10]) == {-signal.SIGKILL}
+    assert codes[-1] == 0, "the events go beyond the program's end"
+    expected = Program().results(tmp_path / "whole")
+    for event in events:
+        assert_identical(Program().results(tmp_path / str(event)), expected)
+        assert sorted(os.listdir(tmp_path / str(event))) == sorted(os.listdir(tmp_path / "whole"))
+
+
+def other_loss(program):
+    program.decay.data += 1
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda program: program.net.flat_param.data.add_(1), {}, "'vector'"),
+        (lambda program: program.batches[4][0].add_(1), {}, "'batches'"),
+        (lambda program: program.batches.pop(), {}, r"'len\(batches\)'"),
+        (lambda program: None, {"every": 2}, "'every'"),
+        (lambda program: None, {"accumulate": 1}, "'accumulate'"),
+        (lambda program: program.net.eval(), {}, "take step 6 otherwise"),
+        (other_loss, {}, "take step 6 otherwise"),
+    ],
+)
+def test_a_folder_from_another_run_is_named_and_left_alone(change, options, message, tmp_path):
+    Program().stored(tmp_path)
+    files = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    change(program := Program())
+    with pytest.raises(ValueError, match=f"{tmp_path} holds another run.*{message}"):
+        program.stored(tmp_path, **options)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
+
+
+def test_another_rate_is_noticed_despite_a_warm_up_from_zero(tmp_path):
+    Program().stored(tmp_path, every=10)
+    with pytest.raises(ValueError, match="holds another run"):
+        Program(lr=0.06).stored(tmp_path, every=10)
+
+
+def test_a_change_after_training_raises_in_grad(tmp_path):
+    run = (program := Program()).stored(tmp_path)
+    program.batches[1][0].add_(1)
+    with pytest.raises(RuntimeError, match=r"steps 0 to 2 do not end at .*start-000001"):
+        run.grad(program.queries, program.inputs)
+
+
+def flip_a_weight(file):
+    data = bytearray(file.read_bytes())
+    data[data.index(torch.load(file)["content"]["vector"].numpy().tobytes())] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_weight,
+        lambda file: file.write_bytes(file.read_bytes()[:-100]),
+        lambda file: file.write_bytes(b""),
+        lambda file: torch.save(torch.ones(1), file),
+        lambda file: shutil.copy(file.with_name("start-000002.rank0.pt"), file),
+    ],
+)
+def test_a_damaged_file_is_named_and_can_be_deleted(damage, tmp_path):
+    expected = Program().results(tmp_path)
+    damage(file := tmp_path / "start-000001.rank0.pt")
+    with pytest.raises(RuntimeError, match=f"{file}.*elete it"):
+        Program().results(tmp_path)
+    file.unlink()
+    assert_identical(Program().results(tmp_path), expected)
+
+
+def test_callbacks_count_over_the_whole_run_and_may_stop_it(tmp_path):
+    program, forward, backward = Program(), [], []
+    options = {"on_step": lambda step: forward.append(step.index) or step.index == 4, "on_backward": backward.append}
+    program.stored(tmp_path, **options)
+    run = program.stored(tmp_path, **options)
+    found = run.vector, run.losses, run.grad(program.queries, program.inputs)
+    assert (forward, backward) == ([0, 1, 2, 3, 4], [4, 3, 2, 1, 0])
+    assert_close(found, Program().expected(on_step=lambda step: step.index == 4))
+
+
+Moment = collections.namedtuple("Moment", "value")
+
+
+class OwnState:
+    def init(self, vector):
+        return Moment(torch.zeros_like(vector))
+
+    def step(self, vector, grad, state):
+        return vector - state.value, Moment(state.value + grad)
+
+
+def test_a_state_of_the_users_own_class_must_be_allowed(tmp_path):
+    start, data = randn(4).requires_grad_(), randn(4, 4)
+    with pytest.raises(TypeError, match=r"Moment.*add_safe_globals"):
+        fp.StoredRun(tmp_path, loss, start, data, OwnState(), every=2)
+    with torch.serialization.safe_globals([Moment]):
+        found = fp.StoredRun(tmp_path, loss, start, data, OwnState(), every=2).grad(probe, [start])
+    assert_close(found, torch.autograd.grad(probe(fp.unroll(loss, start, data, OwnState()).vector), start))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"folder": 3}, "folder must be a path"),
+        ({"batches": iter([1])}, "batches must be a sequence"),
+        ({"batches": []}, "batches is empty"),
+        ({"every": 0}, "every must be"),
+        ({"rule": [fp.sgd()]}, "more batches than"),
+        ({"snapshot": 3}, "snapshot"),
+    ],
+)
+def test_bad_arguments_leave_no_run(changes, message, tmp_path):
+    arguments = {"folder": tmp_path, "loss_fn": loss, "vector": randn(4), "batches": randn(2, 4), "rule": fp.sgd()}
+    with pytest.raises((TypeError, ValueError), match=message):
+        fp.StoredRun(**arguments | changes)
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_queries(tmp_path):
+    start = randn(4).requires_grad_()
+    run = fp.StoredRun(tmp_path, loss, start, randn(2, 4), fp.sgd())
+    for outer, inputs, message in [
+        (probe, [], "inputs must be a list"),
+        (probe, [start.detach()], r"inputs\[0\] must be a tensor that requires grad"),
+        (probe, [start, randn(2).requires_grad_()], r"depends on inputs\[1\]"),
+        (probe(start), [start], "outer must be a function"),
+        (lambda w: w.view(2, 2), [start], "a scalar or a 1-D tensor"),
+        (lambda w: probe(start), [start], "does not depend on the vector"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            run.grad(outer, inputs)
