@@ -21,6 +21,15 @@ def torchrun(*arguments, cwd=None):
     return done.stdout
 
 
+def run_module(module, *arguments):
+    """The output of ``python -m`` in a process that may fork, which autograd's threads for a GPU would forbid."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def on_ranks(module, count, folder):
     """What ``main(folder)`` of ``module`` returns on each of ``count`` gloo ranks."""
     command = [sys.executable, "-m", "tests.launch", module, str(count), str(folder)]

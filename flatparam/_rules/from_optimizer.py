@@ -86,11 +86,11 @@ def from_optimizer(
         raise TypeError(f"net must be a FlatModule, got {describe(net)}. Use fp.flatten(model).")
     state_of(net).check_usable("follow an optimizer")
     check_hyperparameters(eps_root=eps_root)
-    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [] if scheduler is None else [scheduler]
+    optimizers: list[Optimizer] = _as_list(optimizer)
+    schedulers: list[LRScheduler] = [] if scheduler is None else _as_list(scheduler)
     _check_arguments(optimizers, schedulers)
 
-    held = []
+    held: list[_Part] = []
     for each in optimizers:
         rules = _rules_by_group(each, [one for one in schedulers if one.optimizer is each], eps_root)
         held += _held_tensors(net, each, rules)
@@ -100,6 +100,10 @@ def from_optimizer(
     rule = grouped_by_pieces(net, [(part.piece, part.rule) for part in parts])
     state = {"parts": {label_of(part.piece): part.state for part in parts}}
     return rule, with_count(state, 0) if schedulers else state
+
+
+def _as_list(one_or_several: object) -> list[Any]:
+    return list(one_or_several) if isinstance(one_or_several, list | tuple) else [one_or_several]
 
 
 def _check_arguments(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:

@@ -275,6 +275,26 @@ def implicit(device, options):
     return gradient(probe(fp.implicit(loss, target.detach() / 2, target, tolerance=1e-4, **options)), target)
 
 
+@feature(adamw=torch.optim.AdamW, nadam=torch.optim.NAdam, rprop=torch.optim.Rprop, asgd=torch.optim.ASGD)
+def from_optimizer(device, kind):
+    net, x = small(device)
+    optimizer = kind([{"params": net.module[0].parameters()}, {"params": net.module[2].parameters()}], 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    rule, state = fp.from_optimizer(net, optimizer, scheduler, eps_root=1e-4)
+    return meta_gradients(net, x, rule, state=state, accumulate=[1, 2], weight=torch.Tensor.detach)
+
+
+@feature
+def stored_run(device):
+    net, x = small(device)
+    batches = torch.randn(5, 4, 3).to(device).requires_grad_()
+    arguments = lambda w, x: fp.call(net, w, x).sin().mean(), moved(net), batches, fp.adam(0.01, eps_root=1e-4)
+    with tempfile.TemporaryDirectory() as folder:
+        fp.StoredRun(folder, *arguments, every=2)
+        run = fp.StoredRun(folder, *arguments, every=2)
+        return run.vector, run.losses, run.grad(lambda w: fp.call(net, w, x).sum(0), [batches])
+
+
 def clipped(native, grad_output, input, weight):
     return native(grad_output.clamp(-0.1, 0.1), input, weight)
 

@@ -207,10 +207,35 @@ def implicit(team, solver):
     return team.gradients(team.outer(fp.implicit(loss, best, x, tolerance=1e-13, group=team.group, **options)))
 
 
+def torch_optimizer(team, kind, mode):
+    """Two groups, a scheduler and a state. The ranks' shares are unequal, and ``weight=`` makes up for that."""
+    model = team.net.module
+    groups = [{"params": [model[0].weight, model[2].weight]}, {"params": [model[0].bias, model.scale], "lr": 0.1}]
+    optimizer = getattr(torch.optim, kind)(groups, 0.02, weight_decay=0.1)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    team.net(team.query).square().sum().backward()
+    optimizer.step(), scheduler.step()
+    rule, state = fp.from_optimizer(team.net, optimizer, scheduler, eps_root=1e-6)
+    batches = [team.share(x[: 5 - i % 2]) for i, x in enumerate(team.x)]
+    options = {"state": state, "mode": mode, "accumulate": [2, 1, 2], "weight": len}
+    result = team.unroll(team.loss, team.start, batches, fp.clip(rule, 0.1), **options)
+    return result.vector.detach(), result.losses, team.gradients(team.outer(result.vector))
+
+
+def implicit_over_batches(team):
+    def loss(w, x):
+        return team.loss(w, x) + 10 * (w - team.start).square().sum()
+
+    options = {"batches": team.share(team.x)[:2], "tolerance": 1e-13, "group": team.group}
+    return team.gradients(team.outer(fp.implicit(loss, team.start.detach(), **options)))
+
+
 CASES = [
     *[(plain, rule, mode) for rule in RULES for mode in MODES],
     *[(case, mode) for case in (every_option, going_on, more_ranks_than_entries) for mode in MODES],
     *[(case, mode) for case in (third_order, one_rank_asks, inside_ddp) for mode in ("full", "recompute")],
+    *[(torch_optimizer, kind, mode) for kind in ("Adam", "AdamW", "NAdam") for mode in MODES],
+    (implicit_over_batches,),
     (implicit, "cg"),
     (implicit, "neumann"),
     (stopping,),

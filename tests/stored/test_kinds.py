@@ -79,6 +79,12 @@ def test_rules_go_on_from_their_results(stored):
         assert_close({name: found}, {name: expected})
 
 
+def test_rules_from_torch_optimizers_go_on():
+    for name, (rule, first, expected) in torch.load(FILE.with_name("optimizers_1.pt"), weights_only=False).items():
+        found = fp.unroll(lambda w, _: w.sin().sum(), first.vector, range(2), rule, state=first.state).vector
+        assert_close({name: found}, {name: expected})
+
+
 def test_the_other_objects(stored):
     net, (last, _) = stored["net"], stored["runs"]["grouped", True]
     progress = stored["progress"]

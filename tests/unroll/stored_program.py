@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -80,3 +81,13 @@ def kill_at(event):
 
     torch.save, Path.replace, Path.unlink = half_saved, watched(Path.replace), watched(Path.unlink)
     return tick
+
+
+if __name__ == "__main__":  # with a folder and events: print the exit code of a run that is killed at each
+    torch.set_num_threads(1)
+    Program().results(f"{sys.argv[1]}/warm")
+    for event in map(int, sys.argv[2:]):
+        if not (child := os.fork()):
+            Program(kill_at(event)).results(f"{sys.argv[1]}/{event}")
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

@@ -5,8 +5,6 @@ import itertools
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +13,7 @@ from torch.testing import assert_close
 
 import flatparam as fp
 from tests.helpers import assert_derivative, assert_identical, probe, randn
+from tests.launch import run_module
 from tests.unroll.stored_program import EVERY, STEPS, Program
 
 
@@ -94,26 +93,10 @@ def test_after_an_interruption_at_most_one_stretch_is_repeated(tmp_path):
         assert before + after - total <= EVERY * (2 if limit <= 2 * STEPS else 5) + (6 if limit <= 12 else 2)
 
 
-KILLER = """
-import os, sys, torch
-from tests.unroll.stored_program import Program, kill_at
-torch.set_num_threads(1)
-Program().results(f"{sys.argv[1]}/warm")
-for event in map(int, sys.argv[2:]):
-    if not (child := os.fork()):
-        Program(kill_at(event)).results(f"{sys.argv[1]}/{event}")
-        os._exit(0)
-    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
-"""
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs SIGKILL")
 def test_sigkill_at_any_moment(tmp_path, slow):
     events = range(0, 120, 1 if slow else 7)
-    command = [sys.executable, "-c", KILLER, tmp_path, *map(str, events)]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # autograd's device threads forbid a fork
-    done = subprocess.run(command, capture_output=True, cwd=Path(__file__).parents[2], env=environment, check=True)
-    codes = list(map(int, done.stdout.split()))
+    codes = list(map(int, run_module("tests.unroll.stored_program", tmp_path, *events).split()))
     assert set(codes[:10]) == {-signal.SIGKILL}
     assert codes[-1] == 0, "the events go beyond the program's end"
     expected = Program().results(tmp_path / "whole")
@@ -193,6 +176,25 @@ def test_callbacks_count_over_the_whole_run_and_may_stop_it(tmp_path):
     found = run.vector, run.losses, run.grad(program.queries, program.inputs)
     assert (forward, backward) == ([0, 1, 2, 3, 4], [4, 3, 2, 1, 0])
     assert_close(found, Program().expected(on_step=lambda step: step.index == 4))
+
+
+def test_a_folder_of_format_1_goes_on(tmp_path):
+    """It was interrupted in its backward pass. Nothing in it is random, so it suits any version of torch."""
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "run_1", tmp_path, dirs_exist_ok=True)
+    steps, reversed_steps = [], []
+    arguments, data = format_1_arguments()
+    run = fp.StoredRun(tmp_path, *arguments, every=2, on_step=steps.append, on_backward=reversed_steps.append)
+    expected = fp.unroll(*arguments)
+    assert_close(
+        (run.vector, run.state, run.grad(torch.sum, [data])),
+        (expected.vector, expected.state, torch.autograd.grad(expected.vector.sum(), data)),
+    )
+    assert (steps, reversed_steps) == ([], [3, 2, 1, 0])
+
+
+def format_1_arguments():
+    data = (torch.arange(20.0, dtype=torch.float64) / 8 - 1).view(5, 4).requires_grad_()
+    return (loss, torch.ones(4, dtype=torch.float64), data, fp.adam(lambda step: 0.1 / (step + 1))), data
 
 
 Moment = collections.namedtuple("Moment", "value")

@@ -69,7 +69,7 @@ class Folder:
         partial = file.with_suffix(".partial")
         saved = {"format": FORMAT, "name": file.name, "identity": self._identity, "content": _compact(content)}
         try:
-            with open(partial, "wb") as stream, config.patch({"save.compute_crc32": True}):
+            with open(partial, "wb") as stream, config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
                 torch.save(saved, stream)
             if unknown := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
                 raise TypeError(
