@@ -18,6 +18,8 @@ SUITES = [
     "meta_gradients",
     "recompute",
     "long_runs",
+    "stored_runs",
+    "fast_weights",
     "backward",
     "ddp",
     "group",

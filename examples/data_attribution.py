@@ -5,10 +5,12 @@ that weight, so a negative score means that it helps. The scores are then checke
 
 By default the examples are MNIST's images, some with a wrong label. With --model they are the passages of a text, on
 which a language model is fine-tuned, and the held-out loss is that of --query.
+The run is stored in --out. --resume goes on after a kill, or answers a new --query from a finished run.
 Under torchrun, the ranks share each batch.
 """
 
 import time
+from functools import partial
 from pathlib import Path
 
 import common
@@ -32,42 +34,53 @@ class Training:
     """One run, with a fixed start and order. ``losses(vector, index)`` gives the losses of those examples."""
 
     def __init__(self, net, losses, held_out_loss, count, args, ranks):
+        optimizer = torch.optim.Adam(net.module.parameters(), args.lr)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.iterations)
+        self.rule, self.state = fp.from_optimizer(net, optimizer, scheduler, eps_root=args.eps_root)
         self.start, self.losses, self.held_out_loss = net.flat_param.detach(), losses, held_out_loss
         self.args, self.ranks, self.ones = args, ranks, torch.ones(count, device=ranks.device)
         seen = args.iterations * args.batch
         self.order = torch.cat([torch.randperm(count) for _ in range(-(-seen // count))])[:seen].view(-1, args.batch)
 
-    def train(self, weights, **options):
+    def train(self, runner, weights, **options):
+        """``runner`` is ``fp.unroll``, or takes the same arguments."""
+
         def loss(vector, batch):
             return (self.losses(vector, batch[0]) * batch[1]).mean()
 
-        args, order = self.args, self.order[:, self.ranks.share(self.args.batch)]
-        rule = fp.adam(lambda step: args.lr * (1 - step / args.iterations), eps_root=args.eps_root)
+        order = self.order[:, self.ranks.share(self.args.batch)]
         batches = list(zip(order, weights[order], strict=True))
-        return fp.unroll(loss, self.start, batches, rule, group=self.ranks.group, **options).vector
+        return runner(loss, self.start, batches, self.rule, state=self.state, group=self.ranks.group, **options)
 
     def scores(self):
         """The scores, and the trained vector."""
-        weights, start = self.ones.clone().requires_grad_(), time.perf_counter()
+        args, weights, start = self.args, self.ones.clone().requires_grad_(), time.perf_counter()
+        steps, folder = len(self.order), args.out / "run"
+        if not args.resume:
+            for file in folder.glob(f"*.rank{self.ranks.rank}.pt"):
+                file.unlink()
 
-        def advance(_):
-            bar.update()
+        def move_bar(done):
+            bar.update(done - bar.n)
 
-        options = {"mode": "recompute", "snapshots": self.args.snapshots, "offload": self.args.offload}
-        with self.ranks.progress(0, len(self.order), "training") as bar:
-            vector = self.train(weights, on_step=advance, on_backward=advance, **options)
-        with self.ranks.progress(0, len(self.order), "backward") as bar:
-            self.held_out_loss(vector).backward()
-        scores, seconds = self.ranks.mean(weights.grad), time.perf_counter() - start
+        options = {"snapshots": args.snapshots, "offload": args.offload, "every": args.every}
+        options |= {"on_step": lambda step: move_bar(step.index + 1), "on_backward": lambda i: move_bar(steps - i)}
+        with self.ranks.progress(0, steps, "training") as bar:
+            run = self.train(partial(fp.StoredRun, folder), weights, **options)
+            move_bar(steps)
+        with self.ranks.progress(0, steps, "backward") as bar:
+            (gradient,) = run.grad(self.held_out_loss, [weights])
+        scores, seconds = self.ranks.mean(gradient), time.perf_counter() - start
         if self.ranks.first:
             print(f"scored in {seconds:.0f} s; the process peaked at {common.peak_megabytes():,.0f} MB")
-            torch.save(scores.cpu(), self.args.out / "scores.pt")
-        return scores, vector.detach()
+            torch.save(scores.cpu(), args.out / "scores.pt")
+        return scores, run.vector
 
     @torch.no_grad()
     def changes(self, trained, removed):
         """For each row of ``removed``: how the held-out loss changes if training has that much less of each example."""
-        vectors = (self.train(self.ones - removed[i]) for i in self.ranks.progress(0, len(removed), "retraining"))
+        rows = self.ranks.progress(0, len(removed), "retraining")
+        vectors = (self.train(fp.unroll, self.ones - removed[i]).vector for i in rows)
         return torch.stack([self.held_out_loss(vector) for vector in vectors]) - self.held_out_loss(trained)
 
 
@@ -134,8 +147,8 @@ def passages(args, ranks):
     training = Training(net, lambda w, index: losses(w, rows[index]).mean(1), query_loss, len(rows), args, ranks)
     scores, trained = training.scores()
     best, seen = scores.argsort()[:3], training.order.unique()
-    shares = torch.tensor([0.1, 1.0]).to(scores)
-    actual = training.changes(trained, shares[:, None] * F.one_hot(best[0], len(rows)))
+    shares = torch.tensor([0.1, 1.0] if args.check or not args.resume else []).to(scores)
+    actual = training.changes(trained, shares[:, None] * F.one_hot(best[0], len(rows))) if len(shares) else []
     if not ranks.first:
         return
 
@@ -161,6 +174,9 @@ def parse(argv):
     parser.add_argument("--batch", type=common.positive, help="examples per step")
     parser.add_argument("--lr", type=float, help="Adam's first rate, which falls to zero")
     parser.add_argument("--eps-root", type=float, help="smooths Adam, so that the slope holds for finite changes")
+    parser.add_argument("--resume", action="store_true", help="use the run that is stored in --out")
+    parser.add_argument("--check", action="store_true", help="with --model and --resume: retrain to check the scores")
+    parser.add_argument("--every", type=common.positive, help="steps between the run's files")
     parser.add_argument("--snapshots", type=common.positive, help="how many steps' states to store")
     parser.add_argument("--offload", help="a folder for them (default: memory, or --out with --model)")
     args = parser.parse_args(argv)

@@ -37,6 +37,7 @@ from .gradient import LossFunction, Objective, check_loss_and_vector
 from .mask_shortcut import names_in_mask
 from .microstep import Carry, Microstep, Update, add_gradient, run_microstep
 from .options import LoopOptions, Progress, RulePerStep, UnrollMode, check_batches, check_options
+from .recompute.dry_run import DryRun
 from .recompute.offload import Offload
 from .recompute.snapshots import Snapshots
 from .recompute.tape import Tape
@@ -120,11 +121,11 @@ def unroll(
     >>> torch.autograd.grad(loss(adapted, 1.0), w)
     (tensor([-0.6400]),)
     """
-    options = LoopOptions(mask, mode, accumulate, weight, on_step, snapshots, offload, on_backward)
+    options = LoopOptions(mask, mode, has_aux, accumulate, weight, on_step, snapshots, offload, on_backward, group)
     # The compiler has no hooks, and cannot wait for other ranks.
     if is_dynamo_compiling() and (group is not None or (mode == "recompute" and torch.is_grad_enabled())):
-        return torch.compiler.disable(_unroll)(loss_fn, vector, batches, rule, state, has_aux, options, group)
-    return _unroll(loss_fn, vector, batches, rule, state, has_aux, options, group)
+        return torch.compiler.disable(run_loop)(loss_fn, vector, batches, rule, state, options)
+    return run_loop(loss_fn, vector, batches, rule, state, options)
 
 
 class _Loop(NamedTuple):
@@ -133,36 +134,37 @@ class _Loop(NamedTuple):
     objective: Objective
     rules: RulePerStep
     checks: DeferredChecks
-    tape: Tape | None  # with mode="recompute"
+    tape: Tape | DryRun | None  # with mode="recompute"
     should_stop: Callable[[Progress], bool] | None  # runs on_step
     weight: BatchWeight | None
     wrap_rule: Callable[[BaseRule], BaseRule] = lambda rule: rule  # applies the mask and the sharding
     shard: Shard | None = None
 
 
-def _unroll(
+def run_loop(
     loss_fn: LossFunction,
     vector: Tensor,
     batches: Iterable[PyTree],
     rule: Rule | Sequence[Rule],
     state: PyTree,
-    has_aux: bool,
     options: LoopOptions,
-    group: GroupLike,
+    *,
+    dry_run: bool = False,
 ) -> Unrolled:
+    """``unroll``. After a ``dry_run``, a result of ``mode="recompute"`` has the same values but no history."""
     check_loss_and_vector(loss_fn, vector)
     if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
         check_batches(batches)
         with torch.inference_mode(False), torch.no_grad():  # autograd cannot save tensors made in that mode
             vector, mask, state = copy_batch((vector, options.mask, state), Tensor.clone)
             batches = (copy_batch(batch, Tensor.clone) for batch in batches)
-            return _unroll(loss_fn, vector, batches, rule, state, has_aux, options._replace(mask=mask), group)
+            return run_loop(loss_fn, vector, batches, rule, state, options._replace(mask=mask))
 
     # A nested loop shares the outer one's checks. grad_within aborts its backward pass, so a read that is scheduled for
     # the end of that pass would never run.
     outer_step = scope.current().step_context
     checks = DeferredChecks() if outer_step is None else outer_step.checks
-    ranks = None if group is None else RankGroup(group, vector.device, checks)
+    ranks = None if options.group is None else RankGroup(options.group, vector.device, checks)
     with nullcontext() if ranks is None else ranks.sharing_errors():
         rules = RulePerStep(rule)
         check_options(options, vector, batches, rules)
@@ -174,19 +176,22 @@ def _unroll(
             in_mask = names_in_mask(options.mask)
         tape = None
         if options.mode == "recompute" and differentiable and not in_forward_mode():
-            expected_steps = count_steps(operator.length_hint(batches), options.accumulate)
-            snapshots = Snapshots(options.snapshots, expected_steps, options.offload, ranks)
-            tape = Tape(snapshots, checks, options.on_backward, ranks)
+            tape = DryRun() if dry_run else _new_tape(batches, options, checks, ranks)
         on_step = options.on_step
         should_stop = None if on_step is None else lambda progress: asks_to_stop(on_step(progress))
-        loop = _Loop(
-            Objective(loss_fn, differentiable, has_aux, in_mask), rules, checks, tape, should_stop, options.weight
-        )
+        objective = Objective(loss_fn, differentiable, options.has_aux, in_mask)
+        loop = _Loop(objective, rules, checks, tape, should_stop, options.weight)
         steps = batches_by_step(batches, options.accumulate)
         with nullcontext() if tape is None else tape.recording():
             if ranks is None:
                 return _run_in_one_process(loop, vector, state, steps, options.mask)
             return _run_on_ranks(loop, vector, state, steps, options, ranks)
+
+
+def _new_tape(batches: Iterable[PyTree], options: LoopOptions, checks: DeferredChecks, ranks: RankGroup | None) -> Tape:
+    expected_steps = count_steps(operator.length_hint(batches), options.accumulate)
+    snapshots = Snapshots(options.snapshots, expected_steps, options.offload, ranks)
+    return Tape(snapshots, checks, options.on_backward, ranks)
 
 
 def _run_in_one_process(
@@ -293,7 +298,7 @@ def _take_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list
 
 def _hold_tape(loop: _Loop, result: Unrolled) -> Unrolled:
     """Return ``result``, made to keep the tape alive if there is one."""
-    if loop.tape is None or not len(result.losses):
+    if not isinstance(loop.tape, Tape) or not len(result.losses):
         return result
     tape = loop.tape
     state = tape.attach_to(result.state, copy_gradients=True)

@@ -14,6 +14,7 @@ from .._slices.selectors import check_mask
 from .._stored.names import stored
 from .._torch.transforms import under_transform
 from .batches import Accumulate, count_steps, is_count
+from .distributed.sync import GroupLike
 from .recompute.offload import Offload
 from .weights import BatchWeight
 
@@ -31,16 +32,18 @@ class Progress(NamedTuple):
 
 
 class LoopOptions(NamedTuple):
-    """The arguments of ``unroll`` that have these names."""
+    """The keyword arguments of ``unroll``, but for the state."""
 
-    mask: Tensor | None
-    mode: UnrollMode
-    accumulate: Accumulate
-    weight: BatchWeight | None
-    on_step: Callable[[Progress], object] | None
-    snapshots: int | None
-    offload: Offload
-    on_backward: Callable[[int], object] | None
+    mask: Tensor | None = None
+    mode: UnrollMode = "full"
+    has_aux: bool = False
+    accumulate: Accumulate = 1
+    weight: BatchWeight | None = None
+    on_step: Callable[[Progress], object] | None = None
+    snapshots: int | None = None
+    offload: Offload = None
+    on_backward: Callable[[int], object] | None = None
+    group: GroupLike = None
 
 
 class RulePerStep:

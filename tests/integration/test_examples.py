@@ -171,6 +171,11 @@ def test_attribution_finds_the_passage_of_a_query(run, tiny_gpt2, tmp_path):
     assert predicted == pytest.approx(actual, rel=0.15)
     assert not list(tmp_path.glob("*.snapshot"))
 
+    written = {file: file.stat().st_mtime_ns for file in (tmp_path / "run").iterdir()}
+    *_, best, _, _ = run("data_attribution", f"{options} --resume --query efghef").splitlines()
+    assert best.endswith("passage 1: efghefgh")
+    assert written == {file: file.stat().st_mtime_ns for file in (tmp_path / "run").iterdir()}
+
 
 def test_new_tokens_change_no_other_row(run, tiny_gpt2):
     changes = run("new_tokens", f"--model {tiny_gpt2} --iterations 3").splitlines()[1:]

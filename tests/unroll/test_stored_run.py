@@ -58,6 +58,18 @@ def test_a_scalar_query_a_given_state_and_a_list_of_rules(tmp_path):
     assert_close(run.state, fp.unroll(*args, state=state).state)
 
 
+@pytest.mark.parametrize("size", [4, 2**19])  # Adam steps the long one in place
+def test_training_gives_the_bits_of_a_recorded_run_and_leaves_the_state_alone(size, tmp_path):
+    def loss(w, x):
+        return torch.nn.functional.silu(x * w).sum()  # its gradient rounds otherwise without a graph
+
+    arguments = loss, torch.randn(size), torch.randn(5, size), fp.adam(0.1)
+    state = fp.unroll(*arguments).state
+    expected = fp.unroll(*arguments, state=state, mode="recompute")
+    run = fp.StoredRun(tmp_path, *arguments, state=state, every=3)
+    assert_identical((run.vector, run.state, state), (expected.vector, expected.state, fp.unroll(*arguments).state))
+
+
 def test_a_finished_run_answers_without_training(tmp_path):
     first, calls = Program().results(tmp_path), []
     program = Program(lambda: calls.append(None))

@@ -143,7 +143,7 @@ class StoredRun:
             return None if on_step is None else on_step(progress)
 
         steps = self._stretches.steps_of(stretch)
-        result = self._stretches.run(start, steps, note_and_report)
+        result = self._stretches.run(start, steps, note_and_report, dry_run=True)
         was_stopped = any(self._check_in_sync("has trained a stretch", result.was_stopped))
         return Start(
             vector=result.vector.detach(),
@@ -159,7 +159,7 @@ class StoredRun:
         start: Start = self._folder.read("start", stretch)
         steps = self._probe_steps(stretch)
         steps = range(steps.start, min(steps.stop, len(end["losses"])))
-        vector = self._stretches.run(start, steps).vector
+        vector = self._stretches.run(start, steps, dry_run=True).vector
         assert end["probe"] is not None
         if not steps_agree(fingerprint(vector, start["vector"]), end["probe"], vector.dtype):
             raise ValueError(self._folder.other_run_message(f"loss_fn and rule take step {steps[-1]} otherwise"))
@@ -219,7 +219,7 @@ class StoredRun:
     def _run_again(self, stretch: int, start: Start, end: Start) -> StretchResult:
         steps = range(len(start["losses"]), len(end["losses"]))
         with self._context.restored():
-            result = self._stretches.run(start, steps, on_backward=self._on_backward)
+            result = self._stretches.run(start, steps, on_backward=self._on_backward, dry_run=False)
         found, expected = (fingerprint(vector, start["vector"]) for vector in (result.vector, end["vector"]))
         if not steps_agree(found, expected, result.vector.dtype):
             raise RuntimeError(

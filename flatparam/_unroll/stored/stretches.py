@@ -17,8 +17,8 @@ from ..batches import batches_by_step, is_count
 from ..distributed.shard import Shard
 from ..distributed.state import to_dtensor, to_local
 from ..gradient import LossFunction
-from ..loop import asks_to_stop, unroll
-from ..options import Progress, RulePerStep, check_accumulate
+from ..loop import asks_to_stop, run_loop
+from ..options import LoopOptions, Progress, RulePerStep, check_accumulate
 from .folder import Start
 
 
@@ -53,8 +53,8 @@ class Stretches:
             raise ValueError("batches is empty. Give at least one.")
         if every is not None and not is_count(every):
             raise ValueError(f"every must be a whole number of steps, at least 1, got {describe(every)}.")
-        self._options = {"mode": "recompute", **options}
-        counts = self._options.pop("accumulate", 1)
+        self._options = LoopOptions(**{"mode": "recompute", **options})
+        counts = self._options.accumulate
         check_accumulate(counts)
         self.counts = [len(step) for step in batches_by_step(range(len(batches)), counts)]  # of each step's batches
         self._first_batches = [0, *accumulate(self.counts)]
@@ -74,11 +74,10 @@ class Stretches:
         steps: range,
         on_step: Callable[[Progress], object] | None = None,
         on_backward: Callable[[int], object] | None = None,
+        *,
+        dry_run: bool,
     ) -> StretchResult:
-        """Take the ``steps`` from ``start``. The callbacks get a step's index in the whole run.
-
-        Training records a graph too, or torch would pick kernels that round otherwise than in the backward pass.
-        """
+        """Take the ``steps`` from ``start``. The callbacks get a step's index in the whole run."""
         was_stopped = False
 
         def report_step(progress: Progress) -> bool:
@@ -97,17 +96,14 @@ class Stretches:
         state = self.to_users_form(map_differentiable(as_leaf, start["state"]), steps.start)
         if steps.start and self._rules.at(steps.start).state_kind() != self._rules.at(steps.start - 1).state_kind():
             state = None
-        result = unroll(
-            self._loss_fn,
-            vector,
-            _BatchRange(self._batches, range(self._first_batches[steps.start], self._first_batches[steps.stop])),
-            [self._rules.at(step) for step in steps],
-            state=state,
+        batches = _BatchRange(self._batches, range(self._first_batches[steps.start], self._first_batches[steps.stop]))
+        rules = [self._rules.at(step) for step in steps]
+        options = self._options._replace(
             accumulate=self.counts[steps.start : steps.stop],
             on_step=None if on_step is None else report_step,
             on_backward=None if on_backward is None else lambda index: on_backward(steps[index]),
-            **self._options,
         )
+        result = run_loop(self._loss_fn, vector, batches, rules, state, options, dry_run=dry_run)
         end_state = self.to_loops_form(result.state, result.vector, steps.start + len(result.losses))
         return StretchResult(leaves, result.vector, end_state, result.losses, was_stopped)
 

@@ -1,0 +1,40 @@
+"""The forward pass of a recomputed loop, for its values alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..._call.step_context import StepContext
+from ..._torch.determinism import deterministic_kernels
+from ..._torch.pool import pooling
+from ..._torch.transforms import tree_map_only
+from ..._torch.types import PyTree
+from ..microstep import Carry, Microstep, MicrostepResult, run_microstep
+from .snapshots import StepStart
+
+
+class DryRun:
+    """Takes a ``Tape``'s place, and gives the same bits, but records nothing. Each microstep's graph is dropped.
+
+    ``no_grad`` would not do: without a graph, torch picks kernels that round otherwise.
+    """
+
+    def __init__(self) -> None:
+        self._owns_state = False
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with pooling({}):
+            yield
+
+    def begin_step(self, vector: Tensor, state: PyTree) -> StepStart:
+        return StepStart(vector if vector.requires_grad else vector.detach().requires_grad_(), state)
+
+    def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> MicrostepResult:
+        torch.clear_autocast_cache()
+        with deterministic_kernels():
+            result = run_microstep(microstep, carry, step_context, inplace=self._owns_state)
+        self._owns_state |= result.carry is not None
+        return tree_map_only(Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), result)
