@@ -1,4 +1,4 @@
-"""Adapt one matrix of distilgpt2 to each of several texts under ``vmap``, with the meta-gradient going to all weights."""
+"""Adapt one matrix of distilgpt2 to several texts under ``vmap``, with the meta-gradient going to all weights."""
 
 import torch
 import torch.nn.functional as F

@@ -6,6 +6,7 @@ that weight, so a negative score means that it helps. The scores are then checke
 By default the examples are MNIST's images, some with a wrong label. With --model they are the passages of a text, on
 which a language model is fine-tuned, and the held-out loss is that of --query.
 The run is stored in --out. --resume goes on after a kill, or answers a new --query from a finished run.
+Without it, the stored run is deleted.
 Under torchrun, the ranks share each batch.
 """
 
@@ -135,7 +136,7 @@ def passages(args, ranks):
     most = getattr(net.module.config, "max_position_embeddings", torch.inf)
     for option, length in (("--query", query.shape[1]), ("--length", args.length)):
         if not 2 <= length <= most:
-            raise SystemExit(f"{option} must come to from 2 to {most} tokens, got {length}.")
+            raise SystemExit(f"{option} must be between 2 and {most} tokens long, got {length}.")
 
     def losses(vector, tokens):
         logits = fp.call(net, vector, tokens[:, :-1]).logits
@@ -147,8 +148,8 @@ def passages(args, ranks):
     training = Training(net, lambda w, index: losses(w, rows[index]).mean(1), query_loss, len(rows), args, ranks)
     scores, trained = training.scores()
     best, seen = scores.argsort()[:3], training.order.unique()
-    shares = torch.tensor([0.1, 1.0] if args.check or not args.resume else []).to(scores)
-    actual = training.changes(trained, shares[:, None] * F.one_hot(best[0], len(rows))) if len(shares) else []
+    fractions = torch.tensor([0.1, 1.0] if args.check or not args.resume else []).to(scores)
+    actual = training.changes(trained, fractions[:, None] * F.one_hot(best[0], len(rows))) if len(fractions) else []
     if not ranks.first:
         return
 
@@ -160,8 +161,9 @@ def passages(args, ranks):
     print(f"the query's loss went from {query_loss(training.start):.3f} to {query_loss(trained):.3f}")
     for index in best:
         print(f"{scores[index]:+.4f}  passage {index}: {' '.join(tokenizer.decode(rows[index]).split())}")
-    for share, change in zip(shares, actual, strict=True):
-        print(f"with {share:.0%} less of the first: {-share * scores[best[0]]:+.4f} predicted, {change:+.4f} retrained")
+    for fraction, change in zip(fractions, actual, strict=True):
+        predicted = -fraction * scores[best[0]]
+        print(f"with {fraction:.0%} less weight on the first: {predicted:+.4f} predicted, {change:+.4f} retrained")
 
 
 def parse(argv):
@@ -179,7 +181,7 @@ def parse(argv):
     parser.add_argument("--every", type=common.positive, help="steps between the run's files")
     parser.add_argument("--snapshots", type=common.positive, help="how many steps' states to store")
     parser.add_argument("--offload", help="a folder for them (default: memory, or --out with --model)")
-    args = parser.parse_args(argv)
+    args = parser.parse_args(argv)  # the defaults depend on --model
     parser.set_defaults(**{name: values[bool(args.model)] for name, values in DEFAULTS.items()})
     parser.set_defaults(offload=args.model and args.out)
     return parser.parse_args(argv)

@@ -1,9 +1,9 @@
-"""``from_optimizer``: the rule and the state with which ``unroll`` goes on as a ``torch.optim`` optimizer would."""
+"""``from_optimizer``: a rule and a state with which ``unroll`` takes a ``torch.optim`` optimizer's next steps."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -63,14 +63,14 @@ def from_optimizer(
     *,
     eps_root: Hyperparameter = 0,
 ) -> tuple[Rule, PyTree]:
-    """Return a rule and a state for ``unroll``, which go on as ``optimizer`` and ``scheduler`` would from here.
+    """Return a rule and a state with which ``unroll`` takes the steps that ``optimizer`` would take next.
 
-    It follows their groups and their present state, and changes neither. Entries of the vector that the optimizer does
-    not hold stay as they are.
+    It uses the groups and the present state of ``optimizer`` and ``scheduler``, and changes neither. Entries of the
+    vector that the optimizer does not hold stay as they are.
 
     Args:
         net: The flat model.
-        optimizer: One of ``torch.optim``, but for ``Adafactor``, ``LBFGS`` and ``SparseAdam``. It holds the layers'
+        optimizer: Any of ``torch.optim`` except ``Adafactor``, ``LBFGS`` and ``SparseAdam``. It holds the layers'
             parameters, or the vector. It may be a list, such as Muon for the matrices and AdamW for the rest.
         scheduler: One that steps after each of its optimizer's steps, and needs no argument for that; or a list.
         eps_root: Added under the root of Adam, AdamW, NAdam, RAdam, RMSprop and Adagrad, as in ``fp.adam``.
@@ -92,8 +92,8 @@ def from_optimizer(
 
     held: list[_Part] = []
     for each in optimizers:
-        rules = _rules_by_group(each, [one for one in schedulers if one.optimizer is each], eps_root)
-        held += _held_tensors(net, each, rules)
+        rules = _rules_by_group(each, [its for its in schedulers if its.optimizer is each], eps_root)
+        held += _parts_of(net, each, rules)
     parts = _join_neighbours(_in_order(held), net.flat_param.detach(), is_scheduled=bool(schedulers))
     if len(parts) == 1 and parts[0].piece.shape == (net.layout.numel,):
         return parts[0].rule, parts[0].state
@@ -112,10 +112,11 @@ def _check_arguments(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> No
             fix = "Write its step as an fp.Rule."
             if isinstance(getattr(optimizer, "optimizer", None), Optimizer):
                 fix = "If it is only a wrapper, as Accelerate's is, pass its .optimizer."
+            found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
             known = ", ".join(each.__name__ for each in _RULE_CLASSES)
-            raise TypeError(f"optimizer must be torch.optim's own {known}, got {describe(optimizer)}. {fix}")
+            raise TypeError(f"optimizer must be torch.optim's own {known}, got {found}. {fix}")
         if has_step_hooks(optimizer):
-            raise ValueError("optimizer has a step hook, which unroll would not run. Remove it, or use fp.clip.")
+            raise ValueError("optimizer has a step hook, which unroll would not run. Remove it. To clip, use fp.clip.")
     for scheduler in schedulers:
         check_scheduler(scheduler)
         if not any(scheduler.optimizer is optimizer for optimizer in optimizers):
@@ -139,8 +140,8 @@ def _rules_by_group(
         for field in set(rule_class.__match_args__) - {"eps_root", "shard"}:
             key = _OPTION_KEYS.get(field, OptionKey(field))
             fields[field] = key.read(options)
-            # A scheduler may set any number. OneCycleLR sets the momentum too.
-            if schedule is not None and type(fields[field]) in (int, float) and field != "ns_steps":
+            # A scheduler may set more than the rate. OneCycleLR sets the momentum too.
+            if schedule is not None and type(fields[field]) in (int, float) and not key.option.startswith("ns_"):
                 fields[field] = partial(scheduled_value, schedule, index, key)
         rules.append(rule_class(**fields))
     return rules
@@ -154,7 +155,7 @@ class _Part(NamedTuple):
     state: RuleState
 
 
-def _held_tensors(net: FlatModule, optimizer: Optimizer, rules: Sequence[ScheduledRule[Any]]) -> Iterator[_Part]:
+def _parts_of(net: FlatModule, optimizer: Optimizer, rules: Sequence[ScheduledRule[Any]]) -> Iterator[_Part]:
     """Yield a part for each tensor that ``optimizer`` trains. Its state is torch's, and is empty before a step."""
     storage = state_of(net).storage
     pieces = {id(weight): whole(net.layout, name) for name, weight in storage.weights.items()}
@@ -188,31 +189,35 @@ def _span(part: _Part) -> slice:
     return part.piece.where
 
 
-def _join_neighbours(tensors: Sequence[_Part], vector: Tensor, *, is_scheduled: bool) -> list[_Part]:
+def _join_neighbours(parts: Sequence[_Part], vector: Tensor, *, is_scheduled: bool) -> list[_Part]:
     """Join adjacent tensors that can be stepped as one. With one group, that is usually the whole vector."""
-    keys: list[Hashable] = []
-    skipped = position = 0  # the entries that no optimizer holds, and the end of the last tensor
-    for part in tensors:
-        skipped += _span(part).start - position
-        position = _span(part).stop
-        scalars = frozenset((key, float(part.state[key])) for key in SCALAR_STATE_KEYS & part.state.keys())
-        keys.append((part.rule, skipped, frozenset(part.state), scalars) if part.rule.elementwise else position)
-    runs = groupby(zip(keys, tensors, strict=True), key=lambda pair: pair[0])
-    return [_joined([part for _, part in run], vector, is_scheduled) for _, run in runs]
+    neighbours = [[parts[0]]]
+    for previous, part in pairwise(parts):
+        if not _can_join(previous, part):
+            neighbours.append([])
+        neighbours[-1].append(part)
+    return [_joined(each, vector, is_scheduled) for each in neighbours]
 
 
-def _joined(tensors: Sequence[_Part], vector: Tensor, is_scheduled: bool) -> _Part:
-    """Return one part for these adjacent ``tensors``, with a copy of their state in the rule's form."""
-    piece, rule, torch_state = tensors[0]
+def _can_join(first: _Part, second: _Part) -> bool:
+    if not (first.rule is second.rule and first.rule.elementwise and _span(first).stop == _span(second).start):
+        return False
+    scalars = SCALAR_STATE_KEYS & first.state.keys()
+    return first.state.keys() == second.state.keys() and all(first.state[key] == second.state[key] for key in scalars)
+
+
+def _joined(parts: Sequence[_Part], vector: Tensor, is_scheduled: bool) -> _Part:
+    """Return one part for these adjacent ``parts``, with a copy of their state in the rule's form."""
+    piece, rule, torch_state = parts[0]
     if rule.elementwise:
-        span = slice(_span(tensors[0]).start, _span(tensors[-1]).stop)
+        span = slice(_span(parts[0]).start, _span(parts[-1]).stop)
         piece = Piece(piece.name, torch.Size([span.stop - span.start]), span)
     state = {} if torch_state else rule.init(piece.read(vector))
     for key, value in torch_state.items():
         if key in SCALAR_STATE_KEYS:
             state[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
         else:
-            values = [part.state[key].detach().reshape(-1).to(vector.device, vector.dtype) for part in tensors]
+            values = [part.state[key].detach().reshape(-1).to(vector.device, vector.dtype) for part in parts]
             state[key] = torch.cat(values).view(piece.shape)
     # The schedule counts from now, whichever step the optimizer is at.
     return _Part(piece, rule, with_count(state, 0) if is_scheduled else state)

@@ -53,7 +53,9 @@ def muon(
         raise ValueError(f"adjust_lr_fn must be one of {_ADJUSTMENTS}, got {adjust_lr_fn!r}.")
     has_three = isinstance(ns_coefficients, Sized) and len(ns_coefficients) == 3
     if not has_three or not isinstance(ns_steps, int) or ns_steps < 0:
-        raise ValueError(f"muon needs three ns_coefficients and a count, got {ns_coefficients} and {ns_steps=}.")
+        raise ValueError(f"muon needs three ns_coefficients and ns_steps >= 0, got {ns_coefficients} and {ns_steps=}.")
+    for coefficient in ns_coefficients:
+        check_hyperparameters(at_least=-torch.inf, ns_coefficients=coefficient)
     return Muon(lr, weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, adjust_lr_fn)
 
 

@@ -179,7 +179,7 @@ class RAdam(_AdamVariant[FieldT]):
         beta2 = float(self.beta2)
         correction2 = 1 - beta2**step
         direction = state["exp_avg"] / (1 - self.beta1**step)
-        # The lengths of the simple moving averages that the second moment resembles, in the end and now.
+        # The lengths of the simple moving averages that the second moment resembles: in the limit, and at this step.
         rho_inf = 2 / (1 - beta2) - 1
         rho = rho_inf - 2 * step * beta2**step / correction2
         if rho > 5:

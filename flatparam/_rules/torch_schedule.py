@@ -28,7 +28,7 @@ def check_scheduler(scheduler: object) -> None:
         )
     if set(inspect.signature(scheduler.step).parameters) - {"epoch", "args", "kwargs"}:
         raise TypeError(
-            f"{type(scheduler).__name__} depends on more than the number of steps, so it cannot be followed. Note the "
+            f"{type(scheduler).__name__} depends on more than the number of steps, so it is not supported. Record the "
             "rates of your run, and give them to a LambdaLR."
         )
 

@@ -44,6 +44,8 @@ class NameIndex:
                     f"{name!r}, which cannot train here. Unfreeze them before flatten. Integer parameters and the "
                     "leaves of a split cannot be selected."
                 )
+        if any(_matches(name, f"*.{pattern}", is_glob=True) for name in self._aliases):
+            return f"no parameter matches {pattern!r}, because a name starts at the model. Write '*.{pattern}'."
         submodules = [path for path, _ in self._module.named_modules() if path and path != pattern]
         return (
             f"no parameter matches {pattern!r}.{did_you_mean(pattern, [*self._aliases, *submodules])} "

@@ -45,7 +45,7 @@ def _next_count(counts: Iterator[object]) -> object:
 
 
 def count_steps(batch_count: int, accumulate: Accumulate) -> int:
-    """Return the number of steps that so many batches make, or 0 if that cannot be known without using up counts."""
+    """Return the number of steps that so many batches make, or 0 if ``accumulate`` is an iterator."""
     if isinstance(accumulate, int | Integral):
         return -(-batch_count // int(accumulate))
     return sum(1 for _ in batches_by_step(range(batch_count), accumulate)) if isinstance(accumulate, Sized) else 0

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._layers.refusal import refuse_backward
 from .._messages import describe
+from .._torch.rng import RandomState
 from .._torch.transforms import in_forward_mode, is_legacy_batched, map_batched_gradient, under_transform
 from .._torch.types import Context, Gradients, PyTree
 from .distributed.checks import check_same_tensor
@@ -40,11 +41,11 @@ def implicit(
 
     The gradient goes to ``batch`` and to whatever ``loss_fn`` captures, and not into ``vector``'s own history.
     For an incoming gradient ``v``, the backward pass solves ``(H + damping * I) u = v`` with Hessian-vector
-    products and sends ``-u`` through the inner gradient. It is as exact as ``vector`` is a minimiser.
+    products and sends ``-u`` through the inner gradient. It is exact only if ``vector`` is an exact minimiser.
     With ``autograd.grad(..., is_grads_batched=True)``, one solve serves several queries.
 
     Args:
-        batches: In place of ``batch``. The loss is the mean over these, and only one's activations are held at a time.
+        batches: In place of ``batch``. The loss is the mean of their losses. One's activations are held at a time.
         solver: Conjugate gradient, or the Neumann series.
         damping: Added to the Hessian's diagonal. It steadies the solve and biases the gradient.
         tolerance: The residual, relative to ``v``, at which to stop.
@@ -93,11 +94,22 @@ def _implicit(
         return vector.detach().clone()
     minimiser = vector.detach().clone().requires_grad_()
     ranks = None if group is None else RankGroup(group, vector.device)
+    if batches is not None:
+        check_batches(batches)
+        batches = list(batches)  # a DataLoader draws random numbers
+    random_state = RandomState(vector.device)
     with nullcontext() if ranks is None else ranks.sharing_errors():
         if batches is None:
             grad = loss_and_gradient(Objective(loss_fn, differentiable=True), minimiser, batch, None).grad
         else:
             grad = _mean_gradient(loss_fn, minimiser, batches)
+    if random_state.has_advanced():
+        warnings.warn(
+            "loss_fn draws random numbers, as dropout does. The gradient is wrong unless vector minimises the loss for "
+            "this very draw. Call net.eval() first.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     if ranks is not None:
         solver, damping, tolerance, max_steps, lr = options
         ranks.check_in_sync(f"has {solver=}, {damping=}, {tolerance=}, {max_steps=} and {lr=}")
@@ -115,10 +127,9 @@ class _ReturnsGradient:
         return grad.clone(), state
 
 
-def _mean_gradient(loss_fn: LossFunction, vector: Tensor, batches: Iterable[PyTree]) -> Tensor:
+def _mean_gradient(loss_fn: LossFunction, vector: Tensor, batches: list[PyTree]) -> Tensor:
     """Return the gradient of the mean loss, as one recomputed step. Each pass through it runs the batches again."""
-    check_batches(batches)
-    if not (batches := list(batches)):
+    if not batches:
         raise ValueError("batches is empty. Give at least one.")
     return unroll(loss_fn, vector, batches, _ReturnsGradient(), mode="recompute", accumulate=len(batches)).vector
 
@@ -144,7 +155,8 @@ def _check_options(options: _SolverOptions) -> None:
 def _solve(hessian_product: Product, targets: Tensor, options: _SolverOptions) -> Tensor:
     """Return ``x`` with ``(H + damping * I) x = target`` for each row of ``targets``."""
     norms = targets.norm(dim=1, keepdim=True)
-    (rows,) = ((norms != 0) & norms.isfinite())[:, 0].nonzero(as_tuple=True)  # an overflow is for a scaler to find
+    # The other rows pass through unchanged, so that a GradScaler sees an overflow.
+    (rows,) = ((norms != 0) & norms.isfinite())[:, 0].nonzero(as_tuple=True)
     if not len(rows):
         return targets
 

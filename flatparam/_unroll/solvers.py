@@ -27,6 +27,8 @@ def conjugate_gradient(product: Product, targets: Tensor, tolerance: float, max_
     for _ in range(max_steps):
         image = product(direction)
         curvature = _dot(direction, image)
+        if not curvature.isfinite().all():
+            raise RuntimeError("a Hessian-vector product is not finite. Check the loss at vector for NaN or overflow.")
         if not ((curvature > 0) | ~is_active).all():
             lowest = (curvature / _dot(direction, direction))[is_active].min()
             raise RuntimeError(

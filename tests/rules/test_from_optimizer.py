@@ -157,11 +157,13 @@ def test_schedulers(name):
     assert_close(found, net.flat_param)
 
 
+@pytest.mark.filterwarnings("ignore:Seems like")
 def test_muon_beside_adamw():
     """torch's iteration runs in bfloat16."""
     model = mlp()
     muon = optim.Muon([model[0].weight, model[2].weight], 0.01, 0.2, 0.8, False, adjust_lr_fn="match_rms_adamw")
-    assert_follows(model, [muon, optim.AdamW([model[0].bias], 0.01)], rtol=0, atol=5e-4)
+    optimizers = [muon, optim.AdamW([model[0].bias], 0.01)]
+    assert_follows(model, optimizers, [lr_scheduler.ExponentialLR(muon, 0.9)], rtol=0, atol=5e-4)
 
 
 def test_muon_takes_a_filter_as_a_row():

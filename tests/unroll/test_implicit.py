@@ -147,3 +147,9 @@ def test_batches_and_vmap_are_checked():
     best = run(target)
     with pytest.raises(RuntimeError, match="is_grads_batched=True"):
         torch.vmap(lambda query: torch.autograd.grad(best, target, query))(torch.eye(2).double())
+
+
+def test_a_random_loss_gets_a_warning():
+    target = torch.ones(2, requires_grad=True)
+    with pytest.warns(RuntimeWarning, match="draws random numbers"):
+        fp.implicit(lambda w, t: torch.dropout(w - t, 0.5, True).square().sum(), torch.ones(2), target)

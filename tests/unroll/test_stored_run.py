@@ -74,7 +74,7 @@ def test_a_finished_run_answers_without_training(tmp_path):
     first, calls = Program().results(tmp_path), []
     program = Program(lambda: calls.append(None))
     run = program.stored(tmp_path)
-    assert len(calls) == 2  # the two batches of one step, to check the loss
+    assert len(calls) == 3  # the first batch, and the two of one step, to check the loss
     run.vector.zero_(), program.net.flat_param.detach().zero_()
     assert_identical(run.grad(program.queries, program.inputs), first[2])
 
@@ -97,12 +97,12 @@ def test_after_an_interruption_at_most_one_stretch_is_repeated(tmp_path):
             return None, limit
 
     expected, total = run(tmp_path / "whole", None)
-    for limit in (6, 12, 13, 25, total):
+    for limit in (7, 13, 14, 26, total):
         _, before = run(tmp_path / str(limit), limit)
         found, after = run(tmp_path / str(limit), None)
         assert_identical(found, expected)
-        # A step has two batches. Its backward pass runs them again, and one twice. Up to three steps are checked.
-        assert before + after - total <= EVERY * (2 if limit <= 2 * STEPS else 5) + (6 if limit <= 12 else 2)
+        # A step has two batches. Its backward pass runs them again, and one twice. The rest are the checks.
+        assert before + after - total <= EVERY * (2 if limit <= 2 * STEPS + 1 else 5) + (7 if limit <= 13 else 3)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs SIGKILL")
@@ -124,13 +124,13 @@ def other_loss(program):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda program: program.net.flat_param.data.add_(1), {}, "'vector'"),
-        (lambda program: program.batches[4][0].add_(1), {}, "'batches'"),
-        (lambda program: program.batches.pop(), {}, r"'len\(batches\)'"),
-        (lambda program: None, {"every": 2}, "'every'"),
-        (lambda program: None, {"accumulate": 1}, "'accumulate'"),
-        (lambda program: program.net.eval(), {}, "take step 6 otherwise"),
-        (other_loss, {}, "take step 6 otherwise"),
+        (lambda program: program.net.flat_param.data.add_(1), {}, "for vector"),
+        (lambda program: program.batches[4][0].add_(1), {}, "for batches"),
+        (lambda program: program.batches.pop(), {}, r"for len\(batches\)"),
+        (lambda program: None, {"every": 2}, "for every"),
+        (lambda program: None, {"accumulate": 1}, "for accumulate"),
+        (lambda program: program.net.eval(), {}, "step 6 now gives another result"),
+        (other_loss, {}, "step 6 now gives another result"),
     ],
 )
 def test_a_folder_from_another_run_is_named_and_left_alone(change, options, message, tmp_path):
@@ -146,6 +146,43 @@ def test_another_rate_is_noticed_despite_a_warm_up_from_zero(tmp_path):
     Program().stored(tmp_path, every=10)
     with pytest.raises(ValueError, match="holds another run"):
         Program(lr=0.06).stored(tmp_path, every=10)
+
+
+def test_a_late_change_of_a_schedule_or_of_an_indexed_tensor_is_noticed(tmp_path):
+    data, kept, seen = randn(8, 4), torch.ones(8), torch.zeros(8)
+
+    def looking_up(w, index):
+        seen[index] += 1
+        return kept[index] * loss(w.sin()[:4], data[index])
+
+    def run(late_rate=0.1):
+        rule = fp.clip(fp.sgd(lambda step: 0.1 if step < 6 else late_rate), 1.0)
+        return fp.StoredRun(tmp_path, looking_up, data[0], range(8), rule, every=4).vector
+
+    assert_identical(run(), run())
+    with pytest.raises(ValueError, match="other values for rule"):
+        run(0.2)
+    kept[7] = 0
+    with pytest.raises(ValueError, match="tensors that loss_fn indexes"):
+        run()
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_progress_for_one_input_is_not_used_for_an_equal_one(is_captured, tmp_path):
+    first, second = (torch.ones(4, 2, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    data, interruptions = first + 3 * second, [Killed]
+    arguments = ((lambda w, i: loss(w, data[i])), randn(2), range(4)) if is_captured else (loss, randn(2), list(data))
+
+    def interrupt(step):
+        if step == 1 and interruptions:
+            raise interruptions.pop()
+
+    run = fp.StoredRun(tmp_path, *arguments, fp.sgd(0.1), every=2, on_backward=interrupt)
+    with pytest.raises(Killed):
+        run.grad(probe, [first])
+    assert_close(
+        run.grad(probe, [second]), torch.autograd.grad(probe(fp.unroll(*arguments, fp.sgd(0.1)).vector), second)
+    )
 
 
 def test_a_change_after_training_raises_in_grad(tmp_path):

@@ -18,11 +18,11 @@ from .snapshots import StepStart
 class DryRun:
     """Takes a ``Tape``'s place, and gives the same bits, but records nothing. Each microstep's graph is dropped.
 
-    ``no_grad`` would not do: without a graph, torch picks kernels that round otherwise.
+    ``no_grad`` would not do: without a graph, torch picks kernels that round differently.
     """
 
     def __init__(self) -> None:
-        self._owns_state = False
+        self._owns_state = False  # after the first update it is no longer the caller's, and may be overwritten
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -78,30 +78,29 @@ class Folder:
                 )
             partial.replace(file)
         except (OSError, RuntimeError) as error:  # torch reports a full disk as the second
-            raise OSError(
-                f"cannot write {file}. Make room, or raise every. The run goes on from its last file."
-            ) from error
+            raise OSError(f"cannot write {file}. Free some disk space, and start again from the last file.") from error
         finally:
             partial.unlink(missing_ok=True)
 
     def read(self, prefix: str, stretch: int) -> Any:
         file = self.file(prefix, stretch)
+        advice = "Delete it, and make the StoredRun again: it goes on from the file before."
         try:
             with zipfile.ZipFile(file) as archive:  # torch.load does not look at the checksums
                 if (member := archive.testzip()) is not None:
                     raise zipfile.BadZipFile(f"{member} has the wrong checksum")
-            saved = torch.load(file, self._restore_location, weights_only=True)
-            version = saved["format"]
-        except Exception as error:
-            raise RuntimeError(
-                f"{file} is missing or damaged. Delete it, and make the StoredRun again: it goes on from the file "
-                "before."
-            ) from error
-        if version > FORMAT:
-            raise ValueError(f"{file} has format {version}, newer than {FORMAT}. Upgrade flatparam.")
+        except FileNotFoundError:
+            raise RuntimeError(f"{file} has gone. Make the StoredRun again, which writes it anew.") from None
+        except (zipfile.BadZipFile, ValueError, NotImplementedError, EOFError) as error:
+            raise RuntimeError(f"{file} is damaged. {advice}") from error
+        saved = torch.load(file, self._restore_location, weights_only=True)
+        if not (isinstance(saved, dict) and "format" in saved):
+            raise RuntimeError(f"{file} is not a StoredRun's file. {advice}")
+        if saved["format"] > FORMAT:
+            raise ValueError(f"{file} has format {saved['format']}, newer than {FORMAT}. Upgrade flatparam.")
         for name, value in self._identity.items():
             if saved["identity"][name] != value:
-                raise ValueError(self.other_run_message(f"{file.name} was written with another value of {name!r}"))
+                raise ValueError(self.other_run_message(f"{file.name} was written with other values for {name}"))
         if saved["name"] != file.name:
             raise RuntimeError(f"{file} was written as {saved['name']}. Give it that name back, or delete it.")
         return saved["content"]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -20,8 +19,10 @@ from ..gradient import LossFunction, check_loss_and_vector
 from ..options import Progress
 from ..recompute.fingerprint import fingerprint
 from ..recompute.forward_context import ForwardContext
+from ..recompute.function import differentiable_tensors
 from .folder import Backward, Folder, Identity, Start
-from .identity import checksum, steps_agree
+from .identity import checksum, rule_checksum, steps_agree
+from .loss_reads import edge_of, loss_reads, positions_in_graph
 from .queries import check_inputs, continue_backward, start_backward
 from .stretches import Stretches, StretchResult, differentiable_in
 
@@ -76,48 +77,55 @@ class StoredRun:
         with self._sharing_errors(), torch.enable_grad():
             shard = None if self._ranks is None else Shard(self._ranks, vector.shape)
             self._stretches = Stretches(loss_fn, batches, rule, every, options, shard)
-            state = self._stretches.to_loops_form(state, vector, 0)
-            self._given_start = differentiable_in(vector, state)  # a gradient for the first start goes on into these
-            identity = self._identity(vector, state, batches, options)
+            state = self._stretches.to_local_state(state, vector, 0)
+            self._initial_tensors = differentiable_in(vector, state)  # the caller's own, with their history
+            reads = loss_reads(loss_fn, vector, batches[0])
+            in_memory = batches if isinstance(batches, list | tuple | Tensor) else None  # others may be slow to read
+            self._roots = [*map(edge_of, differentiable_tensors([self._initial_tensors, in_memory])), *reads.captured]
+            identity = self._identity(vector, state, options.get("mask"), in_memory, reads.tables)
             self._folder = Folder(folder, identity, 0 if self._ranks is None else self._ranks.rank, vector.device)
-            # The user may call eval() for the outer loss. Each later stretch gets the modes that the loss has now.
+            # The user may call eval() for the outer loss. Each later stretch gets the present train or eval modes.
             self._context = ForwardContext(vector.device)
             random = RandomState(vector.device).as_data()
             first = Start(vector=vector, state=state, random=random, losses=torch.zeros(0), is_end=False, probe=None)
-            self._stretch_count, end = self._resume_or_begin(first, on_step)
-            while not end["is_end"]:
-                end = self._train(self._stretch_count, end, on_step)
+            self._stretch_count, latest = self._resume_or_begin(first, on_step)
+            while not latest["is_end"]:
+                latest = self._train(self._stretch_count, latest, on_step)
                 self._stretch_count += 1
-                self._folder.write("start", self._stretch_count, end)
-            self._check_in_sync("has stored the run")
+                self._folder.write("start", self._stretch_count, latest)
+            self._gather_from_ranks("has stored the run")
+        self._end = end = latest
         RandomState.from_data(end["random"], vector.device).restore()
-        self._end = end
         self.vector = end["vector"].clone()
         self.losses = end["losses"].clone()
-        self.state = self._stretches.to_users_form(tree_map_only(Tensor, Tensor.clone, end["state"]), len(self.losses))
+        self.state = self._stretches.to_dtensor_state(
+            tree_map_only(Tensor, Tensor.clone, end["state"]), len(self.losses)
+        )
 
-    def _identity(self, vector: Tensor, state: PyTree, batches: Sequence[PyTree], options: dict[str, Any]) -> Identity:
+    def _identity(self, vector: Tensor, state: PyTree, mask: object, batches: PyTree, tables: list[Tensor]) -> Identity:
+        counts = self._stretches.counts
         return {
             "group": None if self._ranks is None else self._ranks.count,
-            "len(batches)": len(batches),
-            "accumulate": checksum(self._stretches.counts),
+            "len(batches)": sum(counts),
+            "accumulate": checksum(counts),
             "every": self._stretches.every,
             "vector": checksum(vector),
             "state": checksum(state),
-            "mask": checksum(options.get("mask")),
-            # Another kind of sequence may have to load or compute each batch.
-            "batches": checksum(batches) if isinstance(batches, list | tuple | Tensor) else None,
+            "mask": checksum(mask),
+            "batches": checksum(batches),
+            "rule": rule_checksum(self._stretches.rules.at, len(counts)),
+            "the tensors that loss_fn indexes": checksum(tables),
         }
 
     # Training.
 
     def _resume_or_begin(self, first: Start, on_step: Callable[[Progress], object] | None) -> tuple[int, Start]:
-        """Return the last start that all ranks have stored, and its number. With none, train the first stretch."""
+        """Return how many stretches all ranks have stored, and the next start. With none, train the first."""
         stored = self._folder.stretches("start")
         if stored:
             self._folder.read("start", stored[0])  # so that another run's files raise, and are never overwritten
-        without_gap = takewhile(lambda pair: pair[0] == pair[1], enumerate(stored))
-        last = min(self._check_in_sync("looks for stored starts", len(list(without_gap)))) - 1
+        count_without_gap = next((i for i, stretch in enumerate(stored) if i != stretch), len(stored))
+        last = min(self._gather_from_ranks("looks for stored starts", count_without_gap)) - 1
         if last < 1:
             with self._context.noting_training_modes():
                 second = self._train(0, first, on_step)
@@ -131,7 +139,7 @@ class StoredRun:
         return last, start
 
     def _probe_steps(self, stretch: int) -> range:
-        """The steps that a later process takes again. The very first may show nothing of a warm-up or a momentum."""
+        """The steps that a later process takes again. Step 0 alone may hide a changed rate or momentum."""
         return self._stretches.steps_of(stretch)[: 1 if stretch else 3]
 
     def _train(self, stretch: int, start: Start, on_step: Callable[[Progress], object] | None) -> Start:
@@ -144,7 +152,7 @@ class StoredRun:
 
         steps = self._stretches.steps_of(stretch)
         result = self._stretches.run(start, steps, note_and_report, dry_run=True)
-        was_stopped = any(self._check_in_sync("has trained a stretch", result.was_stopped))
+        was_stopped = any(self._gather_from_ranks("has trained a stretch", result.was_stopped))
         return Start(
             vector=result.vector.detach(),
             state=tree_map_only(Tensor, Tensor.detach, result.state),
@@ -162,7 +170,8 @@ class StoredRun:
         vector = self._stretches.run(start, steps, dry_run=True).vector
         assert end["probe"] is not None
         if not steps_agree(fingerprint(vector, start["vector"]), end["probe"], vector.dtype):
-            raise ValueError(self._folder.other_run_message(f"loss_fn and rule take step {steps[-1]} otherwise"))
+            evidence = f"step {steps[-1]} now gives another result, so the loss, the rule or the training mode differs"
+            raise ValueError(self._folder.other_run_message(evidence))
 
     # Differentiating.
 
@@ -172,7 +181,8 @@ class StoredRun:
         After a kill, the same call goes on where it was.
 
         Args:
-            outer: Gives a scalar, or a 1-D tensor of queries. Each gradient then has that first dimension.
+            outer: Gives a *query*, which is a scalar such as a test loss, or a 1-D tensor of queries. Each gradient
+                then has that first dimension.
             inputs: Tensors that require grad, and that the start, the batches, the loss or the rule depend on.
         """
         with self._sharing_errors(), torch.enable_grad():
@@ -180,17 +190,18 @@ class StoredRun:
             if not callable(outer):
                 raise TypeError(f"outer must be a function of the trained vector, got {describe(outer)}.")
             backward, shape = start_backward(outer, self._end["vector"], inputs)
-            self._check_in_sync(f"has queries of shape {tuple(shape)}, for {len(inputs)} inputs")
-            prefix = f"grad-{checksum((backward, inputs, self._end['vector'])):08x}"
+            self._gather_from_ranks(f"has queries of shape {tuple(shape)}, for {len(inputs)} inputs")
+            positions = positions_in_graph(inputs, self._roots)
+            prefix = f"grad-{checksum((backward, inputs, positions, self._end['vector'])):08x}"
             backward = self._back_through_run(prefix, backward, inputs)
-            backward = continue_backward(backward, self._given_start, [], inputs, batched=False)
+            backward = continue_backward(backward, self._initial_tensors, [], inputs, batched=False)
             self._delete_progress(prefix, keep=None)
             gradients = []
             for index, (tensor, gradient) in enumerate(zip(inputs, backward["gradients"], strict=True)):
-                if not any(self._check_in_sync("has its gradients", gradient is not None)):
+                if not any(self._gather_from_ranks("has its gradients", gradient is not None)):
                     raise ValueError(
-                        f"neither the run nor outer depends on inputs[{index}], {describe(tensor)}. It must require "
-                        "grad before the batches, or anything else, are computed from it."
+                        f"neither the run nor outer depends on inputs[{index}], {describe(tensor)}. Do not detach it "
+                        "where you give it to StoredRun, and let it require grad before anything is computed from it."
                     )
                 size = *shape, *tensor.shape
                 gradients.append(tensor.new_zeros(size) if gradient is None else gradient.reshape(size))
@@ -200,7 +211,7 @@ class StoredRun:
         """Take ``backward`` from the end of the run to its start, or go on from the files with this ``prefix``."""
         # A rank deletes a file only when all have written the next. So all have the one that the slowest is at.
         own = min(self._folder.stretches(prefix), default=self._stretch_count)
-        reached = max(self._check_in_sync("looks for a stored backward pass", own))
+        reached = max(self._gather_from_ranks("looks for a stored backward pass", own))
         end = self._end
         if reached < self._stretch_count:
             backward = self._folder.read(prefix, reached)
@@ -230,14 +241,14 @@ class StoredRun:
         return result
 
     def _delete_progress(self, prefix: str, *, keep: int | None) -> None:
-        self._check_in_sync(f"has stored its backward pass up to stretch {keep}")
+        self._gather_from_ranks(f"has stored its backward pass up to stretch {keep}")
         for stretch in self._folder.stretches(prefix):
             if stretch != keep:
                 self._folder.file(prefix, stretch).unlink(missing_ok=True)
 
     # Ranks.
 
-    def _check_in_sync(self, place: str, value: int = 0) -> list[int]:
+    def _gather_from_ranks(self, place: str, value: int = 0) -> list[int]:
         """Wait for the other ranks, if there are any, and return each one's ``value``."""
         return [value] if self._ranks is None else self._ranks.check_in_sync(place, value)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._messages import describe
+from ..._messages import describe, did_you_mean
 from ..._rules.base import Rule
 from ..._rules.state import for_whole_vector
 from ..._torch.rng import RandomState
@@ -33,7 +33,7 @@ class StretchResult(NamedTuple):
 
 
 class Stretches:
-    """The steps of a run. Its states are in the loop's own form: with a ``shard``, they have this rank's rows alone."""
+    """The steps of a run. With a ``shard``, its states are *local*: plain tensors with this rank's rows alone."""
 
     def __init__(
         self,
@@ -53,6 +53,10 @@ class Stretches:
             raise ValueError("batches is empty. Give at least one.")
         if every is not None and not is_count(every):
             raise ValueError(f"every must be a whole number of steps, at least 1, got {describe(every)}.")
+        if unknown := sorted(options.keys() - set(LoopOptions._fields)):
+            raise TypeError(
+                f"StoredRun has no argument {unknown[0]!r}.{did_you_mean(unknown[0], ['every', *LoopOptions._fields])}"
+            )
         self._options = LoopOptions(**{"mode": "recompute", **options})
         counts = self._options.accumulate
         check_accumulate(counts)
@@ -60,8 +64,8 @@ class Stretches:
         self._first_batches = [0, *accumulate(self.counts)]
         self._loss_fn = loss_fn
         self._batches = batches
-        self._rules = RulePerStep(rule)
-        self._rules.at(len(self.counts) - 1)  # too few rules raise now
+        self.rules = RulePerStep(rule)
+        self.rules.at(len(self.counts) - 1)  # too few rules raise now
         self._shard = shard
         self.every = int(every or max(_FEWEST_STEPS, math.isqrt(len(self.counts))))
 
@@ -93,29 +97,29 @@ class Stretches:
 
         RandomState.from_data(start["random"], start["vector"].device).restore()
         vector = as_leaf(start["vector"])
-        state = self.to_users_form(map_differentiable(as_leaf, start["state"]), steps.start)
-        if steps.start and self._rules.at(steps.start).state_kind() != self._rules.at(steps.start - 1).state_kind():
-            state = None
+        state = self.to_dtensor_state(map_differentiable(as_leaf, start["state"]), steps.start)
+        if steps.start and self.rules.at(steps.start).state_kind() != self.rules.at(steps.start - 1).state_kind():
+            state = None  # as in unroll, another kind of rule starts with a new state
         batches = _BatchRange(self._batches, range(self._first_batches[steps.start], self._first_batches[steps.stop]))
-        rules = [self._rules.at(step) for step in steps]
+        rules = [self.rules.at(step) for step in steps]
         options = self._options._replace(
             accumulate=self.counts[steps.start : steps.stop],
             on_step=None if on_step is None else report_step,
             on_backward=None if on_backward is None else lambda index: on_backward(steps[index]),
         )
         result = run_loop(self._loss_fn, vector, batches, rules, state, options, dry_run=dry_run)
-        end_state = self.to_loops_form(result.state, result.vector, steps.start + len(result.losses))
+        end_state = self.to_local_state(result.state, result.vector, steps.start + len(result.losses))
         return StretchResult(leaves, result.vector, end_state, result.losses, was_stopped)
 
-    def to_loops_form(self, state: PyTree, vector: Tensor, steps_taken: int) -> PyTree:
+    def to_local_state(self, state: PyTree, vector: Tensor, steps_taken: int) -> PyTree:
         if self._shard is None or state is None:
             return state
-        return to_local(for_whole_vector(state, vector), self._rules.at(max(steps_taken - 1, 0)), self._shard)
+        return to_local(for_whole_vector(state, vector), self.rules.at(max(steps_taken - 1, 0)), self._shard)
 
-    def to_users_form(self, state: PyTree, steps_taken: int) -> PyTree:
+    def to_dtensor_state(self, state: PyTree, steps_taken: int) -> PyTree:
         if self._shard is None or state is None:
             return state
-        return to_dtensor(state, self._rules.at(max(steps_taken - 1, 0)), self._shard)
+        return to_dtensor(state, self.rules.at(max(steps_taken - 1, 0)), self._shard)
 
 
 # Each stretch costs a file, and its first two steps are slower than the others. So the default is not below this.
@@ -140,12 +144,12 @@ def map_differentiable(function: Callable[[Tensor], Tensor], state: PyTree) -> P
     """Apply ``function`` to each tensor of ``state`` through which a gradient may pass to the stretch before."""
 
     def apply(path: Sequence[object], leaf: object) -> object:
-        is_count = bool(path) and getattr(path[-1], "key", None) == "step"
+        is_step_counter = bool(path) and getattr(path[-1], "key", None) == "step"
         if (
             isinstance(leaf, Tensor)
             and leaf.numel()
             and (leaf.is_floating_point() or leaf.is_complex())
-            and not is_count
+            and not is_step_counter
         ):
             return function(leaf)
         return leaf
