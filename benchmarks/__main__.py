@@ -20,6 +20,7 @@ SUITES = [
     "long_runs",
     "stored_runs",
     "fast_weights",
+    "long_sequences",
     "backward",
     "ddp",
     "group",

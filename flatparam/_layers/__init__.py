@@ -5,5 +5,6 @@ catches a call, parsers.py reads its arguments, and operations.py has its gradie
 entries of it (regions.py).
 
 ``higher_order()`` replaces the kernels whose higher derivatives are missing, wrong or slow. unfused.py catches their
-calls, and the replacements are in norms.py, fused_norm.py, weight_norm.py, recurrent.py and convolutions.py.
+calls, and the replacements are in norms.py, fused_norm.py, weight_norm.py, recurrent.py, convolutions.py,
+attention.py and vocabulary_loss.py. The last two share blockwise.py.
 """

@@ -11,25 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.kernels import fused_weight_norm, materialize_causal_bias, math_attention
-from .._torch.modes import FunctionMode, autocast_dtype
+from .._torch.kernels import fused_weight_norm, materialize_causal_bias
+from .._torch.modes import FunctionMode
 from .._torch.transforms import are_constant, in_forward_mode, tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
 from . import convolutions, norms, recurrent
+from .attention import attention
 from .match_original import match_original
+from .vocabulary_loss import LINEAR_CROSS_ENTROPY, linear_cross_entropy
 from .weight_norm import weight_norm
-
-
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
-) -> Tensor:
-    """Run the math backend of ``scaled_dot_product_attention``. The fused backends have no double backward."""
-    query, key, value = (tensor.to(autocast_dtype(tensor)) for tensor in (query, key, value))
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
-    with torch.autocast(query.device.type, enabled=False):
-        output, _ = math_attention(query, key, value, attn_mask, *args, **kwargs)
-    return output
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -51,6 +41,7 @@ _ATTENTION = F.scaled_dot_product_attention
 _REPLACEMENTS: dict[TorchFunction, TorchFunction] = {
     _ATTENTION: attention,
     F.hardsigmoid: hardsigmoid,
+    LINEAR_CROSS_ENTROPY: linear_cross_entropy,
     fused_weight_norm: weight_norm,
     **norms.REPLACEMENTS,
     **recurrent.REPLACEMENTS,

@@ -18,6 +18,7 @@ from .._undo import UndoStack, undo_context
 
 _DEFAULT_MODE = 0
 _WARN_MODE = 1  # an operation that has no deterministic kernel warns, and runs all the same
+_STRICT_MODE = 2
 _WARNING_TEXT = " does not have a deterministic implementation"
 
 
@@ -102,3 +103,16 @@ def deterministic_kernels() -> Iterator[set[str]]:
     operations: set[str] = set()
     with undo_context(_open_contexts.open, operations):
         yield operations
+
+
+@contextmanager
+def deterministic_attention() -> Iterator[None]:
+    """Within ``deterministic_kernels``, go to the strict mode. CUDA's fused attention only warns in the other."""
+    if torch.get_deterministic_debug_mode() != _WARN_MODE:
+        yield
+        return
+    try:
+        torch.set_deterministic_debug_mode(_STRICT_MODE)
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(_WARN_MODE)

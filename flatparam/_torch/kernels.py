@@ -11,6 +11,7 @@ from torch.nn.utils.parametrizations import _WeightNorm
 WeightNormParametrization = _WeightNorm
 fused_weight_norm = torch._weight_norm
 math_attention = torch._scaled_dot_product_attention_math
+safe_softmax = torch._safe_softmax  # it gives zeros for a row of -inf, as attention does
 
 
 def materialize_causal_bias(value: Any, device: torch.device) -> object:

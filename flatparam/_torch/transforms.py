@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
-from .types import Args, Kwargs, PyTree
+from .types import Args, Gradients, Kwargs, PyTree
 
 FunctionT = TypeVar("FunctionT", bound=torch.autograd.Function)
 
@@ -111,12 +111,33 @@ def is_legacy_batched(tensor: Tensor) -> bool:
 
 def map_batched_gradient(function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
     """Apply ``function`` to an ordinary tensor that has the batch of such a ``gradient`` as its first dimension."""
+    return torch._add_batch_dim(function(_unbatched(gradient)), 0, _batch_level())
+
+
+def for_each_batched_gradient(function: Callable[..., Gradients], gradients: Gradients) -> Gradients:
+    """Return ``function(*gradients)``. If any is batched, it runs once for each row, on ordinary tensors."""
+    rows = {i: _unbatched(each) for i, each in enumerate(gradients) if each is not None and is_legacy_batched(each)}
+    if not rows:
+        return function(*gradients)
+    count = len(next(iter(rows.values())))
+    results = [function(*[rows[i][n] if i in rows else g for i, g in enumerate(gradients)]) for n in range(count)]
+    return tuple(
+        None if column[0] is None else torch._add_batch_dim(torch.stack(column), 0, _batch_level())
+        for column in zip(*results, strict=True)
+    )
+
+
+def _batch_level() -> int:
     level = torch._C._vmapmode_increment_nesting() - 1  # there is no other way to read it
     torch._C._vmapmode_decrement_nesting()
-    stacked = torch._remove_batch_dim(gradient, level, 1, 0)
+    return level
+
+
+def _unbatched(gradient: Tensor) -> Tensor:
+    stacked = torch._remove_batch_dim(gradient, _batch_level(), 1, 0)
     if is_legacy_batched(stacked):
         raise RuntimeError("this backward pass cannot take batches of batched gradients. Join them into one batch.")
-    return torch._add_batch_dim(function(stacked), 0, level)
+    return stacked
 
 
 def outside_batched_gradients() -> AbstractContextManager[object]:
