@@ -21,6 +21,7 @@ SUITES = [
     "stored_runs",
     "fast_weights",
     "long_sequences",
+    "compiled",
     "backward",
     "ddp",
     "group",

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from .._messages import describe
 from .._torch.types import PyTree
-from .state import with_int_count
+from .state import Counts, with_int_count
 
 
 @runtime_checkable
@@ -58,6 +58,14 @@ HyperparameterMap = Callable[[str, Tensor], Tensor]
 StateMap = Callable[[Tensor, Sharding], Tensor]
 
 
+class CompilableStep(NamedTuple):
+    """A rule and its state for one step, with nothing in them that would make the compiler compile the next again."""
+
+    rule: "BaseRule"  # its rate, and the values of its schedules, are tensors
+    state: PyTree  # without its counts
+    next_counts: Counts  # for the state after the step
+
+
 class BaseRule:
     """A rule as the loop sees it. The defaults assume nothing about what it does."""
 
@@ -88,6 +96,10 @@ class BaseRule:
         Several tensors can then be joined into one vector for it (``joined.py``).
         """
         return None
+
+    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+        """Return the step from ``state`` in a form for ``compile=True``. Of ``vector`` only the metadata counts."""
+        return CompilableStep(self, state, {})
 
     def children(self) -> list["BaseRule"]:
         """Return the rules that this one wraps."""

@@ -14,9 +14,9 @@ from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .._torch.types import PyTree
-from .base import BaseRule, Rule, Sharding, StateMap, as_base_rule, check_rule
+from .base import BaseRule, CompilableStep, Rule, Sharding, StateMap, as_base_rule, check_rule
 from .joined import TensorUpdate, broadcasts_to, update_all
-from .state import RuleState, is_counting, steps_taken, with_count, with_int_count
+from .state import COUNT, Counts, RuleState, is_counting, steps_taken, with_count, with_int_count
 
 
 def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector], Rule]]) -> Rule:
@@ -120,8 +120,7 @@ class _Grouped(BaseRule):
         inputs = zip(
             parts, self._read_parts(vector, segments), self._read_parts(grad, self._segments(grad)), strict=True
         )
-        if "parts" not in state or sorted(state["parts"]) != sorted([part.label for part in parts]):
-            raise ValueError(f"state must come from a grouped rule with the same {len(parts)} tensors or slices.")
+        self._check_state(state)
         updates = [TensorUpdate(part.rule, values, g, state["parts"][part.label]) for part, values, g in inputs]
         moved_parts = []
         states = {}
@@ -136,6 +135,22 @@ class _Grouped(BaseRule):
         vector = self._write_parts(segments if fill is None else self._segments(fill), moved_parts)
         new_state = {"parts": states}
         return vector, with_count(new_state, steps_taken(state) + 1) if is_counting(state) else new_state
+
+    def _check_state(self, state: PyTree) -> None:
+        if "parts" not in state or sorted(state["parts"]) != sorted([label for label, *_ in self.parts]):
+            raise ValueError(f"state must come from a grouped rule with the same {len(self.parts)} tensors or slices.")
+
+    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+        self._check_state(state)
+        steps = {
+            part.label: part.rule.for_compiler(state["parts"][part.label], vector if part.shape else vector[0])
+            for part in self._parts()
+        }
+        rule = _Grouped(self.numel, [(label, shape, where, steps[label].rule) for label, shape, where, _ in self.parts])
+        counts: Counts = {"parts": {label: step.next_counts for label, step in steps.items() if step.next_counts}}
+        if is_counting(state):
+            counts[COUNT] = steps_taken(state) + 1
+        return CompilableStep(rule, {"parts": {label: step.state for label, step in steps.items()}}, counts)
 
     def _segments(self, vector: Tensor) -> dict[int, Tensor]:
         """Split ``vector`` at the ends of each contiguous part. Return the segments by where they start."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._messages import describe
 from .._torch.types import PyTree
-from .base import BaseRule, check_moved
+from .base import BaseRule, CompilableStep, check_moved
 from .state import SELECTED, is_per_entry
 
 
@@ -30,6 +30,10 @@ class MaskedRule(BaseRule):
         check_moved(vector, moved)
         return torch.where(self.mask, moved, vector), state
 
+    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+        inner = self.rule.for_compiler(state, vector)
+        return inner._replace(rule=MaskedRule(inner.rule, self.mask))
+
 
 class CompactRule(BaseRule):
     """Runs an elementwise ``rule`` on the ``selected`` entries of a vector of this ``shape``. Only those have state."""
@@ -47,6 +51,10 @@ class CompactRule(BaseRule):
         moved, state = rule.step(self._select(vector), self._select(grad), state, inplace=inplace)
         # The cast keeps a wrong dtype in the result, for ``check_moved`` to report.
         return vector.to(moved.dtype).index_copy(0, self._selected, moved), state
+
+    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+        inner = self._rule.for_compiler(state, vector)
+        return inner._replace(rule=CompactRule(inner.rule, self._selected, self._shape))
 
     def _select(self, vector: Tensor) -> Tensor:
         return vector.index_select(0, self._selected)

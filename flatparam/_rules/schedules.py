@@ -8,8 +8,18 @@ from torch import Tensor
 
 from .._messages import describe
 from .._torch.types import PyTree
-from .base import BaseRule, HyperparameterMap, Sharding, StateMap
-from .state import RuleState, for_whole_vector, is_counting, is_per_entry, steps_taken, with_count, with_int_count
+from .base import BaseRule, CompilableStep, HyperparameterMap, Sharding, StateMap
+from .state import (
+    COUNT,
+    RuleState,
+    for_whole_vector,
+    is_counting,
+    is_per_entry,
+    steps_taken,
+    with_count,
+    with_int_count,
+    without_count,
+)
 
 Value = float | Tensor
 Hyperparameter = Value | Callable[[int], Value]
@@ -42,6 +52,13 @@ def value_at(name: str, hyperparameter: Hyperparameter, count: int) -> Value:
     if not (isinstance(value, Tensor) or (isinstance(value, int | float) and value >= 0)):
         raise ValueError(f"{name} must give a tensor or a number of at least 0, got {describe(value)} at step {count}.")
     return value
+
+
+def as_graph_input(value: Value, vector: Tensor) -> Tensor:
+    """Return a tensor that acts on ``vector`` as the number ``value`` does."""
+    if isinstance(value, Tensor):
+        return value
+    return torch.scalar_tensor(value, dtype=torch.float64 if vector.dim() else vector.real.dtype, device="cpu")
 
 
 def map_hyperparameter(convert: HyperparameterMap, name: str, hyperparameter: Any) -> Any:
@@ -93,6 +110,20 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
             return self
         # The result has no schedule, so it counts steps only if the state has a count already.
         return self.at_step(steps_taken(state)) if is_counting(state) else None
+
+    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+        self._check_state(state)
+        count = steps_taken(state) if self._has_schedule() or is_counting(state) else None
+        values = self.hyperparameters()
+        for name, given in values.items():
+            value = value_at(name, given, count or 0)
+            # A momentum or a decay of 0 stays a number, because it turns its part of the step off.
+            values[name] = (
+                as_graph_input(value, vector) if name == "lr" or (callable(given) and is_used(value)) else value
+            )
+        if count is None:
+            return CompilableStep(type(self)(**values), state, {})
+        return CompilableStep(type(self)(**values), without_count(state), {COUNT: count + 1})
 
     def hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__match_args__}

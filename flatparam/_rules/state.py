@@ -1,13 +1,14 @@
 """The state of a built-in rule. It is a dict with ``torch.optim``'s keys and two of our own, and users store it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._torch.transforms import tree_map_with_path
 from .._torch.types import PyTree
 
 RuleState = dict[str, Any]
@@ -71,3 +72,28 @@ def for_whole_vector(state: PyTree, vector: Tensor) -> PyTree:
         key: zeros.index_copy(0, selected, value) if is_per_entry(value) else value
         for key, value in without_selection(state).items()
     }
+
+
+def map_differentiable(function: Callable[[Tensor], Tensor], state: PyTree) -> PyTree:
+    """Apply ``function`` to each tensor of any rule's ``state`` through which a gradient may pass. Counters are not."""
+
+    def apply(path: Sequence[object], leaf: object) -> object:
+        if not (isinstance(leaf, Tensor) and leaf.numel() and (leaf.is_floating_point() or leaf.is_complex())):
+            return leaf
+        return leaf if path and getattr(path[-1], "key", None) == "step" else function(leaf)
+
+    return tree_map_with_path(apply, state)
+
+
+# The counts that have been taken out of a state, in dicts that are nested as that is.
+Counts = dict[str, Any]
+
+
+def without_count(state: Mapping[str, Any]) -> RuleState:
+    return {key: value for key, value in state.items() if key != COUNT}
+
+
+def with_counts(state: PyTree, counts: Counts) -> PyTree:
+    for key, value in counts.items():
+        state = with_count(state, value) if key == COUNT else {**state, key: with_counts(state[key], value)}
+    return state

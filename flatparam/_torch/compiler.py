@@ -3,12 +3,14 @@
 No upstream request for public forms of these is known.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import GraphModule, Node
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
@@ -44,3 +46,49 @@ def never_compiled(function: FunctionT, *, including_callees: bool) -> FunctionT
 # The state of torch.jit.trace in this thread, or None.
 get_jit_trace: Callable[[], object] = torch._C._get_tracing_state
 set_jit_trace: Callable[[object], None] = torch._C._set_tracing_state  # type: ignore[attr-defined]
+
+
+# The rest is for unroll(compile=True), and does import the compiler.
+
+
+def trace_operators(function: Callable[..., object], arguments: Sequence[Tensor]) -> GraphModule:
+    """Return the ATen operators that ``function`` runs, those of its backward passes too. Nothing is computed."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in arguments]
+    return make_fx(lambda *tensors: function(*tensors), tracing_mode="fake", _allow_non_fake_inputs=True)(*leaves)
+
+
+def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    """The default backend. It draws random numbers as eager mode does, so that two graphs draw the same."""
+    import os
+
+    from torch._inductor import compile
+
+    return compile(module, list(arguments), {"fallback_random": True, **eval(os.environ.get("OPT", "{}"))})
+
+
+def without_recompile_limit() -> AbstractContextManager[object]:
+    """Return a context in which one function may have any number of graphs. The default is eight."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)
+
+
+def compiler_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def example_of(node: Node) -> Any:
+    """Return the fake tensor, or other value, that the compiler got for ``node`` as it traced."""
+    return node.meta.get("example_value")
+
+
+def custom_function_in(module: GraphModule) -> str | None:
+    """Describe the first operation of the graph that has a backward formula of the user's, if there is one."""
+    for node in module.graph.nodes:
+        if getattr(node.target, "__name__", None) == "autograd_function_apply":
+            return "a custom autograd Function"
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
+            return f"the custom operator {node.target}"
+    return None

@@ -13,7 +13,7 @@ from .._call.errors import raise_with_explanation
 from .._call.step_context import StepContext
 from .._messages import describe
 from .._torch import patches
-from .._torch.transforms import compiling_or_transformed, in_forward_mode, tensors_in, tree_map, tree_map_only
+from .._torch.transforms import compiling_or_transformed, in_forward_mode, map_tensors, tensors_in, tree_map
 from .._torch.types import PyTree
 from .mask_shortcut import MaskShortcut, NamesInMask
 from .recompute.checkpoint import choose_checkpoint
@@ -109,7 +109,7 @@ def _with_autograd(
         if not (found or aliases):
             raise ValueError(_IGNORES_VECTOR)
         grad = sum(found[1:], found[0]) if found else torch.zeros_like(vector)
-    return LossAndGradient(loss, grad, aux if keeps_graph else tree_map_only(Tensor, Tensor.detach, aux))
+    return LossAndGradient(loss, grad, aux if keeps_graph else map_tensors(Tensor.detach, aux))
 
 
 def _evaluate(
@@ -143,7 +143,7 @@ def _with_new_nodes(batch: PyTree) -> PyTree:
     """Return aliases of the batch's tensors, so that such a gradient by the batch need not even visit those steps."""
     if not any(tensor.requires_grad for tensor in tensors_in(batch)):
         return batch
-    return tree_map_only(Tensor, lambda tensor: tensor.view_as(tensor) if tensor.requires_grad else tensor, batch)
+    return map_tensors(lambda tensor: tensor.view_as(tensor) if tensor.requires_grad else tensor, batch)
 
 
 def _split_result(result: PyTree, has_aux: bool) -> tuple[Tensor, PyTree]:

@@ -18,6 +18,7 @@ from .._rules.base import BaseRule, Rule
 from .._rules.masked import CompactRule, MaskedRule, compact_selection
 from .._rules.state import for_whole_vector, with_selection, without_selection
 from .._stored.names import stored
+from .._torch.compiler import without_recompile_limit
 from .._torch.patches import register_pytree_dataclass
 from .._torch.transforms import (
     batch_levels,
@@ -29,16 +30,19 @@ from .._torch.transforms import (
 )
 from .._torch.types import PyTree
 from .batches import Accumulate, batches_by_step, copy_batch, count_steps, is_count
+from .compiled.step import CompiledStep, like_later_steps
+from .compiled.tape import CompiledTape
 from .distributed.checks import check_same_state, check_same_tensor, checked_steps
 from .distributed.shard import Shard
 from .distributed.state import refuse_sharded, to_dtensor, to_local
 from .distributed.sync import GroupLike, RankGroup
 from .gradient import LossFunction, Objective, check_loss_and_vector
 from .mask_shortcut import names_in_mask
-from .microstep import Carry, Microstep, Update, add_gradient, run_microstep
+from .microstep import Carry, Microstep, MicrostepRunner, Update, add_gradient, run_microstep
 from .options import LoopOptions, Progress, RulePerStep, UnrollMode, check_batches, check_options
 from .recompute.dry_run import DryRun
 from .recompute.offload import Offload
+from .recompute.replayer import Replayer
 from .recompute.snapshots import Snapshots
 from .recompute.tape import Tape
 from .weights import BatchWeight, relative_weights
@@ -84,6 +88,7 @@ def unroll(
     offload: Offload = None,
     on_backward: Callable[[int], object] | None = None,
     group: GroupLike = None,
+    compile: bool = False,
 ) -> Unrolled:
     """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
 
@@ -113,6 +118,7 @@ def unroll(
         on_backward: With ``"recompute"``: runs with a step's index when a backward pass has finished that step.
         group: A process group, or a mesh of one dimension, to share the loop. Each rank passes the same vector and
             its own part of each batch, and a step uses the mean of their losses. The state is sharded.
+        compile: Run each step as one graph from ``torch.compile``. That graph serves both passes, and later calls too.
 
     >>> def loss(w, target):
     ...     return (w - target).square().sum()
@@ -121,9 +127,11 @@ def unroll(
     >>> torch.autograd.grad(loss(adapted, 1.0), w)
     (tensor([-0.6400]),)
     """
-    options = LoopOptions(mask, mode, has_aux, accumulate, weight, on_step, snapshots, offload, on_backward, group)
+    options = LoopOptions(
+        mask, mode, has_aux, accumulate, weight, on_step, snapshots, offload, on_backward, group, compile
+    )
     # The compiler has no hooks, and cannot wait for other ranks.
-    if is_dynamo_compiling() and (group is not None or (mode == "recompute" and torch.is_grad_enabled())):
+    if is_dynamo_compiling() and (group is not None or compile or (mode == "recompute" and torch.is_grad_enabled())):
         return torch.compiler.disable(run_loop)(loss_fn, vector, batches, rule, state, options)
     return run_loop(loss_fn, vector, batches, rule, state, options)
 
@@ -134,6 +142,7 @@ class _Loop(NamedTuple):
     objective: Objective
     rules: RulePerStep
     checks: DeferredChecks
+    run: MicrostepRunner
     tape: Tape | DryRun | None  # with mode="recompute"
     should_stop: Callable[[Progress], bool] | None  # runs on_step
     weight: BatchWeight | None
@@ -172,26 +181,37 @@ def run_loop(
             options = options._replace(mask=options.mask.to(vector.device))
         differentiable = options.mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
         in_mask = None
-        if options.mask is not None and not (compiling_or_transformed() or in_forward_mode()):
+        if options.mask is not None and not (options.compile or compiling_or_transformed() or in_forward_mode()):
             in_mask = names_in_mask(options.mask)
+        run: MicrostepRunner = run_microstep
+        if options.compile:
+            run = CompiledStep(vector.device, checks)
         tape = None
         if options.mode == "recompute" and differentiable and not in_forward_mode():
-            tape = DryRun() if dry_run else _new_tape(batches, options, checks, ranks)
+            tape = DryRun(run) if dry_run else _new_tape(run, batches, options, checks, ranks)
         on_step = options.on_step
         should_stop = None if on_step is None else lambda progress: asks_to_stop(on_step(progress))
         objective = Objective(loss_fn, differentiable, options.has_aux, in_mask)
-        loop = _Loop(objective, rules, checks, tape, should_stop, options.weight)
+        loop = _Loop(objective, rules, checks, run, tape, should_stop, options.weight)
         steps = batches_by_step(batches, options.accumulate)
-        with nullcontext() if tape is None else tape.recording():
+        recording = nullcontext() if tape is None else tape.recording()
+        with recording, without_recompile_limit() if options.compile else nullcontext():
             if ranks is None:
                 return _run_in_one_process(loop, vector, state, steps, options.mask)
             return _run_on_ranks(loop, vector, state, steps, options, ranks)
 
 
-def _new_tape(batches: Iterable[PyTree], options: LoopOptions, checks: DeferredChecks, ranks: RankGroup | None) -> Tape:
+def _new_tape(
+    run: MicrostepRunner,
+    batches: Iterable[PyTree],
+    options: LoopOptions,
+    checks: DeferredChecks,
+    ranks: RankGroup | None,
+) -> Tape:
     expected_steps = count_steps(operator.length_hint(batches), options.accumulate)
     snapshots = Snapshots(options.snapshots, expected_steps, options.offload, ranks)
-    return Tape(snapshots, checks, options.on_backward, ranks)
+    replayer = Replayer(snapshots, checks, options.on_backward, ranks)
+    return CompiledTape(replayer, run) if isinstance(run, CompiledStep) else Tape(replayer)
 
 
 def _run_in_one_process(
@@ -257,7 +277,7 @@ def _run_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[
 
 def _take_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list[PyTree]]) -> Unrolled:
     """The loop itself, in every mode."""
-    run = run_microstep if loop.tape is None else loop.tape.record
+    run = loop.run if loop.tape is None else loop.tape.record
     losses: list[Tensor] = []
     auxes = []
     for index, batches in enumerate(steps):
@@ -265,6 +285,8 @@ def _take_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list
         restart = state is None if index == 0 else _needs_new_state(loop.rules.at(index - 1), rule, state, index)
         if restart:
             state = None
+        if index == 0 and isinstance(loop.run, CompiledStep):
+            vector, state = like_later_steps(vector, state)
         if loop.tape is not None:
             vector, state = loop.tape.begin_step(vector, state)
 

@@ -1,6 +1,6 @@
 """One batch's share of a step. With ``accumulate=1``, a step is one microstep."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -43,7 +43,7 @@ class MicrostepResult(NamedTuple):
 
 
 def run_microstep(
-    microstep: Microstep, carry: Carry, step_context: StepContext, inplace: bool = False
+    microstep: Microstep, carry: Carry, step_context: StepContext | None, inplace: bool = False
 ) -> MicrostepResult:
     """Take the batch's gradient and, if there is an update, a step. With ``inplace``, it may overwrite the state."""
     update = microstep.update
@@ -64,6 +64,14 @@ def run_microstep(
     moved, state = update.rule.step(vector, mean_grad, state, inplace=inplace)
     check_moved(vector, moved)
     return MicrostepResult(Carry(moved, state), grad, loss, aux)
+
+
+class MicrostepRunner(Protocol):
+    """``run_microstep``, or its compiled form."""
+
+    def __call__(
+        self, microstep: Microstep, carry: Carry, step_context: StepContext, inplace: bool = False
+    ) -> MicrostepResult: ...
 
 
 def add_gradient(grad_sum: Tensor | None, grad: Tensor) -> Tensor:

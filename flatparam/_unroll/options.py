@@ -12,7 +12,7 @@ from .._messages import describe, did_you_mean
 from .._rules.base import BaseRule, Rule, as_base_rule, is_rule
 from .._slices.selectors import check_mask
 from .._stored.names import stored
-from .._torch.transforms import under_transform
+from .._torch.transforms import in_forward_mode, under_transform
 from .batches import Accumulate, count_steps, is_count
 from .distributed.sync import GroupLike
 from .recompute.offload import Offload
@@ -44,6 +44,7 @@ class LoopOptions(NamedTuple):
     offload: Offload = None
     on_backward: Callable[[int], object] | None = None
     group: GroupLike = None
+    compile: bool = False
 
 
 class RulePerStep:
@@ -88,6 +89,15 @@ def check_options(options: LoopOptions, vector: Tensor, batches: object, rules: 
     if options.mask is not None:
         check_mask(options.mask, vector.numel(), "mask")
     _check_recompute_options(options)
+    if not isinstance(options.compile, bool):
+        raise TypeError(f"compile must be True or False, got {describe(options.compile)}.")
+    if options.compile and options.group is not None:
+        raise ValueError("compile=True cannot wait for the other ranks of group= within a step. Leave one of them out.")
+    if options.compile and (under_transform() or in_forward_mode()):
+        raise RuntimeError(
+            "compile=True needs plain autograd, and cannot run under vmap, torch.func or forward mode. Leave it out, "
+            "and put torch.compile around the transformed function."
+        )
 
 
 def check_accumulate(accumulate: object) -> None:

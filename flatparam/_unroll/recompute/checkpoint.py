@@ -65,7 +65,7 @@ class _CheckpointedBlock:
             return outputs  # with their whole graph, which gives the same gradient
         self._fingerprints = [fingerprint(tensor)[None] for tensor in _comparable(outputs)]
         self._structure = structure_hash(subgraph)
-        detached = DetachedOutputs(outputs, subgraph)
+        detached = DetachedOutputs.of(outputs, subgraph)
         del outputs, subgraph
         return detached.attach([], self._vjp, self._structure)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from ..._call.step_context import StepContext
 from ..._torch.determinism import deterministic_kernels
 from ..._torch.pool import pooling
-from ..._torch.transforms import tree_map_only
+from ..._torch.transforms import map_tensors
 from ..._torch.types import PyTree
-from ..microstep import Carry, Microstep, MicrostepResult, run_microstep
+from ..microstep import Carry, Microstep, MicrostepResult, MicrostepRunner
 from .snapshots import StepStart
 
 
@@ -21,7 +21,8 @@ class DryRun:
     ``no_grad`` would not do: without a graph, torch picks kernels that round differently.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, run: MicrostepRunner) -> None:
+        self._run = run
         self._owns_state = False  # after the first update it is no longer the caller's, and may be overwritten
 
     @contextmanager
@@ -35,6 +36,6 @@ class DryRun:
     def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> MicrostepResult:
         torch.clear_autocast_cache()
         with deterministic_kernels():
-            result = run_microstep(microstep, carry, step_context, inplace=self._owns_state)
+            result = self._run(microstep, carry, step_context, self._owns_state)
         self._owns_state |= result.carry is not None
-        return tree_map_only(Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), result)
+        return map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), result)

@@ -40,6 +40,8 @@ def fingerprints_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> T
     """
     if found.shape != expected.shape:
         return torch.tensor(False, device="cpu")
+    if found.is_cpu and torch.equal(found, expected):  # as nearly always, and in a tenth of the time
+        return torch.ones((), dtype=torch.bool, device="cpu")
     tolerance = min(max(100 * torch.finfo(dtype).eps, 0 if found.is_cpu else 1e-3), 0.05)
     found_norms = found[:, :1]
     expected_norms = expected[:, :1]

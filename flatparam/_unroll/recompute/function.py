@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.autograd.graph import GradientEdge, Node, saved_tensors_hooks
 
 from ..._torch.engine import has_any_gradient_hooks
 from ..._torch.graph import edges_of, grad_within, is_wanted
-from ..._torch.transforms import tensors_in, tree_flatten, tree_unflatten
+from ..._torch.transforms import map_tensors, tensors_in
 from ..._torch.types import Context, Gradients, PyTree
 from .subgraph import Subgraph
 
@@ -46,22 +47,29 @@ def differentiable_tensors(tree: PyTree) -> list[Tensor]:
     return [tensor for tensor in tensors_in(tree) if tensor.requires_grad]
 
 
+def replace_where(conditions: Sequence[bool], replacements: Sequence[Tensor], tree: PyTree) -> PyTree:
+    """Return ``tree`` with the next of the ``replacements`` in the place of each tensor whose condition holds."""
+    holds, new = iter(conditions), iter(replacements)
+    return map_tensors(lambda tensor: next(new) if next(holds) else tensor, tree)
+
+
 class DetachedOutputs:
-    """The ``outputs`` of a first run, without their ``subgraph``.
+    """The ``outputs`` of a first run, without their subgraph, which has ``node_count`` nodes.
 
     Make one, drop every other reference to the outputs and the subgraph, and then call ``attach``. A tensor that the
     loss itself made with ``requires_grad=True`` has then died with the subgraph, and gets no edge to keep it alive.
     """
 
-    def __init__(self, outputs: PyTree, subgraph: Subgraph) -> None:
-        self._flat_outputs, self._structure = tree_flatten(outputs)
-        self._positions = [i for i, t in enumerate(self._flat_outputs) if isinstance(t, Tensor) and t.requires_grad]
-        for i in self._positions:
-            self._flat_outputs[i] = self._flat_outputs[i].detach()
-        self._node_count = len(subgraph.nodes)
-        captured = [tensor for tensor in subgraph.captured if tensor is not None]
+    def __init__(self, outputs: PyTree, captured: Sequence[Tensor], node_count: int) -> None:
+        self._requires_grad = [tensor.requires_grad for tensor in tensors_in(outputs)]
+        self._outputs = map_tensors(lambda tensor: tensor.detach() if tensor.requires_grad else tensor, outputs)
+        self._node_count = node_count
         self._captured = [weakref.ref(tensor) for tensor in captured]
         self._keep_alive = [tensor for tensor in captured if not tensor.is_leaf or has_any_gradient_hooks(tensor)]
+
+    @classmethod
+    def of(cls, outputs: PyTree, subgraph: Subgraph) -> "DetachedOutputs":
+        return cls(outputs, [tensor for tensor in subgraph.captured if tensor is not None], len(subgraph.nodes))
 
     @staticmethod
     def can_replace(subgraph: Subgraph) -> bool:
@@ -79,15 +87,12 @@ class DetachedOutputs:
         captured = [reference() for reference in self._captured]
         has_edge = [True] * len(inputs) + [tensor is not None for tensor in captured]
         spec = _NodeSpec(weakref.ref(vjp), len(inputs), has_edge, self._node_count, structure)
-        values = [self._flat_outputs[i] for i in self._positions]
+        values = list(compress(tensors_in(self._outputs), self._requires_grad))
         # The node "saves" ``vjp`` in place of each tensor. So it holds no values, and a backward pass that frees the
         # graph frees all that ``vjp`` refers to.
         with saved_tensors_hooks(lambda _: vjp, lambda _: torch.empty(0)):
             attached = RecomputeFunction.apply(spec, values, *inputs, *[t for t in captured if t is not None])
-        flat_outputs = list(self._flat_outputs)
-        for i, tensor in zip(self._positions, attached, strict=True):
-            flat_outputs[i] = tensor
-        return tree_unflatten(flat_outputs, self._structure)
+        return replace_where(self._requires_grad, attached, self._outputs)
 
 
 class _NodeSpec(NamedTuple):

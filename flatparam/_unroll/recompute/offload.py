@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._torch.pool import empty
 from ..._torch.raw_bytes import bytes_of
-from ..._torch.transforms import tree_flatten, tree_map_only, tree_unflatten
+from ..._torch.transforms import map_tensors, tree_flatten, tree_unflatten
 from ..._torch.types import PyTree
 
 Offload = str | os.PathLike[str] | torch.device | None
@@ -52,7 +52,7 @@ class InMemory:
         self._tree = tree
 
     def load(self) -> PyTree:
-        return tree_map_only(Tensor, Tensor.detach, self._tree)  # in new containers, which a rule may write to
+        return map_tensors(Tensor.detach, self._tree)  # in new containers, which a rule may write to
 
     def discard(self) -> None:
         self._tree = None

@@ -1,8 +1,9 @@
 """One microstep as the tape keeps it: how to run it, and how to tell whether a second run was the same."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -12,13 +13,13 @@ from ..._call.deferred_checks import DeferredChecks
 from ..._call.step_context import ReplayLog, StepContext
 from ..._torch.determinism import deterministic_kernels
 from ..._torch.graph import without_saved_tensor_hooks
-from ..._torch.transforms import tensors_in, tree_flatten, tree_unflatten
-from ..._torch.types import PyTree
+from ..._torch.transforms import tensors_in
+from ..._torch.types import Gradients, PyTree
 from ..batches import copy_batch
 from ..microstep import Carry, Microstep, MicrostepResult, run_microstep
 from .fingerprint import fingerprint, fingerprints_agree
 from .forward_context import ForwardContext, on_copies_of_buffers
-from .function import ReplayMismatch, differentiable_tensors, in_this_thread
+from .function import ReplayMismatch, VJPRequest, differentiable_tensors, in_this_thread, replace_where, subgraph_vjp
 from .graph_fingerprint import GraphFingerprint, graph_fingerprint
 from .messages import step_differs
 from .subgraph import Subgraph, SubgraphTracer
@@ -45,8 +46,7 @@ class MicrostepRecord:
         self._nondeterministic: tuple[str, ...] = ()  # its operations that have no deterministic kernel
         self._replay_log: ReplayLog = {}
         # The inputs are the tensors of the carry that require grad now. In a snapshot, none does.
-        leaves = tree_flatten(carry)[0]
-        self._input_positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        self._is_input = [tensor.requires_grad for tensor in tensors_in(carry)]
         # The loss may change its batch: pop the labels, or call requires_grad_() on the images.
         self._batch_requires_grad: list[bool] = []
         self._microstep = microstep._replace(batch=copy_batch(microstep.batch, self._note_requires_grad))
@@ -84,16 +84,14 @@ class MicrostepRecord:
         with self._replaying() as (microstep, step_context):
             return self._run(microstep, SubgraphTracer(), carry, None, step_context, inplace)
 
-    def replay_subgraph(
-        self, carry: Carry, sources: Sequence[Tensor] | None, outside: list[Node], inplace: bool
-    ) -> Subgraph:
-        """Run and trace it again. Raise ``ReplayMismatch`` if its graph differs.
+    def replay(self, carry: Carry, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]:
+        """Run and trace it again, and return a function that takes the VJP. Raise ``ReplayMismatch`` if it differs.
 
         If its values differ, ``RuntimeError`` is raised: at once on the CPU, and later on a GPU.
-        ``sources`` and ``outside`` are for the ``SubgraphTracer``.
         """
+        sources = request.inputs if torch.is_grad_enabled() else None
         with self._replaying() as (microstep, step_context):
-            tracer = self._new_tracer(outside)
+            tracer = self._new_tracer(request.next_nodes)
             # A replay needs no tensors for the edges, so it watches operations only to leave the same nodes out.
             with tracer if tracer.exclude_independent else nullcontext():
                 result = self._run(microstep, tracer, carry, sources, step_context, inplace)
@@ -104,7 +102,7 @@ class MicrostepRecord:
             conditions += graph_fingerprint(subgraph).compare(self._graph_fingerprint, vector.dtype)
         for condition in conditions:
             self._checks.require(condition, partial(step_differs, self.step, self._nondeterministic))
-        return subgraph
+        return partial(subgraph_vjp, subgraph, request)
 
     def mismatch_message(self) -> str:
         return step_differs(self.step, self._nondeterministic)
@@ -123,15 +121,13 @@ class MicrostepRecord:
         step_context: StepContext,
         inplace: bool,
     ) -> MicrostepResult:
-        leaves, structure = tree_flatten(carry)
-        if not all(i < len(leaves) and isinstance(leaves[i], Tensor) for i in self._input_positions):
+        tensors = tensors_in(carry)
+        if len(tensors) != len(self._is_input):
             raise ReplayMismatch
-        inputs = tracer.add_inputs([leaves[i] for i in self._input_positions], sources)
-        for i, tensor in zip(self._input_positions, inputs, strict=True):
-            leaves[i] = tensor
+        inputs = tracer.add_inputs(list(compress(tensors, self._is_input)), sources)
         torch.clear_autocast_cache()  # or this run would use the casts of another
         with in_this_thread(), without_saved_tensor_hooks(), deterministic_kernels() as nondeterministic:
-            result = run_microstep(microstep, tree_unflatten(leaves, structure), step_context, inplace)
+            result = run_microstep(microstep, replace_where(self._is_input, inputs, carry), step_context, inplace)
         self._nondeterministic = tuple({*self._nondeterministic, *nondeterministic})
         return result
 

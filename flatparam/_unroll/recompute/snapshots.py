@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._torch.transforms import tensors_in, tree_flatten, tree_map_only
+from ..._torch.transforms import map_tensors, tensors_in, tree_flatten
 from ..._torch.types import PyTree
 from ..distributed.sync import RankGroup
 from .offload import InFile, InMemory, Offload, Snapshot, snapshot_class
@@ -43,7 +43,7 @@ class Snapshots:
 
     def offer(self, step: int, start: StepStart) -> None:
         """In the forward pass, store the ``start`` of ``step`` if the schedule wants it."""
-        start = tree_map_only(Tensor, Tensor.detach, start)
+        start = map_tensors(Tensor.detach, start)
         if step == 0:
             self._snapshots[0] = self._store(start)
             return

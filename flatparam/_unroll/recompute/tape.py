@@ -10,35 +10,24 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ..._call.deferred_checks import DeferredChecks
 from ..._call.step_context import StepContext
-from ..._torch.transforms import tensors_in, tree_map_only
+from ..._torch.transforms import map_tensors, tensors_in
 from ..._torch.types import Context, Gradients, PyTree
-from ..distributed.sync import RankGroup
 from ..microstep import Carry, Microstep, MicrostepResult
 from .forward_context import ForwardContext
-from .function import DetachedOutputs, VJPRequest, differentiable_tensors
+from .function import DetachedOutputs, VJPFunction, VJPRequest, differentiable_tensors
 from .record import MicrostepRecord, outputs_of
 from .replayer import Replayer
-from .snapshots import Snapshots, StepStart
+from .snapshots import StepStart
 from .subgraph import Subgraph
 
 
 class Tape:
     """Runs the microsteps of one loop, and leaves a ``Replayer`` all that it needs to run them again."""
 
-    def __init__(
-        self,
-        snapshots: Snapshots,
-        checks: DeferredChecks,
-        on_backward: Callable[[int], object] | None,
-        ranks: RankGroup | None,
-    ) -> None:
-        self._snapshots = snapshots
-        self._checks = checks
-        self._ranks = ranks
-        self._replayer = Replayer(snapshots, checks, on_backward, ranks)
-        self._link = _ReplayerLink(self._replayer)
+    def __init__(self, replayer: Replayer) -> None:
+        self.replayer = replayer
+        self._link = _ReplayerLink(self.replayer)
         self._forward_context: ForwardContext | None = None  # the latest
         self._must_watch = False  # whether a microstep has captured a tensor that only watching its operations finds
         self._has_kept_a_graph = False
@@ -49,36 +38,35 @@ class Tape:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """A context for the whole forward pass."""
-        with self._replayer.running():
+        with self.replayer.running():
             yield
-        self._replayer.pool.clear()
+        self.replayer.pool.clear()
         self._outside_nodes.clear()
 
     def begin_step(self, vector: Tensor, state: PyTree) -> StepStart:
         """Offer the step's start as a snapshot. Return the vector and the state for the step to use."""
         vector = vector if vector.requires_grad else vector.detach().requires_grad_()  # a subgraph needs an input
         start = StepStart(vector, state)
-        if not self._replayer.records:
+        if not self.replayer.records:
             # The caller may go on to change its tensors in place. A replay would also have other strides than they do.
-            start = tree_map_only(Tensor, _contiguous_copy, start)
-        self._replayer.count_step(vector)
-        self._snapshots.offer(len(self._replayer.records), start)
-        self._replayer.records.append([])
+            start = map_tensors(_contiguous_copy, start)
+        self.replayer.count_step(vector)
+        self.replayer.snapshots.offer(len(self.replayer.records), start)
+        self.replayer.records.append([])
         return start
 
     def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> MicrostepResult:
         """``run_microstep``, after which one node stands for all that it has added to the graph."""
-        step = len(self._replayer.records) - 1
-        position = len(self._replayer.records[step])
+        step = len(self.replayer.records) - 1
         self._forward_context = ForwardContext(carry.vector.device, self._forward_context)
-        record = MicrostepRecord(microstep, step, carry, self._forward_context, self._checks)
-        self._replayer.records[step].append(record)
+        record = MicrostepRecord(microstep, step, carry, self._forward_context, self.replayer.checks)
+        self.replayer.records[step].append(record)
 
         # Watching every operation is slow, and is needed only to find captured tensors that are not leaves. Step 0
         # always has those (see MicrostepRecord), so step 1 shows whether the later steps must be watched. If such a
         # tensor first comes after that, one microstep keeps its graph, which is too little to warn of.
         watch_operations = step < 2 or self._must_watch
-        inplace = not self._snapshots.shares_memory(step)
+        inplace = not self.replayer.snapshots.shares_memory(step)
         result, subgraph = record.run_first(
             microstep, carry, step_context, self._outside_nodes, inplace=inplace, watch_operations=watch_operations
         )
@@ -88,25 +76,34 @@ class Tape:
         grad = result.grad.detach()
         loss = result.loss
         if self._on_all_ranks(DetachedOutputs.can_replace(subgraph)):
-            detached = DetachedOutputs(outputs_of(result), subgraph)
+            detached = DetachedOutputs.of(outputs_of(result), subgraph)
             del result, subgraph
-            output, aux = detached.attach(differentiable_tensors(carry), partial(self._link.vjp, step, position))
+            output, aux = detached.attach(differentiable_tensors(carry), self.vjp_of_last_record())
         else:
             if subgraph.outputs and watch_operations:
                 self._warn_of_kept_graph(step)
             # The next step may overwrite its state, which this graph has saved.
-            output, aux = tree_map_only(Tensor, Tensor.clone, outputs_of(result))
+            output, aux = map_tensors(Tensor.clone, outputs_of(result))
+        return self.finish_record(output, aux, grad, loss)
 
+    def vjp_of_last_record(self) -> VJPFunction:
+        records = self.replayer.records
+        return partial(self._link.vjp, len(records) - 1, len(records[-1]) - 1)
+
+    def finish_record(self, output: Carry | Tensor, aux: PyTree, grad: Tensor, loss: Tensor) -> MicrostepResult:
+        """Have the replayer told when a backward pass reaches ``output`` or ``aux``, and return them to the loop."""
+        step = len(self.replayer.records) - 1
         for node in {tensor.grad_fn for tensor in differentiable_tensors((output, aux))}:
             if node is not None:
                 node.register_prehook(partial(self._link.note_reached, step))
-        aux = tree_map_only(Tensor, Tensor.clone, aux)  # a view would hold all of its base, at every step
+        aux = map_tensors(Tensor.clone, aux)  # a view would hold all of its base, at every step
         if isinstance(output, Carry):
             return MicrostepResult(output, grad, loss, aux)
         return MicrostepResult(None, output, loss, aux)
 
     def _on_all_ranks(self, condition: bool) -> bool:
-        return condition if self._ranks is None else not self._ranks.any("has recorded a microstep", not condition)
+        ranks = self.replayer.ranks
+        return condition if ranks is None else not ranks.any("has recorded a microstep", not condition)
 
     def _warn_of_kept_graph(self, step: int) -> None:
         if not self._has_kept_a_graph:
@@ -128,7 +125,7 @@ class Tape:
         def attach(tensor: Tensor) -> Tensor:
             return tensor if tensor.grad_fn is None else _HoldTape.apply(tensor, self, copy_gradients)
 
-        return tree_map_only(Tensor, attach, results)
+        return map_tensors(attach, results)
 
     def __del__(self) -> None:
         # The results have gone, but a tensor that loss_fn put aside may still lead into the graph.

@@ -17,7 +17,7 @@ from torch.utils.serialization import config
 
 from ..._messages import describe
 from ..._torch.rng import RandomData
-from ..._torch.transforms import tree_map_only
+from ..._torch.transforms import map_tensors
 from ..._torch.types import PyTree
 
 FORMAT = 1
@@ -122,4 +122,4 @@ def _compact(content: PyTree) -> PyTree:
     def compact(tensor: Tensor) -> Tensor:
         return tensor.detach().clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor.detach()
 
-    return tree_map_only(Tensor, compact, content)
+    return map_tensors(compact, content)

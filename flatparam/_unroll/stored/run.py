@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._messages import describe
 from ..._rules.base import Rule
 from ..._torch.rng import RandomState
-from ..._torch.transforms import tree_map_only
+from ..._torch.transforms import map_tensors
 from ..._torch.types import PyTree
 from ..distributed.shard import Shard
 from ..distributed.sync import RankGroup
@@ -74,6 +74,7 @@ class StoredRun:
         on_step = options.pop("on_step", None)
         self._on_backward = options.pop("on_backward", None)
         self._ranks = None if options.get("group") is None else RankGroup(options["group"], vector.device)
+        self._can_batch_queries = self._ranks is None and not options.get("compile")
         with self._sharing_errors(), torch.enable_grad():
             shard = None if self._ranks is None else Shard(self._ranks, vector.shape)
             self._stretches = Stretches(loss_fn, batches, rule, every, options, shard)
@@ -98,9 +99,7 @@ class StoredRun:
         RandomState.from_data(end["random"], vector.device).restore()
         self.vector = end["vector"].clone()
         self.losses = end["losses"].clone()
-        self.state = self._stretches.to_dtensor_state(
-            tree_map_only(Tensor, Tensor.clone, end["state"]), len(self.losses)
-        )
+        self.state = self._stretches.to_dtensor_state(map_tensors(Tensor.clone, end["state"]), len(self.losses))
 
     def _identity(self, vector: Tensor, state: PyTree, mask: object, batches: PyTree, tables: list[Tensor]) -> Identity:
         counts = self._stretches.counts
@@ -155,7 +154,7 @@ class StoredRun:
         was_stopped = any(self._gather_from_ranks("has trained a stretch", result.was_stopped))
         return Start(
             vector=result.vector.detach(),
-            state=tree_map_only(Tensor, Tensor.detach, result.state),
+            state=map_tensors(Tensor.detach, result.state),
             random=RandomState(result.vector.device).as_data(),
             losses=torch.cat([start["losses"].to(result.losses), result.losses]),
             is_end=was_stopped or steps.stop == len(self._stretches.counts),
@@ -220,7 +219,7 @@ class StoredRun:
             start: Start = self._folder.read("start", stretch)
             result = self._run_again(stretch, start, end)
             ends = differentiable_in(result.vector, result.state)
-            backward = continue_backward(backward, ends, result.start, inputs, batched=self._ranks is None)
+            backward = continue_backward(backward, ends, result.start, inputs, batched=self._can_batch_queries)
             del result, ends  # with their snapshots
             self._folder.write(prefix, stretch, backward)
             self._delete_progress(prefix, keep=stretch)

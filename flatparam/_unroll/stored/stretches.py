@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ..._messages import describe, did_you_mean
 from ..._rules.base import Rule
-from ..._rules.state import for_whole_vector
+from ..._rules.state import for_whole_vector, map_differentiable
 from ..._torch.rng import RandomState
-from ..._torch.transforms import tree_map_with_path
 from ..._torch.types import PyTree
 from ..batches import batches_by_step, is_count
 from ..distributed.shard import Shard
@@ -138,23 +137,6 @@ class _BatchRange:
 
     def __len__(self) -> int:
         return len(self._indices)
-
-
-def map_differentiable(function: Callable[[Tensor], Tensor], state: PyTree) -> PyTree:
-    """Apply ``function`` to each tensor of ``state`` through which a gradient may pass to the stretch before."""
-
-    def apply(path: Sequence[object], leaf: object) -> object:
-        is_step_counter = bool(path) and getattr(path[-1], "key", None) == "step"
-        if (
-            isinstance(leaf, Tensor)
-            and leaf.numel()
-            and (leaf.is_floating_point() or leaf.is_complex())
-            and not is_step_counter
-        ):
-            return function(leaf)
-        return leaf
-
-    return tree_map_with_path(apply, state)
 
 
 def differentiable_in(vector: Tensor, state: PyTree) -> list[Tensor]:
