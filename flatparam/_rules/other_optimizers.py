@@ -5,7 +5,6 @@ slope, which makes the whole meta-gradient NaN. Numbers that torch keeps for a w
 double-precision scalars on the CPU here.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -175,18 +174,20 @@ class NAdam(_AdamVariant[FieldT]):
 @dataclass(frozen=True, eq=False)
 class RAdam(_AdamVariant[FieldT]):
     def _move(self: "RAdam[Value]", vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
-        step = float(state["step"])
-        beta2 = float(self.beta2)
+        step = state["step"]
+        beta2 = self.beta2
         correction2 = 1 - beta2**step
         direction = state["exp_avg"] / (1 - self.beta1**step)
         # The lengths of the simple moving averages that the second moment resembles: in the limit, and at this step.
         rho_inf = 2 / (1 - beta2) - 1
         rho = rho_inf - 2 * step * beta2**step / correction2
-        if rho > 5:
-            rectifier = math.sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho))
-            root = safe_sqrt(state["exp_avg_sq"] + self.eps_root * correction2)
-            direction = direction * (rectifier * math.sqrt(correction2)) / (root + self.eps)
-        return descend(vector, self.lr, direction), state
+        # The first steps are not adaptive. That is a mask, because a compiled step cannot branch on the count.
+        is_early = (rho <= 5).to(vector.real.dtype)
+        rectifier = (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)
+        factor = torch.where(rho > 5, rectifier * correction2, 0).sqrt()
+        root = safe_sqrt(state["exp_avg_sq"] + self.eps_root * correction2)
+        scale = factor / (root + self.eps + is_early) + is_early
+        return descend(vector, self.lr, direction * scale), state
 
 
 @stored("rprop")

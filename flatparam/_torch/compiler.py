@@ -5,12 +5,13 @@ No upstream request for public forms of these is known.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule, Node
+from torch.fx.graph import CodeGen
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
@@ -61,11 +62,18 @@ def trace_operators(function: Callable[..., object], arguments: Sequence[Tensor]
 
 def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
     """The default backend. It draws random numbers as eager mode does, so that two graphs draw the same."""
-    import os
-
     from torch._inductor import compile
 
-    return compile(module, list(arguments), {"fallback_random": True, **eval(os.environ.get("OPT", "{}"))})
+    # Inductor would compute a scalar such as Adam's beta**step again for each entry of the vector. An output it
+    # computes once.
+    output = module.graph.output_node()
+    results = list(cast(Sequence[Node], output.args[0]))
+    powers = [node for node in module.graph.nodes if "pow" in node.name and not node.meta["val"].dim()]
+    output.args = ([*results, *powers],)
+    module.graph.set_codegen(CodeGen())  # the outputs are a plain list
+    module.recompile()
+    compiled = compile(module, list(arguments), {"fallback_random": True})
+    return lambda *tensors: compiled(*tensors)[: len(results)]
 
 
 def without_recompile_limit() -> AbstractContextManager[object]:
@@ -82,6 +90,10 @@ def compiler_error() -> type[Exception]:
 def example_of(node: Node) -> Any:
     """Return the fake tensor, or other value, that the compiler got for ``node`` as it traced."""
     return node.meta.get("example_value")
+
+
+def has_checkpoint(module: GraphModule) -> bool:
+    return any(getattr(node.target, "__name__", None) == "tag_activation_checkpoint" for node in module.graph.nodes)
 
 
 def custom_function_in(module: GraphModule) -> str | None:

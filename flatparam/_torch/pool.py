@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .chunks import are_long_and_plain, can_use_out
 from .memory import has_views, with_sliced_storage
@@ -40,6 +41,8 @@ def pooling(pool: Pool) -> Iterator[None]:
 
 
 def is_pooled(numel: int, dtype: torch.dtype, device: torch.device) -> bool:
+    if is_dynamo_compiling():  # first, or the compiler would make one graph for a pool and another for none
+        return False
     return _active.pool is not None and device.type == "cpu" and numel * dtype.itemsize >= _MIN_BYTES
 
 

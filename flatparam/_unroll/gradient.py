@@ -73,8 +73,11 @@ def loss_and_gradient(
 def _with_func_grad(
     objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
 ) -> LossAndGradient:
-    grad_and_value = torch.func.grad_and_value(lambda w: _evaluate(objective, w, batch, step_context), has_aux=True)
-    grad, (loss, aux) = grad_and_value(vector)
+    def evaluate(w: Tensor) -> tuple[Tensor, PyTree]:
+        # The compiler takes w itself for a constant, and would skip the backward of a custom Function that gets it.
+        return _evaluate(objective, w.view_as(w) if is_dynamo_compiling() else w, batch, step_context)
+
+    grad, (loss, aux) = torch.func.grad_and_value(evaluate, has_aux=True)(vector)
     return LossAndGradient(loss, grad, aux)
 
 

@@ -229,7 +229,7 @@ def with_hook(parameters):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        *[(kind, f"got a {kind.__name__}") for kind in (optim.Adafactor, optim.LBFGS, optim.SparseAdam, OwnAdam)],
+        *[(kind, f"got .*{kind.__name__}") for kind in (optim.Adafactor, optim.LBFGS, optim.SparseAdam, OwnAdam)],
         (with_hook, "step hook"),
         (lambda p: (o := optim.SGD(p), lr_scheduler.ReduceLROnPlateau(o)), "ReduceLROnPlateau depends on more"),
         (lambda p: (optim.SGD(p), lambda step: 0.1), "write it as a LambdaLR"),

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from ..._call.deferred_checks import DeferredChecks
 from ..._call.step_context import StepContext
 from ..._rules.state import map_differentiable, with_counts
-from ..._torch.compiler import compiler_error, custom_function_in
+from ..._torch.compiler import compiler_error, custom_function_in, has_checkpoint
 from ..._torch.transforms import map_tensors
 from ..._torch.types import PyTree
 from ..microstep import Carry, Microstep, MicrostepResult, Update, run_microstep
@@ -79,7 +79,7 @@ class CompiledStep:
             raise RuntimeError(
                 f"compile=True cannot compile step {self._step}: {str(error).strip().splitlines()[0]}. The error above "
                 "has the place. Run without compile=True to see any error of the loss itself. A compiled step cannot "
-                "branch on a tensor's value, use activation checkpoints, or update buffers=."
+                "branch on a tensor's value, or update buffers=."
             ) from error
         finally:
             vars(_thread).clear()
@@ -95,6 +95,10 @@ class CompiledStep:
             raise RuntimeError(
                 f"compile=True cannot take the second derivative of {name}: the compiler would drop its terms. Write "
                 "it in plain operations, or leave compile=True out."
+            )
+        if has_checkpoint(module):
+            raise RuntimeError(
+                "compile=True cannot run activation checkpoints. Turn them off, or leave compile=True out."
             )
         self._steps_that_compiled.add(self._step)
         if self._steps_that_compiled.issuperset(range(self._step - _MOST_COMPILATIONS_IN_A_ROW, self._step)):

@@ -3,7 +3,7 @@
 import gc
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from math import inf
@@ -50,7 +50,7 @@ class Snapshots:
         if self._schedule is None:  # only now is there a state to measure
             self._schedule = self._make_schedule(start)
         wanted = next(self._schedule)
-        self._discard(lambda each: each not in wanted)
+        self._discard(self._snapshots.keys() - wanted)
         if step in wanted:
             self._snapshots[step] = self._store(start)
 
@@ -85,12 +85,11 @@ class Snapshots:
         """In a backward pass, return the start of ``step``. ``advance`` runs one step and returns the next start."""
         if step > self._last_reached and step not in self._snapshots:
             # This is a new pass, and the one before has left no room for another snapshot.
-            useful = self._on_best_way_to(step)
-            self._discard(lambda each: each not in useful)
+            self._discard(self._snapshots.keys() - self._on_best_way_to(step))
         self._last_reached = step
-        position = max(each for each in self._snapshots if each <= step)
+        position = step if step in self._snapshots else max(each for each in self._snapshots if each < step)
         if is_last_use or position < step:
-            self._discard(lambda each: each > step)
+            self._discard([each for each in self._snapshots if each > step])
         start = self._snapshots[position].load()
         while position < step:
             goal = position + steps_to_next_snapshot(step + 1 - position, self._limit + 1 - len(self._snapshots))
@@ -100,7 +99,7 @@ class Snapshots:
             if position < step:
                 self._snapshots[position] = self._store(start)
         if is_last_use and step > 0:
-            self._discard(lambda each: each == step)
+            self._discard(self._snapshots.keys() & {step})
         return start
 
     def _on_best_way_to(self, step: int) -> list[int]:
@@ -114,15 +113,15 @@ class Snapshots:
 
     def release(self) -> None:
         """Drop the snapshots and their files. The first stays, in memory, in case another pass should come."""
-        self._discard(lambda each: each > 0)
+        self._discard(self._snapshots.keys() - {0})
         first = self._snapshots.get(0)
         if isinstance(first, InFile):
             with suppress(OSError, RuntimeError):  # the pass that needs it will name the file
                 self._snapshots[0] = InMemory(first.load())
             first.discard()
 
-    def _discard(self, condition: Callable[[int], bool]) -> None:
-        for step in list(filter(condition, self._snapshots)):
+    def _discard(self, steps: Collection[int]) -> None:
+        for step in steps:
             self._snapshots.pop(step).discard()
 
 

@@ -1,0 +1,195 @@
+"""``compile=True`` against the eager loop. Without ``--slow``, the traced graphs run in eager mode, to save time."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import flatparam as fp
+from flatparam._unroll.compiled import graph
+from tests.helpers import assert_derivative, elsewhere, gradient, mlp, normed, probe, randn, slow_case
+
+# The compiler hides these warnings of its own from users, but not from a filter that makes warnings errors.
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
+
+
+@pytest.fixture(autouse=True)
+def graphs(slow, monkeypatch):
+    """The graphs that the test has compiled."""
+    torch.compiler.reset()
+    if not slow:
+        monkeypatch.setattr(graph, "compile_with_inductor", lambda module, _: module)
+    made, init = [], graph.Graph.__init__
+    monkeypatch.setattr(graph.Graph, "__init__", lambda self, *args: made.append(init(self, *args)))
+    return made
+
+
+class Problem:
+    def __init__(self, model=None):
+        self.net = fp.flatten(model or mlp())
+        self.start, self.x = elsewhere(self.net), randn(7, 4, 3).requires_grad_()
+        self.rates, self.scale = (randn(7).sigmoid() / 10).requires_grad_(), randn(2).requires_grad_()
+
+    def loss(self, w, x):
+        return (fp.call(self.net, w, x) * self.derived).sin().mean()
+
+    def results(self, arguments, **options):
+        torch.manual_seed(1)
+        self.derived = self.scale.exp()
+        given = {"loss_fn": self.loss, "vector": self.start, "batches": list(self.x)} | arguments(self)
+        result = fp.unroll(**given, **options)
+        outer = probe(result.vector) + (0 if result.aux is None else probe(result.aux["loss"]))
+        self.net.eval()
+        grads = torch.autograd.grad(outer, [self.start, self.x, self.rates, self.scale], allow_unused=True)
+        self.net.train()
+        return result.vector, result.state, result.losses, result.aux, grads, torch.rand(1)
+
+
+def with_aux(p):
+    def loss(w, x):
+        value = p.loss(w, x)
+        return value, {"loss": value, "captured": p.scale, "number": 1}
+
+    return {"loss_fn": loss, "rule": fp.sgd(0.1), "has_aux": True}
+
+
+def from_optimizer(p, kind=torch.optim.AdamW):
+    model = p.net.module
+    optimizer = kind([{"params": model[0].parameters()}, {"params": [model[2].weight], "weight_decay": 0}])
+    rule, state = fp.from_optimizer(p.net, optimizer, torch.optim.lr_scheduler.LinearLR(optimizer), eps_root=1e-6)
+    return {"rule": fp.clip(rule, lambda step: 0.1 / (1 + step)), "state": state}
+
+
+# The arguments, and the number of graphs that they need.
+CASES = {
+    "warm-up from 0": (lambda p: {"rule": fp.adamw(lambda step: 0.01 * step, eps_root=1e-6)}, 1),
+    "a list, momentum": (lambda p: {"rule": [fp.sgd(0.1 / (1 + i), 0.9) for i in range(7)]}, 2),
+    "mask, learned rates": (lambda p: {"rule": fp.rmsprop(p.rates.__getitem__), "mask": p.net.mask("0")}, 1),
+    "aux": (with_aux, 1),
+    "a short batch": (lambda p: {"rule": fp.sgd(0.1), "batches": [*p.x[:-1], p.x[-1, :2]]}, 2),
+    "accumulate": (lambda p: {"rule": fp.sgd(0.1), "accumulate": 2, "weight": lambda x: x.abs().sum().item()}, 3),
+    "from_optimizer": (from_optimizer, 1),
+    "muon, mask": (lambda p: {"rule": fp.grouped(p.net, [("*.weight", fp.muon(0.1))]), "mask": p.net.mask("0")}, 1),
+    **{
+        name: (partial(from_optimizer, kind=getattr(torch.optim, name)), count)
+        for name, count in {"Adadelta": 1, "Adagrad": 1, "Adamax": 1, "ASGD": 2, "NAdam": 3, "RAdam": 1}.items()
+    },
+}
+
+
+@pytest.mark.parametrize("name", [name if i < 7 else slow_case(name) for i, name in enumerate(CASES)])
+def test_equals_the_eager_loop_with_no_compilation_per_step(name, graphs):
+    (arguments, count), problem = CASES[name], Problem()
+    expected = problem.results(arguments)
+    for options in ({}, {"mode": "recompute"}, {"mode": "recompute", "snapshots": 2}):
+        assert_close(problem.results(arguments, compile=True, **options), expected)
+    assert len(graphs) == count
+
+
+def test_dropout_and_batch_norm(graphs):
+    problem = Problem(nn.Sequential(nn.Dropout(0.3), normed(), nn.Dropout(0.2)))
+    results = partial(problem.results, lambda p: {"rule": fp.sgd(0.1)})
+    for options in ({}, {"mode": "recompute", "snapshots": 2}):
+        assert_close(results(compile=True, **options), results())
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("kind", ["gpt2", slow_case("llama")])
+def test_a_language_model(kind, graphs):
+    sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
+    config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, intermediate_size=8, **sizes)
+    net = fp.flatten(transformers.AutoModelForCausalLM.from_config(config).double())
+    start, tokens = elsewhere(net), torch.randint(1, 11, (5, 2, 6))
+    tokens[1:, 0, -2:] = 0
+
+    def loss(w, x):
+        return F.cross_entropy(fp.call(net, w, x, {"attention_mask": x != 0}).logits[:, :-1].mT, x[:, 1:])
+
+    def meta_gradient(**options):
+        torch.manual_seed(1)
+        return gradient(probe(fp.unroll(loss, start, tokens, fp.sgd(0.1), mode="recompute", **options).vector), start)
+
+    assert_close(meta_gradient(compile=True), meta_gradient(), rtol=1e-5, atol=1e-5)
+    assert len(graphs) == 1
+
+
+def simple(w, x):
+    return (w * x).sum().sin()
+
+
+def test_finite_differences_a_second_pass_and_other_modes(tmp_path):
+    data, start = randn(5, 3), nn.Parameter(randn(3))
+    run = partial(fp.unroll, simple, batches=data, rule=fp.adam(0.1, eps_root=0.1))
+    outer = probe(run(start, compile=True, mode="recompute").vector)
+    for _ in range(2):
+        assert_derivative(lambda w: probe(run(w).vector), start, gradient(outer, start, retain_graph=True))
+    stored = fp.StoredRun(tmp_path, simple, start, data, fp.adam(0.1, eps_root=0.1), every=2, compile=True)
+    assert_close(stored.grad(torch.sin, [start])[0], torch.func.jacrev(lambda w: run(w).vector.sin())(start))
+    first_order = [gradient(probe(run(start, mode="first_order", compile=c).vector), start) for c in (True, False)]
+    assert_close(*first_order)
+    with torch.no_grad():
+        assert_close(run(start, compile=True).vector, run(start).vector)
+
+
+def test_a_loss_that_has_moved_on_is_still_exact():
+    data, start, scales = randn(3, 3), randn(3), torch.ones(2, dtype=torch.float64, requires_grad=True)
+    epoch = 0
+    run = partial(fp.unroll, lambda w, x: scales[epoch] * simple(w, x), start, data, fp.sgd(0.1))
+    vectors = run(compile=True, mode="recompute").vector, run().vector
+    epoch = 1
+    assert_close(*[gradient(probe(vector), scales) for vector in vectors])
+
+
+@pytest.mark.parametrize("change", [lambda data: data.add_(1), lambda data: data.data.add_(1)])
+def test_a_batch_that_changes_before_backward_raises(change):
+    data, start = randn(3, 3), randn(3).requires_grad_()
+    vector = fp.unroll(simple, start, data, fp.sgd(0.1), compile=True, mode="recompute").vector
+    change(data)
+    with pytest.raises(RuntimeError, match="step 2 uses has been changed in place"):
+        vector.sum().backward()
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x**3
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * ctx.saved_tensors[0] ** 2 * grad
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda w, i: w.sin().sum() * i, "compile again for step 3.*make it a tensor"),
+        (lambda w, i: w.sum() if w[0] > 0 else w.sin().sum(), "cannot compile step 0"),
+        (lambda w, i: checkpoint(torch.sin, w, use_reentrant=False).sum(), "activation checkpoints"),
+        (lambda w, i: Cube.apply(w).sum(), "custom autograd Function"),
+    ],
+)
+def test_what_cannot_be_compiled_is_named(loss, message):
+    with pytest.raises(RuntimeError, match=message):
+        fp.unroll(loss, randn(3), range(5), fp.sgd(0.1), compile=True)
+
+
+def test_other_refusals_and_the_warning_of_half_precision():
+    run, start = partial(fp.unroll, simple, batches=randn(2, 3), rule=fp.sgd(0.1), compile=True), randn(3)
+    with pytest.raises(RuntimeError, match="cannot run under vmap"):
+        torch.vmap(run)(start[None])
+    with pytest.raises(TypeError, match="compile must be True or False"):
+        run(start, compile="max-autotune")
+    for mode in ("full", "recompute"):
+        with pytest.raises(RuntimeError, match="neither create_graph"):
+            gradient(run(start.requires_grad_(), mode=mode).vector.sum(), start, create_graph=True)
+    with torch.autocast("cpu"), pytest.warns(RuntimeWarning, match="half-precision layers"):
+        fp.unroll(lambda w, x: (x @ w).sum(), torch.ones(2, 2), torch.ones(1, 2, 2), fp.adam(), compile=True)
