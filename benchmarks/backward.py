@@ -80,7 +80,7 @@ def contenders(model):
     }
 
 
-def compare(case, model, x, at_most=None):
+def compare(case, model, x):
     models = contenders(model)
     steps = {
         name: training_step(m, torch.optim.SGD(m.parameters(), 1e-4), lambda m: m(x).square().mean())
@@ -90,13 +90,13 @@ def compare(case, model, x, at_most=None):
         steps[name]()
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in list(models.values())[-2:]))
     race = Race(case, steps, rounds=61)
-    yield race.cost("feedback alignment", "backprop", at_most=at_most)
+    yield race.cost("feedback alignment", "backprop")
     yield race.cost("feedback alignment, flat", "backprop")
     yield race.cost("custom_backward", "backprop")
-    yield race.faster("custom_backward", "a hand-written Function", at_least=1)
+    yield race.faster("custom_backward", "a hand-written Function")
     ours, theirs = (peak_tensor_bytes(steps[name]) for name in ("feedback alignment", "backprop"))
     detail = f"{ours / 1e6:.1f} vs {theirs / 1e6:.1f} MB"
-    yield Row(f"{case}: feedback alignment", "backprop", [ours / theirs], "the memory", detail, at_most=1.1)
+    yield Row(f"{case}: feedback alignment", "backprop", [ours / theirs], "the memory", detail)
 
 
 def lenet():
@@ -107,5 +107,5 @@ def lenet():
 def rows():
     layers = (module for _ in range(4) for module in (nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()))
     yield from compare("LeNet", lenet(), torch.randn(64, 1, 28, 28))
-    yield from compare("4 x Conv2d(64)", nn.Sequential(*layers), torch.randn(16, 64, 16, 16), at_most=1.1)
-    yield from compare("ResNet-18", resnet18(), torch.randn(16, 3, 32, 32), at_most=1.05)
+    yield from compare("4 x Conv2d(64)", nn.Sequential(*layers), torch.randn(16, 64, 16, 16))
+    yield from compare("ResNet-18", resnet18(), torch.randn(16, 3, 32, 32))

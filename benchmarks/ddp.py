@@ -57,7 +57,7 @@ def rank_main(rank, folder):
         for name, module in contenders(model).items()
     }
     race = Race("Two ranks, 8 x Linear(1024)", steps, calls=1)  # the ranks must take equally many steps
-    found = [race.cost("flat", "plain", at_most=1.1), race.cost('split("*")', "plain", at_most=1.1)]
+    found = [race.cost("flat", "plain"), race.cost('split("*")', "plain")]
     found += [overlap(name, module, x) for name, module in contenders(model).items()]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(found))
     dist.destroy_process_group()

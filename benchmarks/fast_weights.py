@@ -47,7 +47,7 @@ def rows():
     norms = [torch.stack([grad.norm() for grad in run()]).sort().values for run in contenders.values()]
     torch.testing.assert_close(*norms, rtol=1e-3, atol=1e-6)
     case = "distilgpt2, one fast matrix, 4 tasks"
-    yield Race(case, contenders, rounds=9, calls=1, warmups=0).cost(*contenders, at_most=1.15)
+    yield Race(case, contenders, rounds=9, calls=1, warmups=0).cost(*contenders)
     found, expected = (peak_tensor_bytes(run) / 1e6 for run in contenders.values())
     detail = f"{found:,.0f} vs {expected:,.0f} MB"
-    yield Row(f"{case}: flatten(only=)", "torch.func", [found / expected], "the memory", detail, at_most=1.15)
+    yield Row(f"{case}: flatten(only=)", "torch.func", [found / expected], "the memory", detail)

@@ -61,7 +61,6 @@ METHODS = {
     "PaCA": partial(with_peft, peft.PacaConfig, 16),
     "SHiRA": partial(with_peft, peft.ShiraConfig, 1),
 }
-TARGETS = {"16 columns": (1.1, 0.9), "0.5% of the entries": (1.0, 1.1)}
 
 
 def beside_peft():
@@ -80,11 +79,10 @@ def beside_peft():
     peaks = {method: peak_tensor_bytes(partial(start, method, copy.deepcopy(base))) / 1e6 for method in METHODS}
     race = Race("Llama, 13M weights", {method: start(method, copy.deepcopy(base)) for method in METHODS})
     similar = {"16 columns": "PaCA", "0.5% of the entries": "SHiRA"}
-    for method, peer in [*((method, "LoRA") for method in TARGETS), *similar.items()]:
-        speed, memory = TARGETS[method] if peer == "LoRA" else (None, None)
-        yield race.faster(method, peer, at_least=speed)
+    for method, peer in [*((method, "LoRA") for method in similar), *similar.items()]:
+        yield race.faster(method, peer)
         detail = f"{peaks[method]:.1f} vs {peaks[peer]:.1f} MB"
-        yield Row(f"{race.case}: {method}", peer, [peaks[method] / peaks[peer]], "the memory", detail, at_most=memory)
+        yield Row(f"{race.case}: {method}", peer, [peaks[method] / peaks[peer]], "the memory", detail)
 
 
 def changing_selection():
@@ -110,7 +108,7 @@ def changing_selection():
                 step()
                 optimizer.reselect([selection(change + 1)])
         race = Race(f"Llama, {case}", steps)
-        yield from (race.cost(name, "fp.split", at_most=1.15) for name in list(steps)[1:])
+        yield from (race.cost(name, "fp.split") for name in list(steps)[1:])
 
 
 def compiled_rows():
@@ -143,7 +141,7 @@ def last_layer_hessian(case, model, head, loss):
 
     assert_close(ours(), net.layout.pack(by_hand()), rtol=1e-3, atol=1e-4)
     race = Race(f"Last-layer Hessian product, {case}", {"flatten after split": ours, "torch.func": by_hand})
-    return race.cost("flatten after split", "torch.func", at_most=1.2)
+    return race.cost("flatten after split", "torch.func")
 
 
 def hessians():

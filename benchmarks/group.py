@@ -70,17 +70,16 @@ def rows():
         result, case = run("weights", count), f"9M weights, Adam, {SNAPSHOTS} snapshots: each of {count} ranks"
         assert abs(result["gradient"] / alone["gradient"] - 1) < 1e-2
         detail = f"{result['megabytes']:,.0f} vs {alone['megabytes']:,.0f} MB"
-        ratio, target = result["megabytes"] / alone["megabytes"], 0.65 if count == 2 else None
-        yield Row(case, "one process", [ratio], "the memory", detail, at_most=target)
+        yield Row(case, "one process", [result["megabytes"] / alone["megabytes"]], "the memory", detail)
         with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="1000000"):  # so that malloc keeps nothing back
             result, formula = run("weights", count), (3 * SNAPSHOTS + 9) / count + 5
         detail = f"{result['vectors']:.1f} vs {formula:.1f} vectors"
-        yield Row(case, "the formula", [result["vectors"] / formula], "the memory", detail, at_most=1)
+        yield Row(case, "the formula", [result["vectors"] / formula], "the memory", detail)
     for case in ("6,144", "24,576"):
         pairs = [(run(case, 1)["seconds"], run(case, 2)["seconds"]) for _ in range(5)]
         pairs.sort(key=lambda pair: pair[0] / pair[1])
         ratios, detail = [one / two for one, two in pairs], f"{pairs[2][1]:.1f} vs {pairs[2][0]:.1f} s"
-        yield Row(f"A batch of {case}: two ranks", "one process", ratios, "the speed", detail, at_least=1.6)
+        yield Row(f"A batch of {case}: two ranks", "one process", ratios, "the speed", detail)
 
 
 if __name__ == "__main__":

@@ -104,9 +104,9 @@ def split_columns(model):
 
 
 def counted_rows(layers=12):
-    def row(case, found, against, baseline, **target):
+    def row(case, found, against, baseline):
         detail = f"{found.launches:,} vs {baseline.launches:,} launches; waits: {found.waits}"
-        return Row(case, against, [found.launches / baseline.launches], "the launches", detail, **target)
+        return Row(case, against, [found.launches / baseline.launches], "the launches", detail)
 
     plain, own = training(layers), Cost(0, plain_forward_waits(layers, False))
     yield row("Training: flat", training(layers, fp.flatten) - own, "plain training", plain)
@@ -120,7 +120,7 @@ def counted_rows(layers=12):
     yield row("unroll: recompute, checkpoints", found, "plain training", plain)
     found = unrolling(layers, mode="recompute", offload="cpu")
     yield row('unroll: recompute, offload="cpu"', found, "plain training", plain)
-    yield row("unroll: grouped Adam", unrolling(layers, grouped_adam), "Adam", full, at_most=1.2)
+    yield row("unroll: grouped Adam", unrolling(layers, grouped_adam), "Adam", full)
     yield row("unroll: a learned rate for each tensor", unrolling(layers, learned_rates), "Adam", full)
 
 

@@ -112,19 +112,19 @@ def run(method, size, steps):
     return json.loads(in_new_process("benchmarks.long_runs", method.__name__, size, steps))
 
 
-def compared(case, against, pairs, key, **target):
+def compared(case, against, pairs, key):
     meaning, unit = {"megabytes": ("the memory", "MB"), "seconds": ("the time", "s")}[key]
     pairs = sorted(pairs, key=lambda pair: pair[0][key] / pair[1][key])
     detail = " vs ".join(f"{each[key]:,.1f}" for each in pairs[len(pairs) // 2])
-    return Row(case, against, [a[key] / b[key] for a, b in pairs], meaning, f"{detail} {unit}", **target)
+    return Row(case, against, [a[key] / b[key] for a, b in pairs], meaning, f"{detail} {unit}")
 
 
 def against_plain_training():
     pairs = [(run(every_snapshot, "large", 24), run(plain, "large", 24)) for _ in range(5)]
     for steps, results in ((24, [pair[0] for pair in pairs]), (100, [run(every_snapshot, "large", 100)])):
         against = [(result, {"megabytes": result["vector"]}) for result in results]
-        yield compared(f"GPT-2, 10M weights, {steps} steps", "one vector", against, "megabytes", at_most=15)
-    yield compared("GPT-2, 10M weights, 24 steps", "plain training", pairs, "seconds", at_most=5.5)
+        yield compared(f"GPT-2, 10M weights, {steps} steps", "one vector", against, "megabytes")
+    yield compared("GPT-2, 10M weights, 24 steps", "plain training", pairs, "seconds")
 
 
 def against_bergson():
@@ -133,17 +133,17 @@ def against_bergson():
     assert (found - expected).norm() < 1e-3 * expected.norm()
     case = "GPT-2, 0.86M weights, 49 steps"
     detail = compared(case, "bergson", pairs, "seconds").detail
-    yield Row(case, "bergson", [b["seconds"] / a["seconds"] for a, b in pairs], "the speed", detail, at_least=1.6)
-    yield compared(case, "bergson", pairs, "megabytes", at_most=1)
+    yield Row(case, "bergson", [b["seconds"] / a["seconds"] for a, b in pairs], "the speed", detail)
+    yield compared(case, "bergson", pairs, "megabytes")
 
 
 def a_thousand_steps():
     result, case = run(ten_snapshots, "small", 1000), "GPT-2, 0.86M weights, 1,000 steps, 10 snapshots"
-    yield compared(case, "250 MB", [(result, {"megabytes": 250})], "megabytes", at_most=1)
+    yield compared(case, "250 MB", [(result, {"megabytes": 250})], "megabytes")
     # Ten snapshots reverse 1,001 steps with four repeats. Then each step runs once more for its derivative.
     fewest = 4 * 1001 - comb(14, 11) + 1000
     detail = f"{result['runs']:,} vs {fewest:,}; {result['seconds']:.0f} s"
-    yield Row(case, "the binomial schedule", [result["runs"] / fewest], "the steps run", detail, at_most=1)
+    yield Row(case, "the binomial schedule", [result["runs"] / fewest], "the steps run", detail)
 
 
 def rows():

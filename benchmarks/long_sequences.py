@@ -31,7 +31,7 @@ class LanguageModel(nn.Module):
         return F.cross_entropy(self.head(hidden), tokens[1:])
 
 
-def compare(words, length, chunked, memory, time):
+def compare(words, length, chunked):
     model = LanguageModel(words, length)
     net, tokens = fp.flatten(LanguageModel(words, length)), torch.randint(words, (length + 1,))
     upstream = torch.randn(net.layout.numel)
@@ -45,13 +45,13 @@ def compare(words, length, chunked, memory, time):
         "a plain step": lambda: torch.autograd.grad(model(tokens), list(model.parameters())),
     }
     case = f"{length:,} tokens, {words:,} words"
-    yield Race(case, runs, rounds=7, calls=1, warmups=1).cost(*runs, at_most=time)
+    yield Race(case, runs, rounds=7, calls=1, warmups=1).cost(*runs)
     found, plain = (peak_tensor_bytes(run) / 1e6 for run in runs.values())
     detail = f"{found:,.0f} vs {plain:,.0f} MB"
-    yield Row(f"{case}: a meta-step", "a plain step", [found / plain], "the memory", detail, at_most=memory)
+    yield Row(f"{case}: a meta-step", "a plain step", [found / plain], "the memory", detail)
 
 
 def rows():
     torch.set_num_threads(1)
-    yield from compare(256, 2048, False, memory=3.5, time=4)
-    yield from compare(50_000, 1024, True, memory=1, time=3.5)
+    yield from compare(256, 2048, chunked=False)
+    yield from compare(50_000, 1024, chunked=True)

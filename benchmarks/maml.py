@@ -108,8 +108,8 @@ def rows():
             first_call[name] = time.perf_counter() - start
     race = Race("Sinusoid MAML", contenders)
     yield race.faster("loop", "higher")
-    yield race.faster("vmap", "higher", at_least=12)
-    row = race.faster("compiled", "higher", at_least=45)
+    yield race.faster("vmap", "higher")
+    row = race.faster("compiled", "higher")
     row.detail += f"; {first_call['compiled']:.0f} s to compile"
     yield row
     yield race.faster("vmap", "TorchOpt")

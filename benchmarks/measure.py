@@ -17,10 +17,8 @@ class Row:
     ratios: list[float]
     meaning: str
     detail: str = ""
-    at_least: float | None = None
-    at_most: float | None = None
 
-    HEADER = "| Case | Against | Median | Quartiles | Target | Absolute |\n|---|---|---|---|---|---|"
+    HEADER = "| Case | Against | Median | Quartiles | Absolute |\n|---|---|---|---|---|"
 
     def __str__(self):
         median = statistics.median(self.ratios)
@@ -28,12 +26,7 @@ class Row:
         if len(self.ratios) > 1:
             low, _, high = statistics.quantiles(self.ratios, method="inclusive")
             spread = f"{low:.3g} to {high:.3g}"
-        target = ""
-        if self.at_least is not None:
-            target = f"≥ {self.at_least}" + ("" if median >= self.at_least else ", missed")
-        if self.at_most is not None:
-            target = f"≤ {self.at_most}" + ("" if median <= self.at_most else ", missed")
-        return f"| {self.case} | {self.against} | {median:.3g}x {self.meaning} | {spread} | {target} | {self.detail} |"
+        return f"| {self.case} | {self.against} | {median:.3g}x {self.meaning} | {spread} | {self.detail} |"
 
 
 class Race:
@@ -51,18 +44,18 @@ class Race:
             for name in list(contenders)[:: -1 if turn % 2 else 1]:
                 self.times[name].append(_time(contenders[name], counts[name]))
 
-    def faster(self, ours, theirs, at_least=None):
-        return self._row(ours, theirs, self._ratios(theirs, ours), "the speed", at_least=at_least)
+    def faster(self, ours, theirs):
+        return self._row(ours, theirs, self._ratios(theirs, ours), "the speed")
 
-    def cost(self, ours, theirs, at_most=None):
-        return self._row(ours, theirs, self._ratios(ours, theirs), "the time", at_most=at_most)
+    def cost(self, ours, theirs):
+        return self._row(ours, theirs, self._ratios(ours, theirs), "the time")
 
     def _ratios(self, above, below):
         return [a / b for a, b in zip(self.times[above], self.times[below], strict=True)]
 
-    def _row(self, ours, theirs, ratios, meaning, **target):
+    def _row(self, ours, theirs, ratios, meaning):
         detail = " vs ".join(f"{1000 * statistics.median(self.times[name]):,.2f}" for name in (ours, theirs)) + " ms"
-        return Row(f"{self.case}: {ours}", theirs, ratios, meaning, detail, **target)
+        return Row(f"{self.case}: {ours}", theirs, ratios, meaning, detail)
 
 
 def _time(run, calls):

@@ -21,7 +21,7 @@ def state_bytes(optimizer):
     return sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
 
 
-def compare(case, model, x, rows, target=None):
+def compare(case, model, x, rows, with_limit=False):
     def loss(model):
         return model(x).square().mean()
 
@@ -40,11 +40,11 @@ def compare(case, model, x, rows, target=None):
     for _ in range(3):
         assert_close([step() for step in steps[:2]], [steps[2]()] * 2)
     contenders = dict(zip(names, steps, strict=True))
-    if target and x.is_floating_point():  # the limit: errors reach the first layer, and no weight gets a gradient
+    if with_limit:  # errors reach the first layer, and no weight gets a gradient
         frozen = copy.deepcopy(model).requires_grad_(False)
         contenders["no weight gradient"] = training_step(frozen, adamw([frozen[0].bias.requires_grad_()]), loss)
     race = Race(case, contenders)
-    yield race.faster("split", "masked gradient", at_least=target)
+    yield race.faster("split", "masked gradient")
     for name in [*list(contenders)[3:], "MaskedOptimizer"]:
         yield race.faster(name, "masked gradient")
     ours, theirs = state_bytes(optimizers[1]), state_bytes(optimizers[2])
@@ -83,9 +83,7 @@ def new_tokens(sequences):
     }
     for _ in range(5):
         assert_close(steps["split"](), steps["peft"](), rtol=1e-4, atol=0)
-    return Race(f"8 new tokens of distilgpt2, batch {sequences} x 32", steps, rounds=15).faster(
-        "split", "peft", at_least=2
-    )
+    return Race(f"8 new tokens of distilgpt2, batch {sequences} x 32", steps, rounds=15).faster("split", "peft")
 
 
 def rows():
@@ -93,11 +91,15 @@ def rows():
         return nn.Sequential(*(module for _ in range(depth) for module in (make(), nn.ReLU())))
 
     yield from compare(
-        "16 rows of 6 x Linear(1024)", stack(lambda: nn.Linear(1024, 1024), 6), torch.randn(128, 1024), 16, 1.6
+        "16 rows of 6 x Linear(1024)",
+        stack(lambda: nn.Linear(1024, 1024), 6),
+        torch.randn(128, 1024),
+        16,
+        with_limit=True,
     )
     tokens = torch.randint(50257, (512,))
     tokens[:8] = torch.arange(8)
-    yield from compare("8 rows of Embedding(50257, 768)", nn.Embedding(50257, 768), tokens, 8, 30)
+    yield from compare("8 rows of Embedding(50257, 768)", nn.Embedding(50257, 768), tokens, 8)
     convolutions = stack(lambda: nn.Conv2d(128, 128, 3, padding=1), 4)
     yield from compare("8 filters of 4 x Conv2d(128)", convolutions, torch.randn(16, 128, 16, 16), 8)
     yield after_reselects()

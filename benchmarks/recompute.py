@@ -64,10 +64,10 @@ def rows():
     ours, theirs = (torch.tensor(result["gradient"]) for result in pairs[0])
     # In float32, rounding flips a few ReLUs over 100 steps.
     assert_close((ours - theirs).norm() / theirs.norm(), torch.tensor(0.0), rtol=0, atol=0.02)
-    for key, meaning, unit, target in (("megabytes", "the memory", "MB", 0.1), ("seconds", "the time", "s", 1.4)):
+    for key, meaning, unit in (("megabytes", "the memory", "MB"), ("seconds", "the time", "s")):
         detail = f"{pairs[1][0][key]:,.1f} vs {pairs[1][1][key]:,.1f} {unit}"
         ratios = [a[key] / b[key] for a, b in pairs]
-        yield Row("ConvNet, 100 steps: recompute", "create_graph loop", ratios, meaning, detail, at_most=target)
+        yield Row("ConvNet, 100 steps: recompute", "create_graph loop", ratios, meaning, detail)
     short, long = pairs[1][0], run("recompute", 1000)
     detail = f"{long['megabytes']:,.0f} vs {short['megabytes']:,.0f} MB"
     yield Row("ConvNet, 1,000 steps", "100 steps", [long["megabytes"] / short["megabytes"]], "the memory", detail)

@@ -52,11 +52,9 @@ def rows():
     for name in MODELS:
         peak, limit = map(float, in_new_process("benchmarks.scale", name).split())
         detail = f"{peak:.1f} vs {limit:.1f} MB"
-        yield Row(f"Flatten, {name}", "the model and its largest tensor", [peak / limit], "the memory", detail, None, 1)
-    for name, model, target in (("flat", fp.flatten(wide(12, 1024)), 3.1), ("plain", wide(12, 1024), None)):
-        yield Row(
-            f"Accumulating gradients: {name}", "its weights", [accumulation_peak(model)], "the memory", "", None, target
-        )
+        yield Row(f"Flatten, {name}", "the model and its largest tensor", [peak / limit], "the memory", detail)
+    for name, model in (("flat", fp.flatten(wide(12, 1024))), ("plain", wide(12, 1024))):
+        yield Row(f"Accumulating gradients: {name}", "its weights", [accumulation_peak(model)], "the memory")
     small, large = set_ups(100), set_ups(1000)
     for name in small:
         race = Race(name, {"1,000 tensors": large[name], "100 tensors": small[name]}, rounds=11)

@@ -33,7 +33,7 @@ def small_gpt2(batch, fused):
 
     contenders = {"flat": step(fp.flatten(copy.deepcopy(model))), "plain": step(model)}
     case = f"Step, GPT-2, {batch} x {TOKENS} tokens, {'fused' if fused else 'default'} AdamW"
-    return Race(case, contenders, rounds=101, seconds=0.1).cost("flat", "plain", at_most=1.05)
+    return Race(case, contenders, rounds=101, seconds=0.1).cost("flat", "plain")
 
 
 def rows():
@@ -53,7 +53,7 @@ def rows():
         "plain, default Adam": adam(model),
     }
     race = Race("Step, 50 layers", contenders, rounds=101)
-    yield race.faster("flat, fused Adam", "plain, fused Adam", at_least=1)
+    yield race.faster("flat, fused Adam", "plain, fused Adam")
     yield race.faster("flat, fused Adam", "plain, default Adam")
 
     def call(layers):

@@ -132,20 +132,17 @@ def passages(args, ranks):
 
     tokenizer, rows = language.tokenizer(args), language.rows(args, at_least=args.batch).to(ranks.device)
     query = tokenizer(args.query, return_tensors="pt").input_ids.to(ranks.device)
-    net = fp.flatten(language.model(args)).to(ranks.device)  # in eval mode, so that retraining has no noise
-    most = getattr(net.module.config, "max_position_embeddings", torch.inf)
+    model = language.model(args)  # in eval mode, so that retraining has no noise
+    net = fp.flatten(language.RowLosses(model, args.chunked)).to(ranks.device)
+    most = getattr(model.config, "max_position_embeddings", torch.inf)
     for option, length in (("--query", query.shape[1]), ("--length", args.length)):
         if not 2 <= length <= most:
             raise SystemExit(f"{option} must be between 2 and {most} tokens long, got {length}.")
 
-    def losses(vector, tokens):
-        logits = fp.call(net, vector, tokens[:, :-1]).logits
-        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none").view(len(tokens), -1)
-
     def query_loss(vector):
-        return losses(vector, query).mean()
+        return fp.call(net, vector, query)[0]
 
-    training = Training(net, lambda w, index: losses(w, rows[index]).mean(1), query_loss, len(rows), args, ranks)
+    training = Training(net, lambda w, index: fp.call(net, w, rows[index]), query_loss, len(rows), args, ranks)
     scores, trained = training.scores()
     best, seen = scores.argsort()[:3], training.order.unique()
     fractions = torch.tensor([0.1, 1.0] if args.check or not args.resume else []).to(scores)
@@ -172,6 +169,7 @@ def parse(argv):
     parser.add_argument("--data", type=Path, help=f"with --model, a text file. Otherwise {mnist.DATA_HELP}")
     parser.add_argument("--query", default=QUERY, help="with --model: the text whose loss is explained")
     parser.add_argument("--length", type=common.positive, default=64, help="tokens per passage (default: %(default)s)")
+    parser.add_argument("--chunked", action="store_true", help="never hold all the logits; for a plain linear head")
     parser.add_argument("--subsets", type=common.positive, default=120, help="retrainings on MNIST (default: 120)")
     parser.add_argument("--batch", type=common.positive, help="examples per step")
     parser.add_argument("--lr", type=float, help="Adam's first rate, which falls to zero")

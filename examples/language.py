@@ -3,7 +3,27 @@
 from pydoc_data.topics import topics
 
 import torch
+import torch.nn.functional as F
 import transformers
+from torch import nn
+
+
+class RowLosses(nn.Module):
+    """Each row's mean next-token loss. With ``chunked``, the logits never exist all at once."""
+
+    def __init__(self, model, chunked):
+        super().__init__()
+        self.model, self.chunked = model, chunked
+
+    def forward(self, tokens):
+        inputs, targets = tokens[:, :-1], tokens[:, 1:].flatten()
+        if self.chunked:
+            hidden = self.model.base_model(inputs).last_hidden_state.flatten(0, 1)
+            head, options = self.model.get_output_embeddings(), nn.LinearCrossEntropyOptions()
+            losses = F.linear_cross_entropy(hidden, head.weight, targets, reduction="none", options=options)
+        else:
+            losses = F.cross_entropy(self.model(inputs).logits.flatten(0, 1), targets, reduction="none")
+        return losses.view(len(tokens), -1).mean(1)
 
 
 def model(args):

@@ -13,8 +13,8 @@ _EXPLANATIONS = {
     ),
     "attempting to call Tensor.requires_grad_()": (
         "the model calls requires_grad_() inside vmap or torch.func, which forbid that. A Hugging Face model does so "
-        "after gradient_checkpointing_enable(): call model.disable_input_require_grads(). Otherwise take that gradient "
-        "with torch.func.grad."
+        "with activation checkpointing: call model.disable_input_require_grads(). Otherwise take that gradient with "
+        "torch.func.grad."
     ),
     "don't yet support saved tensor hooks": (
         "vmap or torch.func is taking a gradient inside an activation checkpoint, or under other saved-tensor hooks, "

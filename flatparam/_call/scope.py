@@ -159,7 +159,7 @@ def _bind_custom_backward(node: Context) -> None:
         raise RuntimeError(
             "the model uses reentrant checkpointing, which can neither send gradients to a flat model's vector nor "
             "follow a backward rule. Pass use_reentrant=False to torch.utils.checkpoint; for a Hugging Face model, "
-            "call gradient_checkpointing_enable(gradient_checkpointing_kwargs={'use_reentrant': False})."
+            "call activation_checkpointing_enable(activation_checkpointing_kwargs={'use_reentrant': False})."
         )
     if scope.step_context is not None and scope.step_context.differentiable:
         name = functions.transformed_once_differentiable(function)

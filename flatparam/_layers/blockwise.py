@@ -78,11 +78,8 @@ class _Backward(torch.autograd.Function):
         if torch.is_grad_enabled() or under_transform() or in_forward_mode():
             first_derivative = partial(_reference_backward, ctx.kernel, ctx.needs)
             return None, None, *_vjp(first_derivative, (True, *ctx.needs), tangents, saved)
-        return (
-            None,
-            None,
-            *_run_kernel(lambda *each: ctx.kernel.double_backward(ctx.needs, each, *saved), tangents, saved[0]),
-        )
+        gradients = _run_kernel(lambda *each: ctx.kernel.double_backward(ctx.needs, each, *saved), tangents, saved[0])
+        return None, None, *gradients
 
 
 def _reference_backward(kernel: BlockwiseKernel, needs: Sequence[bool], grad: Tensor, *inputs: Tensor) -> Gradients:

@@ -122,7 +122,9 @@ def is_metadata_access(func: TorchFunction) -> bool:
 
 
 def replaced(value: Any, kind: type[TensorT], replace: Callable[[TensorT], Tensor]) -> PyTree:
-    """Return ``value`` with ``replace(tensor)`` for each tensor of exactly this ``kind``, in tuples and lists too."""
+    """Return ``value`` with ``replace(tensor)`` for each tensor of exactly this ``kind``, also in plain containers."""
+    if type(value) is dict:
+        return {key: replaced(item, kind, replace) for key, item in value.items()}
     if type(value) in (tuple, list):
         return type(value)([replaced(item, kind, replace) for item in value])
     return replace(value) if type(value) is kind else value

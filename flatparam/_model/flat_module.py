@@ -132,8 +132,8 @@ class FlatModule(ModuleWrapper):
     def split(self, *selectors: Selector) -> list[nn.Parameter]:
         """Make the selected entries the only trainable parameters, in place of any earlier split.
 
-        Returns one contiguous leaf per selector and tensor matched, shaped as indexing would give. Where a
-        weight's leaves are whole rows, its linear, convolution and embedding layers skip the other rows' gradient.
+        Returns one contiguous leaf per selector and tensor matched, shaped as indexing would give. Linear,
+        convolution and embedding layers compute the gradient of the selected entries alone.
 
         Args:
             selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.

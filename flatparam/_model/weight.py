@@ -244,11 +244,10 @@ def _run_on_aliases(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         used.append((weight, alias))
         return aligned(alias) if _only_reads_weights(func) else alias
 
-    args = replaced(args, WeightView, make_alias)
-    kwargs = {key: replaced(value, WeightView, make_alias) for key, value in kwargs.items()}
+    args, kwargs = replaced((args, kwargs), WeightView, make_alias)
     for weight, _ in used:
         _check_operation(weight, func)
-    # If none was found, it is in a container other than a list or tuple, and would send func here again.
+    # If none was found, it is in another kind of container, and would send func here again.
     with nullcontext() if used else no_subclasses():
         result = func(*args, **kwargs)
 

@@ -28,7 +28,7 @@ from .selectable import check_ordinary_module, selectable_weights
 from .stored_selection import StoredSelection, restore_piece, store_piece
 
 # The pieces that each parameter group selects.
-Selection = list[list[Piece]]
+PiecesByGroup = list[list[Piece]]
 # By tensor of the inner optimizer, in its order: the cohort's entries.
 Cohorts = dict[Tensor, Piece]
 
@@ -56,7 +56,7 @@ class VectorCohorts:
     def resolver(self) -> Resolver:
         return Resolver(self.layout, self.model.module)
 
-    def prepare(self, selection: Selection, pieces: list[Piece]) -> Prepared:
+    def prepare(self, selection: PiecesByGroup, pieces: list[Piece]) -> Prepared:
         """Check ``selection``, which is divided into the cohorts ``pieces``, and change nothing yet."""
         vector = self.vector.data
         cohorts: Cohorts = {nn.Parameter(piece.to(vector.device).read(vector)): piece for piece in pieces}
@@ -88,7 +88,7 @@ class VectorCohorts:
     def save(self, stored: StoredSelection) -> None:
         """Add what ``restore`` needs beside the cohorts."""
 
-    def saved_selection(self, stored: StoredSelection, cohorts: Selection) -> Selection:
+    def saved_selection(self, stored: StoredSelection, cohorts: PiecesByGroup) -> PiecesByGroup:
         """Return the selection that was saved. ``cohorts`` has each group's saved cohorts."""
         return cohorts
 
@@ -118,7 +118,7 @@ class LeafCohorts:
         self.model = model
         self.layout = layout_of(model, selectable_weights(model))
         self.cohorts: Cohorts = {}
-        self._selection: Selection = []
+        self._selection: PiecesByGroup = []
         self._records: list[_LeafRecord] = []
         self._leaves: list[Tensor] = []  # one for each record
         self._unrounded: list[Tensor] = []  # the leaves' loaded values, until the next step
@@ -139,7 +139,7 @@ class LeafCohorts:
     def resolver(self) -> Resolver:
         return Resolver(self.layout, self.model, "model.named_parameters()")
 
-    def prepare(self, selection: Selection, pieces: list[Piece]) -> Prepared:
+    def prepare(self, selection: PiecesByGroup, pieces: list[Piece]) -> Prepared:
         selected = [piece for group in selection for piece in group]
         split = module_split_on(self.model)
         plan = SplitPlan(self.model, self.layout, selected, None if split is None else split.dtype, keep_leaves=True)
@@ -222,7 +222,7 @@ class LeafCohorts:
         if self._split is not None and self._split.dtype is not None:
             stored["unrounded"] = [each.clone() for each in dtensors.all_unsharded(self._present_leaves())]
 
-    def saved_selection(self, stored: StoredSelection, cohorts: Selection) -> Selection:
+    def saved_selection(self, stored: StoredSelection, cohorts: PiecesByGroup) -> PiecesByGroup:
         if "leaves" not in stored:
             raise ValueError(
                 "state_dict is from a flat model's MaskedOptimizer. Load it into one on fp.flatten(model)."

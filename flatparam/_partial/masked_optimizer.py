@@ -36,7 +36,7 @@ from .._torch.optimizers import (
     step_without_global_hooks,
     unfuse_mixed_sgd_groups,
 )
-from .cohort_tensors import LeafCohorts, Selection, VectorCohorts
+from .cohort_tensors import LeafCohorts, PiecesByGroup, VectorCohorts
 from .cohorts import Cohort, divide_into_cohorts
 from .stored_selection import restore_pieces, store_selection
 
@@ -102,7 +102,7 @@ class MaskedOptimizer(SharedGradOptimizer):
         on_new_leaves = weakref.WeakMethod(self._list_parameters)
         self._cohort_store = VectorCohorts(net) if isinstance(net, FlatModule) else LeafCohorts(net, on_new_leaves)
         self._make_inner = make_inner
-        self._selection: Selection = []
+        self._selection: PiecesByGroup = []
         self._declared: list[Options] = []  # each group's options as the user gave them, before any scheduler
         self._constructed = False  # Optimizer.__init__ calls add_param_group
         super().__init__([{"params": []}], {})
@@ -205,7 +205,7 @@ class MaskedOptimizer(SharedGradOptimizer):
         factory = partial(make_inner.func, *make_inner.args) if make_inner.args else make_inner.func
         return build_with_disjoint_groups(factory, param_groups, make_inner.keywords)
 
-    def _set_inner(self, inner: Optimizer, selection: Selection, declared: list[Options]) -> None:
+    def _set_inner(self, inner: Optimizer, selection: PiecesByGroup, declared: list[Options]) -> None:
         self._inner = inner
         self._selection = selection
         self._declared = declared
@@ -266,9 +266,8 @@ class MaskedOptimizer(SharedGradOptimizer):
         """Return the usual ``state`` and ``param_groups``, and the ``selection`` that they belong to."""
         run_state_dict_pre_hooks(self)
         self._update_inner()
-        selection = store_selection(
-            list(self._cohort_store.cohorts.values()), self._declared, self._cohort_store.layout
-        )
+        pieces = list(self._cohort_store.cohorts.values())
+        selection = store_selection(pieces, self._declared, self._cohort_store.layout)
         self._cohort_store.save(selection)
         return run_state_dict_post_hooks(self, self._inner.state_dict() | {"selection": selection})
 

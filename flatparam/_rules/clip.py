@@ -12,7 +12,7 @@ from .._stored.names import stored
 from .._torch.types import PyTree
 from .base import BaseRule, CompilableStep, HyperparameterMap, Rule, Sharding, StateMap, as_base_rule, check_rule
 from .safe_math import safe_norm
-from .schedules import Hyperparameter, as_graph_input, check_hyperparameters, value_at
+from .schedules import Hyperparameter, Value, as_graph_input, check_hyperparameters, value_at
 from .state import COUNT, steps_taken, with_count, without_count
 
 
@@ -49,7 +49,7 @@ class _Clip(BaseRule):
         count = steps_taken(_as_mapping(state)) if callable(self.max_norm) else 0
         limit = value_at("max_norm", self.max_norm, count)
         norm = safe_norm(grad, self._sum_over_ranks) + 1e-6  # as in clip_grad_norm_
-        if isinstance(limit, Tensor) or limit != torch.inf:
+        if _is_limit(limit):
             grad = (grad * (limit / norm).clamp(max=1)).to(grad.dtype)
         moved, state = self._inner.step(vector, grad, state, inplace=inplace)
         return moved, with_count(state, count + 1) if callable(self.max_norm) else state
@@ -67,9 +67,7 @@ class _Clip(BaseRule):
             return inner._replace(rule=_Clip(inner.rule, self.max_norm))
         count = steps_taken(_as_mapping(state))
         limit = value_at("max_norm", self.max_norm, count)
-        rule = _Clip(
-            inner.rule, as_graph_input(limit, vector) if isinstance(limit, Tensor) or limit != torch.inf else limit
-        )
+        rule = _Clip(inner.rule, as_graph_input(limit, vector) if _is_limit(limit) else limit)
         return CompilableStep(rule, without_count(inner.state), inner.next_counts | {COUNT: count + 1})
 
     def children(self) -> list[BaseRule]:
@@ -89,6 +87,10 @@ class _Clip(BaseRule):
 
     def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
         return self._inner.map_state(state, shard, convert)
+
+
+def _is_limit(max_norm: Value) -> bool:
+    return isinstance(max_norm, Tensor) or max_norm != torch.inf
 
 
 def _as_mapping(state: PyTree) -> Mapping[str, Any]:

@@ -92,7 +92,7 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, RuleState]:
         self._check_state(state)
         state = for_whole_vector(state, vector)
-        count = steps_taken(state) if self._has_schedule() or is_counting(state) else None
+        count = self._count_in(state)
         rule = self.at_step(count)
         rule._check_hyperparameters(vector)
         _check_state_device(state, vector)
@@ -113,14 +113,13 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
 
     def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
         self._check_state(state)
-        count = steps_taken(state) if self._has_schedule() or is_counting(state) else None
+        count = self._count_in(state)
         values = self.hyperparameters()
         for name, given in values.items():
             value = value_at(name, given, count or 0)
             # A momentum or a decay of 0 stays a number, because it turns its part of the step off.
-            values[name] = (
-                as_graph_input(value, vector) if name == "lr" or (callable(given) and is_used(value)) else value
-            )
+            may_change = name == "lr" or (callable(given) and is_used(value))
+            values[name] = as_graph_input(value, vector) if may_change else value
         if count is None:
             return CompilableStep(type(self)(**values), state, {})
         return CompilableStep(type(self)(**values), without_count(state), {COUNT: count + 1})
@@ -142,6 +141,10 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
 
     def _has_schedule(self) -> bool:
         return any(callable(value) for value in self.hyperparameters().values())
+
+    def _count_in(self, state: PyTree) -> int | None:
+        """Return the number of steps taken, or None if nothing needs them counted."""
+        return steps_taken(state) if self._has_schedule() or is_counting(state) else None
 
     def at_step(self, count: int | None) -> "ScheduledRule[Value]":
         """Return this rule with each schedule replaced by its value. With None, there must be no schedule."""

@@ -77,7 +77,7 @@ class SliceHandler:
         if func is torch.autograd.grad:  # for every other use, the graph of ``tensor`` is exact
             raise RuntimeError(
                 "the model differentiates by a weight of which only a slice trains, and the rest of its gradient is "
-                "skipped. Select that weight whole, or use net.mask_grad or MaskedOptimizer in place of split."
+                "skipped. Select that weight whole, or use net.mask_grad in place of split."
             )
 
 

@@ -171,9 +171,8 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
         uses.append(_Use(weight, plain, split.copies.copy_leaves() if is_written else None, version(plain)))
         return plain
 
-    plain_args = replaced(args, SplitParameter, substitute)
-    plain_kwargs = {key: replaced(value, SplitParameter, substitute) for key, value in kwargs.items()}
-    # A weight in a container other than a tuple or list was not replaced, and would bring the call back here.
+    plain_args, plain_kwargs = replaced((args, kwargs), SplitParameter, substitute)
+    # A weight in any other kind of container was not replaced, and would bring the call back here.
     with nullcontext() if uses else no_subclasses():
         result = func(*plain_args, **plain_kwargs)
     for use in uses:

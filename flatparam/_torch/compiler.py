@@ -30,7 +30,7 @@ def outside_fake_mode() -> AbstractContextManager[object]:
     return torch._C._DisableTorchDispatch() if compiling() and not is_dynamo_compiling() else nullcontext()
 
 
-def run_while_compiling(function: Callable[[], str]) -> Callable[[], str]:
+def run_while_compiling(function: FunctionT) -> FunctionT:
     """Have the compiler run ``function`` as it traces, as ``torch.compiler.assume_constant_result`` does."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
@@ -49,7 +49,31 @@ get_jit_trace: Callable[[], object] = torch._C._get_tracing_state
 set_jit_trace: Callable[[object], None] = torch._C._set_tracing_state  # type: ignore[attr-defined]
 
 
-# The rest is for unroll(compile=True), and does import the compiler.
+# The rest is for code that is being compiled, and does import the compiler.
+
+
+def _traced_nodes() -> list[Node]:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return list(InstructionTranslator.current_tx().output.current_tracer.graph.nodes)
+
+
+@run_while_compiling
+def traced_node_count() -> int:
+    return len(_traced_nodes())
+
+
+@run_while_compiling
+def refuse_custom_backwards_since(node_count: int) -> None:
+    """Raise if one has been traced since then. The compiler takes its result for a constant, with no warning."""
+    for node in _traced_nodes()[node_count:]:
+        is_function = getattr(node.target, "__name__", None) == "autograd_function_apply"
+        if is_function or getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
+            name = "a custom autograd Function" if is_function else f"the custom operator {node.target}"
+            raise RuntimeError(
+                f"the loss uses {name}, whose second derivative torch.compile would drop. Write it in plain "
+                "operations, or do not compile this loop"
+            )
 
 
 def trace_operators(function: Callable[..., object], arguments: Sequence[Tensor]) -> GraphModule:
@@ -94,13 +118,3 @@ def example_of(node: Node) -> Any:
 
 def has_checkpoint(module: GraphModule) -> bool:
     return any(getattr(node.target, "__name__", None) == "tag_activation_checkpoint" for node in module.graph.nodes)
-
-
-def custom_function_in(module: GraphModule) -> str | None:
-    """Describe the first operation of the graph that has a backward formula of the user's, if there is one."""
-    for node in module.graph.nodes:
-        if getattr(node.target, "__name__", None) == "autograd_function_apply":
-            return "a custom autograd Function"
-        if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
-            return f"the custom operator {node.target}"
-    return None

@@ -1,6 +1,7 @@
 """Differentiable inner loops.
 
 ``loop.py`` has ``unroll``. Each of its steps is one or more microsteps (``microstep.py``), one for each batch, and each
-of those takes a gradient (``gradient.py``). ``recompute`` bounds a loop's memory, and ``distributed`` shares it among
-ranks. ``implicit.py`` differentiates a minimiser without any loop.
+of those takes a gradient (``gradient.py``). ``recompute`` bounds a loop's memory, ``compiled`` compiles its step,
+``distributed`` shares it among ranks, and ``stored`` keeps it in a folder. ``implicit.py`` differentiates a minimiser
+without any loop.
 """

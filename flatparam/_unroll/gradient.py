@@ -13,6 +13,7 @@ from .._call.errors import raise_with_explanation
 from .._call.step_context import StepContext
 from .._messages import describe
 from .._torch import patches
+from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, map_tensors, tensors_in, tree_map
 from .._torch.types import PyTree
 from .mask_shortcut import MaskShortcut, NamesInMask
@@ -77,7 +78,10 @@ def _with_func_grad(
         # The compiler takes w itself for a constant, and would skip the backward of a custom Function that gets it.
         return _evaluate(objective, w.view_as(w) if is_dynamo_compiling() else w, batch, step_context)
 
+    node_count = traced_node_count() if is_dynamo_compiling() else 0
     grad, (loss, aux) = torch.func.grad_and_value(evaluate, has_aux=True)(vector)
+    if is_dynamo_compiling() and objective.differentiable:
+        refuse_custom_backwards_since(node_count)
     return LossAndGradient(loss, grad, aux)
 
 

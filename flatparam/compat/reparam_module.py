@@ -17,7 +17,7 @@ from .._model.flat_module import state_of
 from .._model.state import CallRequest
 from .._slices.layout import aliases
 from .._stored.names import stored
-from .._torch.modules import buffer_slots, child_slots, place_of
+from .._torch.modules import buffer_slots, child_slots, place_of, split_path
 from .._torch.types import Args, Kwargs, PyTree
 from .._undo import UndoStack, undo_context
 from .initialisers import make_initialiser
@@ -193,11 +193,7 @@ class ReparamModule(ContainerBackedModule):
     @property
     def _buffer_infos(self) -> tuple[tuple[str, str, Tensor], ...]:
         """``(owner's path, key, buffer)`` for each buffer. Code written for the wrapper reads this name."""
-        infos = []
-        for name, buffer in self.module.named_buffers():
-            path, _, key = name.rpartition(".")
-            infos.append((path, key, buffer))
-        return tuple(infos)
+        return tuple((*split_path(name), buffer) for name, buffer in self.module.named_buffers())
 
     def clear_views(self) -> None:
         """Drop what calls with other vectors have cached on the layers. The views themselves never outlast a call."""

@@ -130,6 +130,18 @@ def second_order(device, make):
     return gradient(probe(gradient(loss, net.flat_param, create_graph=True)), net.flat_param)
 
 
+@feature(causal=False, padded=True)
+def long_attention(device, is_padded):
+    x = torch.randn(1, 2, 256, 4).to(device)
+    options = {"attn_mask": (torch.arange(256) < 200)[None].to(device)} if is_padded else {"is_causal": True}
+    start = torch.randn(3, 4, 4).to(device).requires_grad_()
+
+    def loss(w, x):
+        return F.scaled_dot_product_attention(*(x @ each for each in w), **options).sin().mean()
+
+    return gradient(probe(fp.unroll(loss, start, [x, x], fp.sgd(1.0), mode="recompute").vector), start)
+
+
 @feature
 def storing(device):
     net, x = small(device)

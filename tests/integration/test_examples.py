@@ -177,6 +177,16 @@ def test_attribution_finds_the_passage_of_a_query(run, tiny_gpt2, tmp_path):
     assert written == {file: file.stat().st_mtime_ns for file in (tmp_path / "run").iterdir()}
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="this torch has no chunked loss")
+def test_attribution_is_the_same_with_the_chunked_loss(run, tiny_gpt2, tmp_path):
+    options, scores = f"--model {tiny_gpt2} --length 8 --query ijklij --iterations 3", []
+    for flag in ("", "--chunked"):
+        run("data_attribution", f"{options} {flag}")
+        scores.append(torch.load(tmp_path / "scores.pt"))
+    assert_close(*scores, rtol=1e-3, atol=1e-7)
+
+
 def test_new_tokens_change_no_other_row(run, tiny_gpt2):
     changes = run("new_tokens", f"--model {tiny_gpt2} --iterations 3").splitlines()[1:]
     assert changes == [f"{name}.weight: rows [96, 97, 98, 99] changed" for name in ("transformer.wte", "lm_head")]

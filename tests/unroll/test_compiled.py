@@ -182,6 +182,17 @@ def test_what_cannot_be_compiled_is_named(loss, message):
         fp.unroll(loss, randn(3), range(5), fp.sgd(0.1), compile=True)
 
 
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_custom_function_is_refused_only_within_a_loop_that_is_compiled_whole(fullgraph):
+    def outer(loss, w):
+        return fp.unroll(loss, Cube.apply(w * 2), [2.0], fp.sgd(0.1)).vector.sin().sum()
+
+    start, compiled = randn(3).requires_grad_(), torch.compile(outer, backend="aot_eager", fullgraph=fullgraph)
+    assert_close(gradient(compiled(simple, start), start), gradient(outer(simple, start), start))
+    with pytest.raises(RuntimeError, match="custom autograd Function"):
+        compiled(lambda w, x: Cube.apply(w * x).sum(), start)
+
+
 def test_other_refusals_and_the_warning_of_half_precision():
     run, start = partial(fp.unroll, simple, batches=randn(2, 3), rule=fp.sgd(0.1), compile=True), randn(3)
     with pytest.raises(RuntimeError, match="cannot run under vmap"):

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from ..._call.deferred_checks import DeferredChecks
 from ..._call.step_context import StepContext
 from ..._rules.state import map_differentiable, with_counts
-from ..._torch.compiler import compiler_error, custom_function_in, has_checkpoint
+from ..._torch.compiler import compiler_error, has_checkpoint
 from ..._torch.transforms import map_tensors
 from ..._torch.types import PyTree
 from ..microstep import Carry, Microstep, MicrostepResult, Update, run_microstep
@@ -91,11 +91,6 @@ class CompiledStep:
         return outputs
 
     def check_new_graph(self, module: GraphModule) -> None:
-        if (name := custom_function_in(module)) is not None:
-            raise RuntimeError(
-                f"compile=True cannot take the second derivative of {name}: the compiler would drop its terms. Write "
-                "it in plain operations, or leave compile=True out."
-            )
         if has_checkpoint(module):
             raise RuntimeError(
                 "compile=True cannot run activation checkpoints. Turn them off, or leave compile=True out."

@@ -29,6 +29,8 @@ class StepStart(NamedTuple):
 
 
 class Snapshots:
+    """At most ``limit`` starts of steps, kept where ``offload`` says. ``revolve.py`` chooses the steps."""
+
     def __init__(
         self, limit: int | None, expected_steps: int, offload: Offload, ranks: RankGroup | None = None
     ) -> None:
