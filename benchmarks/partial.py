@@ -90,13 +90,8 @@ def rows():
     def stack(make, depth):
         return nn.Sequential(*(module for _ in range(depth) for module in (make(), nn.ReLU())))
 
-    yield from compare(
-        "16 rows of 6 x Linear(1024)",
-        stack(lambda: nn.Linear(1024, 1024), 6),
-        torch.randn(128, 1024),
-        16,
-        with_limit=True,
-    )
+    linears = stack(lambda: nn.Linear(1024, 1024), 6)
+    yield from compare("16 rows of 6 x Linear(1024)", linears, torch.randn(128, 1024), 16, with_limit=True)
     tokens = torch.randint(50257, (512,))
     tokens[:8] = torch.arange(8)
     yield from compare("8 rows of Embedding(50257, 768)", nn.Embedding(50257, 768), tokens, 8)

@@ -61,7 +61,7 @@ class Adagrad(ScheduledRule[FieldT]):
     ) -> tuple[Tensor, RuleState]:
         grad = descent_gradient(vector, grad, self.weight_decay, self.maximize)
         total = state["sum"] + grad * grad
-        lr = self.lr / (1 + float(state["step"]) * self.lr_decay)
+        lr = self.lr / (1 + state["step"] * self.lr_decay)
         direction = grad / (safe_sqrt(total + self.eps_root) + self.eps)
         return descend(vector, lr, direction), {"step": state["step"] + 1, "sum": total}
 
@@ -87,7 +87,7 @@ class Adamax(ScheduledRule[FieldT]):
         step = state["step"] + 1
         mean = _moving_mean(self.beta1, state["exp_avg"], grad)
         largest = torch.maximum(self.beta2 * state["exp_inf"], grad.abs() + self.eps)
-        moved = descend(vector, self.lr / (1 - self.beta1 ** float(step)), mean / largest)
+        moved = descend(vector, self.lr / (1 - self.beta1**step), mean / largest)
         return moved, {"step": step, "exp_avg": mean, "exp_inf": largest}
 
 
@@ -162,9 +162,9 @@ class NAdam(_AdamVariant[FieldT]):
     momentum_decay: FieldT
 
     def _move(self: "NAdam[Value]", vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
-        step = float(state["step"])
+        step = state["step"]
         mu, next_mu = (self.beta1 * (1 - 0.5 * 0.96 ** (each * self.momentum_decay)) for each in (step, step + 1))
-        product = mu * state.get("mu_product", torch.ones_like(state["step"]))
+        product = mu * state.get("mu_product", 1)
         mean = (1 - mu) / (1 - product) * grad + next_mu / (1 - product * next_mu) * state["exp_avg"]
         root = safe_sqrt(state["exp_avg_sq"] / (1 - self.beta2**step) + self.eps_root)
         return descend(vector, self.lr, mean / (root + self.eps)), state | {"mu_product": product}

@@ -80,10 +80,10 @@ class Together(RuleBasedStateMachine):
     def batch(self):
         return randn(6, 3).to(self.twin[0].weight)
 
-    def twin_output(self, x):
+    def output_of(self, twin, x):
         if self.handle is None:
-            return self.twin(x)
-        hidden, last = self.twin[:3](x), self.twin[3]
+            return twin(x)
+        hidden, last = twin[:3](x), twin[3]
         through_signs = hidden @ last.weight.detach().sign().T
         return last(hidden.detach()) + (through_signs - through_signs.detach())
 
@@ -175,8 +175,8 @@ class Together(RuleBasedStateMachine):
     @rule()
     def copy_the_layers(self):
         other, twin = copy.deepcopy(self.layers), copy.deepcopy(self.twin)
-        x = self.batch()
-        assert_close(plain_gradient(other, probe(other(x))), plain_gradient(twin, probe(twin(x))))
+        x = self.batch()  # the copy keeps the backward rule
+        assert_close(plain_gradient(other, probe(other(x))), plain_gradient(twin, probe(self.output_of(twin, x))))
 
     @rule(index=LAYERS, supplied=st.booleans())
     def fail_halfway(self, index, supplied):
@@ -229,7 +229,7 @@ class Together(RuleBasedStateMachine):
         optimizer.zero_grad()
         probe(self.net(x)).backward()
         optimizer.step()
-        grad = plain_gradient(self.twin, probe(self.twin_output(x)))
+        grad = plain_gradient(self.twin, probe(self.output_of(self.twin, x)))
         for mask in masks:
             grad = grad if mask is None else grad * mask
         load(self.twin, join(self.twin.parameters()) - 0.1 * grad)

@@ -18,12 +18,18 @@ from tests.helpers import assert_derivative, elsewhere, gradient, mlp, normed, p
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
 
 
+def run_sharing_outputs(module, *tensors):
+    """Like inductor, return one tensor for equal scalars."""
+    by_value = {}
+    return [y if y is None or y.dim() else by_value.setdefault((y.item(), y.dtype), y) for y in module(*tensors)]
+
+
 @pytest.fixture(autouse=True)
 def graphs(slow, monkeypatch):
     """The graphs that the test has compiled."""
     torch.compiler.reset()
     if not slow:
-        monkeypatch.setattr(graph, "compile_with_inductor", lambda module, _: module)
+        monkeypatch.setattr(graph, "compile_with_inductor", lambda module, _: partial(run_sharing_outputs, module))
     made, init = [], graph.Graph.__init__
     monkeypatch.setattr(graph.Graph, "__init__", lambda self, *args: made.append(init(self, *args)))
     return made

@@ -142,7 +142,8 @@ class _GraphFunction(torch.autograd.Function):
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*arguments)
-        outputs = call.graph.forward(*arguments)
+        # The compiler may return one tensor for two equal outputs, of which only one is differentiable.
+        outputs = [output.detach() for output in call.graph.forward(*arguments)]
         pairs = zip(outputs, call.graph.is_differentiable, strict=True)
         ctx.mark_non_differentiable(*[output for output, is_differentiable in pairs if not is_differentiable])
         return tuple(outputs)
