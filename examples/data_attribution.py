@@ -69,6 +69,7 @@ class Training:
         with self.ranks.progress(0, steps, "training") as bar:
             run = self.train(partial(fp.StoredRun, folder), weights, **options)
             move_bar(steps)
+        del run.state  # it takes the memory of two vectors
         with self.ranks.progress(0, steps, "backward") as bar:
             (gradient,) = run.grad(self.held_out_loss, [weights])
         scores, seconds = self.ranks.mean(gradient), time.perf_counter() - start

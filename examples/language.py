@@ -13,6 +13,9 @@ class RowLosses(nn.Module):
 
     def __init__(self, model, chunked):
         super().__init__()
+        for name, layer in list(model.named_modules()):
+            if isinstance(layer, transformers.activations.NewGELUActivation):  # the same function, in far less memory
+                model.set_submodule(name, nn.GELU("tanh"))
         self.model, self.chunked = model, chunked
 
     def forward(self, tokens):

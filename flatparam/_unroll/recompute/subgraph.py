@@ -126,6 +126,11 @@ class SubgraphTracer(TorchFunctionMode):
         return Subgraph(nodes, edges, self._inputs, self._first_input, captured_edges, captured, outside_nodes)
 
 
+def with_history_of(sources: Sequence[Tensor], values: list[Tensor]) -> Sequence[Tensor]:
+    """Return ``values``, uncopied. Their gradients go to the ``sources``, which have the same shapes."""
+    return _Inputs.apply(values, True, *sources)
+
+
 class _Inputs(torch.autograd.Function):
     """Returns ``values`` with the history of ``sources``.
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,17 @@ from .identity import checksum, rule_checksum, steps_agree
 from .loss_reads import edge_of, loss_reads, positions_in_graph
 from .queries import check_inputs, continue_backward, start_backward
 from .stretches import Stretches, StretchResult, differentiable_in
+
+
+class _End(NamedTuple):
+    """What the backward pass needs of the place where a stretch ended. It leaves the state out, which is large."""
+
+    vector: Tensor
+    steps_taken: int
+
+    @staticmethod
+    def of(start: Start) -> "_End":
+        return _End(start["vector"], len(start["losses"]))
 
 
 class StoredRun:
@@ -95,11 +106,11 @@ class StoredRun:
                 self._stretch_count += 1
                 self._folder.write("start", self._stretch_count, latest)
             self._gather_from_ranks("has stored the run")
-        self._end = end = latest
-        RandomState.from_data(end["random"], vector.device).restore()
-        self.vector = end["vector"].clone()
-        self.losses = end["losses"].clone()
-        self.state = self._stretches.to_dtensor_state(map_tensors(Tensor.clone, end["state"]), len(self.losses))
+        RandomState.from_data(latest["random"], vector.device).restore()
+        self._end = _End.of(latest)
+        self.vector = latest["vector"].clone()  # the user may change it
+        self.losses = latest["losses"]
+        self.state = self._stretches.to_dtensor_state(latest["state"], len(self.losses))
 
     def _identity(self, vector: Tensor, state: PyTree, mask: object, batches: PyTree, tables: list[Tensor]) -> Identity:
         counts = self._stretches.counts
@@ -188,10 +199,10 @@ class StoredRun:
             inputs = check_inputs(inputs)
             if not callable(outer):
                 raise TypeError(f"outer must be a function of the trained vector, got {describe(outer)}.")
-            backward, shape = start_backward(outer, self._end["vector"], inputs)
+            backward, shape = start_backward(outer, self._end.vector, inputs)
             self._gather_from_ranks(f"has queries of shape {tuple(shape)}, for {len(inputs)} inputs")
             positions = positions_in_graph(inputs, self._roots)
-            prefix = f"grad-{checksum((backward, inputs, positions, self._end['vector'])):08x}"
+            prefix = f"grad-{checksum((backward, inputs, positions, self._end.vector)):08x}"
             backward = self._back_through_run(prefix, backward, inputs)
             backward = continue_backward(backward, self._initial_tensors, [], inputs, batched=False)
             self._delete_progress(prefix, keep=None)
@@ -214,23 +225,25 @@ class StoredRun:
         end = self._end
         if reached < self._stretch_count:
             backward = self._folder.read(prefix, reached)
-            end = self._folder.read("start", reached)
+            end = _End.of(self._folder.read("start", reached))
         for stretch in reversed(range(reached)):
             start: Start = self._folder.read("start", stretch)
             result = self._run_again(stretch, start, end)
-            ends = differentiable_in(result.vector, result.state)
-            backward = continue_backward(backward, ends, result.start, inputs, batched=self._can_batch_queries)
-            del result, ends  # with their snapshots
+            starts = result.start
+            ends = differentiable_in(result.vector, result.state)[: len(backward["cotangents"])]
+            end = _End.of(start)
+            del start, result  # nothing needs the values of their states
+            backward = continue_backward(backward, ends, starts, inputs, batched=self._can_batch_queries)
+            del starts, ends  # with their snapshots
             self._folder.write(prefix, stretch, backward)
             self._delete_progress(prefix, keep=stretch)
-            end = start
         return backward
 
-    def _run_again(self, stretch: int, start: Start, end: Start) -> StretchResult:
-        steps = range(len(start["losses"]), len(end["losses"]))
+    def _run_again(self, stretch: int, start: Start, end: _End) -> StretchResult:
+        steps = range(len(start["losses"]), end.steps_taken)
         with self._context.restored():
             result = self._stretches.run(start, steps, on_backward=self._on_backward, dry_run=False)
-        found, expected = (fingerprint(vector, start["vector"]) for vector in (result.vector, end["vector"]))
+        found, expected = (fingerprint(vector, start["vector"]) for vector in (result.vector, end.vector))
         if not steps_agree(found, expected, result.vector.dtype):
             raise RuntimeError(
                 f"steps {steps[0]} to {steps[-1]} do not end at {self._folder.file('start', stretch + 1)}, so the "

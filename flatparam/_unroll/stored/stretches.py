@@ -18,11 +18,12 @@ from ..distributed.state import to_dtensor, to_local
 from ..gradient import LossFunction
 from ..loop import asks_to_stop, run_loop
 from ..options import LoopOptions, Progress, RulePerStep, check_accumulate
+from ..recompute.subgraph import with_history_of
 from .folder import Start
 
 
 class StretchResult(NamedTuple):
-    """The vector and the state at a stretch's start, as leaves, and at its end, as functions of those."""
+    """Leaves that stand for the vector and the state at a stretch's start, and its end as a function of those."""
 
     start: list[Tensor]
     vector: Tensor
@@ -90,13 +91,14 @@ class Stretches:
 
         leaves: list[Tensor] = []
 
-        def as_leaf(tensor: Tensor) -> Tensor:
-            leaves.append(tensor.detach().requires_grad_())
-            return leaves[-1]
+        def with_leaf(tensor: Tensor) -> Tensor:
+            # The graph keeps a leaf alive, so this one has no memory.
+            leaves.append(tensor.new_zeros(()).expand(tensor.shape).requires_grad_())
+            return with_history_of([leaves[-1]], [tensor])[0]
 
         RandomState.from_data(start["random"], start["vector"].device).restore()
-        vector = as_leaf(start["vector"])
-        state = self.to_dtensor_state(map_differentiable(as_leaf, start["state"]), steps.start)
+        vector = with_leaf(start["vector"])
+        state = self.to_dtensor_state(map_differentiable(with_leaf, start["state"]), steps.start)
         if steps.start and self.rules.at(steps.start).state_kind() != self.rules.at(steps.start - 1).state_kind():
             state = None  # as in unroll, another kind of rule starts with a new state
         batches = _BatchRange(self._batches, range(self._first_batches[steps.start], self._first_batches[steps.stop]))
