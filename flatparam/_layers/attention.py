@@ -23,8 +23,9 @@ from .blockwise import run_blockwise
 
 MIN_KEYS = 256  # with fewer, the math backend is as fast, and its scores are no larger than the other activations
 _MIN_ROWS = 64
-_SCORES_PER_BLOCK = {True: 2**18, False: 2**26}  # by is_cpu. A CPU's cache holds them, and a GPU wants few launches
-_LARGEST_MASK_VALUE = 2e4
+_CPU_BLOCK_SCORES = 2**18  # so that the cache holds them
+_DEVICE_BLOCK_SCORES = 2**26  # so that there are few launches
+_LARGEST_MASK_VALUE = 2e4  # it lets BERT's -1e4 through
 
 
 def attention(
@@ -39,7 +40,13 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     query, key, value = (tensor.to(autocast_dtype(tensor)) for tensor in (query, key, value))
-    if not dropout_p and _can_run_blockwise(query, key, value, attn_mask, is_causal):
+    if attn_mask is not None and attn_mask.is_floating_point():
+        attn_mask = attn_mask.to(autocast_dtype(attn_mask))
+    if attn_mask is not None and is_causal:  # only some kernels take both
+        is_earlier = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+        attn_mask = _additive(attn_mask, query.dtype).where(is_earlier, -torch.inf)
+        is_causal = False
+    if not dropout_p and _can_run_blockwise(query, key, value, attn_mask):
         if enable_gqa:  # not every fused kernel takes groups
             key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
         return _blockwise_attention(query, key, value, attn_mask, is_causal, scale)
@@ -52,14 +59,12 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(mask, 0.0, -torch.inf).to(dtype) if mask.dtype == torch.bool else mask
 
 
-def _can_run_blockwise(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
+def _can_run_blockwise(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     if compiling() or under_transform() or in_forward_mode() or key.shape[-2] < MIN_KEYS:
         return False
     if not all(type(t) in (Tensor, Parameter) and t.dim() <= 4 for t in (query, key, value, mask) if t is not None):
         return False
-    if mask is None:
-        return True
-    return not (is_causal or mask.requires_grad or _has_row_of_huge_values(mask))
+    return mask is None or not (mask.requires_grad or _has_row_of_huge_values(mask))
 
 
 def _has_row_of_huge_values(mask: Tensor) -> bool:
@@ -78,7 +83,6 @@ def _blockwise_attention(
     batch_and_heads = (1, 1, *leading)[-2:]
     inputs = [tensor.expand(*batch_and_heads, *tensor.shape[-2:]) for tensor in (query, key, value)]
     if mask is not None:
-        mask = mask if mask.dtype == torch.bool else mask.to(autocast_dtype(mask))
         inputs.append(mask[(None,) * (4 - mask.dim())])
     output = run_blockwise(_AttentionKernel(is_causal, query.shape[-1] ** -0.5 if scale is None else scale), *inputs)
     return output.view(*leading, *output.shape[-2:])
@@ -101,7 +105,7 @@ class _AttentionKernel(NamedTuple):
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=self.is_causal, scale=self.scale)
 
     def backward(self, needs: Sequence[bool], grad: Tensor, *inputs: Tensor) -> Gradients:
-        """Run the forward kernel again. Each device's backward kernel has a private name and wants other statistics."""
+        """Run the forward kernel again. Each device's backward kernel is private, and needs that run's logsumexp."""
         leaves = [tensor.detach().requires_grad_() for tensor in inputs[:3]]
         with torch.enable_grad(), without_saved_tensor_hooks(), deterministic_attention():
             grads = torch.autograd.grad(self.forward(*leaves, *inputs[3:]), leaves, grad)
@@ -120,7 +124,7 @@ class _AttentionKernel(NamedTuple):
         q, q_tan = q * self.scale, q_tan * self.scale
         g_grad, g_q, g_k, g_v = torch.empty_like(g), torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
 
-        block = max(_MIN_ROWS, _SCORES_PER_BLOCK[q.is_cpu] // (len(k) * k.shape[1]))
+        block = max(_MIN_ROWS, (_CPU_BLOCK_SCORES if q.is_cpu else _DEVICE_BLOCK_SCORES) // (len(k) * k.shape[1]))
         for start in range(0, q.shape[1], block):
             rows = slice(None), slice(start, start + block)
             keys = slice(None), slice(start + block if self.is_causal else None)  # later ones have no probability

@@ -27,7 +27,10 @@ class BlockwiseKernel(Protocol):
     def backward(self, needs: Sequence[bool], grad: Tensor, *inputs: Tensor) -> Gradients: ...
 
     def double_backward(self, needs: Sequence[bool], tangents: Gradients, grad: Tensor, *inputs: Tensor) -> Gradients:
-        """Return the gradients of ``grad`` and of the inputs. The ``tangents`` are those of ``backward``'s results."""
+        """Return the gradients of ``grad`` and of the inputs.
+
+        The ``tangents`` are the incoming gradients of ``backward``'s results. They act as tangents of the inputs.
+        """
 
 
 def run_blockwise(kernel: BlockwiseKernel, *inputs: Tensor) -> Tensor:
@@ -36,7 +39,7 @@ def run_blockwise(kernel: BlockwiseKernel, *inputs: Tensor) -> Tensor:
 
 
 def _run_kernel(function: Callable[..., Gradients], gradients: Gradients, like: Tensor) -> Gradients:
-    """Return ``function(*gradients)``, run in the dtypes that it is given, and once for each query in a batch."""
+    """Return ``function(*gradients)``, run without autocast, and once for each row if they are batched."""
     with without_overrides(), torch.autocast(like.device.type, enabled=False):
         return for_each_batched_gradient(function, gradients)
 

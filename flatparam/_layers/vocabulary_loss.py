@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch.compiler import compiling
-from .._torch.modes import autocast_dtype
 from .._torch.transforms import in_forward_mode, under_transform
 from .._torch.types import Gradients, TorchFunction
 from .blockwise import run_blockwise
@@ -16,7 +15,8 @@ from .blockwise import run_blockwise
 # torch 2.11 has no such function.
 LINEAR_CROSS_ENTROPY: TorchFunction = getattr(F, "linear_cross_entropy", None)  # type: ignore[assignment]
 _MIN_TOKENS = 128
-_LOGITS_PER_BLOCK = {True: 2**22, False: 2**26}  # by is_cpu
+_CPU_BLOCK_LOGITS = 2**22
+_DEVICE_BLOCK_LOGITS = 2**26
 
 
 def linear_cross_entropy(
@@ -31,15 +31,15 @@ def linear_cross_entropy(
         input = F.pad(input, (0, 1), value=1.0)
         linear_weight = torch.cat([linear_weight, bias[:, None]], 1)
     ignore_index = arguments.get("ignore_index")
-    counts = target != (-100 if ignore_index is None else ignore_index)
-    target = target.where(counts, 0)
-    by_default = max(_MIN_TOKENS, _LOGITS_PER_BLOCK[input.is_cpu] // len(linear_weight))
+    is_counted = target != (-100 if ignore_index is None else ignore_index)
+    target = target.where(is_counted, 0)
+    by_default = max(_MIN_TOKENS, (_CPU_BLOCK_LOGITS if input.is_cpu else _DEVICE_BLOCK_LOGITS) // len(linear_weight))
     kernel = _VocabularyLossKernel(options.batch_chunk_size or by_default)
-    dtype = torch.promote_types(autocast_dtype(input), torch.float32)
+    dtype = torch.promote_types(input.dtype, torch.float32)  # whatever precision the options ask for
     losses = run_blockwise(kernel, input.to(dtype), linear_weight.to(dtype), target)
 
     class_weights = arguments.get("weight")
-    weights = counts if class_weights is None else class_weights[target] * counts
+    weights = is_counted if class_weights is None else class_weights[target] * is_counted
     losses = losses * weights
     reduction = arguments.get("reduction", "mean")
     if reduction == "none":

@@ -58,8 +58,8 @@ HyperparameterMap = Callable[[str, Tensor], Tensor]
 StateMap = Callable[[Tensor, Sharding], Tensor]
 
 
-class CompilableStep(NamedTuple):
-    """A rule and its state for one step, with nothing in them that would make the compiler compile the next again."""
+class RuleForCompiler(NamedTuple):
+    """A rule and its state for one step, with nothing in them that would force a new compilation at the next."""
 
     rule: "BaseRule"  # its rate, and the values of its schedules, are tensors
     state: PyTree  # without its counts
@@ -97,9 +97,9 @@ class BaseRule:
         """
         return None
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
-        """Return the step from ``state`` in a form for ``compile=True``. Of ``vector`` only the metadata counts."""
-        return CompilableStep(self, state, {})
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
+        """Return the step from ``state`` in a form for ``compile=True``. It reads no value of ``vector``."""
+        return RuleForCompiler(self, state, {})
 
     def children(self) -> list["BaseRule"]:
         """Return the rules that this one wraps."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._messages import describe
 from .._stored.names import stored
 from .._torch.types import PyTree
-from .base import BaseRule, CompilableStep, HyperparameterMap, Rule, Sharding, StateMap, as_base_rule, check_rule
+from .base import BaseRule, HyperparameterMap, Rule, RuleForCompiler, Sharding, StateMap, as_base_rule, check_rule
 from .safe_math import safe_norm
 from .schedules import Hyperparameter, Value, as_graph_input, check_hyperparameters, value_at
 from .state import COUNT, steps_taken, with_count, without_count
@@ -61,14 +61,14 @@ class _Clip(BaseRule):
     def elementwise(self) -> bool:
         return self._inner.elementwise  # entries without a gradient add nothing to the norm
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
         inner = self._inner.for_compiler(state, vector)
         if not callable(self.max_norm):
             return inner._replace(rule=_Clip(inner.rule, self.max_norm))
         count = steps_taken(_as_mapping(state))
         limit = value_at("max_norm", self.max_norm, count)
         rule = _Clip(inner.rule, as_graph_input(limit, vector) if _is_limit(limit) else limit)
-        return CompilableStep(rule, without_count(inner.state), inner.next_counts | {COUNT: count + 1})
+        return RuleForCompiler(rule, without_count(inner.state), inner.next_counts | {COUNT: count + 1})
 
     def children(self) -> list[BaseRule]:
         return [self._inner]

@@ -14,7 +14,7 @@ from .._slices.pieces import Piece, check_disjoint
 from .._slices.selectors import Resolver, Selector
 from .._stored.names import stored
 from .._torch.types import PyTree
-from .base import BaseRule, CompilableStep, Rule, Sharding, StateMap, as_base_rule, check_rule
+from .base import BaseRule, Rule, RuleForCompiler, Sharding, StateMap, as_base_rule, check_rule
 from .joined import TensorUpdate, broadcasts_to, update_all
 from .state import COUNT, Counts, RuleState, is_counting, steps_taken, with_count, with_int_count
 
@@ -140,9 +140,9 @@ class _Grouped(BaseRule):
         if "parts" not in state or sorted(state["parts"]) != sorted([label for label, *_ in self.parts]):
             raise ValueError(f"state must come from a grouped rule with the same {len(self.parts)} tensors or slices.")
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
         self._check_state(state)
-        steps = {
+        steps = {  # vector[0] stands for a 0-D part
             part.label: part.rule.for_compiler(state["parts"][part.label], vector if part.shape else vector[0])
             for part in self._parts()
         }
@@ -150,7 +150,7 @@ class _Grouped(BaseRule):
         counts: Counts = {"parts": {label: step.next_counts for label, step in steps.items() if step.next_counts}}
         if is_counting(state):
             counts[COUNT] = steps_taken(state) + 1
-        return CompilableStep(rule, {"parts": {label: step.state for label, step in steps.items()}}, counts)
+        return RuleForCompiler(rule, {"parts": {label: step.state for label, step in steps.items()}}, counts)
 
     def _segments(self, vector: Tensor) -> dict[int, Tensor]:
         """Split ``vector`` at the ends of each contiguous part. Return the segments by where they start."""

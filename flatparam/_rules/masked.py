@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._messages import describe
 from .._torch.types import PyTree
-from .base import BaseRule, CompilableStep, check_moved
+from .base import BaseRule, RuleForCompiler, check_moved
 from .state import SELECTED, is_per_entry
 
 
@@ -30,7 +30,7 @@ class MaskedRule(BaseRule):
         check_moved(vector, moved)
         return torch.where(self.mask, moved, vector), state
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
         inner = self.rule.for_compiler(state, vector)
         return inner._replace(rule=MaskedRule(inner.rule, self.mask))
 
@@ -52,7 +52,7 @@ class CompactRule(BaseRule):
         # The cast keeps a wrong dtype in the result, for ``check_moved`` to report.
         return vector.to(moved.dtype).index_copy(0, self._selected, moved), state
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
         inner = self._rule.for_compiler(state, vector)
         return inner._replace(rule=CompactRule(inner.rule, self._selected, self._shape))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._messages import describe
 from .._torch.types import PyTree
-from .base import BaseRule, CompilableStep, HyperparameterMap, Sharding, StateMap
+from .base import BaseRule, HyperparameterMap, RuleForCompiler, Sharding, StateMap
 from .state import (
     COUNT,
     RuleState,
@@ -55,7 +55,7 @@ def value_at(name: str, hyperparameter: Hyperparameter, count: int) -> Value:
 
 
 def as_graph_input(value: Value, vector: Tensor) -> Tensor:
-    """Return a tensor that acts on ``vector`` as the number ``value`` does."""
+    """Return a tensor that acts on ``vector`` as the number ``value`` does. float64 would promote a 0-D one."""
     if isinstance(value, Tensor):
         return value
     return torch.scalar_tensor(value, dtype=torch.float64 if vector.dim() else vector.real.dtype, device="cpu")
@@ -111,7 +111,7 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
         # The result has no schedule, so it counts steps only if the state has a count already.
         return self.at_step(steps_taken(state)) if is_counting(state) else None
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> CompilableStep:
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
         self._check_state(state)
         count = self._count_in(state)
         values = self.hyperparameters()
@@ -121,8 +121,8 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
             may_change = name == "lr" or (callable(given) and is_used(value))
             values[name] = as_graph_input(value, vector) if may_change else value
         if count is None:
-            return CompilableStep(type(self)(**values), state, {})
-        return CompilableStep(type(self)(**values), without_count(state), {COUNT: count + 1})
+            return RuleForCompiler(type(self)(**values), state, {})
+        return RuleForCompiler(type(self)(**values), without_count(state), {COUNT: count + 1})
 
     def hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__match_args__}

@@ -65,7 +65,7 @@ def traced_node_count() -> int:
 
 @run_while_compiling
 def refuse_custom_backwards_since(node_count: int) -> None:
-    """Raise if one has been traced since then. The compiler takes its result for a constant, with no warning."""
+    """Raise if a later node is a custom Function or operator. The compiler takes its gradient for a constant."""
     for node in _traced_nodes()[node_count:]:
         is_function = getattr(node.target, "__name__", None) == "autograd_function_apply"
         if is_function or getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
@@ -85,14 +85,14 @@ def trace_operators(function: Callable[..., object], arguments: Sequence[Tensor]
 
 
 def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """The default backend. It draws random numbers as eager mode does, so that two graphs draw the same."""
+    """Compile with torch's default backend, but with eager mode's random numbers, so that two graphs draw alike."""
     from torch._inductor import compile
 
-    # Inductor would compute a scalar such as Adam's beta**step again for each entry of the vector. An output it
-    # computes once.
+    # Inductor would compute a scalar such as Adam's beta**step again for each entry of the vector. It computes
+    # an output only once, so these become outputs.
     output = module.graph.output_node()
     results = list(cast(Sequence[Node], output.args[0]))
-    powers = [node for node in module.graph.nodes if "pow" in node.name and not node.meta["val"].dim()]
+    powers = [node for node in module.graph.nodes if node.name.startswith("pow") and not node.meta["val"].dim()]
     output.args = ([*results, *powers],)
     module.graph.set_codegen(CodeGen())  # the outputs are a plain list
     module.recompile()

@@ -92,7 +92,7 @@ def _with_autograd(
     if step_context is not None and step_context.differentiable:
         patches.replace_checkpoints(choose_checkpoint)
     with torch.enable_grad():
-        # The loss gets a new node, so that its own references to the same tensor count as constants.
+        # The loss gets an alias, so that its uses of the original, as in a closure, get no inner gradient.
         if keeps_graph and vector.requires_grad:
             vector = vector.view_as(vector)
             batch = _with_new_nodes(batch)
@@ -138,7 +138,7 @@ def _scaled(loss: Tensor, scale: float | Tensor, vector: Tensor) -> Tensor:
         return loss * scale
     # A batch with no tokens has a mean loss of NaN, which a factor would not remove. This zero has a graph, as the
     # other ranks' losses do.
-    return (0 * vector.abs().square().sum()).to(loss.dtype)
+    return vector.flatten()[:0].abs().square().sum().to(loss.dtype)
 
 
 def _stopping_gradients_at(vector: Tensor) -> AbstractContextManager[object]:
@@ -147,7 +147,7 @@ def _stopping_gradients_at(vector: Tensor) -> AbstractContextManager[object]:
 
 
 def _with_new_nodes(batch: PyTree) -> PyTree:
-    """Return aliases of the batch's tensors, so that such a gradient by the batch need not even visit those steps."""
+    """Return aliases of the batch's tensors, so that a gradient penalty on them does not walk the earlier steps."""
     if not any(tensor.requires_grad for tensor in tensors_in(batch)):
         return batch
     return map_tensors(lambda tensor: tensor.view_as(tensor) if tensor.requires_grad else tensor, batch)

@@ -1,6 +1,8 @@
 """Attention and the vocabulary loss in blocks, against torch's plain forms and finite differences."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +28,7 @@ needs_chunked_loss = pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptio
 @pytest.fixture(autouse=True, scope="module")
 def _tiny_blocks():
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"MIN_KEYS": 1, "_MIN_ROWS": 3, "_SCORES_PER_BLOCK": {True: 1}}.items():
+        for name, value in {"MIN_KEYS": 1, "_MIN_ROWS": 3, "_CPU_BLOCK_SCORES": 1}.items():
             patch.setattr(attention, name, value)
         yield
 
@@ -82,6 +84,33 @@ def test_other_ranks_one_tensor_as_all_inputs_and_a_causal_bias(shape):
     bias = causal_lower_right(5, 7)
     found = derivatives(lambda x: ours(F.scaled_dot_product_attention, x[..., 2:, :], x, x, bias), [x], 3)
     assert_close(found, derivatives(lambda x: math(x[..., 2:, :], x, x, torch.ones(5, 7).tril(2).bool()), [x], 3))
+
+
+def test_a_mask_together_with_is_causal():
+    x, allowed = randn(1, 2, 7, 3).requires_grad_(), torch.arange(7)[None] != 3
+    found = derivatives(lambda x: ours(F.scaled_dot_product_attention, x, x, x, allowed, is_causal=True), [x])
+    assert_close(found, derivatives(lambda x: math(x, x, x, allowed.expand(7, 7).tril()), [x]))
+
+
+@needs_chunked_loss
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_manuals_chunked_loss_has_the_meta_gradient_of_the_models_own(kind):
+    page = (Path(__file__).parents[2] / "docs" / "long-runs.md").read_text()
+    exec(re.search(r"^class ChunkedLoss.*?\n\n\n", page, re.DOTALL | re.MULTILINE)[0], names := {"nn": nn, "F": F})
+    sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, intermediate_size=8, **sizes)
+    net = fp.flatten(names["ChunkedLoss"](transformers.AutoModelForCausalLM.from_config(config)).eval())
+    start, texts = elsewhere(net), torch.randint(1, 11, (2, 2, 6))
+    texts[:, 0, -2:] = 0
+
+    def chunked(w, x):
+        return fp.call(net, w, (x, x.where(x != 0, -100), x != 0))
+
+    def own(w, x):
+        return fp.call(net, w, x, {"labels": x.where(x != 0, -100), "attention_mask": x != 0}, method="model").loss
+
+    found, expected = (gradient(probe(fp.unroll(f, start, texts, fp.sgd(0.3)).vector), start) for f in (chunked, own))
+    assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_attention_under_autocast():

@@ -71,6 +71,14 @@ def from_optimizer(p, kind=torch.optim.AdamW):
     return {"rule": fp.clip(rule, lambda step: 0.1 / (1 + step)), "state": state}
 
 
+class Anchored:
+    def init(self, vector):
+        return vector
+
+    def step(self, vector, grad, state):
+        return vector - 0.1 * grad - 0.5 * (vector - state), state
+
+
 # The arguments, and the number of graphs that they need.
 CASES = {
     "warm-up from 0": (lambda p: {"rule": fp.adamw(lambda step: 0.01 * step, eps_root=1e-6)}, 1),
@@ -80,6 +88,7 @@ CASES = {
     "a short batch": (lambda p: {"rule": fp.sgd(0.1), "batches": [*p.x[:-1], p.x[-1, :2]]}, 2),
     "accumulate": (lambda p: {"rule": fp.sgd(0.1), "accumulate": 2, "weight": lambda x: x.abs().sum().item()}, 3),
     "from_optimizer": (from_optimizer, 1),
+    "a state made from the vector": (lambda p: {"rule": Anchored()}, 1),
     "muon, mask": (lambda p: {"rule": fp.grouped(p.net, [("*.weight", fp.muon(0.1))]), "mask": p.net.mask("0")}, 1),
     **{
         name: (partial(from_optimizer, kind=getattr(torch.optim, name)), count)
@@ -88,7 +97,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [name if i < 7 else slow_case(name) for i, name in enumerate(CASES)])
+@pytest.mark.parametrize("name", [name if i < 8 else slow_case(name) for i, name in enumerate(CASES)])
 def test_equals_the_eager_loop_with_no_compilation_per_step(name, graphs):
     (arguments, count), problem = CASES[name], Problem()
     expected = problem.results(arguments)
@@ -156,7 +165,7 @@ def test_a_batch_that_changes_before_backward_raises(change):
     data, start = randn(3, 3), randn(3).requires_grad_()
     vector = fp.unroll(simple, start, data, fp.sgd(0.1), compile=True, mode="recompute").vector
     change(data)
-    with pytest.raises(RuntimeError, match="step 2 uses has been changed in place"):
+    with pytest.raises(RuntimeError, match=r"step 2 again.*changed in place"):
         vector.sum().backward()
 
 

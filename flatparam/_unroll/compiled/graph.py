@@ -16,6 +16,9 @@ from ..._torch.rng import RandomState
 from ..._torch.transforms import backward_is_transformed
 from ..._torch.types import Context, Gradients
 
+_TOLERANCE = 1e-4
+_HALF_TOLERANCE = 0.02
+
 
 def loss_and_norm(loss: Tensor, grad: Tensor) -> Tensor:
     """The fingerprint of a compiled microstep. Each graph must have it among its outputs."""
@@ -41,18 +44,18 @@ class Graph:
         # Both are traced now, while autocast and the other settings are those of the forward pass.
         traced = trace_operators(module, arguments)
         tags = {tag for node in traced.graph.nodes for tag in getattr(node.target, "tags", ())}
-        self.draws = torch.Tag.nondeterministic_seeded in tags
+        self.uses_rng = torch.Tag.nondeterministic_seeded in tags
         self.forward = self._compile(traced, arguments)
         self._vjp: Callable[..., Sequence[Tensor]] | None = None
         if any(self.is_differentiable):
-            grad_outputs = self._filled((None,) * len(output_nodes))
+            grad_outputs = self._dense_grad_outputs((None,) * len(output_nodes))
             with_vjp = partial(self._run_with_vjp, module, len(arguments))
             self._traced_vjp = trace_operators(with_vjp, [*arguments, *grad_outputs])
 
     def _run_with_vjp(self, module: GraphModule, argument_count: int, *tensors: Tensor) -> list[Tensor | None]:
         arguments, grad_outputs = tensors[:argument_count], tensors[argument_count:]
         outputs = module(*arguments)
-        differentiable = [output for output, counts in zip(outputs, self.is_differentiable, strict=True) if counts]
+        differentiable = [output for output, flag in zip(outputs, self.is_differentiable, strict=True) if flag]
         inputs = [tensor for tensor in arguments if tensor.requires_grad]
         with self._without_autocast():
             grads = torch.autograd.grad(differentiable, inputs, grad_outputs, allow_unused=True)
@@ -60,13 +63,13 @@ class Graph:
 
     def vjp(self, arguments: Sequence[Tensor], grad_outputs: Gradients) -> tuple[Tensor, Gradients]:
         """Run the graph again. Return its fingerprint, and a gradient for each argument that required one."""
-        tensors = [*arguments, *self._filled(grad_outputs)]
+        tensors = [*arguments, *self._dense_grad_outputs(grad_outputs)]
         if self._vjp is None:
             self._vjp = self._compile(self._traced_vjp, tensors)
         fingerprint, *grads = self._vjp(*tensors)
         return fingerprint, tuple(grads)
 
-    def _filled(self, grad_outputs: Gradients) -> list[Tensor]:
+    def _dense_grad_outputs(self, grad_outputs: Gradients) -> list[Tensor]:
         """Return a contiguous gradient for each differentiable output."""
         return [
             torch.zeros(like.shape, dtype=like.dtype, device=like.device) if grad is None else grad.contiguous()
@@ -91,7 +94,7 @@ class GraphCall:
         self.graph = graph
         self._step = step
         self._checks = checks
-        self._random_state = RandomState(graph.device) if graph.draws else None
+        self._random_state = RandomState(graph.device) if graph.uses_rng else None
 
     def run_first(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the outputs, with a node that saves the ``arguments``."""
@@ -109,13 +112,14 @@ class GraphCall:
         if torch.is_grad_enabled() or any(backward_is_transformed(g) for g in grad_outputs if g is not None):
             raise RuntimeError(
                 "a step of compile=True has one plain backward pass, and so supports neither create_graph=True nor "
-                "is_grads_batched=True. Leave compile=True out, or take one query at a time."
+                "is_grads_batched=True. Leave compile=True out, or take one gradient at a time."
             )
         with self._as_before():
             fingerprint, grads = self.graph.vjp(arguments, grad_outputs)
         if not (fingerprint.is_cpu and torch.equal(fingerprint, self._fingerprint)):
-            # The two graphs round differently. That can move a loss near 0, or switch a ReLU and so move the gradient.
-            tolerance = 0.02 if self.graph.has_half_precision else 1e-4
+            # The two graphs round differently. That alone can move a loss near 0, or switch a ReLU and so move the
+            # gradient's norm. So it is a mismatch only if both differ.
+            tolerance = _HALF_TOLERANCE if self.graph.has_half_precision else _TOLERANCE
             agrees = torch.isclose(fingerprint, self._fingerprint, tolerance, 0, equal_nan=True).any()
             with self._checks.check_after_backward():
                 self._checks.require(agrees, self.mismatch_message)
@@ -131,8 +135,8 @@ class GraphCall:
 
     def mismatch_message(self) -> str:
         return (
-            f"a tensor that step {self._step} uses has been changed in place, so the gradient would be wrong. Call "
-            "backward() before that change, or give the loop a copy."
+            f"compile=True ran step {self._step} again and got another result, so the gradient would be wrong. If a "
+            "tensor that it uses has been changed in place, call backward() before that, or give the loop a copy."
         )
 
 

@@ -18,7 +18,7 @@ from ..._torch.types import PyTree
 from ..microstep import Carry, Microstep, MicrostepResult, Update, run_microstep
 from .graph import Graph, GraphCall, loss_and_norm
 
-_MOST_COMPILATIONS_IN_A_ROW = 3  # a first step, a later one with a larger state, and a short batch
+_MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
 
 
 class CompiledResult(NamedTuple):
@@ -43,6 +43,7 @@ class CompiledStep:
         self._checks = checks
         self._step = 0
         self._steps_that_compiled: set[int] = set()
+        # The backend leaves its call, arguments and outputs here, and ``run`` takes them out.
         self._calls: list[tuple[GraphCall, Sequence[Tensor], Sequence[Tensor]]] = []
 
     def __call__(
@@ -52,13 +53,14 @@ class CompiledStep:
 
     def run(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> CompiledResult:
         objective, update = microstep.objective, microstep.update
+        # A number would be compiled in. 0 stays one, because such a batch's loss may be NaN and is not multiplied.
         if isinstance(objective.scale, float) and objective.scale != 0:
             scale = torch.tensor(objective.scale, dtype=torch.promote_types(carry.vector.real.dtype, torch.float32))
             microstep = microstep._replace(objective=objective._replace(scale=scale))
         if update is not None:
             state = carry.state
             if update.restart:
-                state = like_later_steps(carry.vector, update.rule.init(carry.vector.detach()))[1]
+                state = like_later_steps(carry.vector, update.rule.init(carry.vector))[1]
             rule, state, counts = update.rule.for_compiler(state, carry.vector)
             microstep = microstep._replace(update=Update(rule, False, update.batch_count))
             carry = carry._replace(state=state)
@@ -119,7 +121,7 @@ def _microstep(microstep: Microstep, carry: Carry) -> tuple[MicrostepResult, Ten
     fingerprint = loss_and_norm(result.loss, result.grad)
     # After an update nothing reads the gradient, and as an output it would cost a vector of zeros in the backward pass.
     grad = result.grad if result.carry is None else result.grad.new_empty(0)
-    # With clones, each result is an output of its own. The compiler removes those that are not needed for that.
+    # The clones make each result a distinct output, which the tape finds by its id. The compiler drops needless copies.
     return map_tensors(Tensor.clone, MicrostepResult(result.carry, grad, result.loss, result.aux)), fingerprint
 
 

@@ -20,7 +20,7 @@ _PLACEHOLDER = torch.empty(0, device="cpu")
 
 
 class CompiledTape(Tape):
-    """A graph's arguments include the tensors that it captures, so nothing has to be traced."""
+    """A graph's arguments include the tensors that it captures, so unlike ``Tape`` it need not search for them."""
 
     def __init__(self, replayer: Replayer, compiled_step: CompiledStep) -> None:
         super().__init__(replayer)
@@ -32,7 +32,8 @@ class CompiledTape(Tape):
         records[-1].append(CompiledRecord(microstep, len(records) - 1, carry, compiled))
         inputs = [tensor for tensor in compiled.arguments if tensor.requires_grad]
         result = compiled.result
-        output, aux = DetachedOutputs(outputs_of(result), [], 0).attach(inputs, self.vjp_of_last_record())
+        detached = DetachedOutputs(outputs_of(result), captured=[], node_count=0)
+        output, aux = detached.attach(inputs, self.vjp_of_last_record())
         return self.finish_record(output, aux, result.grad.detach(), result.loss)
 
 
@@ -45,12 +46,12 @@ class CompiledRecord:
         self._call = compiled.call
         self.mismatch_message = compiled.call.mismatch_message
 
-        # Each argument, or else its position among the carry's tensors.
+        # For each argument: the tensor itself, or its index among the carry's tensors.
         in_carry = {id(tensor): i for i, tensor in enumerate(tensors_in(carry))}
         self._arguments = [in_carry[id(t)] if id(t) in in_carry else _kept(t) for t in compiled.arguments]
         self._versions = self._present_versions()
 
-        # Where the results lie among the graph's outputs. The others are a state's counts.
+        # Where the results lie among the graph's outputs. A state's step counts are not there, and get None.
         in_outputs = {id(tensor): i for i, tensor in enumerate(compiled.outputs)}
         output, aux = outputs_of(compiled.result)
         self._differentiable_positions = [in_outputs[id(tensor)] for tensor in differentiable_tensors((output, aux))]
@@ -81,5 +82,5 @@ class CompiledRecord:
 
 
 def _kept(argument: Tensor) -> Tensor:
-    """Copy a scalar, which may be a counter or a rate that moves on."""
+    """Copy a scalar, which may be a counter or a rate that is later changed in place."""
     return argument if argument.dim() or argument.requires_grad else argument.clone()
