@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
+from torch.multiprocessing.reductions import StorageWeakRef
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
@@ -88,6 +89,7 @@ def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Calla
     """Compile with torch's default backend, but with eager mode's random numbers, so that two graphs draw alike."""
     from torch._inductor import compile
 
+    _replace_views_with_reshapes(module)
     # Inductor would compute a scalar such as Adam's beta**step again for each entry of the vector. It computes
     # an output only once, so these become outputs.
     output = module.graph.output_node()
@@ -98,6 +100,20 @@ def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Calla
     module.recompile()
     compiled = compile(module, list(arguments), {"fallback_random": True})
     return lambda *tensors: compiled(*tensors)[: len(results)]
+
+
+def _replace_views_with_reshapes(module: GraphModule) -> None:
+    """Inductor may give a tensor other strides than it had in the trace. Only a view that is written to must stay."""
+
+    def storage(node: Any) -> StorageWeakRef:
+        return StorageWeakRef(node.meta["val"].untyped_storage())
+
+    aten = torch.ops.aten
+    writers = [n for n in module.graph.nodes if hasattr(n.target, "_schema") and n.target._schema.is_mutable]
+    written = {storage(n) for node in writers for n in node.all_input_nodes if isinstance(n.meta.get("val"), Tensor)}
+    for node in module.graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default) and storage(node) not in written:
+            node.target = aten.reshape.default
 
 
 def without_recompile_limit() -> AbstractContextManager[object]:

@@ -113,6 +113,21 @@ def test_the_manuals_chunked_loss_has_the_meta_gradient_of_the_models_own(kind):
     assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
+@needs_chunked_loss
+def test_several_queries_of_a_stored_run_may_use_the_chunked_loss(tmp_path):
+    hidden, targets, weights = randn(2, 5, 4), torch.randint(7, (2, 5)), randn(3).requires_grad_()
+
+    def loss(w, i, options=None):
+        return F.linear_cross_entropy(hidden[i], w.view(7, 4), targets[i], options=options)
+
+    run = fp.StoredRun(tmp_path, lambda w, weight: weight * loss(w, 0), randn(28), weights, fp.sgd(0.1))
+    found, expected = (
+        run.grad(lambda w, options=options: torch.stack([loss(w, i, options) for i in range(2)]), [weights])
+        for options in (nn.LinearCrossEntropyOptions(), None)
+    )
+    assert_close(found, expected)
+
+
 def test_attention_under_autocast():
     inputs = [torch.randn(2, 2, 7, 8, requires_grad=True) for _ in range(3)]
     with torch.autocast("cpu"):

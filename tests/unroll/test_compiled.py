@@ -116,7 +116,7 @@ def test_dropout_and_batch_norm(graphs):
 
 @pytest.mark.parametrize("kind", ["gpt2", slow_case("llama")])
 def test_a_language_model(kind, graphs):
-    sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
+    sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, intermediate_size=8, **sizes)
     net = fp.flatten(transformers.AutoModelForCausalLM.from_config(config).double())
     start, tokens = elsewhere(net), torch.randint(1, 11, (5, 2, 6))
@@ -149,6 +149,18 @@ def test_finite_differences_a_second_pass_and_other_modes(tmp_path):
     assert_close(*first_order)
     with torch.no_grad():
         assert_close(run(start, compile=True).vector, run(start).vector)
+
+
+def test_a_stored_run_keeps_the_training_mode_of_its_model(tmp_path):
+    net, data = fp.flatten(nn.Sequential(nn.Dropout(0.3), mlp())), randn(4, 2, 3).requires_grad_()
+    arguments, grads = (lambda w, x: fp.call(net, w, x).sin().sum(), elsewhere(net), data, fp.sgd(0.1)), []
+    for compile in (True, False):
+        torch.manual_seed(1)
+        net.train()
+        run = fp.StoredRun(tmp_path / str(compile), *arguments, every=2, compile=compile)
+        net.eval()
+        grads.append(run.grad(probe, [data]))
+    assert_close(*grads)
 
 
 def test_a_loss_that_has_moved_on_is_still_exact():
@@ -188,6 +200,7 @@ class Cube(torch.autograd.Function):
     [
         (lambda w, i: w.sin().sum() * i, "compile again for step 3.*make it a tensor"),
         (lambda w, i: w.sum() if w[0] > 0 else w.sin().sum(), "cannot compile step 0"),
+        (lambda w, i: w.sin()[w.argmax()], "cannot compile step 0.*0-D index"),
         (lambda w, i: checkpoint(torch.sin, w, use_reentrant=False).sum(), "activation checkpoints"),
         (lambda w, i: Cube.apply(w).sum(), "custom autograd Function"),
     ],

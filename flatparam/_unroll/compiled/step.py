@@ -39,7 +39,7 @@ class CompiledStep:
     """Takes the place of ``run_microstep`` in one loop. All loops share the compiled graphs."""
 
     def __init__(self, device: torch.device, checks: DeferredChecks) -> None:
-        self.device = device
+        self._device = device
         self._checks = checks
         self._step = 0
         self._steps_that_compiled: set[int] = set()
@@ -78,13 +78,24 @@ class CompiledStep:
         try:
             return _compiled_microstep()(microstep, carry)[0]
         except compiler_error() as error:
-            raise RuntimeError(
-                f"compile=True cannot compile step {self._step}: {str(error).strip().splitlines()[0]}. The error above "
-                "has the place. Run without compile=True to see any error of the loss itself. A compiled step cannot "
-                "branch on a tensor's value, or update buffers=."
-            ) from error
+            raise self._cannot_compile(error) from error
         finally:
             vars(_thread).clear()
+
+    def _cannot_compile(self, error: Exception) -> RuntimeError:
+        first_line = str(error).strip().partition("\n")[0]
+        return RuntimeError(
+            f"compile=True cannot compile step {self._step}: {first_line}. The error above has the place. Run without "
+            "compile=True to see any error of the loss itself. A compiled step cannot print, log, update buffers=, or "
+            "read a tensor's value, as a branch or a 0-D index does."
+        )
+
+    def make_graph(self, module: GraphModule, arguments: Sequence[Tensor]) -> Graph:
+        self._check_new_graph(module)
+        try:
+            return Graph(module, arguments, self._device)
+        except (RuntimeError, ValueError) as error:
+            raise self._cannot_compile(error) from error
 
     def run_graph(self, graph: Graph, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         call = GraphCall(graph, self._step, self._checks)
@@ -92,7 +103,7 @@ class CompiledStep:
         self._calls.append((call, arguments, outputs))
         return outputs
 
-    def check_new_graph(self, module: GraphModule) -> None:
+    def _check_new_graph(self, module: GraphModule) -> None:
         if has_checkpoint(module):
             raise RuntimeError(
                 "compile=True cannot run activation checkpoints. Turn them off, or leave compile=True out."
@@ -102,7 +113,7 @@ class CompiledStep:
             raise RuntimeError(
                 f"compile=True would compile again for step {self._step}, as it did for each of the "
                 f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches to one shape. If the loss or the rule reads a "
-                "Python number that changes, such as an index, make it a tensor. TORCH_LOGS=recompiles shows the cause."
+                "Python number that changes, make it a tensor, and an index a 1-D one. TORCH_LOGS=recompiles has more."
             )
 
 
@@ -141,6 +152,5 @@ class _Backend:
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
         step = _thread.step
         if self._graph is None:
-            step.check_new_graph(self._module)
-            self._graph = Graph(self._module, arguments, step.device)
+            self._graph = step.make_graph(self._module, arguments)
         return step.run_graph(self._graph, arguments)

@@ -7,6 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from ..._call.scope import higher_order
 from ..._messages import describe
 from .folder import Backward
 
@@ -29,7 +30,8 @@ def start_backward(
 ) -> tuple[Backward, torch.Size]:
     """Return the gradients of ``outer`` at the end of the run, and the shape of its result."""
     vector = vector.detach().requires_grad_()
-    queries = outer(vector)
+    with higher_order():  # torch's own chunked loss allows only one backward pass, and each query takes one
+        queries = outer(vector)
     if not isinstance(queries, Tensor) or queries.dim() > 1 or not queries.numel():
         raise ValueError(f"outer must return a scalar or a 1-D tensor of queries, got {describe(queries)}.")
     rows = queries.reshape(-1)

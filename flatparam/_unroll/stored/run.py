@@ -91,16 +91,19 @@ class StoredRun:
             self._stretches = Stretches(loss_fn, batches, rule, every, options, shard)
             state = self._stretches.to_local_state(state, vector, 0)
             self._initial_tensors = differentiable_in(vector, state)  # the caller's own, with their history
-            reads = loss_reads(loss_fn, vector, batches[0])
+            # The user may call eval() for the outer loss. Each later stretch gets the present train or eval modes.
+            self._context = ForwardContext(vector.device)
+            with self._context.noting_training_modes():
+                reads = loss_reads(loss_fn, vector, batches[0])
             in_memory = batches if isinstance(batches, list | tuple | Tensor) else None  # others may be slow to read
             self._roots = [*map(edge_of, differentiable_tensors([self._initial_tensors, in_memory])), *reads.captured]
             identity = self._identity(vector, state, options.get("mask"), in_memory, reads.tables)
             self._folder = Folder(folder, identity, 0 if self._ranks is None else self._ranks.rank, vector.device)
-            # The user may call eval() for the outer loss. Each later stretch gets the present train or eval modes.
-            self._context = ForwardContext(vector.device)
             random = RandomState(vector.device).as_data()
             first = Start(vector=vector, state=state, random=random, losses=torch.zeros(0), is_end=False, probe=None)
-            self._stretch_count, latest = self._resume_or_begin(first, on_step)
+            # Real steps may run more modules than that one loss did. But the compiler cannot trace the hook that notes.
+            with nullcontext() if options.get("compile") else self._context.noting_training_modes():
+                self._stretch_count, latest = self._resume_or_begin(first, on_step)
             while not latest["is_end"]:
                 latest = self._train(self._stretch_count, latest, on_step)
                 self._stretch_count += 1
@@ -137,15 +140,13 @@ class StoredRun:
         count_without_gap = next((i for i, stretch in enumerate(stored) if i != stretch), len(stored))
         last = min(self._gather_from_ranks("looks for stored starts", count_without_gap)) - 1
         if last < 1:
-            with self._context.noting_training_modes():
-                second = self._train(0, first, on_step)
+            second = self._train(0, first, on_step)
             # Only now, so that a call with a bad argument leaves no run behind.
             self._folder.write("start", 0, first)
             self._folder.write("start", 1, second)
             return 1, second
         start: Start = self._folder.read("start", last)
-        with self._context.noting_training_modes():
-            self._check_same_steps(last - 1, start)
+        self._check_same_steps(last - 1, start)
         return last, start
 
     def _probe_steps(self, stretch: int) -> range:
