@@ -60,10 +60,12 @@ class BackwardHandler:
             raise RuntimeError(self._unsupported_message(name if torch.is_grad_enabled() else _CUSTOM_FUNCTION))
 
     def _unsupported_message(self, operation: str) -> str:
+        # From torch 2.14, this error comes before the one that names a reentrant checkpoint.
+        hint = " If that is a checkpoint, pass use_reentrant=False." if operation == _CUSTOM_FUNCTION else ""
         return (
             f"{self._name!r} has a backward rule, but goes into {operation}, where the rule cannot be applied. "
             "Rules work in linear and convolution calls. Use F.linear there, detach the weight, or leave it out "
-            "of the selectors."
+            f"of the selectors.{hint}"
         )
 
 
