@@ -86,7 +86,7 @@ def test_other_ranks_one_tensor_as_all_inputs_and_a_causal_bias(shape):
     assert_close(found, derivatives(lambda x: math(x[..., 2:, :], x, x, torch.ones(5, 7).tril(2).bool()), [x], 3))
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.15", reason="later releases refuse both together")
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="from 2.14, torch refuses both together")
 def test_a_mask_together_with_is_causal():
     x, allowed = randn(1, 2, 7, 3).requires_grad_(), torch.arange(7)[None] != 3
     found = derivatives(lambda x: ours(F.scaled_dot_product_attention, x, x, x, allowed, is_causal=True), [x])
