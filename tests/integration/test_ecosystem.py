@@ -105,9 +105,9 @@ def test_lightning_clips_under_a_gradient_scaler():
 
 def test_accelerate_with_resume(tmp_path):
     from accelerate import Accelerator
-    from accelerate.state import GradientState
+    from accelerate.state import AcceleratorState
 
-    GradientState._reset_state()  # it is global, and may have an earlier Trainer's accumulation
+    AcceleratorState._reset_state(reset_partial_state=True)  # it is global, and may have an earlier Trainer's bfloat16
 
     def fit(epochs):
         accelerator, net = Accelerator(cpu=True), seeded_net()
