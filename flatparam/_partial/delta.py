@@ -27,7 +27,7 @@ def delta(model: nn.Module) -> dict[str, Tensor]:
 
     That is the present selection, those of earlier splits, and the buffers that have changed. The values are the
     weights themselves, and not differences. Save the result with safetensors or ``torch.save``. Under FSDP2, call it
-    on every rank.
+    on every rank. A buffer that was None at the first split, or had another shape, is left out.
 
     >>> model = nn.Linear(4, 6)
     >>> leaves = fp.split(model, fp.select("weight")[:2])

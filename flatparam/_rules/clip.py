@@ -19,7 +19,8 @@ from .state import COUNT, steps_taken, with_count, without_count
 def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
     """Scale the gradient down to ``max_norm``, as ``clip_grad_norm_`` does, and then step with ``rule``.
 
-    Its state is ``rule``'s, so a list of rules may go from one to the other.
+    The norm is that of the whole gradient, or of the part within ``mask=``. Within ``grouped``, each tensor is clipped
+    on its own. The state is ``rule``'s, so a list of rules may go from one to the other.
 
     >>> fp.unroll(lambda w, _: 100 * w.sum(), torch.zeros(4), [None], fp.clip(fp.sgd(1.0), 2.0)).vector
     tensor([-1., -1., -1., -1.])
