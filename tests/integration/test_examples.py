@@ -41,7 +41,7 @@ def accuracy(output):
     [
         ("distill", "--iterations 50", 60),
         slow_case("distill", "--iterations 30 --init random --images-per-class 2 --batch 32", 20),
-        slow_case("distill", "--iterations 60 --net relu", 40),
+        slow_case("distill", "--iterations 150 --net relu", 55),
         ("trajectory_matching", "--iterations 2 --steps 3 --experts 1", 30),
         ("subnetwork", "--iterations 100 --interval 30", 60),
         ("binary_network", "--iterations 40", 60),
