@@ -92,5 +92,5 @@ def test_no_file_reads_private_attributes_that_it_does_not_own():
         private = [n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and re.match("_(?!_)", n.attr)]
         own = {node.attr for node in private if ast.unparse(node.value) in ("self", "super()")}
         own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        foreign = {node.attr for node in private} - own - {"_replace", "_fields"}  # public on a named tuple
+        foreign = {node.attr for node in private} - own - {"_replace"}
         assert layer_of(name) == "_torch" or not foreign, (name, foreign)

@@ -286,7 +286,7 @@ def _take_steps(loop: _Loop, vector: Tensor, state: PyTree, steps: Iterator[list
         if restart:
             state = None
         if index == 0 and isinstance(loop.run, CompiledStep):
-            vector, state = like_later_steps(vector, state)
+            vector, state = like_later_steps((vector, state))
         if loop.tape is not None:
             vector, state = loop.tape.begin_step(vector, state)
 

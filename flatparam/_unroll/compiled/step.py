@@ -60,7 +60,7 @@ class CompiledStep:
         if update is not None:
             state = carry.state
             if update.restart:
-                state = like_later_steps(carry.vector, update.rule.init(carry.vector))[1]
+                state = like_later_steps(update.rule.init(carry.vector))
             rule, state, counts = update.rule.for_compiler(state, carry.vector)
             microstep = microstep._replace(update=Update(rule, False, update.batch_count))
             carry = carry._replace(state=state)
@@ -117,14 +117,14 @@ class CompiledStep:
             )
 
 
-def like_later_steps(vector: Tensor, state: PyTree) -> tuple[Tensor, PyTree]:
-    """Make the start a plain tensor that requires grad, as it is from step 1 on, so that one graph serves all steps."""
+def like_later_steps(start: PyTree) -> PyTree:
+    """Return plain copies that require grad, as a vector and a state are from step 1 on. One graph then serves all."""
 
     def convert(tensor: Tensor) -> Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
         return tensor if tensor.requires_grad else tensor.requires_grad_(torch.is_grad_enabled())
 
-    return convert(vector), map_differentiable(convert, state)
+    return map_differentiable(convert, start)
 
 
 def _microstep(microstep: Microstep, carry: Carry) -> tuple[MicrostepResult, Tensor]:

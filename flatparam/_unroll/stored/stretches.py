@@ -53,10 +53,9 @@ class Stretches:
             raise ValueError("batches is empty. Give at least one.")
         if every is not None and not is_count(every):
             raise ValueError(f"every must be a whole number of steps, at least 1, got {describe(every)}.")
-        if unknown := sorted(options.keys() - set(LoopOptions._fields)):
-            raise TypeError(
-                f"StoredRun has no argument {unknown[0]!r}.{did_you_mean(unknown[0], ['every', *LoopOptions._fields])}"
-            )
+        known = ["every", *LoopOptions.__annotations__]
+        if unknown := sorted(options.keys() - set(known)):
+            raise TypeError(f"StoredRun has no argument {unknown[0]!r}.{did_you_mean(unknown[0], known)}")
         self._options = LoopOptions(**{"mode": "recompute", **options})
         counts = self._options.accumulate
         check_accumulate(counts)
