@@ -31,3 +31,15 @@ def halved(native, grad_output, input, weight):
 
 def warm_up(step):
     return 0.05 * min(1, (step + 1) / 3)
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+class KnowsItsParent(nn.Linear):
+    """A pickle that begins at this layer reaches the whole model before it has finished the layer."""
+
+    def adopt(self, parent):
+        self.parents = [parent]
