@@ -30,7 +30,7 @@ gpu: $(VENV)/.test
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --slow
 	FLATPARAM_DEVICE=sim $(BIN)/pytest -q -n 2 --slow tests/device
-	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/layers tests/model tests/rules tests/unroll tests/backward
+	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/ops tests/flat tests/optim tests/unroll tests/recompute tests/backward
 
 # timm needs torchvision, which needs the torch that it was built with.
 sweep: $(VENV)-sweep/.sweep

@@ -4,29 +4,27 @@ from . import compat
 from ._backward.direct import direct_feedback
 from ._backward.straight_through import straight_through
 from ._backward.weights import custom_backward, feedback_alignment, substitute
-from ._call.scope import higher_order
-from ._model.call import call
-from ._model.flat_module import FlatModule, flatten
-from ._partial.delta import delta, load_delta
-from ._partial.masked_optimizer import MaskedOptimizer
-from ._partial.split import merge, split
-from ._rules.base import Rule
-from ._rules.clip import clip
-from ._rules.from_optimizer import from_optimizer
-from ._rules.grouped import grouped
-from ._rules.muon import muon
-from ._rules.optimizers import adam, adamw, rmsprop, sgd
-from ._slices.layout import Layout
-from ._slices.selectors import select
+from ._call.call import higher_order
+from ._flat.module import FlatModule, call, flatten
+from ._optim.base import Rule
+from ._optim.from_optimizer import from_optimizer
+from ._optim.grouped import grouped
+from ._optim.optimizers import adam, adamw, muon, rmsprop, sgd
+from ._optim.wrappers import clip
+from ._selection.layout import Layout
+from ._selection.selectors import select
+from ._split.delta import delta, load_delta
+from ._split.masked_optimizer import MaskedOptimizer
+from ._split.split import merge, split
 from ._stored import format_1 as _format_1
 from ._stored import moved as _moved
-from ._stored.names import _restore  # noqa: F401  (pickles look for it here)
+from ._stored.names import _restore  # noqa: F401
 from ._unroll.implicit import implicit
 from ._unroll.loop import Unrolled, unroll
-from ._unroll.stored.run import StoredRun
+from ._unroll.stored_run import StoredRun
 
 _format_1.register_old_modules()
-_moved.register_moved_modules(globals())
+_moved.register_moved_modules(globals() | vars(compat))
 
 __all__ = [
     "FlatModule",

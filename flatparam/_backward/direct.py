@@ -1,26 +1,237 @@
-"""Direct feedback alignment: the error at the model's output goes straight to each chosen layer.
+"""Direct feedback in one call of the model.
+
+A forward hook on each chosen layer blocks the gradient that backpropagation would bring to its output, the *hidden*
+tensor. The error then gets there in one of two ways:
+
+- If the model returns a tensor, that goes through one ``_ProjectError`` for each hidden tensor, whose backward gives
+  the hidden tensor ``error @ matrix``.
+- A ``transformers`` model has already computed its loss from the logits, so no node can be put between them. A tensor
+  hook on the logits notes the error, and each ``_BlockGradient`` projects it when the backward pass gets there.
+
+Direct feedback alignment: the error at the model's output goes straight to each chosen layer.
 
 This file has the call hook and its matrices. direct_call.py connects the layers to the output in one call.
 """
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._call.hooks import EditableCall
-from .._layers.refusal import refuse_backward
-from .._messages import describe, did_you_mean
-from .._model.flat_module import FlatModule
+from .._call.step_context import StepContext
+from .._errors import describe, did_you_mean
+from .._flat.module import FlatModule
+from .._ops.handlers import refuse_backward
 from .._stored.names import stored
+from .._torch.autograd import after_this_pass
 from .._torch.modules import join, with_forward_hook
 from .._torch.transforms import tree_map_only, untransformed, version
-from .._torch.types import PyTree
-from .direct_call import FeedbackCall, MatrixSpec
-from .draws import check_generator, warn_if_redrawn
-from .handle import Handle, device_of, module_of
+from .._torch.types import Args, Context, Gradients, PyTree
+from .attachments import EditableCall, backward_rule_applies, refuse_second_derivative
+from .handle import Handle, check_generator, device_of, module_of, warn_if_redrawn
+
+# The entries of a mapping that count as the model's output, in order of preference.
+_OUTPUT_KEYS = "logits", "last_hidden_state"
+
+
+class MatrixSpec(NamedTuple):
+    """All that a feedback matrix depends on, apart from its seed."""
+
+    name: str
+    hidden_features: int
+    output_features: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+GetMatrix = Callable[[MatrixSpec], Tensor]
+
+
+def _matrix_spec(name: str, hidden: Tensor, output: Tensor, *, first_dim: int) -> MatrixSpec:
+    """Describe the matrix between the dimensions of ``output`` and of ``hidden`` from ``first_dim`` on."""
+    features = hidden.shape[first_dim:].numel(), output.shape[first_dim:].numel()
+    return MatrixSpec(name, *features, hidden.dtype, hidden.device)
+
+
+class FeedbackCall:
+    """Collects the chosen submodules' outputs during one call, and then connects them to the model's output."""
+
+    def __init__(self, names: Sequence[str], step_context: StepContext | None, get_matrix: GetMatrix) -> None:
+        self._names = names
+        self._step_context = step_context
+        self._get_matrix = get_matrix
+        # None once the call has ended. An activation checkpoint runs the hooks again after that.
+        self._hidden_outputs: list[tuple[str, Tensor]] | None = []
+        # The graph keeps this part. Keeping the hidden outputs too would make a cycle that is never collected.
+        self._logits_feedback = _LogitsFeedback(step_context, get_matrix)
+
+    def block_gradient(self, name: str, module: nn.Module, args: Args, output: PyTree) -> PyTree:
+        """The forward hook of the submodule ``name``."""
+        if type(output) is tuple and output:  # as attention returns. Only the first item gets feedback
+            others = tree_map_only(Tensor, self._block_without_feedback, output[1:])
+            return self.block_gradient(name, module, args, output[0]), *others
+        if not _is_batch(output):
+            raise TypeError(
+                f"direct_feedback needs submodule {name!r} to return one tensor of shape (batch, ...), or a plain "
+                f"tuple that starts with one, got {describe(output)}."
+            )
+        if self._hidden_outputs is not None:
+            self._hidden_outputs.append((name, output))
+        return _BlockGradient.apply(self._logits_feedback, name, output)
+
+    def _block_without_feedback(self, tensor: Tensor) -> Tensor:
+        return _BlockGradient.apply(self._logits_feedback, None, tensor) if tensor.is_floating_point() else tensor
+
+    def connect_output(self, output: PyTree) -> PyTree:
+        """Return the model's ``output``, with a backward pass that also sends its error to the collected outputs."""
+        hidden_outputs = self._hidden_outputs or []
+        self._hidden_outputs = None
+        logits = _logits_in(output)
+        for name in set(self._names) - {name for name, _ in hidden_outputs}:
+            warnings.warn(
+                f"{name!r} was not called in this forward pass, so it gets no direct feedback. If its parent uses its "
+                "weights directly, name the parent.",
+                stacklevel=1,
+            )
+        is_mapping = isinstance(output, Mapping)
+        for name, hidden in hidden_outputs:
+            _check_shapes(name, hidden, logits, per_token=is_mapping and _has_tokens(hidden))
+        if not is_mapping:
+            for name, hidden in hidden_outputs:
+                matrix = self._get_matrix(_matrix_spec(name, hidden, output, first_dim=1))
+                output = _ProjectError.apply(self._step_context, output, hidden, matrix)
+        elif logits.requires_grad:
+            logits.register_hook(self._logits_feedback.note_error)
+        return output
+
+
+class _LogitsFeedback:
+    """Carries the error from the logits to the blocking nodes, for the length of a backward pass."""
+
+    def __init__(self, step_context: StepContext | None, get_matrix: GetMatrix) -> None:
+        self.step_context = step_context
+        self._get_matrix = get_matrix
+        self._error: Tensor | None = None
+
+    def note_error(self, error: Tensor | None) -> Tensor | None:
+        if not backward_rule_applies(self.step_context):
+            return None
+        self._error = error
+        after_this_pass(self._forget_error)
+        return refuse_second_derivative(error, self.step_context)
+
+    def _forget_error(self) -> None:
+        self._error = None
+
+    def project(self, name: str | None, hidden: Tensor) -> Tensor | None:
+        """Return the gradient for ``hidden``, the output of the submodule ``name``, if the logits have an error."""
+        if name is None or self._error is None:
+            return None
+        error = self._error
+        if not _has_tokens(hidden):
+            return _project(error, self._get_matrix(_matrix_spec(name, hidden, error, first_dim=1)), hidden)
+        # All tokens share the matrix. A classifier has one error for the whole sequence, which each token gets.
+        feedback = error.to(hidden) @ self._get_matrix(_matrix_spec(name, hidden, error, first_dim=-1))
+        return feedback if _has_tokens(error) else feedback[:, None].expand(hidden.shape)
+
+
+def _project(error: Tensor, matrix: Tensor, hidden: Tensor) -> Tensor:
+    """Return the gradient of ``hidden``, where ``matrix`` maps all of an example's errors to all of its entries."""
+    return (error.flatten(1).to(hidden) @ matrix).view(hidden.shape)
+
+
+def _has_tokens(tensor: Tensor) -> bool:
+    """Whether the shape is ``(batch, tokens, features)``, as it is for a sequence in a ``transformers`` model."""
+    return tensor.dim() == 3
+
+
+def _is_batch(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() >= 2
+
+
+def _logits_in(output: PyTree) -> Tensor:
+    """Return the tensor whose error is fed back."""
+    logits = output
+    if isinstance(output, Mapping):
+        logits = next((output[key] for key in _OUTPUT_KEYS if key in output), output)
+    if not _is_batch(logits):
+        fix = "For a transformers model, use return_dict=True."
+        if isinstance(logits, Tensor):
+            fix = "Give it a second dimension, as with unsqueeze(1)."
+        elif isinstance(logits, Mapping):
+            fix = f"Its keys are {list(logits)}. Add the rule to the base model below the head."
+        raise TypeError(
+            "direct_feedback needs the model to return one tensor of shape (batch, ...), or a mapping that has it as "
+            f"'logits' or 'last_hidden_state', got {describe(logits)}. {fix}"
+        )
+    return logits
+
+
+def _check_shapes(name: str, hidden: Tensor, logits: Tensor, *, per_token: bool) -> None:
+    shapes = f"{name!r} gives shape {tuple(hidden.shape)} and the model {tuple(logits.shape)}"
+    if hidden.shape[0] != logits.shape[0]:
+        raise ValueError(
+            f"direct_feedback needs the batch first, but {shapes}. Name a submodule whose output has the batch as its "
+            "first dimension."
+        )
+    if per_token and logits.dim() > 2 and hidden.shape[:-1] != logits.shape[:-1]:
+        raise ValueError(
+            f"direct_feedback sends each token's error to the same token, but {shapes}. Name a submodule whose output "
+            "has the logits' tokens, such as a block of the decoder."
+        )
+
+
+class _BlockGradient(torch.autograd.Function):
+    """The identity. While the rule applies, it passes back only the feedback from the logits, if there is any."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(feedback: _LogitsFeedback, name: str | None, hidden: Tensor) -> Tensor:
+        return hidden.clone()  # the next layer may work in place
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[_LogitsFeedback, str | None, Tensor], output: Tensor) -> None:
+        ctx.feedback, ctx.layer_name, hidden = inputs
+        ctx.save_for_backward(hidden)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        feedback: _LogitsFeedback = ctx.feedback
+        if not backward_rule_applies(feedback.step_context):
+            return None, None, grad
+        (hidden,) = ctx.saved_tensors
+        grad_hidden = feedback.project(ctx.layer_name, hidden)
+        return None, None, refuse_second_derivative(grad_hidden, feedback.step_context, hidden)
+
+
+class _ProjectError(torch.autograd.Function):
+    """The identity on ``output``. While the rule applies, it gives ``hidden`` the gradient ``error @ matrix``."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(step_context: StepContext | None, output: Tensor, hidden: Tensor, matrix: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[StepContext | None, Tensor, Tensor, Tensor], output: Tensor) -> None:
+        ctx.step_context, _, hidden, ctx.matrix = inputs
+        ctx.save_for_backward(hidden)
+
+    @staticmethod
+    def backward(ctx: Context, error: Tensor) -> Gradients:
+        if not backward_rule_applies(ctx.step_context):
+            return None, error, None, None
+        (hidden,) = ctx.saved_tensors
+        feedback = _project(error, ctx.matrix, hidden)
+        grad_output = refuse_second_derivative(error, ctx.step_context, hidden)
+        grad_hidden = refuse_second_derivative(feedback, ctx.step_context, hidden)
+        return None, grad_output, grad_hidden, None
+
 
 _SEED_BUFFER = "feedback_seed"
 

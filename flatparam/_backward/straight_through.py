@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._messages import describe
+from .._errors import describe
 from .._torch.types import Context, Gradients
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._messages import describe, did_you_mean
+from .._errors import describe, did_you_mean
 from .._torch.modules import NormWithStatistics
 from .._torch.transforms import (
     batch_levels,

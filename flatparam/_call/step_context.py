@@ -1,13 +1,74 @@
-"""What ``unroll`` tells the calls that its loss function makes."""
+"""Checks whose results are bool tensors on a GPU. Reading one makes the host wait, so they are read together, later.
 
-from collections.abc import Callable
+What ``unroll`` tells the calls that its loss function makes.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from .._slices.layout import Layout
-from .deferred_checks import DeferredChecks
+from .._selection.layout import Layout
+from .._torch.autograd import after_this_pass
+from .._undo import UndoStack, undo_context
+
+
+class _Check(NamedTuple):
+    condition: Tensor
+    message: Callable[[], str]
+
+
+class DeferredChecks:
+    """The unread checks of one loop. Call ``require`` within ``check_on_exit`` or ``check_after_backward``.
+
+    Each device has a thread of its own in a backward pass, so the containers are changed by atomic operations alone.
+    """
+
+    def __init__(self) -> None:
+        self._pending: list[_Check] = []
+        self._open_contexts: set[object] = set()  # while there is one, ``raise_if_failed`` is already scheduled
+
+    def require(self, condition: Tensor, message: Callable[[], str]) -> None:
+        """Raise ``RuntimeError(message())`` unless the scalar ``condition`` holds: now on the CPU, and else later."""
+        if not condition.is_cpu:
+            self._pending.append(_Check(condition, message))
+        elif not condition:
+            raise RuntimeError(message())
+
+    def raise_if_failed(self) -> None:
+        """Raise for the first check that has failed. It waits for the device once, if there are any checks."""
+        checks = self._pending.copy()
+        if not checks:
+            return
+        device = checks[0].condition.device
+        results = torch.stack([check.condition.to(device) for check in checks]).tolist()
+        del self._pending[: len(checks)]
+        for check, holds in zip(checks, results, strict=True):
+            if not holds:
+                raise RuntimeError(check.message())
+
+    @contextmanager
+    def check_on_exit(self) -> Iterator[None]:
+        """A context that reads the checks when it ends. Backward passes inside it schedule no read of their own."""
+        with undo_context(self._open):
+            yield
+        self.raise_if_failed()
+
+    def check_after_backward(self) -> AbstractContextManager[None]:
+        """Return a context for a node's backward. The checks are read when the outermost backward pass ends."""
+        if not self._open_contexts:
+            after_this_pass(self.raise_if_failed)
+        return undo_context(self._open)
+
+    def _open(self, undo: UndoStack) -> None:
+        token = object()
+        undo.callback(partial(self._open_contexts.discard, token))
+        self._open_contexts.add(token)
+
 
 T = TypeVar("T")
 # By topic, the values that the calls of one microstep started from, in order.

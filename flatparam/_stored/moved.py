@@ -12,6 +12,22 @@ from .names import KINDS
 
 # By old module: the public names that it defined.
 _PUBLIC_NAMES = {
+    "_call.scope": ["higher_order"],
+    "_model.call": ["call"],
+    "_model.flat_module": ["FlatModule", "flatten"],
+    "_partial.delta": ["delta", "load_delta"],
+    "_partial.masked_optimizer": ["MaskedOptimizer"],
+    "_partial.split": ["merge", "split"],
+    "_rules.base": ["Rule"],
+    "_rules.clip": ["clip"],
+    "_rules.from_optimizer": ["from_optimizer"],
+    "_rules.grouped": ["grouped"],
+    "_rules.muon": ["muon"],
+    "_rules.optimizers": ["adam", "adamw", "rmsprop", "sgd"],
+    "_slices.layout": ["Layout"],
+    "_slices.selectors": ["select"],
+    "_unroll.stored.run": ["StoredRun"],
+    "compat.reparam_module": ["ReparamModule"],
     "_core": [],
     "_core.call": ["call"],
     "_core.flat_module": ["FlatModule", "flatten"],

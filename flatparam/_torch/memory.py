@@ -4,7 +4,21 @@
 vector for each view, or take the views for tied weights.
 
 Upstream: pytorch/pytorch#40157.
+
+A tensor's bytes, without NumPy, which is not a dependency.
+
+Hand freed CPU memory back to the system.
+
+torch asks glibc for aligned blocks, and a freed one is slightly too small for the next request of the same size
+unless its neighbours are free too. Small objects that live on, such as graph nodes, end up as those neighbours.
+A loop that keeps its graph then grows in resident memory as if it had freed nothing.
+
+Upstream: pytorch/pytorch#41486.
 """
+
+import ctypes
+import platform
+import zlib
 
 import torch
 from torch import Tensor
@@ -62,3 +76,34 @@ def is_alias_of(tensor: Tensor, other: Tensor) -> bool:
 def can_assign_data(tensor: Tensor, data: Tensor) -> bool:
     """Return whether ``tensor.data = data`` is possible. It is not, to or from the meta device."""
     return torch._has_compatible_shallow_copy_type(tensor, data)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Return the memory of a contiguous CPU tensor, uncopied. The tensor must outlive the result."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+
+
+def crc32(tensor: Tensor) -> int:
+    """Return the checksum of the entries of any dense tensor, in row-major order."""
+    values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return zlib.crc32(bytes_of(values))
+
+
+def trim_heap() -> None:
+    """Trimmed pages must be faulted in again when they are next used, which costs time."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Trimmer:
+    """Trims once per ``interval`` bytes freed."""
+
+    def __init__(self, interval: int) -> None:
+        self._interval = interval
+        self._freed = 0
+
+    def freed(self, nbytes: int) -> None:
+        self._freed += nbytes
+        if self._freed >= self._interval:
+            self._freed = 0
+            trim_heap()

@@ -1,13 +1,17 @@
 """Torch function modes that also see the operations inside multi-head attention, and queries of other thread state.
 
 Upstream: pytorch/pytorch#131947.
+
+A tensor that is computed only if something reads it.
+
+It needs the private ``Tensor._make_wrapper_subclass``. No upstream request to make that public is known.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .._undo import UndoStack
+from .transforms import tree_map_only
 from .types import Args, Kwargs, TorchFunction
 
 
@@ -55,7 +60,7 @@ class FunctionMode(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
 
-def enter(undo: UndoStack, mode: TorchFunctionMode) -> None:
+def enter_mode(undo: UndoStack, mode: TorchFunctionMode) -> None:
     """Switch ``mode`` on until ``undo`` is unwound."""
     undo.callback(partial(_pop_modes_down_to, torch._C._len_torch_function_stack()))
     torch._C._push_on_torch_function_stack(mode)
@@ -66,7 +71,7 @@ def _pop_modes_down_to(depth: int) -> None:
         torch._C._pop_torch_function_stack()
 
 
-def is_active(mode: type[FunctionMode]) -> bool:
+def is_mode_active(mode: type[FunctionMode]) -> bool:
     """Return whether a mode of exactly this class is on. Under the compiler, the answer is always False."""
     return not is_dynamo_compiling() and any(type(active) is mode for active in _get_current_function_mode_stack())
 
@@ -103,3 +108,32 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 def autocast_is_half(tensor: Tensor) -> bool:
     """Return whether a matrix product with ``tensor`` would run in 16 bits or fewer."""
     return autocast_dtype(tensor).itemsize <= 2
+
+
+class LazyTensor(Tensor):
+    """Stands for ``compute()``, which has the shape, dtype and device of ``like``. It has no memory of its own."""
+
+    _compute: Callable[[], Tensor] | None
+    _value: Tensor
+
+    def __new__(cls, like: Tensor, compute: Callable[[], Tensor]) -> Self:
+        tensor: Any = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        tensor._compute = compute
+        return tensor
+
+    def materialize(self) -> Tensor:
+        if self._compute is not None:
+            with torch.no_grad():
+                self._value = self._compute()
+            self._compute = None
+        return self._value
+
+    @classmethod
+    def __torch_function__(
+        cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        args, kwargs = tree_map_only(LazyTensor, LazyTensor.materialize, (args, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    # For the uses that ``__torch_function__`` does not see, such as ``torch.as_tensor`` and TorchScript.
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]

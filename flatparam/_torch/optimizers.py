@@ -1,18 +1,24 @@
 """The private protocols that torch expects of an optimizer, and workarounds for torch's own optimizers.
 
 Upstream: pytorch/pytorch#75224 (loading casts the state). No report of the others is known.
+
+Run a learning-rate scheduler without touching it or its optimizer.
+
+A scheduler has no public way to tell a later step's values. Upstream: no request for one is known.
 """
 
+import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import StateDict
 
-from .engine import register_post_accumulate_hook
+from .autograd import register_post_accumulate_hook
 
 Loss = TypeVar("Loss")
 # A parameter group, or only its options. An optimizer may keep values of any type there.
@@ -205,3 +211,30 @@ def build_with_disjoint_groups(
     type(optimizer).__init__(optimizer, groups, **defaults)
     del vars(optimizer)["add_param_group"]
     return optimizer
+
+
+def copy_without_parameters(
+    optimizer: Optimizer, groups: list[Options], schedulers: Sequence[LRScheduler]
+) -> list[LRScheduler]:
+    """Return copies of the ``schedulers`` of ``optimizer``, which write into ``groups`` instead."""
+    stand_in = _GroupsOnly()
+    stand_in.param_groups = groups
+    stand_in.defaults = dict(optimizer.defaults)
+    return copy.deepcopy(list(schedulers), {id(optimizer): stand_in})
+
+
+class _GroupsOnly:
+    """All that a scheduler reads of its optimizer. The private flags tell it that steps are taken as it expects."""
+
+    param_groups: list[Options]
+    defaults: Options
+    _opt_called = True
+
+    def step(self) -> None:
+        pass
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

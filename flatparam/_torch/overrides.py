@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .._stored.names import stored
 from .._undo import UndoStack, run_with_undo
-from .computed_weights import refresh_recurrent_weights
+from .modules import refresh_recurrent_weights
 
 # The methods of nn.Module that are overridden, each with the method of _Overrides that replaces it.
 _METHODS = {

@@ -18,7 +18,7 @@ from torch.utils import _pytree
 
 from .types import Args, Gradients, Kwargs, PyTree
 
-FunctionT = TypeVar("FunctionT", bound=torch.autograd.Function)
+_FunctionT = TypeVar("_FunctionT", bound=torch.autograd.Function)
 
 _Transform = _functorch.TransformType
 tree_map = _pytree.tree_map
@@ -196,7 +196,7 @@ def constant_copy(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
 
-def with_cached_signature(function: type[FunctionT]) -> type[FunctionT]:
+def with_cached_signature(function: type[_FunctionT]) -> type[_FunctionT]:
     """Speed up a Function that has ``setup_context``, whose ``forward`` torch inspects and binds in every ``apply``.
 
     That is only to fill in defaults, so ``forward`` must have none.

@@ -1,14 +1,20 @@
-"""Working with the user's batches, which can be anything."""
+"""Working with the user's batches, which can be anything.
+
+``unroll(weight=)``: each batch's share of its step's loss.
+"""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sized
-from numbers import Integral
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence, Sized
+from numbers import Integral, Real
 
+import torch
 from torch import Tensor
 
-from .._messages import describe
-from .._torch.transforms import tree_map
+from .._errors import describe
+from .._optim.schedules import Value
+from .._torch.transforms import compiling_or_transformed, tree_map
 from .._torch.types import PyTree
+from .ranks import Shard
 
 # The number of batches in every step, or in each step in turn.
 Accumulate = int | Iterable[int]
@@ -65,3 +71,36 @@ def copy_batch(batch: PyTree, convert: Callable[[Tensor], Tensor] = lambda tenso
         return leaf
 
     return tree_map(copy_leaf, batch)
+
+
+BatchWeight = Callable[[PyTree], Value]
+
+
+def relative_weights(
+    weight: BatchWeight, batches: Sequence[PyTree], vector: Tensor, shard: Shard | None, step: int
+) -> list[Value]:
+    """Return each batch's weight over the mean weight in the step, on all ranks.
+
+    The plain mean of the losses times these is their weighted mean, so the rest of the loop need not know of weights.
+    """
+    weights = [_as_value(weight(batch), vector, step) for batch in batches]
+    mean = sum(weights) / len(weights)
+    if shard is not None:
+        own = torch.as_tensor(mean, dtype=None if isinstance(mean, Tensor) else torch.float64, device=vector.device)
+        mean = _as_value(shard.all_reduce(own, "the batches' weights") / shard.ranks.count, vector, step)
+    if not isinstance(mean, Tensor) and mean == 0:
+        raise ValueError(
+            f"weight gives 0 for every batch of step {step}, so its loss has no mean. Leave that step out."
+        )
+    return [each / mean for each in weights]
+
+
+def _as_value(weight: object, vector: Tensor, step: int) -> Value:
+    """Return a float, unless that would lose a gradient or a ``vmap`` dimension, or make the host wait for a GPU."""
+    if isinstance(weight, Tensor) and weight.numel() == 1:
+        if weight.requires_grad or not weight.is_cpu or compiling_or_transformed():
+            return weight.reshape(()).to(vector.device, torch.promote_types(vector.real.dtype, torch.float32))
+        weight = weight.item()
+    if not isinstance(weight, int | float | Real) or not 0 <= float(weight) < torch.inf:
+        raise ValueError(f"weight must give one number of at least 0, got {describe(weight)} in step {step}.")
+    return float(weight)

@@ -1,23 +1,77 @@
-"""The gradient of an inner loss: by ``torch.func.grad`` under a transform or the compiler, and else by autograd."""
+"""Under a mask, keep the inner gradient out of the layers that have no trainable entry.
 
-from collections.abc import Callable
+All of a call's weights are normally views from one graph node, so asking for any gradient computes them all. Here the
+tensors that the mask touches are cut from one alias of the vector, and the others from a second. The inner gradient
+is then asked of the first alias alone. The meta-gradient still goes through both.
+
+The gradient of an inner loss: by ``torch.func.grad`` under a transform or the compiler, and else by autograd.
+"""
+
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 
-from .._call import scope
-from .._call.errors import raise_with_explanation
-from .._call.step_context import StepContext
-from .._messages import describe
+from .._call.call import Scope, current_scope, run_in_scope
+from .._call.step_context import StepContext, Unpack
+from .._errors import describe, raise_with_explanation
+from .._recompute.checkpoint import choose_checkpoint
+from .._selection.layout import Layout
 from .._torch import patches
+from .._torch.autograd import edges_of, has_any_gradient_hooks, walk
 from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, map_tensors, tensors_in, tree_map
 from .._torch.types import PyTree
-from .mask_shortcut import MaskShortcut, NamesInMask
-from .recompute.checkpoint import choose_checkpoint
+
+# Gives the names of a layout's tensors that have an entry in the mask.
+NamesInMask = Callable[[Layout], Collection[str]]
+
+
+def names_in_mask(mask: Tensor) -> NamesInMask:
+    @cache
+    def names(layout: Layout) -> list[str]:
+        in_mask = torch.stack([part.any() for part in layout.unpack(mask).values()]).tolist()
+        return [name for name, is_touched in zip(layout.shapes, in_mask, strict=True) if is_touched]
+
+    return names
+
+
+class _Aliases(NamedTuple):
+    in_mask: Tensor
+    outside_mask: Tensor
+
+
+class MaskShortcut:
+    """The shortcut for one evaluation of the loss at ``vector``."""
+
+    def __init__(self, vector: Tensor, in_mask: NamesInMask) -> None:
+        self._vector = vector
+        self._names_in_mask = in_mask
+        self._aliases: list[_Aliases] = []  # for each call
+
+    def unpack(self, layout: Layout, default_unpack: Unpack) -> dict[str, Tensor]:
+        """Return the weights for one call."""
+        aliases = _Aliases(self._vector.view_as(self._vector), self._vector.view_as(self._vector))
+        self._aliases.append(aliases)
+        in_mask = default_unpack(aliases.in_mask)
+        return default_unpack(aliases.outside_mask) | {name: in_mask[name] for name in self._names_in_mask(layout)}
+
+    def inputs_for(self, loss: Tensor) -> list[Tensor]:
+        """Return the aliases whose gradients add up to the masked one, or none if ``loss`` has another path."""
+        if not self._aliases or has_any_gradient_hooks(self._vector) or self._vector.retains_grad:
+            return []
+        vector_node = get_gradient_edge(self._vector).node
+        nodes = walk([get_gradient_edge(loss).node], lambda edge: edge[0] is not vector_node).nodes
+        others = nodes - {alias.grad_fn for aliases in self._aliases for alias in aliases}
+        if vector_node in nodes or any(below is vector_node for node in others for below, _ in edges_of(node)):
+            return []
+        return [aliases.in_mask for aliases in self._aliases if aliases.in_mask.grad_fn in nodes]
+
 
 LossFunction = Callable[[Tensor, PyTree], PyTree]
 
@@ -123,9 +177,9 @@ def _evaluate(
     objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
 ) -> tuple[Tensor, PyTree]:
     """Return the scalar loss and ``aux``, computed in the scope of this step."""
-    outer = scope.current()
-    inner = scope.Scope(objective.differentiable or outer.higher_order, step_context, outer.calls)
-    loss, aux = _split_result(scope.run_in(inner, objective.loss_fn, vector, batch), objective.has_aux)
+    outer = current_scope()
+    inner = Scope(objective.differentiable or outer.higher_order, step_context, outer.calls)
+    loss, aux = _split_result(run_in_scope(inner, objective.loss_fn, vector, batch), objective.has_aux)
     if not loss.requires_grad:
         raise ValueError(_IGNORES_VECTOR)
     if loss.dim():

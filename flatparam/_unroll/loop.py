@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._call import scope
-from .._call.deferred_checks import DeferredChecks
-from .._call.step_context import StepContext
-from .._rules.base import BaseRule, Rule
-from .._rules.masked import CompactRule, MaskedRule, compact_selection
-from .._rules.state import for_whole_vector, with_selection, without_selection
+from .._call.call import current_scope
+from .._call.step_context import DeferredChecks, StepContext
+from .._optim.base import BaseRule, Rule, for_whole_vector, with_selection, without_selection
+from .._optim.wrappers import CompactRule, MaskedRule, compact_selection
+from .._recompute.offload import Offload
+from .._recompute.replayer import Replayer
+from .._recompute.snapshots import Snapshots
+from .._recompute.tape import Tape
 from .._stored.names import stored
 from .._torch.compiler import without_recompile_limit
 from .._torch.patches import register_pytree_dataclass
@@ -29,23 +31,14 @@ from .._torch.transforms import (
     tree_map,
 )
 from .._torch.types import PyTree
-from .batches import Accumulate, batches_by_step, copy_batch, count_steps, is_count
-from .compiled.step import CompiledStep, like_later_steps
-from .compiled.tape import CompiledTape
-from .distributed.checks import check_same_state, check_same_tensor, checked_steps
-from .distributed.shard import Shard
-from .distributed.state import refuse_sharded, to_dtensor, to_local
-from .distributed.sync import GroupLike, RankGroup
-from .gradient import LossFunction, Objective, check_loss_and_vector
-from .mask_shortcut import names_in_mask
-from .microstep import Carry, Microstep, MicrostepRunner, Update, add_gradient, run_microstep
+from .batches import Accumulate, BatchWeight, batches_by_step, copy_batch, count_steps, is_count, relative_weights
+from .compiled import CompiledStep, CompiledTape, like_later_steps
+from .gradient import LossFunction, Objective, check_loss_and_vector, names_in_mask
 from .options import LoopOptions, Progress, RulePerStep, UnrollMode, check_batches, check_options
+from .ranks import GroupLike, RankGroup, Shard
 from .recompute.dry_run import DryRun
-from .recompute.offload import Offload
-from .recompute.replayer import Replayer
-from .recompute.snapshots import Snapshots
-from .recompute.tape import Tape
-from .weights import BatchWeight, relative_weights
+from .sharded import check_same_state, check_same_tensor, checked_steps, refuse_sharded, to_dtensor, to_local
+from .step import Carry, Microstep, MicrostepRunner, Update, add_gradient, run_microstep
 
 
 @stored("Unrolled")
@@ -171,7 +164,7 @@ def run_loop(
 
     # A nested loop shares the outer one's checks. grad_within aborts its backward pass, so a read that is scheduled for
     # the end of that pass would never run.
-    outer_step = scope.current().step_context
+    outer_step = current_scope().step_context
     checks = DeferredChecks() if outer_step is None else outer_step.checks
     ranks = None if options.group is None else RankGroup(options.group, vector.device, checks)
     with nullcontext() if ranks is None else ranks.sharing_errors():

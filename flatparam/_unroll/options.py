@@ -8,15 +8,14 @@ from typing import Literal, NamedTuple, cast, get_args
 import torch
 from torch import Tensor
 
-from .._messages import describe, did_you_mean
-from .._rules.base import BaseRule, Rule, as_base_rule, is_rule
-from .._slices.selectors import check_mask
+from .._errors import describe, did_you_mean
+from .._optim.base import BaseRule, Rule, as_base_rule, is_rule
+from .._recompute.offload import Offload
+from .._selection.selectors import check_mask
 from .._stored.names import stored
 from .._torch.transforms import in_forward_mode, under_transform
-from .batches import Accumulate, count_steps, is_count
-from .distributed.sync import GroupLike
-from .recompute.offload import Offload
-from .weights import BatchWeight
+from .batches import Accumulate, BatchWeight, count_steps, is_count
+from .ranks import GroupLike
 
 UnrollMode = Literal["full", "recompute", "first_order"]
 _MODES = get_args(UnrollMode)

@@ -268,7 +268,7 @@ def _register_autocast():
 
 def _register_sampled_product():
     """flatparam's operator uses sparse tensors, so it runs whole on the CPU."""
-    from flatparam._layers.sampled_product import define_sampled_product
+    from flatparam._selection.regions import define_sampled_product
 
     define_sampled_product()
     operator = torch.ops.flatparam.sampled_product.default

@@ -5,7 +5,7 @@ import torch
 
 import flatparam as fp
 from benchmarks import gpu, launches
-from flatparam._unroll.recompute.offload import OnHost
+from flatparam._recompute.offload import OnHost
 from tests.device.chosen import DEVICE, cost, simulator
 from tests.helpers import mlp
 

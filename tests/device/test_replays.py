@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
-from flatparam._torch.engine import next_node_number
+from flatparam._torch.autograd import next_node_number
 from tests.device.chosen import DEVICE, simulator
 from tests.helpers import gradient, probe
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 import flatparam as fp
-from flatparam._unroll.distributed import shard
+from flatparam._unroll import ranks
 from tests.helpers import elsewhere, mlp, probe, randn
 
 
@@ -272,8 +272,8 @@ def exchanges(team):
         return run
 
     for mode in MODES:
-        ways = {name: counted(getattr(shard, name), mode) for name in ("all_gather_into", "reduce_scatter_into")}
-        with mock.patch.multiple(shard, **ways):
+        ways = {name: counted(getattr(ranks, name), mode) for name in ("all_gather_into", "reduce_scatter_into")}
+        with mock.patch.multiple(ranks, **ways):
             team.outer(team.unroll(team.loss, team.start, team.share(team.x), fp.adam(), mode=mode).vector).backward()
     return counts
 

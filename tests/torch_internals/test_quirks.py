@@ -132,7 +132,7 @@ def test_memory_py_a_pickled_view_holds_its_whole_storage():
 
 HEAP = """
 import torch
-from flatparam._torch.heap import trim_heap
+from flatparam._torch.memory import trim_heap
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) // 256

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
-from flatparam._unroll.compiled import graph
+from flatparam._unroll import compiled_graph
 from tests.helpers import assert_derivative, elsewhere, gradient, mlp, normed, probe, randn, slow_case
 
 # The compiler hides these warnings of its own from users, but not from a filter that makes warnings errors.
@@ -29,9 +29,11 @@ def graphs(slow, monkeypatch):
     """The graphs that the test has compiled."""
     torch.compiler.reset()
     if not slow:
-        monkeypatch.setattr(graph, "compile_with_inductor", lambda module, _: partial(run_sharing_outputs, module))
-    made, init = [], graph.Graph.__init__
-    monkeypatch.setattr(graph.Graph, "__init__", lambda self, *args: made.append(init(self, *args)))
+        monkeypatch.setattr(
+            compiled_graph, "compile_with_inductor", lambda module, _: partial(run_sharing_outputs, module)
+        )
+    made, init = [], compiled_graph.Graph.__init__
+    monkeypatch.setattr(compiled_graph.Graph, "__init__", lambda self, *args: made.append(init(self, *args)))
     return made
 
 

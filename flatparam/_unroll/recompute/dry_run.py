@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..._call.step_context import StepContext
-from ..._torch.determinism import deterministic_kernels
-from ..._torch.pool import pooling
+from ..._recompute.snapshots import StepStart
+from ..._torch.long_vectors import pooling
+from ..._torch.settings import deterministic_kernels
 from ..._torch.transforms import map_tensors
 from ..._torch.types import PyTree
-from ..microstep import Carry, Microstep, MicrostepResult, MicrostepRunner
-from .snapshots import StepStart
+from ..step import Carry, Microstep, MicrostepResult, MicrostepRunner
 
 
 class DryRun:

@@ -1,0 +1,305 @@
+"""Call hooks, which backward rules are made of, and how a model's layers keep them.
+
+A call hook is flatparam's own, and none of torch's hooks. The module that it is added to is its *root*. Each layer
+that it acts on, and each of their ancestors up to the root, keeps an ``Attachment``. So whichever of them runs, also
+as a copy or under a new parent, a walk of its submodules finds the call hooks again.
+
+There are two kinds of path. A hook, an ``Attachment`` and a ``Binding`` have paths from the hook's root, as they were
+when it was added. A call has paths from the module that is being called.
+
+One run of a module with its call hooks. On a flat model it runs inside the ``Call`` that supplies the weights.
+
+Decide what happens when a gradient that a backward rule made is differentiated again.
+
+In ``unroll``, the rule computes only the inner step's gradient. Any later backward pass differentiates that step, so
+it uses the layer's true derivative. Outside ``unroll`` the two kinds of pass cannot be told apart, so the second
+derivative raises an error.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._call.call import Call, current_scope, running_calls
+from .._call.slots import ModuleLock, Slots
+from .._call.step_context import StepContext
+from .._ops.handlers import WeightHandler, refuse_backward
+from .._split.sliced_weight import SplitParameter, as_function_of_leaves
+from .._stored.names import stored
+from .._torch.autograd import without_overrides
+from .._torch.distributed import is_fsdp_module
+from .._torch.modules import buffer_slots, child_slots, has_member, join, key_of, split_path
+from .._torch.transforms import under_transform
+from .._torch.types import PyTree
+from .._torch.wrapper import ModuleWrapper
+from .._undo import Assignment, UndoStack
+
+# The attribute in which a layer keeps a tuple of its attachments. Pickles hold this name.
+ATTACHMENTS = "_flatparam_hooks"
+
+
+class EditableCall(Protocol):
+    """What a hook may change in a call. ``HookedCall`` documents these members."""
+
+    step_context: StepContext | None
+    originals: dict[str, Tensor]
+    weights: dict[str, Tensor]
+    handlers: dict[str, WeightHandler]
+    extra_assignments: list[Callable[[], Assignment]]
+    finishers: list[Callable[[PyTree], PyTree]]
+
+    def add_weight(self, layer: nn.Module, key: str) -> str: ...
+
+
+class CallHook(Protocol):
+    """Changes every call of a model until it is removed."""
+
+    priority: int  # hooks are bound from the lowest to the highest
+    needs_output: bool  # whether it works on the output of its root
+
+    def buffers_by_layer(self) -> dict[str, list[str]]:
+        """Map the path of each layer that it acts on to the paths of the buffers that this layer needs."""
+
+    def bind(self, call: EditableCall, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
+        """Change ``call``, which has not run yet. ``layers`` are the hook's layers that it includes, by path."""
+
+
+@stored("hook attachment")
+@dataclass(eq=False)
+class Attachment:
+    """A hook, as one layer keeps it. Paths are from the hook's root. Pickles hold these field names."""
+
+    hook: CallHook
+    path: str  # of this layer
+    own_buffers: list[str]
+    # A tied weight's buffer is on just one of its layers. On the others, this maps the buffer's path to that layer.
+    other_buffers: dict[str, nn.Module] = field(default_factory=dict)
+
+    @property
+    def is_root(self) -> bool:
+        return not self.path
+
+
+def attachments_of(layer: nn.Module) -> tuple[Attachment, ...]:
+    return vars(layer).get(ATTACHMENTS, ())
+
+
+def attachments_in(module: nn.Module) -> list[tuple[nn.Module, Attachment]]:
+    return [(layer, attachment) for layer in module.modules() for attachment in attachments_of(layer)]
+
+
+def make_attachments(module: nn.Module, hook: CallHook) -> list[tuple[nn.Module, Attachment]]:
+    """Return the attachment that each layer needs if ``hook`` is added to ``module``."""
+    attachments: dict[nn.Module, Attachment] = {}
+    for path, buffer_paths in hook.buffers_by_layer().items():
+        attachment = attachments[module.get_submodule(path)] = Attachment(hook, path, [])
+        for buffer_path in buffer_paths:
+            owner_path, _ = split_path(buffer_path)
+            if owner_path == path:
+                attachment.own_buffers.append(buffer_path)
+            else:
+                attachment.other_buffers[buffer_path] = module.get_submodule(owner_path)
+    # Now the ancestors. In reverse, children come before parents. With duplicates, a shared layer marks all of those.
+    for path, layer in reversed(list(module.named_modules(remove_duplicate=False))):
+        if layer not in attachments and any(child in attachments for child in layer.children()):
+            attachments[layer] = Attachment(hook, path, [])
+    return list(attachments.items())
+
+
+def hook_buffer_paths(layers: Mapping[str, nn.Module]) -> list[str]:
+    """Return the paths of the buffers that hooks have added to ``layers``, which are given by path."""
+    return [
+        join(path, key_of(buffer_path))
+        for path, layer in layers.items()
+        for attachment in attachments_of(layer)
+        for buffer_path in attachment.own_buffers
+    ]
+
+
+def hooked_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """Return the layers whose hooks a call of ``module`` binds, by their paths from ``module``."""
+    paths: dict[nn.Module, str] = {}
+    for path, layer in _walk(module, ""):
+        if attachments_of(layer):
+            paths.setdefault(layer, path)
+    return {path: layer for layer, path in paths.items()}
+
+
+def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    yield path, module
+    for key, child in child_slots(module).items():
+        if child is not None and not _binds_for_itself(child):
+            yield from _walk(child, join(path, key))
+
+
+def _binds_for_itself(module: nn.Module) -> bool:
+    """Whether an outer call must leave ``module`` to start a call of its own.
+
+    A wrapper supplies its weights only when it is called. And a hook that needs its root's output gets that of a call.
+    """
+    if isinstance(module, (ModuleWrapper, nn.DataParallel, DistributedDataParallel)) or is_fsdp_module(module):
+        return True
+    return any(attachment.hook.needs_output and attachment.is_root for attachment in attachments_of(module))
+
+
+class Binding(NamedTuple):
+    """A hook, and the arguments for its ``bind``."""
+
+    hook: CallHook
+    layers: dict[str, nn.Module]
+    buffers: dict[str, Tensor]
+
+
+def bindings_of(layers: Mapping[str, nn.Module]) -> list[Binding]:
+    """Return the hooks of ``layers`` in order, each with the buffers as they are now."""
+    bindings: dict[CallHook, Binding] = {}
+    for layer in layers.values():
+        for attachment in attachments_of(layer):
+            if attachment.hook not in bindings:
+                bindings[attachment.hook] = Binding(attachment.hook, {}, {})
+            binding = bindings[attachment.hook]
+            binding.layers[attachment.path] = layer
+            for path in attachment.own_buffers:
+                binding.buffers[path] = buffer_at(layer, path)
+            for path, owner in attachment.other_buffers.items():
+                # In a replica, ``owner`` is still the original layer, so the replica's own buffer comes first.
+                binding.buffers.setdefault(path, buffer_at(owner, path))
+    return sorted(bindings.values(), key=lambda binding: binding.hook.priority)
+
+
+def buffer_at(owner: nn.Module, path: str) -> Tensor:
+    """Return the buffer that a hook knows by ``path``, from the layer that has it."""
+    buffer = buffer_slots(owner)[key_of(path)]
+    assert buffer is not None
+    return buffer
+
+
+T = TypeVar("T")
+
+_SHARED_KEY = object()  # the ``key`` of every HookedCall, so ``call.latest`` tells them apart by module
+
+
+class HookedCall(Call):
+    """Reads weights from their slots, lets the call hooks replace them, and runs ``module`` with the result.
+
+    Args:
+        layers: The layers whose hooks it binds, by their paths from ``module``.
+        bindings: Those hooks.
+    """
+
+    def __init__(
+        self, module: nn.Module, lock: ModuleLock, layers: Mapping[str, nn.Module], bindings: Sequence[Binding]
+    ) -> None:
+        super().__init__(_SHARED_KEY, Slots(module, layers), lock, paths={}, weights={}, vector=None)
+        self.other_tensors = {}  # a computed weight stays on its layer, as without hooks
+        self.path_of = {layer: path for path, layer in layers.items()}
+        self._names: dict[int, str] = {}  # by the id of the tensor in a slot
+        self._paths_by_layer: dict[nn.Module, list[str]] = {}
+
+        # These are for the hooks to use, along with ``weights`` and ``handlers``.
+        self.originals: dict[str, Tensor] = {}  # by name: each weight before any hook
+        self.extra_assignments: list[Callable[[], Assignment]] = []  # made whenever the tensors are put in
+        self.finishers: list[Callable[[PyTree], PyTree]] = []  # functions of the output
+        for binding in bindings:
+            binding.hook.bind(self, binding.layers, binding.buffers)
+
+    def add_weight(self, layer: nn.Module, key: str) -> str:
+        """Take the slot ``key`` of ``layer`` into the call, and return its weight's name. Tied weights get one name."""
+        path = join(self.path_of[layer], key)
+        if not has_member(layer, key):
+            raise RuntimeError(
+                f"{path!r} has a substitute or a backward rule, but is no longer a parameter, as after pruning or a "
+                "parametrization. Call remove() on its handle."
+            )
+        if path not in self.paths:
+            self.slots.include(path)
+            weight = self.slots.read(path)
+            name = self._names.setdefault(id(weight), path)  # a tied weight is named after its first path
+            self.paths[path] = name
+            self._paths_by_layer.setdefault(layer, []).append(path)
+            if name == path:
+                is_split = type(weight) is SplitParameter
+                self.originals[name] = self.weights[name] = as_function_of_leaves(weight) if is_split else weight
+        return self.paths[path]
+
+    def run(self, forward: Callable[[], PyTree]) -> PyTree:
+        output = super().run(forward)
+        for finish in self.finishers:
+            output = finish(output)
+        return output
+
+    def run_layer(self, layer: nn.Module, forward: Callable[[], T]) -> T:
+        """Return ``forward()``, which is that of ``layer``. Raise if it ran with other weights than this call's."""
+        paths = self._paths_by_layer.get(layer)
+        if paths is None:
+            return forward()
+        weights = [self.weights[self.paths[path]] for path in paths]
+        addresses = [_address(weight) for weight in weights]
+        output = forward()
+        for path, weight, address in zip(paths, weights, addresses, strict=True):
+            if self.slots.read(path) is not weight or _address(weight) != address:
+                raise RuntimeError(
+                    f"{path!r} has a substitute or a backward rule, but it or its .data was replaced during the "
+                    "forward pass. Edit it in place, or outside the forward pass; to compute with other values, use "
+                    "fp.substitute(forward=). If functional_call replaced it, add the rule to the module that you "
+                    "pass to functional_call."
+                )
+        return output
+
+    def enter(self, undo: UndoStack) -> None:
+        # Only direct feedback has finishers. Inside a call of the model, that call's own will run.
+        if self.finishers and covering_call(self.slots.module) is None:
+            raise RuntimeError(
+                "direct_feedback needs the model's output, which unflatten_weight and unflattened_param never see. "
+                "Call net(x, flat_param=w) instead."
+            )
+        super().enter(undo)
+
+    def _prepare_module(self, undo: UndoStack) -> dict[str, Tensor]:
+        tensors = super()._prepare_module(undo)
+        undo.set([make_assignment() for make_assignment in self.extra_assignments])
+        return tensors
+
+    def _needs_higher_order(self) -> bool:
+        return False  # under a transform, an ordinary model keeps its kernels
+
+
+def _address(weight: Tensor) -> int:
+    """Return a number that ``weight.data = ...`` changes, or 0 for a tensor whose pointer cannot be read."""
+    with without_overrides():
+        return weight.data_ptr() if type(weight) is Tensor and not under_transform() else 0
+
+
+def covering_call(layer: nn.Module) -> HookedCall | None:
+    """Return the running call that has bound the hooks of ``layer``, if there is one."""
+    for call in reversed(list(running_calls)):
+        if not isinstance(call, HookedCall) or layer not in call.path_of:
+            continue
+        # A worker thread that runs a sublayer joins the call. Another thread that calls the same module needs its own.
+        if layer is not call.slots.module or call in current_scope().calls:
+            return call
+    return None
+
+
+_MESSAGE = (
+    "a gradient made by a backward rule is being differentiated, which is defined only inside fp.unroll. Take "
+    "the inner steps with fp.unroll, or remove the rule's handle."
+)
+
+
+def backward_rule_applies(step_context: StepContext | None) -> bool:
+    """Return whether the running backward pass should use the rule of a call made in ``step_context``."""
+    return step_context is None or step_context.is_inner_pass
+
+
+def refuse_second_derivative(
+    gradient: Tensor | None, step_context: StepContext | None, *sources: Tensor
+) -> Tensor | None:
+    """Return ``gradient``, which a rule made from ``sources``. Outside ``unroll``, differentiating it will raise."""
+    if gradient is None or step_context is not None or not torch.is_grad_enabled():
+        return gradient
+    return refuse_backward(gradient, _MESSAGE, *sources)

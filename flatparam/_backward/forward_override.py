@@ -1,0 +1,204 @@
+"""Attach call hooks to a model's layers, so that any call of the model or of a part of it binds them.
+
+Each such layer gets an instance attribute ``forward``. torch's forward hooks will not do: they cannot wrap the run in
+``functional_call``, and after Ctrl-C, torch skips the forward hook that would restore the weights.
+"""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from types import MethodType
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from .._call.call import current_scope
+from .._call.ddp import check_buffers_known_to_ddp
+from .._call.slots import ModuleLock
+from .._stored.names import stored
+from .._torch.compiler import never_compiled
+from .._torch.modules import buffer_slots, drop_hooks, key_of, torch_hooks_of
+from .._torch.types import Args, PyTree, TorchFunction
+from .._undo import UndoStack, run_with_undo
+from .attachments import (
+    ATTACHMENTS,
+    Attachment,
+    CallHook,
+    HookedCall,
+    attachments_of,
+    bindings_of,
+    covering_call,
+    hooked_layers,
+)
+
+
+def attach(layer: nn.Module, attachment: Attachment, buffers: Mapping[str, Tensor]) -> None:
+    """Give ``layer`` the ``attachment``, and register those of ``buffers`` that it owns. This is safe to repeat."""
+    # As buffers, the tensors are saved, moved, replicated and broadcast with the model.
+    for path in attachment.own_buffers:
+        layer.register_buffer(key_of(path), buffers[path])
+    if not any(isinstance(hook, _RedirectCopies) for hook in torch_hooks_of(layer)):
+        layer.register_forward_pre_hook(_RedirectCopies())
+    # A layer with attachments has an override, if perhaps inside another library's wrapper. So has an interrupted one.
+    if not attachments_of(layer) and _override_of(layer) is None:
+        vars(layer)["forward"] = ForwardOverride(layer, vars(layer).get("forward"))
+    if attachment not in attachments_of(layer):
+        vars(layer)[ATTACHMENTS] = *attachments_of(layer), attachment
+
+
+def detach(module: nn.Module, hooks: Collection[CallHook]) -> None:
+    """Take ``hooks`` and their buffers from the layers of ``module``. This is safe to repeat."""
+    for layer in module.modules():
+        remaining = tuple(attachment for attachment in attachments_of(layer) if attachment.hook not in hooks)
+        for attachment in set(attachments_of(layer)) - set(remaining):
+            for path in attachment.own_buffers:
+                buffer_slots(layer).pop(key_of(path), None)
+        if remaining:
+            vars(layer)[ATTACHMENTS] = remaining
+        elif attachments_of(layer):
+            _restore_forward(layer)
+            del vars(layer)[ATTACHMENTS]
+
+
+def _override_of(layer: nn.Module) -> "ForwardOverride | None":
+    forward = vars(layer).get("forward")
+    return forward if isinstance(forward, ForwardOverride) else None
+
+
+def _restore_forward(layer: nn.Module) -> None:
+    for hook in torch_hooks_of(layer):
+        if isinstance(hook, _RedirectCopies):
+            drop_hooks(layer, hook)
+    # If another library has since wrapped ``forward``, the override stays inside that wrapper, where it does nothing.
+    if (override := _override_of(layer)) is not None:
+        if override.previous is None:
+            del vars(layer)["forward"]
+        else:
+            vars(layer)["forward"] = override.previous
+
+
+def make_hooked_call(
+    module: nn.Module, lock: ModuleLock, *, has_hooks: bool, records_for_replay: bool
+) -> HookedCall | None:
+    """Return the call that binds the hooks in ``module`` to the weights that it holds now, or None if it has none.
+
+    Args:
+        has_hooks: False if the caller knows that there are none, which saves a walk of the module.
+        records_for_replay: Have a replay in ``unroll`` get the hooks of the first run, even if they have been removed
+            since. Only a flat model can: an ordinary one whose hooks have been removed never comes here.
+    """
+    layers = hooked_layers(module) if has_hooks else {}
+    for layer in layers.values():
+        _give_own_override(layer)
+    check_buffers_known_to_ddp(set(layers.values()))
+    bindings = bindings_of(layers)
+    step_context = current_scope().step_context
+    if records_for_replay and step_context is not None:
+        first_layers, bindings = step_context.record_or_replay("hooks", (layers, bindings))
+        layers = layers | first_layers
+    return HookedCall(module, lock, layers, bindings) if layers else None
+
+
+@stored("forward override")
+class ForwardOverride:
+    """Stands in for the bound method ``layer.forward``. The outermost one that is called starts a ``HookedCall``.
+
+    Args:
+        previous: The instance attribute ``forward`` that the layer had before, if any.
+    """
+
+    def __init__(self, layer: nn.Module, previous: TorchFunction | None) -> None:
+        self._layer = weakref.ref(layer)  # a cycle would keep a dropped model alive until the next garbage collection
+        self.previous = previous
+        self._lock = ModuleLock()
+        self._redirected = threading.local()
+
+    def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
+        if is_dynamo_compiling():  # the compiler would drop the backward rules
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        layer = vars(self._redirected).pop("layer", None)
+        if layer is None:
+            layer = self.__self__
+        forward = partial(self._original(layer), *args, **kwargs)
+        if (call := covering_call(layer)) is not None:  # a module above has started it
+            return call.run_layer(layer, forward)
+        return run_with_undo(self._start_call, layer, forward)
+
+    __call__ = never_compiled(__call__, including_callees=True)
+
+    def _start_call(self, undo: UndoStack, layer: nn.Module, forward: Callable[[], PyTree]) -> PyTree:
+        self._lock.acquire(undo)  # before the slots are read, which may hold another thread's substitutes
+        call = make_hooked_call(layer, self._lock, has_hooks=bool(attachments_of(layer)), records_for_replay=False)
+        return forward() if call is None else call.run(partial(call.run_layer, layer, forward))
+
+    def _original(self, layer: nn.Module) -> TorchFunction:
+        return MethodType(type(layer).forward, layer) if self.previous is None else self.previous
+
+    # A shallow copy of a layer, such as a DataParallel replica, shares the original's override. For the outermost copy,
+    # a pre-hook tells the override which layer to run (``redirect``). Those below it get their own (``for_layer``).
+
+    def redirect(self, layer: nn.Module) -> None:
+        """Have this thread's next call run ``layer``."""
+        self._redirected.layer = None if layer is self._layer() else layer
+
+    def for_layer(self, layer: nn.Module) -> "ForwardOverride":
+        return self if layer is self._layer() else ForwardOverride(layer, self.previous)
+
+    # The attributes of a bound method. Trainer reads the signature, and Accelerate wraps ``__func__`` in autocast.
+
+    @property
+    def __self__(self) -> nn.Module:
+        layer = self._layer()
+        if layer is None:
+            raise ReferenceError("this forward method has outlived its module. Keep a reference to the module.")
+        return layer
+
+    @property
+    def __name__(self) -> str:
+        return "forward"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._original(self.__self__))
+
+    @property
+    def __func__(self) -> TorchFunction:
+        def forward(layer: nn.Module, /, *args: object, **kwargs: object) -> PyTree:
+            return self.for_layer(layer)(*args, **kwargs)
+
+        signature = self.__signature__
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+        return forward
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"the forward of a module that has a backward rule or a substitute has no {name}. To export or script the "
+            "module, first call remove() on the handle."
+        )
+
+    def __getstate__(self) -> tuple[nn.Module, TorchFunction | None]:
+        return self.__self__, self.previous
+
+    def __setstate__(self, state: tuple[nn.Module, TorchFunction | None]) -> None:
+        ForwardOverride.__init__(self, *state)
+
+
+@stored("redirect copies")
+class _RedirectCopies:
+    """A forward pre-hook. torch has looked ``forward`` up by then, so it is too late to replace the attribute."""
+
+    def __call__(self, layer: nn.Module, args: Args) -> None:
+        if not is_dynamo_compiling() and (override := _override_of(layer)) is not None:
+            override.redirect(layer)
+
+    __call__ = never_compiled(__call__, including_callees=True)
+
+
+def _give_own_override(layer: nn.Module) -> None:
+    if (override := _override_of(layer)) is not None:
+        vars(layer)["forward"] = override.for_layer(layer)

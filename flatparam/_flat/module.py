@@ -1,0 +1,377 @@
+"""``flatten`` and ``FlatModule``: the public face of a module whose weights are one vector.
+
+``fp.call``: run a flat model with any vector.
+"""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, Self, cast
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._call.buffers import check_buffers
+from .._call.call import current_scope
+from .._errors import describe, did_you_mean
+from .._selection.layout import Layout, check_disjoint
+from .._selection.selectors import Selector, as_mask, resolve
+from .._stored.format_1 import upgrade
+from .._stored.names import stored
+from .._torch.modules import buffer_slots, child_slots, is_fully_unpickled, parameter_slots, place_of
+from .._torch.types import Args, Kwargs
+from .._torch.wrapper import ModuleWrapper
+from .._undo import Attributes, UndoStack, run_with_undo
+from .checks import check_module, check_parameters, select_whole
+from .pickling import PickledState
+from .runner import CallRequest, FlatState
+from .vector import GradMask
+from .vector_split import VectorSplit
+
+
+@stored("FlatModule")
+class FlatModule(ModuleWrapper):
+    """A module whose trainable parameters are one vector, ``flat_param``. Make one with ``flatten``.
+
+    It runs, moves, copies and pickles as any module does, and its ``state_dict`` is the original model's.
+
+    >>> net = fp.flatten(nn.Linear(2, 1))
+    >>> net.flat_param.shape, list(net.state_dict())
+    (torch.Size([3]), ['weight', 'bias'])
+    """
+
+    # None until there is a module: a subclass of compat.ReparamModule builds its layers first. Read it through
+    # state_of. Pickles hold the attribute under this name, so it cannot be renamed.
+    _flat_core: FlatState | None = None
+
+    def __init__(self, module: nn.Module, *, only: Selector | Sequence[Selector] | None = None) -> None:
+        super().__init__()
+        self._take_over(module, only)
+
+    def _take_over(self, module: nn.Module, only: Selector | Sequence[Selector] | None = None) -> None:
+        """Wrap ``module``, and move its parameters, or ``only`` some, into a new vector."""
+        check_module(module)
+        parameters = {name: p for name, p in module.named_parameters() if self._belongs_in_vector(p)}
+        if only is not None:
+            parameters = select_whole(module, parameters, only)
+        check_parameters(module, parameters)
+        child_slots(self)["module"] = module
+        self.training = module.training
+        self._flat_core = FlatState(child_slots(self), parameter_slots(self))
+        self._flat_core.take_over(parameters)
+
+    @staticmethod
+    def _belongs_in_vector(parameter: Tensor) -> bool:
+        """Return whether ``parameter`` goes into the vector."""
+        return parameter.requires_grad
+
+    @property
+    def flat_param(self) -> Tensor:
+        """The trainable parameters in ``named_parameters()`` order, row-major, tied weights once.
+
+        It is an ``nn.Parameter``. After ``split`` it is a tensor on the same memory that is a function of the leaves,
+        so gradients that reach it go on to them.
+        """
+        return state_of(self).vector()
+
+    @property
+    def layout(self) -> Layout:
+        """Where each parameter lies in the vector."""
+        return state_of(self).storage.layout
+
+    @property
+    def module(self) -> nn.Module:
+        """The wrapped module. It gives the current weights' results; a backward pass through it raises."""
+        flat_state = state_of(self)
+        flat_state.sync()
+        return flat_state.module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return run_with_undo(self.__claim_and_call, args, kwargs)
+
+    def __claim_and_call(self, undo: UndoStack, args: Args, kwargs: Kwargs) -> object:
+        # The request from fp.call is claimed before the hooks run, because one of them may call the model too.
+        state_of(self).claim_request(undo)
+        return nn.Module.__call__(self, *args, **kwargs)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run exactly the wrapped module's forward pass, buffer updates included."""
+        flat_state = state_of(self)
+        return flat_state.run(CallRequest(), flat_state.module, args, kwargs)
+
+    def mask(self, *selectors: Selector) -> Tensor:
+        """Return a bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``.
+
+        Args:
+            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+
+        >>> net = fp.flatten(nn.Linear(2, 1))
+        >>> net.mask("bias", fp.select("weight")[0, 0])
+        tensor([ True, False,  True])
+        """
+        flat_state = state_of(self)
+        pieces = resolve(selectors, self.layout, flat_state.module)
+        return as_mask(pieces, self.layout.numel, flat_state.storage.vector.device)
+
+    def mask_grad(self, *selectors: Selector) -> None:
+        """From now on, keep ``flat_param.grad`` exactly zero outside the selection. ``"*"`` lifts the mask.
+
+        Weight decay and momentum still move entries whose gradient is zero; ``MaskedOptimizer`` does not.
+
+        Args:
+            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+
+        >>> net = fp.flatten(nn.Linear(2, 1))
+        >>> net.mask_grad("bias")
+        >>> net(torch.ones(2)).backward()
+        >>> net.flat_param.grad
+        tensor([0., 0., 1.])
+        """
+        flat_state = state_of(self)
+        flat_state.check_usable("mask_grad", allow_split=False)
+        frozen = ~self.mask(*selectors)
+        storage = flat_state.storage
+        if storage.grad_mask is not None:
+            storage.grad_mask.detach()
+        storage.grad_mask = GradMask(frozen) if frozen.any() else None
+        if storage.grad_mask is not None:
+            storage.grad_mask.attach(storage.vector)
+
+    def split(self, *selectors: Selector) -> list[nn.Parameter]:
+        """Make the selected entries the only trainable parameters, in place of any earlier split.
+
+        Returns one contiguous leaf per selector and tensor matched, shaped as indexing would give. Linear,
+        convolution and embedding layers compute the gradient of the selected entries alone.
+
+        Args:
+            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+
+        >>> net = fp.flatten(nn.Linear(4, 6))
+        >>> [tuple(leaf.shape) for leaf in net.split(fp.select("weight")[:2], "bias")]
+        [(2, 4), (6,)]
+        """
+        flat_state = state_of(self)
+        flat_state.check_usable("split")
+        pieces = resolve(selectors, self.layout, flat_state.module)
+        check_disjoint(pieces)
+        split = VectorSplit.of(flat_state.storage.vector, self.layout, pieces)
+        flat_state.run_locked(flat_state.set_split, split)
+        return [split.parameters[key] for key in split.leaf_keys]
+
+    def merge(self) -> None:
+        """End a split, if there is one: ``flat_param`` is the one trainable parameter again.
+
+        >>> net = fp.flatten(nn.Linear(2, 1))
+        >>> leaves = net.split("bias")
+        >>> net.merge()
+        >>> [name for name, _ in net.named_parameters()]
+        ['flat_param']
+        """
+        flat_state = state_of(self)
+        flat_state.run_locked(flat_state.set_split, None)
+
+    def unflatten(self) -> nn.Module:
+        """Return the wrapped module as an ordinary one, with the current weights. This object cannot run again.
+
+        >>> fp.flatten(nn.Linear(2, 1)).unflatten()
+        Linear(in_features=2, out_features=1, bias=True)
+        """
+        flat_state = state_of(self)
+        flat_state.check_usable("unflatten")
+        flat_state.run_locked(flat_state.unflatten)
+        return flat_state.module
+
+    def extra_repr(self) -> str:
+        if self._flat_core is None:
+            return ""
+        storage = state_of(self).storage
+        leaves = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
+        return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{leaves}"
+
+    def _runnable(self) -> nn.Module:
+        """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
+        return state_of(self).module
+
+    # The methods that ModuleWrapper asks for.
+
+    def _before_traversal(self) -> None:
+        if self._flat_core is not None:
+            state_of(self).sync()
+
+    def _lock_and_sync(self, undo: UndoStack) -> None:
+        if self._flat_core is not None:
+            state_of(self).lock_and_sync(undo)
+
+    def _manages(self, key: str) -> bool:
+        if self._flat_core is None:
+            return False
+        split = state_of(self).storage.split
+        return key == "flat_param" or (split is not None and key in split.pieces)
+
+    def _prepare_replica(self, replica: Self) -> None:
+        replica._flat_core = run_with_undo(state_of(self).replica, child_slots(replica), parameter_slots(replica))
+
+    # Attributes and pickling.
+
+    def __getattr__(self, name: str) -> Any:
+        # Only Trainer reads this attribute. A subclass with its own forward has a signature that Trainer can use.
+        if name == "accepts_loss_kwargs" and type(self).forward.__module__.startswith("flatparam."):
+            raise TypeError(
+                "transformers.Trainer chooses the loss's scale and labels by the model's class and signature, which a "
+                "FlatModule hides. Give it the ordinary model, and choose what trains with fp.split(model, ...)."
+            )
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not self._manages(name):
+            super().__setattr__(name, value)
+            return
+        flat_state = state_of(self)
+        if flat_state.replica_scope:
+            parameter_slots(self)[name] = value  # DataParallel is filling in a replica's parameters
+            return
+        current = flat_state.storage.vector if name == "flat_param" else getattr(self, name)
+        if value is not current:  # net.flat_param -= x assigns the same object, which is allowed
+            raise AttributeError(
+                f"{name} cannot be replaced or sharded, because the module's layers share its memory. Copy into "
+                "it under torch.no_grad(), or run another vector with fp.call(net, vector, ...). fully_shard "
+                "can take frozen submodules, or the result of net.unflatten()."
+            )
+
+    def __getstate__(self) -> dict[str, object]:
+        # The FlatState is pickled first, so that the layers' weights can refer to the vector and are not stored again.
+        return {"_flat_core": self._flat_core} | super().__getstate__()
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        super().__setstate__(state)
+        if "_flat_core" not in state:
+            self._flat_core = FlatState.to_be_unpickled(lambda: cast(PickledState, upgrade(self)))
+        # If pickling began at a layer that refers to this object, that layer is still empty, and first use finishes.
+        if is_fully_unpickled(self):
+            state_of(self)
+
+
+def state_of(net: FlatModule) -> FlatState:
+    """Return the FlatState of ``net``, and first finish unpickling it if that is still to be done."""
+    if net._flat_core is None:
+        raise RuntimeError(
+            f"{type(net).__name__} has no vector yet: it is made when __init__ returns. Until then, use the layers' "
+            "own parameters."
+        )
+    net._flat_core.finish_unpickling()
+    return net._flat_core
+
+
+def runnable_of(net: FlatModule) -> nn.Module:
+    """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
+    return net._runnable()
+
+
+def flatten(module: nn.Module, *, only: Selector | Sequence[Selector] | None = None) -> FlatModule:
+    """Take ``module`` over, without copying it, so that its trainable parameters become one vector.
+
+    Frozen parameters and buffers stay in the module. With mixed dtypes the vector has the widest, and each
+    layer still sees its own. A module that is refused is left untouched.
+
+    Args:
+        module: Any module.
+        only: Names or globs of the trainable parameters that the vector is to hold. The others stay ordinary ones:
+            ``net.parameters()`` lists them, and they get gradients from ``net(x)``, ``call`` and ``unroll``.
+
+    >>> net = fp.flatten(nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)))
+    >>> net.flat_param.shape
+    torch.Size([13])
+    >>> list(net.state_dict())
+    ['0.weight', '0.bias', '2.weight', '2.bias']
+    """
+    return FlatModule(module, only=only)
+
+
+def call(
+    model: nn.Module,
+    vector: Tensor,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    buffers: MutableMapping[str, Tensor] | None = None,
+    method: str | None = None,
+) -> Any:
+    """Run ``model`` with the weights in ``vector``, differentiably, and leave the model as it was.
+
+    It runs through ``torch.func.functional_call``, and so do the model's checkpoints and custom backwards later on.
+
+    Args:
+        model: A FlatModule, or DataParallel or DistributedDataParallel around one.
+        vector: Weights in the order of ``net.layout``, with the dtype and device of ``net.flat_param``.
+        args: The positional arguments, as a tuple. None is no argument, and anything else is the only one.
+        kwargs: The keyword arguments.
+        buffers: Some or all buffers, keyed as ``net.module.named_buffers()``, to use in place of the model's.
+            They are updated as the model's own would be. The model's own never are.
+        method: The name of a method to run in place of ``forward``, such as ``"generate"``.
+
+    >>> net = fp.flatten(nn.Linear(2, 1))
+    >>> fp.call(net, torch.tensor([1.0, 2.0, 3.0]), torch.tensor([10.0, 100.0]))
+    tensor([213.])
+    """
+    net = _flat_module_in(model)
+    state_of(net).check_vector(vector)
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(
+            f"kwargs must be a dict, got {describe(kwargs)}. Several inputs go in one tuple: "
+            "fp.call(net, vector, (x, y))."
+        )
+    if not isinstance(args, tuple):
+        args = () if args is None else (args,)
+    if current_scope().step_context is not None and isinstance(model, DistributedDataParallel):
+        model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
+    request = CallRequest(vector, True, buffers, method)
+    return run_with_undo(_call_with_request, model, net, request, args, dict(kwargs or {}))
+
+
+def _call_with_request(
+    undo: UndoStack, model: nn.Module, net: FlatModule, request: CallRequest, args: Args, kwargs: Kwargs
+) -> object:
+    """Leave ``request`` where ``net`` will find it, and call ``model``, so that its hooks and its wrapper run."""
+    flat_state = state_of(net)
+    flat_state.lock.acquire(undo)
+    if request.buffers is not None:
+        check_buffers(flat_state.module, request.buffers)
+    if request.method is not None:
+        _check_method(runnable_of(net), request.method)
+    flat_state.requests.set(undo, pending=request, claimed=None)
+    if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+        _register_for_replicas(undo, flat_state, request)
+    elif request.method is not None and model is net:
+        return flat_state.run(CallRequest(), runnable_of(net), args, kwargs)  # forward hooks are not for other methods
+    return model(*args, **kwargs)
+
+
+def _register_for_replicas(undo: UndoStack, flat_state: FlatState, request: CallRequest) -> None:
+    """DataParallel broadcasts only registered tensors, so register the vector and the buffers for this call."""
+    step_context = current_scope().step_context
+    if step_context is not None and step_context.replay_log is not None:
+        raise RuntimeError(
+            "mode='recompute' cannot replay DataParallel's threads exactly. Use mode='full', or "
+            "DistributedDataParallel."
+        )
+    undo.set([(Attributes(flat_state.requests), "broadcasting", True)])
+    undo.set([(flat_state.registry, "flat_param", request.vector)])
+    for path, buffer in (request.buffers or {}).items():
+        layer, key = place_of(flat_state.module, path)
+        undo.set([(buffer_slots(layer), key, buffer)])
+
+
+def _flat_module_in(model: object) -> FlatModule:
+    net = model.module if isinstance(model, nn.DataParallel | DistributedDataParallel) else model
+    if not isinstance(net, FlatModule):
+        raise TypeError(
+            f"model must be a FlatModule, or DataParallel or DistributedDataParallel around one, got "
+            f"{describe(net)}. Pass what fp.flatten(model) returned; to compile, compile a function that uses fp.call."
+        )
+    return net
+
+
+def _check_method(module: nn.Module, method: object) -> None:
+    if not isinstance(method, str):
+        raise TypeError(f"method must be the name of a method, got {describe(method)}.")
+    owner, name = place_of(module, method)
+    if not callable(getattr(owner, name, None)):
+        raise ValueError(f"method {method!r} is not a method of {describe(module)}.{did_you_mean(method, dir(module))}")

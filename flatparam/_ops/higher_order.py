@@ -1,0 +1,77 @@
+"""The mode behind ``higher_order()``, which replaces fused kernels whose higher derivatives are missing or wrong.
+
+A torch function mode holds for one thread, so no process-wide backend flag is touched. Any active mode also turns off
+the fast paths of ``nn.MultiheadAttention`` and ``nn.TransformerEncoder``.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._torch.kernels import fused_weight_norm, materialize_causal_bias
+from .._torch.modes import FunctionMode
+from .._torch.transforms import are_constant, in_forward_mode, tensors_in
+from .._torch.types import Args, Kwargs, TorchFunction
+from .blockwise import LINEAR_CROSS_ENTROPY, attention, linear_cross_entropy
+from .convolutions import CONVOLUTIONS, convolve
+from .norms import NORM_REPLACEMENTS
+from .recurrent import RNN_REPLACEMENTS
+from .replacing import match_original
+from .weight_norm import weight_norm
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    output = F.relu6(input + 3) / 6
+    return input.copy_(output) if inplace else output
+
+
+def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
+    """Use plain operations in forward mode, which fails on torch's backward pass if the target has no tangent."""
+    if not in_forward_mode() or input.shape != target.shape or any(value is not None for value in options.values()):
+        return F.mse_loss(input, target, reduction=reduction, **options)
+    squares = (input - target).square()
+    if reduction == "mean":
+        return squares.mean()
+    return squares.sum() if reduction == "sum" else squares
+
+
+_ATTENTION = F.scaled_dot_product_attention
+_REPLACEMENTS: dict[TorchFunction, TorchFunction] = {
+    _ATTENTION: attention,
+    F.hardsigmoid: hardsigmoid,
+    LINEAR_CROSS_ENTROPY: linear_cross_entropy,
+    fused_weight_norm: weight_norm,
+    **NORM_REPLACEMENTS,
+    **RNN_REPLACEMENTS,
+}
+
+
+class HigherOrderMode(FunctionMode):
+    """Corrects the higher derivatives of the functions in ``_REPLACEMENTS``, and speeds up those of convolutions."""
+
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        if func is F.mse_loss:
+            return mse_loss(*args, **kwargs)
+        if func in CONVOLUTIONS:
+            return convolve(func, args, kwargs)
+        if func in _REPLACEMENTS and _needs_replacement(tensors_in((args, kwargs))):
+            return _run_replacement(func, args, kwargs)
+        if is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
+            func = torch.unflatten  # the compiler cannot trace the method under a mode
+        return func(*args, **kwargs)
+
+
+def _needs_replacement(tensors: list[Tensor]) -> bool:
+    """Return False for constants, so that frozen layers keep their fast kernels, and for nested or empty tensors."""
+    return not (are_constant(tensors) or any(tensor.is_nested or not tensor.numel() for tensor in tensors))
+
+
+def _run_replacement(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    if func is _ATTENTION:
+        device = (args[0] if args else kwargs["query"]).device
+        args = tuple(materialize_causal_bias(value, device) for value in args)
+        kwargs = {key: materialize_causal_bias(value, device) for key, value in kwargs.items()}
+    return match_original(func, args, kwargs, lambda: _REPLACEMENTS[func](*args, **kwargs))

@@ -1,0 +1,192 @@
+"""Clipping the gradient's norm before another rule's step.
+
+Any rule, made to move only the entries of a mask.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import describe
+from .._stored.names import stored
+from .._torch.types import PyTree
+from .base import (
+    COUNT,
+    SELECTED,
+    BaseRule,
+    HyperparameterMap,
+    Rule,
+    RuleForCompiler,
+    Sharding,
+    StateMap,
+    as_base_rule,
+    check_moved,
+    check_rule,
+    is_per_entry,
+    steps_taken,
+    with_count,
+    without_count,
+)
+from .chunked_adam import safe_norm
+from .schedules import Hyperparameter, Value, as_graph_input, check_hyperparameters, value_at
+
+
+def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
+    """Scale the gradient down to ``max_norm``, as ``clip_grad_norm_`` does, and then step with ``rule``.
+
+    The norm is that of the whole gradient, or of the part within ``mask=``. Within ``grouped``, each tensor is clipped
+    on its own. The state is ``rule``'s, so a list of rules may go from one to the other.
+
+    >>> fp.unroll(lambda w, _: 100 * w.sum(), torch.zeros(4), [None], fp.clip(fp.sgd(1.0), 2.0)).vector
+    tensor([-1., -1., -1., -1.])
+    """
+    check_rule(rule, "rule")
+    if not (isinstance(max_norm, float) and max_norm == torch.inf):
+        check_hyperparameters(max_norm=max_norm)
+    return _Clip(rule, max_norm)
+
+
+@stored("clip")
+@dataclass(frozen=True, eq=False)
+class _Clip(BaseRule):
+    rule: Rule
+    max_norm: Hyperparameter
+    shard: Sharding | None = None  # if the gradient is only this rank's rows
+
+    @property
+    def _inner(self) -> BaseRule:
+        return as_base_rule(self.rule)
+
+    def init(self, vector: Tensor) -> PyTree:
+        state = self.rule.init(vector)
+        return with_count(_as_mapping(state), 0) if callable(self.max_norm) else state
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        count = steps_taken(_as_mapping(state)) if callable(self.max_norm) else 0
+        limit = value_at("max_norm", self.max_norm, count)
+        norm = safe_norm(grad, self._sum_over_ranks) + 1e-6  # as in clip_grad_norm_
+        if _is_limit(limit):
+            grad = (grad * (limit / norm).clamp(max=1)).to(grad.dtype)
+        moved, state = self._inner.step(vector, grad, state, inplace=inplace)
+        return moved, with_count(state, count + 1) if callable(self.max_norm) else state
+
+    def _sum_over_ranks(self, total: Tensor) -> Tensor:
+        return total if self.shard is None else self.shard.all_reduce(total, "a norm")
+
+    @property
+    def elementwise(self) -> bool:
+        return self._inner.elementwise  # entries without a gradient add nothing to the norm
+
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
+        inner = self._inner.for_compiler(state, vector)
+        if not callable(self.max_norm):
+            return inner._replace(rule=_Clip(inner.rule, self.max_norm))
+        count = steps_taken(_as_mapping(state))
+        limit = value_at("max_norm", self.max_norm, count)
+        rule = _Clip(inner.rule, as_graph_input(limit, vector) if _is_limit(limit) else limit)
+        return RuleForCompiler(rule, without_count(inner.state), inner.next_counts | {COUNT: count + 1})
+
+    def children(self) -> list[BaseRule]:
+        return [self._inner]
+
+    def hyperparameters(self) -> dict[str, object]:
+        return {"max_norm": self.max_norm}
+
+    def map_tensors(self, convert: HyperparameterMap) -> BaseRule:
+        return replace(self, rule=self._inner.map_tensors(convert))
+
+    def state_kind(self) -> object:
+        return self._inner.state_kind()
+
+    def sharded(self, shard: Sharding) -> BaseRule:
+        return _Clip(self._inner.sharded(shard), self.max_norm, shard)
+
+    def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
+        return self._inner.map_state(state, shard, convert)
+
+
+def _is_limit(max_norm: Value) -> bool:
+    return isinstance(max_norm, Tensor) or max_norm != torch.inf
+
+
+def _as_mapping(state: PyTree) -> Mapping[str, Any]:
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"max_norm is a function of the step, which is counted in the rule's state, but that is {describe(state)}. "
+            "Give the rule a dict as its state."
+        )
+    return state
+
+
+@dataclass(frozen=True, eq=False)
+class MaskedRule(BaseRule):
+    """Runs ``rule`` on the whole vector, with a state for every entry, and keeps its result where ``mask`` is True."""
+
+    rule: BaseRule
+    mask: Tensor
+
+    def init(self, vector: Tensor) -> PyTree:
+        return self.rule.init(vector)
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        # Weight decay must not build up momentum for entries that do not train. A user's rule may need their values.
+        is_built_in = all(rule.is_built_in for rule in self.rule.innermost_rules())
+        visible = torch.where(self.mask, vector, 0) if is_built_in else vector
+        moved, state = self.rule.step(visible, torch.where(self.mask, grad, 0), state, inplace=inplace)
+        check_moved(vector, moved)
+        return torch.where(self.mask, moved, vector), state
+
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
+        inner = self.rule.for_compiler(state, vector)
+        return inner._replace(rule=MaskedRule(inner.rule, self.mask))
+
+
+class CompactRule(BaseRule):
+    """Runs an elementwise ``rule`` on the ``selected`` entries of a vector of this ``shape``. Only those have state."""
+
+    def __init__(self, rule: BaseRule, selected: Tensor, shape: torch.Size) -> None:
+        self._selected = selected
+        self._shape = shape
+        self._rule = rule
+
+    def init(self, vector: Tensor) -> PyTree:
+        return self._rule.init(self._select(vector))
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        rule = self._rule.map_tensors(self._select_hyperparameter)
+        moved, state = rule.step(self._select(vector), self._select(grad), state, inplace=inplace)
+        # The cast keeps a wrong dtype in the result, for ``check_moved`` to report.
+        return vector.to(moved.dtype).index_copy(0, self._selected, moved), state
+
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
+        inner = self._rule.for_compiler(state, vector)
+        return inner._replace(rule=CompactRule(inner.rule, self._selected, self._shape))
+
+    def _select(self, vector: Tensor) -> Tensor:
+        return vector.index_select(0, self._selected)
+
+    def _select_hyperparameter(self, name: str, value: Tensor) -> Tensor:
+        if value.shape in ((), (1,)):
+            return value
+        if value.shape != self._shape:
+            raise ValueError(
+                f"{name} must broadcast to the whole vector's shape, {tuple(self._shape)}, got {describe(value)}."
+            )
+        return self._select(value)
+
+
+def compact_selection(mask: Tensor, rules: Iterable[BaseRule], state: PyTree) -> Tensor | None:
+    """Return the indices for a ``CompactRule``, or None if a rule or the given ``state`` needs the other entries."""
+    if not all(rule.elementwise for rule in rules):
+        return None
+    selected = mask.nonzero()[:, 0]
+    if state is None:
+        return selected
+    if not isinstance(state, Mapping):
+        return None
+    if SELECTED in state:
+        return selected if torch.equal(state[SELECTED].to(selected), selected) else None
+    return None if any(map(is_per_entry, state.values())) else selected

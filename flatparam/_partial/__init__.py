@@ -1,1 +1,0 @@
-"""Train part of a model: ``split`` and ``merge``, deltas, and ``MaskedOptimizer``."""

@@ -1,0 +1,494 @@
+"""The state of one weight that ``fp.split`` has sliced: its place in the model, and its leaves.
+
+The weight reports ``requires_grad=False``, but has a ``grad_fn`` that leads to the leaves (see ``attach``). So
+any use of it gives them their gradient, also one that ``__torch_function__`` does not see, such as ``vmap`` or
+TorchScript. The uses that it does see go through ``handler``, which can skip the gradient of the other entries.
+
+The class of a weight that ``fp.split`` has sliced.
+
+Its ``__torch_function__`` sees the weight's uses, from any module, thread or checkpoint, so the model needs no wrapper.
+The weight's state is in its ``ParameterSplit``.
+"""
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, NotRequired, Protocol, SupportsIndex, TypedDict
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from .._errors import describe
+from .._ops.handlers import is_metadata_access, operation_name, replaced, run_handler
+from .._ops.layer_calls import PARSERS
+from .._selection.regions import Region, region_of
+from .._stored.names import stored
+from .._torch import patches
+from .._torch.autograd import break_graph_in_custom_function, run_as_soon_as_ready, running_node_number
+from .._torch.compiler import compiling
+from .._torch.distributed import copy_into
+from .._torch.memory import has_views, is_alias_of
+from .._torch.modes import attention_without_dispatch, is_multi_head_attention, no_subclasses, plain_alias
+from .._torch.modules import parameter_slots
+from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode, version
+from .._torch.types import Args, Context, Gradients, Kwargs, TorchFunction
+from .copies import LeafCopies, SharedSelection, WeightShards, reconcile_shards
+from .gradients import SliceHandler, gradients_of_places
+from .optimizer_hooks import listen_to_steps, mark_leaf
+
+# By the key that a leaf has in its layer: the row-major positions of its entries in the weight.
+_Positions = Mapping[str, slice | Tensor]
+
+_attaching = threading.Lock()  # torch does not guard a tensor's history against two threads
+
+
+class _PickledSplit(TypedDict):
+    """The state of a ``ParameterSplit``. Users' pickles have these keys, so they must not change."""
+
+    place: tuple[nn.Module, str, str, torch.Size, _Positions]  # the layer, key, name and shape, and the positions
+    weight: Tensor
+    leaves: list[Tensor]
+    selection: NotRequired[object]  # a SharedSelection in a deep copy, and nothing of use in a pickle
+
+
+@stored("Slices")  # the name that pickles know this class by
+class ParameterSplit:
+    """The leaves of the parameter ``key`` of ``layer``, which is called ``name`` in the model.
+
+    ``leaves`` has them by their keys in the layer, in the order of their ``regions`` of the ``weight``.
+    """
+
+    # While ``load_state_dict`` runs: the weight, which it may replace, and the values that it has for leaves, by key.
+    before_loading: Tensor | None = None
+    loaded_leaves: dict[str, Tensor]
+    # Whether a gradient has come from a use that ``__torch_function__`` did not see.
+    has_unseen_use = False
+    # Whether each leaf required grad when the weight was last attached, or None if that was to other tensors.
+    _attached: list[bool] | None = None
+    # Set under FSDP2, where the leaves are DTensors. A gathered weight has another split, of the gathered leaves.
+    shards: WeightShards | None = None
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        key: str,
+        name: str,
+        weight: Tensor,
+        regions: Sequence[Region],
+        leaves: Mapping[str, Tensor],
+    ) -> None:
+        # Weak, or a dropped model would wait for the garbage collector.
+        self.layer: Callable[[], Any] = weakref.ref(layer)
+        self.key = key
+        self.name = name
+        self.shape = weight.shape
+        self.keys = list(leaves)
+        self.copies = LeafCopies(regions, list(leaves.values()), weight.dtype)
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return self.copies.leaves
+
+    @property
+    def regions(self) -> list[Region]:
+        return self.copies.regions
+
+    def weight(self) -> Tensor | None:
+        """Return the weight, unless it is sharded, or it or its layer has been replaced."""
+        layer = self.layer()
+        weight = None if layer is None else parameter_slots(layer).get(self.key)
+        return weight if type(weight) is SplitParameter and self.shards is None else None
+
+    def adopt(self, weight: Tensor) -> None:
+        """Freeze ``weight`` and turn it, in place, into the ``SplitParameter`` of these leaves."""
+        to_split_parameter(weight, self)
+        self._mark_leaves()
+        listen_to_steps(self, self.leaves)
+        self.attach(weight, self.leaves)
+
+    def adopt_shards(self, weight: Tensor, leaves: list[Tensor]) -> None:
+        """Go on with these DTensors in place of the weight and the leaves."""
+        self.copies.leaves = leaves
+        self.shards = WeightShards(weight, self.copies)
+        self._mark_leaves()
+
+    def _mark_leaves(self) -> None:
+        for leaf, region in zip(self.leaves, self.regions, strict=True):
+            mark_leaf(leaf, self.name, region)
+
+    def set_regions(self, regions: list[Region], values: list[Tensor]) -> None:
+        """Have the same leaves hold other ``regions``, whose present ``values`` are given. This is safe to repeat."""
+        for leaf, each in zip(self.leaves, values, strict=True):
+            copy_into(leaf, each)
+            leaf.grad = None
+        self.copies.set_regions(regions, values)
+        if self.shards is not None:
+            self.adopt_shards(self.shards.weight, self.leaves)
+
+    # Keeping the weight and the leaves equal.
+
+    def reconcile(self, weight: Tensor) -> None:
+        """Make ``weight`` and the leaves agree. The caller must hold no alias of it."""
+        copies = self.copies
+        with no_subclasses():
+            has_aliases = copies.may_be_edited and has_views(weight)
+        if copies.write(plain_alias(weight), read_back=True) and not has_aliases:
+            copies.expect_no_edits()
+
+    def reconcile_in_layer(self) -> None:
+        """Reconcile with the layer's weight. Its uses in compiled code and in a flat model's calls do not do that."""
+        if (weight := self.weight()) is not None:
+            self.reconcile(weight)
+
+    def reconcile_on_all_ranks(self) -> None:
+        """Do ``reconcile_in_layer``, or under FSDP2 its counterpart, which every rank must call."""
+        if self.shards is None:
+            self.reconcile_in_layer()
+        else:
+            reconcile_shards([self.shards])
+
+    def reconcile_if_stale(self) -> None:
+        """Prepare the weight for uses that will not reconcile it themselves. In ordinary training it does nothing."""
+        weight = None if compiling_or_transformed() else self.weight()
+        if weight is None or not self._are_own(self._leaves_in_layer()):
+            return
+        may_be_edited = self.copies.may_be_edited
+        if may_be_edited or self.has_unseen_use or self.copies.leaves_were_written():
+            self.reconcile(weight)
+        if may_be_edited:  # model.to() may have changed its dtype or device too
+            self.attach(weight, self.leaves)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.copies.may_be_edited:
+            self.reconcile_if_stale()
+
+    def after_step(self) -> None:
+        if self.shards is None and any(leaf.grad is not None for leaf in self.leaves):
+            self.copies.mark_written()
+        self.reconcile_in_layer()
+
+    # Gradients.
+
+    def attach(self, weight: Tensor, leaves: Sequence[Tensor] | None = None) -> bool:
+        """Make ``weight``, in place, a function of ``leaves``. Return whether those are the split's own.
+
+        They default to what the layer holds now, which in ``functional_call`` are other tensors.
+        """
+        is_routine = leaves is None
+        leaves = self._leaves_in_layer() if leaves is None else leaves
+        are_own = self._are_own(leaves)
+        attached = [leaf.requires_grad for leaf in leaves] if are_own else None
+        if is_routine and are_own and attached == self._attached and leaves[0].is_cpu:  # which has no streams
+            return True
+        with _attaching, no_subclasses(), torch.inference_mode(False), torch.enable_grad():
+            if not (weight.is_inference() or weight.is_meta):
+                weight.detach_()  # frees the leaves' old accumulators, which belong to the stream that made them
+                matches_leaves = are_own and all(type(leaf) is nn.Parameter for leaf in leaves)
+                _AttachInPlace.apply([weight], self, matches_leaves, *leaves)
+                if are_own and weight.grad_fn is not None:
+                    run_as_soon_as_ready(weight.grad_fn)  # FSDP2 collects a layer's gradients when its backward ends
+        self._attached = attached
+        return are_own
+
+    def _leaves_in_layer(self) -> list[Tensor]:
+        layer = self.layer()
+        slots = {} if layer is None else parameter_slots(layer)
+        return [slots.get(key, own) for key, own in zip(self.keys, self.leaves, strict=True)]
+
+    def _are_own(self, leaves: Sequence[Tensor]) -> bool:
+        return all(leaf is own for leaf, own in zip(leaves, self.leaves, strict=True))
+
+    def _weight_can_hold(self, leaves: Sequence[Tensor]) -> bool:
+        return not (compiling_or_transformed() or in_vmap_or_forward_mode()) and self._are_own(leaves)
+
+    def can_write(self) -> bool:
+        """Whether a use may write the leaves into the weight now."""
+        if not self._weight_can_hold(self._leaves_in_layer()):
+            return False
+        # A compiled backward pass comes here too, and needs the weight as its forward pass saw it.
+        return running_node_number() is None or torch.is_grad_enabled()
+
+    def handler(self, weight: Tensor) -> SliceHandler | None:
+        """Return the handler for one use of ``weight``, or None if no leaf needs a gradient and its values will do.
+
+        If ``can_write``, the caller must have written the leaves.
+        """
+        base = plain_alias(weight)
+        regions = self.copies.regions_on(base.device)
+        leaves = self._leaves_in_layer()
+        if not self._weight_can_hold(leaves):
+            # Nothing is written, and each of the split's own leaves has the values that reconciling would give it.
+            needs_latest = is_dynamo_compiling() or self.copies.may_be_edited
+            for index, own in enumerate(self.leaves):
+                if needs_latest and leaves[index] is own:
+                    leaves[index] = self.copies.latest(index, regions[index].read(base), own)
+            return SliceHandler(base, regions, leaves, is_reconciled=False)
+        training = [index for index, leaf in enumerate(leaves) if leaf.requires_grad and torch.is_grad_enabled()]
+        if not training:
+            return None
+        return SliceHandler(base, [regions[i] for i in training], [leaves[i] for i in training], is_reconciled=True)
+
+    def __getstate__(self) -> _PickledSplit:
+        layer = self.layer()
+        self.reconcile_in_layer()
+        positions = {key: region.positions(self.shape) for key, region in zip(self.keys, self.regions, strict=True)}
+        place = layer, self.key, self.name, self.shape, positions
+        weight = parameter_slots(layer)[self.key]
+        return {"place": place, "weight": weight, "leaves": self.leaves, "selection": self.copies.selection}
+
+    def __setstate__(self, state: _PickledSplit) -> None:
+        layer, key, name, shape, positions = state["place"]
+        regions = [region_of(where, shape) for where in positions.values()]
+        leaves = dict(zip(positions, state["leaves"], strict=True))
+        ParameterSplit.__init__(self, layer, key, name, state["weight"], regions, leaves)
+        if isinstance(selection := state.get("selection"), SharedSelection):
+            self.copies.selection = selection
+        self.adopt(state["weight"])
+
+
+class _AttachInPlace(torch.autograd.Function):
+    """Becomes the ``grad_fn`` of the weight itself. It saves no tensor, so any number of passes can go through it."""
+
+    @staticmethod
+    def forward(
+        ctx: Context, weight: list[Tensor], split: ParameterSplit, matches_leaves: bool, *leaves: Tensor
+    ) -> Tensor:
+        """The weight is in a list, because torch would return a view of an input, and leave the input as it was."""
+        ctx.split = weakref.ref(split)
+        ctx.name = split.name
+        ctx.matches_leaves = matches_leaves
+        ctx.selection = split.copies.selection
+        ctx.regions = split.copies.regions_on(weight[0].device)
+        ctx.shapes = [leaf.shape for leaf in leaves]
+        ctx.set_materialize_grads(False)
+        return weight[0]
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return None, None, None, *[None] * len(ctx.shapes)
+        use = f"{ctx.name!r} is split, and went into vmap, TorchScript or an alias of a Function's apply"
+        if not ctx.matches_leaves:
+            raise RuntimeError(
+                f"{use} while other tensors took the place of its leaves, as in functional_call or a flat model. That "
+                "use did not get their values. Pass weight.clone() there, or select the weight whole."
+            )
+        if (split := ctx.split()) is not None:
+            split.has_unseen_use = True
+            if ctx.selection is not split.copies.selection or split.copies.leaves_were_written():
+                raise RuntimeError(
+                    f"{use}, but its leaves have been changed inplace, or reselected, since it last got their values. "
+                    "Make such changes after the backward pass. If you update by hand, pass weight.clone() there."
+                )
+        return None, None, None, *gradients_of_places(grad, ctx.regions, ctx.shapes)
+
+
+# The attribute in which a SplitParameter keeps its ParameterSplit.
+_SLICES_ATTRIBUTE = "_flatparam_slices"
+# To autograd, the weight is a function of its leaves. To Python, it is a frozen parameter.
+_AS_IF_FROZEN = {
+    "requires_grad": False,
+    "is_leaf": True,
+    "grad_fn": None,
+    "grad": None,
+    "_grad": None,
+    "_has_grad_dtype_override": False,  # FSDP2 reads it from torch 2.16 on
+}
+_GRADIENT_HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad
+
+
+class Split(Protocol):
+    """What a weight needs from ``ParameterSplit``, which documents these members."""
+
+    name: str
+    keys: list[str]
+    shape: torch.Size
+    copies: LeafCopies
+
+    def reconcile(self, weight: Tensor) -> None: ...
+    def can_write(self) -> bool: ...
+    def handler(self, weight: Tensor) -> SliceHandler | None: ...
+
+
+class SplitParameter(nn.Parameter):
+    """The class that a weight has while it is split. Its copies are plain Parameters until a split adopts them."""
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+        # Some libraries make a parameter with type(p)(values). That one has no leaves.
+        return nn.Parameter(data, requires_grad)  # type: ignore[arg-type]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if is_multi_head_attention(func):
+            return attention_without_dispatch(*args, **kwargs)
+        if is_dynamo_compiling():
+            break_graph_in_custom_function()
+        elif compiling() or is_metadata_access(func) or func is Tensor.requires_grad_ or func in _GRADIENT_HOOKS:
+            return _run_on_parameter(func, args, kwargs)
+        layer_call = PARSERS[func](*args, **kwargs) if func in PARSERS else None
+        if layer_call is None or type(layer_call.weight) is not SplitParameter:
+            return _run_on_whole_weights(func, args, kwargs)
+        handler = _reconciled_handler(layer_call.weight)
+        if handler is None:
+            weight = layer_call.weight
+            args = tuple(plain_alias(value) if value is weight else value for value in args)
+            return func(*args, **{key: plain_alias(v) if v is weight else v for key, v in kwargs.items()})
+        # The input and the bias may be split parameters too.
+        input = replaced(layer_call.input, SplitParameter, as_function_of_leaves)
+        bias = replaced(layer_call.bias, SplitParameter, as_function_of_leaves)
+        return run_handler(handler, layer_call._replace(input=input, bias=bias))
+
+    def _as_parameter(self) -> nn.Parameter:
+        split_of(self).reconcile(self)
+        parameter = nn.Parameter(plain_alias(self), requires_grad=False)
+        vars(parameter).update({key: value for key, value in vars(self).items() if key != _SLICES_ATTRIBUTE})
+        return parameter
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return self._as_parameter().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> nn.Parameter:
+        return copy.deepcopy(self._as_parameter())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._as_parameter())
+
+
+def patch_custom_functions() -> None:
+    """Have custom Functions take a ``SplitParameter`` with its leaves' present values. Raise if this torch cannot."""
+    patches.substitute_function_inputs(SplitParameter, _as_function_input)
+
+
+def split_of(weight: Tensor) -> Split:
+    return getattr(weight, _SLICES_ATTRIBUTE)
+
+
+def to_split_parameter(weight: Tensor, split: Split) -> None:
+    """Turn a Parameter, in place, into the ``SplitParameter`` of ``split``."""
+    patch_custom_functions()
+    weight.requires_grad_(False)
+    vars(weight)[_SLICES_ATTRIBUTE] = split
+    weight.__class__ = SplitParameter
+
+
+def to_ordinary_parameter(weight: Tensor) -> None:
+    """Turn a ``SplitParameter``, in place, into a frozen Parameter again."""
+    with no_subclasses():
+        if weight.grad_fn is not None:
+            weight.detach_()
+    weight.__class__ = nn.Parameter
+    vars(weight).pop(_SLICES_ATTRIBUTE, None)
+
+
+def _reconciled_handler(weight: Tensor) -> SliceHandler | None:
+    split = split_of(weight)
+    if split.can_write():
+        split.reconcile(weight)
+    return split.handler(weight)
+
+
+def as_function_of_leaves(weight: Tensor) -> Tensor:
+    """Return a plain tensor with the values of a split ``weight``, whose gradient goes to the leaves."""
+    handler = _reconciled_handler(weight)
+    return plain_alias(weight) if handler is None else handler.whole()
+
+
+def _as_function_input(weight: Tensor) -> Tensor:
+    plain = as_function_of_leaves(weight)
+    split = split_of(weight)
+    if split.can_write():  # the Function may edit it, or keep it
+        split.copies.expect_edits(plain.dtype)
+    return plain
+
+
+class _Use(NamedTuple):
+    """A ``SplitParameter`` that has gone into an operation, as it was before."""
+
+    weight: Tensor
+    plain: Tensor  # what the operation got in its place
+    leaf_values: list[Tensor] | None  # None if the leaves could not be written into the weight
+    version: int
+
+
+def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    """Run any operation, with a plain tensor in place of each ``SplitParameter``."""
+    uses: list[_Use] = []
+    target = None if is_dynamo_compiling() or not _is_inplace(func) else next(iter((*args, *kwargs.values())))
+
+    def substitute(weight: Tensor) -> Tensor:
+        split = split_of(weight)
+        # An edit must reach the weight itself, even while other tensors have taken the place of the leaves.
+        may_write = weight is target or split.can_write()
+        is_written = may_write and split.copies.write(plain_alias(weight), read_back=False)
+        handler = None if weight is target else split.handler(weight)
+        plain = plain_alias(weight) if handler is None else handler.whole()
+        uses.append(_Use(weight, plain, split.copies.copy_leaves() if is_written else None, version(plain)))
+        return plain
+
+    plain_args, plain_kwargs = replaced((args, kwargs), SplitParameter, substitute)
+    # A weight in any other kind of container was not replaced, and would bring the call back here.
+    with nullcontext() if uses else no_subclasses():
+        result = func(*plain_args, **plain_kwargs)
+    for use in uses:
+        if use.leaf_values is not None and _may_have_exposed(use, result):
+            split_of(use.weight).copies.expect_edits(use.plain.dtype, use.leaf_values)
+    # An operation that returns its argument, as the in-place ones do, must return the parameter itself.
+    return next((use.weight for use in uses if result is use.plain), result)
+
+
+def _is_inplace(func: TorchFunction) -> bool:
+    name = operation_name(func)
+    return name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
+def _may_have_exposed(use: _Use, result: object) -> bool:
+    """Whether the operation that gave ``result`` has edited the weight, or may have handed out its memory."""
+    if not isinstance(result, Tensor) or version(use.plain) != use.version:
+        return True
+    return is_alias_of(result, use.plain)
+
+
+def _run_on_parameter(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    """Run an operation that concerns the Parameter object and not its values, such as setting an attribute."""
+    name = operation_name(func)
+    kind = getattr(func, "__name__", "")
+    # The compiler must know that the weight needs a gradient, or it would drop that of a use which it hides from us.
+    if kind == "__get__" and name in _AS_IF_FROZEN and not (name == "requires_grad" and compiling()):
+        return _AS_IF_FROZEN[name]
+    if name == "grad_dtype":  # torch allows it only on a leaf
+        return args[0].dtype if kind == "__get__" else None
+    if kind == "__set__" or func is Tensor.requires_grad_ or func in _GRADIENT_HOOKS:
+        weight, *values = (*args, *kwargs.values())
+        split = split_of(weight)
+        _check_change(split, func, values[0] if values else True)  # the default of requires_grad_()
+        if name in ("requires_grad", "requires_grad_"):
+            return None if kind == "__set__" else weight
+        if name == "data" and split.copies.write(plain_alias(weight), read_back=False):
+            split.copies.expect_edits(weight.dtype)
+    with no_subclasses():
+        return func(*args, **kwargs)
+
+
+def _check_change(split: Split, func: TorchFunction, value: object) -> None:
+    name = operation_name(func)
+    if func in _GRADIENT_HOOKS:
+        raise RuntimeError(
+            f"{split.name!r} is split, so its whole gradient is not computed, and {name} would do nothing. Use it on "
+            "the leaf. To score the other entries, hook the layer's output."
+        )
+    if name in ("requires_grad", "requires_grad_") and value:
+        raise RuntimeError(
+            f"{split.name!r} is split, so only its leaves can train. To train all of it, select it whole in "
+            "fp.split(...), or call fp.merge(model)."
+        )
+    if name == "data" and isinstance(value, Tensor) and value.shape != split.shape:
+        raise ValueError(
+            f"{split.name!r} is split, so its data must keep the shape {tuple(split.shape)}, got "
+            f"{describe(value)}. Resize layers before fp.split, or after fp.merge(model)."
+        )

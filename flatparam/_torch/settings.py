@@ -1,0 +1,221 @@
+"""torch's defaults that decide what code computes, and that are often set only around a forward pass.
+
+Ask torch for kernels that give the same bits each time, and learn which operations have none.
+
+By default, cuDNN and some of torch's own kernels add in a different order in every run. Training amplifies that
+rounding, until a step that runs again is no longer the one that ran first. torch's settings are for the whole process,
+so they hold for as long as any thread asks for them.
+
+The state of the global random number generators that model code can draw from.
+"""
+
+import ctypes
+import pickle
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from .._undo import UndoStack, undo_context
+from .modes import enter_mode
+from .transforms import tree_map
+from .types import PyTree
+
+
+class Defaults(NamedTuple):
+    # The default device is a torch function mode. Those are off during backward(), so a replay must enter it again.
+    device: torch.device | None
+    dtype: torch.dtype
+    uses_cudnn: bool
+
+    @staticmethod
+    def current() -> "Defaults":
+        devices = [mode.device for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
+        return Defaults(devices[-1] if devices else None, torch.get_default_dtype(), torch.backends.cudnn.enabled)
+
+    def restore(self, undo: UndoStack) -> None:
+        """Make these the defaults until ``undo`` is unwound."""
+        present = Defaults.current()
+        if self.device is not None and self.device != present.device:
+            enter_mode(undo, DeviceContext(self.device))
+        if self.dtype != present.dtype:
+            undo.callback(partial(torch.set_default_dtype, present.dtype))
+            torch.set_default_dtype(self.dtype)
+        if self.uses_cudnn != present.uses_cudnn:
+            undo.callback(partial(torch._C._set_cudnn_enabled, present.uses_cudnn))
+            torch._C._set_cudnn_enabled(self.uses_cudnn)
+
+
+_DEFAULT_MODE = 0
+_WARN_MODE = 1  # an operation that has no deterministic kernel warns, and runs all the same
+_STRICT_MODE = 2
+_WARNING_TEXT = " does not have a deterministic implementation"
+
+
+class _Settings(NamedTuple):
+    debug_mode: int
+    fills_new_tensors: bool
+    # cuDNN's benchmark may choose another algorithm in another thread, such as that of the backward pass.
+    cudnn_benchmark: bool
+    cudnn_deterministic: bool
+
+    @staticmethod
+    def current() -> "_Settings":
+        cudnn = torch.backends.cudnn
+        fills = torch._C._get_deterministic_fill_uninitialized_memory()
+        return _Settings(torch.get_deterministic_debug_mode(), fills, cudnn.benchmark, cudnn.deterministic)
+
+    def made_deterministic(self) -> "_Settings":
+        if self.debug_mode != _DEFAULT_MODE:  # the user's own choice, which may be stricter
+            return self._replace(cudnn_benchmark=False, cudnn_deterministic=True)
+        return _Settings(_WARN_MODE, fills_new_tensors=False, cudnn_benchmark=False, cudnn_deterministic=True)
+
+    def apply(self) -> None:
+        # use_deterministic_algorithms would import the compiler, and the setters in torch.backends raise after its
+        # disable_global_flags().
+        torch.set_deterministic_debug_mode(self.debug_mode)
+        torch._C._set_deterministic_fill_uninitialized_memory(self.fills_new_tensors)
+        torch._C._set_cudnn_benchmark(self.cudnn_benchmark)
+        torch._C._set_cudnn_deterministic(self.cudnn_deterministic)
+
+
+class _OpenContexts:
+    """The ``deterministic_kernels`` contexts that are open, in all threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._operations_by_context: dict[object, set[str]] = {}
+        self._users_settings: _Settings | None = None
+        # ``warnings`` calls ``match(text)`` on a filter's pattern, and this object acts as one. catch_warnings would
+        # make Python forget which warnings it has shown, so the user's own would come again at every step.
+        self._filter: Any = ("ignore", self, UserWarning, None, 0)
+
+    def open(self, undo: UndoStack, operations: set[str]) -> None:
+        context = object()
+        undo.callback(partial(self._close, context))
+        with self._lock:
+            self._operations_by_context[context] = operations
+            if self._users_settings is None:
+                self._users_settings = _Settings.current()
+                self._users_settings.made_deterministic().apply()
+                _filters().insert(0, self._filter)
+
+    def _close(self, context: object) -> None:
+        with self._lock:
+            self._operations_by_context.pop(context, None)
+            if not self._operations_by_context and self._users_settings is not None:
+                with suppress(ValueError):
+                    _filters().remove(self._filter)
+                self._users_settings.apply()
+                self._users_settings = None
+
+    def match(self, message: str) -> bool:
+        """Note the operation that ``message`` is about. Return whether to hide it, as the user never asked for it."""
+        operation, found, _ = message.partition(_WARNING_TEXT)
+        settings = self._users_settings
+        if not found or settings is None:
+            return False
+        for operations in list(self._operations_by_context.values()):
+            operations.add(operation)
+        return settings.debug_mode == _DEFAULT_MODE
+
+
+def _filters() -> Any:
+    return warnings.filters  # a list, which its type stub declares as read-only
+
+
+_open_contexts = _OpenContexts()
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[set[str]]:
+    """A context with deterministic kernels. It gives a set, which gets the names of the operations that had none."""
+    operations: set[str] = set()
+    with undo_context(_open_contexts.open, operations):
+        yield operations
+
+
+@contextmanager
+def deterministic_attention() -> Iterator[None]:
+    """Within ``deterministic_kernels``, go to the strict mode. CUDA's fused attention only warns in the other."""
+    if torch.get_deterministic_debug_mode() != _WARN_MODE:
+        yield
+        return
+    try:
+        torch.set_deterministic_debug_mode(_STRICT_MODE)
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(_WARN_MODE)
+
+
+class RandomData(TypedDict):
+    """The files of a ``StoredRun`` have these keys."""
+
+    python: tuple[object, ...]
+    numpy: PyTree
+    cpu: Tensor
+    accelerator: Tensor | None
+
+
+class RandomState:
+    """Python's, NumPy's and torch's generators, and that of ``device``, as they are now."""
+
+    def __init__(self, device: torch.device, previous: "RandomState | None" = None) -> None:
+        """Python's state takes 24 kB, so it is shared with the ``previous`` one if it has not changed."""
+        self._device = device
+        python = random.getstate()
+        self._python: tuple[object, ...] = previous._python if previous and previous._python == python else python
+        numpy = sys.modules.get("numpy.random")
+        self._numpy = None if numpy is None else numpy.get_state(legacy=False)
+        self._cpu = torch.get_rng_state()
+        self._accelerator = torch.get_device_module(device).get_rng_state(device) if _has_generator(device) else None
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        if self._numpy is not None:
+            sys.modules["numpy.random"].set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._accelerator is not None:
+            torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
+
+    def as_data(self) -> RandomData:
+        """Return the state in a form that ``torch.load`` accepts with ``weights_only``."""
+        numpy = tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, self._numpy)
+        return {"python": self._python, "numpy": numpy, "cpu": self._cpu, "accelerator": self._accelerator}
+
+    @classmethod
+    def from_data(cls, data: RandomData, device: torch.device) -> "RandomState":
+        """Return the state that ``as_data`` gave, for those of its generators that this process has."""
+        state = cls(device)
+        state._python = data["python"]
+        state._cpu = data["cpu"]
+        state._numpy = None if state._numpy is None else data["numpy"]
+        state._accelerator = None if state._accelerator is None else data["accelerator"]
+        return state
+
+    def has_advanced(self) -> bool:
+        """Whether any of the generators has been drawn from since."""
+        return self._comparable() != RandomState(self._device)._comparable()
+
+    def _comparable(self) -> tuple[object, ...]:
+        accelerator = None if self._accelerator is None else _bytes_of(self._accelerator)
+        return self._python, pickle.dumps(self._numpy), _bytes_of(self._cpu), accelerator
+
+
+def _has_generator(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return not torch.cuda.is_current_stream_capturing()  # a CUDA graph's capture forbids reading it
+    return device.type not in ("cpu", "meta")
+
+
+def _bytes_of(state: Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)  # with no operation that a transform or a mode would see

@@ -1,0 +1,240 @@
+"""``unroll(compile=True)``: the same loop, with ``torch.compile`` around ``run_microstep``.
+
+1. ``step.py`` has the compiler trace a microstep. Its guards run at every step of the forward pass, so a change in the
+   loss, the model or the batch's shape gets a graph of its own. A schedule's values go in as tensors.
+2. ``graph.py`` is the compiler's backend. It compiles that graph twice: as it is, and together with its VJP. So the
+   backward pass needs a microstep's arguments, and none of its activations.
+3. In ``"full"`` mode an autograd node saves those arguments. In ``"recompute"`` mode the tape keeps all but the vector
+   and the state, which come from the snapshots as usual (``tape.py``).
+
+Run a microstep as one compiled graph.
+
+Record compiled microsteps for a ``Replayer``.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from .._call.step_context import DeferredChecks, StepContext
+from .._optim.base import map_differentiable, with_counts
+from .._recompute.replayer import Replayer, outputs_of
+from .._recompute.subgraph import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors
+from .._recompute.tape import Tape
+from .._torch.compiler import compiler_error, has_checkpoint
+from .._torch.transforms import map_tensors, tensors_in, version
+from .._torch.types import Gradients, PyTree
+from .compiled_graph import Graph, GraphCall, loss_and_norm
+from .step import Carry, Microstep, MicrostepResult, Update, run_microstep
+
+_MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
+
+
+class CompiledResult(NamedTuple):
+    result: MicrostepResult
+    call: GraphCall
+    arguments: Sequence[Tensor]  # of the graph
+    outputs: Sequence[Tensor]
+
+
+class _ThisThread(threading.local):
+    step: "CompiledStep"  # the one that is running. The compiler calls the backend, so it cannot be an argument
+
+
+_thread = _ThisThread()
+
+
+class CompiledStep:
+    """Takes the place of ``run_microstep`` in one loop. All loops share the compiled graphs."""
+
+    def __init__(self, device: torch.device, checks: DeferredChecks) -> None:
+        self._device = device
+        self._checks = checks
+        self._step = 0
+        self._steps_that_compiled: set[int] = set()
+        # The backend leaves its call, arguments and outputs here, and ``run`` takes them out.
+        self._calls: list[tuple[GraphCall, Sequence[Tensor], Sequence[Tensor]]] = []
+
+    def __call__(
+        self, microstep: Microstep, carry: Carry, step_context: StepContext, inplace: bool = False
+    ) -> MicrostepResult:
+        return self.run(microstep, carry, step_context).result
+
+    def run(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> CompiledResult:
+        objective, update = microstep.objective, microstep.update
+        # A number would be compiled in. 0 stays one, because such a batch's loss may be NaN and is not multiplied.
+        if isinstance(objective.scale, float) and objective.scale != 0:
+            scale = torch.tensor(objective.scale, dtype=torch.promote_types(carry.vector.real.dtype, torch.float32))
+            microstep = microstep._replace(objective=objective._replace(scale=scale))
+        if update is not None:
+            state = carry.state
+            if update.restart:
+                state = like_later_steps(update.rule.init(carry.vector))
+            rule, state, counts = update.rule.for_compiler(state, carry.vector)
+            microstep = microstep._replace(update=Update(rule, False, update.batch_count))
+            carry = carry._replace(state=state)
+
+        result = self._call_compiled(microstep, carry)
+        call, arguments, outputs = self._calls.pop()
+        step_context.half_precision |= call.graph.has_half_precision
+        if result.carry is not None:
+            self._step += 1
+            result = result._replace(carry=Carry(result.carry.vector, with_counts(result.carry.state, counts)))
+        return CompiledResult(result, call, arguments, outputs)
+
+    def _call_compiled(self, microstep: Microstep, carry: Carry) -> MicrostepResult:
+        _thread.step = self
+        try:
+            return _compiled_microstep()(microstep, carry)[0]
+        except compiler_error() as error:
+            raise self._cannot_compile(error) from error
+        finally:
+            vars(_thread).clear()
+
+    def _cannot_compile(self, error: Exception) -> RuntimeError:
+        first_line = str(error).strip().partition("\n")[0]
+        return RuntimeError(
+            f"compile=True cannot compile step {self._step}: {first_line}. The error above has the place. Run without "
+            "compile=True to see any error of the loss itself. A compiled step cannot print, log, update buffers=, or "
+            "read a tensor's value, as a branch or a 0-D index does."
+        )
+
+    def make_graph(self, module: GraphModule, arguments: Sequence[Tensor]) -> Graph:
+        self._check_new_graph(module)
+        try:
+            return Graph(module, arguments, self._device)
+        except (RuntimeError, ValueError) as error:
+            raise self._cannot_compile(error) from error
+
+    def run_graph(self, graph: Graph, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        call = GraphCall(graph, self._step, self._checks)
+        outputs = call.run_first(arguments)
+        self._calls.append((call, arguments, outputs))
+        return outputs
+
+    def _check_new_graph(self, module: GraphModule) -> None:
+        if has_checkpoint(module):
+            raise RuntimeError(
+                "compile=True cannot run activation checkpoints. Turn them off, or leave compile=True out."
+            )
+        self._steps_that_compiled.add(self._step)
+        if self._steps_that_compiled.issuperset(range(self._step - _MOST_COMPILATIONS_IN_A_ROW, self._step)):
+            raise RuntimeError(
+                f"compile=True would compile again for step {self._step}, as it did for each of the "
+                f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches to one shape. If the loss or the rule reads a "
+                "Python number that changes, make it a tensor, and an index a 1-D one. TORCH_LOGS=recompiles has more."
+            )
+
+
+def like_later_steps(start: PyTree) -> PyTree:
+    """Return plain copies that require grad, as a vector and a state are from step 1 on. One graph then serves all."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+        return tensor if tensor.requires_grad else tensor.requires_grad_(torch.is_grad_enabled())
+
+    return map_differentiable(convert, start)
+
+
+def _microstep(microstep: Microstep, carry: Carry) -> tuple[MicrostepResult, Tensor]:
+    result = run_microstep(microstep, carry, None)
+    fingerprint = loss_and_norm(result.loss, result.grad)
+    # After an update nothing reads the gradient, and as an output it would cost a vector of zeros in the backward pass.
+    grad = result.grad if result.carry is None else result.grad.new_empty(0)
+    # The clones make each result a distinct output, which the tape finds by its id. The compiler drops needless copies.
+    return map_tensors(Tensor.clone, MicrostepResult(result.carry, grad, result.loss, result.aux)), fingerprint
+
+
+@cache
+def _compiled_microstep() -> Callable[[Microstep, Carry], tuple[MicrostepResult, Tensor]]:
+    torch.compiler.allow_in_graph(loss_and_norm)  # so that it is one node, which Graph can find
+    return torch.compile(_microstep, backend=_Backend, fullgraph=True, dynamic=False)
+
+
+class _Backend:
+    """The compiler makes one for each graph that it has traced, and then calls it in that graph's place."""
+
+    def __init__(self, module: GraphModule, example_inputs: list[Tensor]) -> None:
+        self._module = module
+        self._graph: Graph | None = None
+
+    def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
+        step = _thread.step
+        if self._graph is None:
+            self._graph = step.make_graph(self._module, arguments)
+        return step.run_graph(self._graph, arguments)
+
+
+_PLACEHOLDER = torch.empty(0, device="cpu")
+
+
+class CompiledTape(Tape):
+    """A graph's arguments include the tensors that it captures, so unlike ``Tape`` it need not search for them."""
+
+    def __init__(self, replayer: Replayer, compiled_step: CompiledStep) -> None:
+        super().__init__(replayer)
+        self._compiled_step = compiled_step
+
+    def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> MicrostepResult:
+        records = self.replayer.records
+        compiled = self._compiled_step.run(microstep, carry, step_context)
+        records[-1].append(CompiledRecord(microstep, len(records) - 1, carry, compiled))
+        inputs = [tensor for tensor in compiled.arguments if tensor.requires_grad]
+        result = compiled.result
+        detached = DetachedOutputs(outputs_of(result), captured=[], node_count=0)
+        output, aux = detached.attach(inputs, self.vjp_of_last_record())
+        return self.finish_record(output, aux, result.grad.detach(), result.loss)
+
+
+class CompiledRecord:
+    """A graph's call and its arguments, but for the carry's tensors. It is a ``Record``."""
+
+    def __init__(self, microstep: Microstep, step: int, carry: Carry, compiled: CompiledResult) -> None:
+        self.step = step
+        self.update = microstep.update
+        self._call = compiled.call
+        self.mismatch_message = compiled.call.mismatch_message
+
+        # For each argument: the tensor itself, or its index among the carry's tensors.
+        in_carry = {id(tensor): i for i, tensor in enumerate(tensors_in(carry))}
+        self._arguments = [in_carry[id(t)] if id(t) in in_carry else _kept(t) for t in compiled.arguments]
+        self._versions = self._present_versions()
+
+        # Where the results lie among the graph's outputs. A state's step counts are not there, and get None.
+        in_outputs = {id(tensor): i for i, tensor in enumerate(compiled.outputs)}
+        output, aux = outputs_of(compiled.result)
+        self._differentiable_positions = [in_outputs[id(tensor)] for tensor in differentiable_tensors((output, aux))]
+        self._output_positions = [in_outputs.get(id(tensor)) for tensor in tensors_in(output)]
+        self._output = map_tensors(lambda tensor: _PLACEHOLDER if id(tensor) in in_outputs else tensor, output)
+
+    def _present_versions(self) -> list[int]:
+        return [version(each) for each in self._arguments if isinstance(each, Tensor)]
+
+    def _arguments_from(self, carry: Carry) -> list[Tensor]:
+        carried = tensors_in(carry)
+        return [each if isinstance(each, Tensor) else carried[each] for each in self._arguments]
+
+    def replay_values(self, carry: Carry, inplace: bool) -> MicrostepResult:
+        outputs = self._call.run_again(self._arguments_from(carry))
+        positions = iter(self._output_positions)
+        output = map_tensors(lambda tensor: tensor if (i := next(positions)) is None else outputs[i], self._output)
+        if isinstance(output, Carry):
+            return MicrostepResult(output, _PLACEHOLDER, _PLACEHOLDER, None)
+        return MicrostepResult(None, output, _PLACEHOLDER, None)
+
+    def replay(self, carry: Carry, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]:
+        if self._present_versions() != self._versions:
+            raise ReplayMismatch
+        by_position = dict(zip(self._differentiable_positions, request.grad_outputs, strict=True))
+        grad_outputs = tuple(by_position.get(i) for i in range(len(self._call.graph.is_differentiable)))
+        return partial(self._call.vjp, self._arguments_from(carry), grad_outputs)
+
+
+def _kept(argument: Tensor) -> Tensor:
+    """Copy a scalar, which may be a counter or a rate that is later changed in place."""
+    return argument if argument.dim() or argument.requires_grad else argument.clone()
