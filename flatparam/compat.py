@@ -13,7 +13,7 @@ The weight initialisations that dataset-distillation's ``--init`` option names.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any, Protocol, Self
 
@@ -23,6 +23,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import init
 
 from ._call.buffers import check_buffers
+from ._changes import temporarily
 from ._flat.module import FlatModule, call, state_of
 from ._flat.runner import CallRequest
 from ._selection.layout import aliases
@@ -30,7 +31,6 @@ from ._stored.names import stored
 from ._torch.modules import INTERNALS, buffer_slots, child_slots, has_member, place_of, split_path
 from ._torch.overrides import OVERRIDDEN
 from ._torch.types import Args, Kwargs, PyTree
-from ._undo import UndoStack, undo_context
 
 __all__ = ["ReparamModule"]
 
@@ -294,28 +294,30 @@ class ReparamModule(ContainerBackedModule):
 
     def unflatten_weight(self, flat_w: Tensor) -> AbstractContextManager[None]:
         """Return a context in which the layers hold views of ``flat_w``."""
-        return undo_context(self.__enter_call, CallRequest(self._as_vector(flat_w)))
+        return self.__in_call(CallRequest(self._as_vector(flat_w)))
 
     def unflattened_param(self, flat_param: Tensor) -> AbstractContextManager[None]:
         """The wrapper's name for ``unflatten_weight``."""
         return self.unflatten_weight(flat_param)
 
-    def __enter_call(self, undo: UndoStack, request: CallRequest) -> None:
+    @contextmanager
+    def __in_call(self, request: CallRequest) -> Iterator[None]:
         flat_state = state_of(self)
-        flat_state.make_call(undo, request, ()).enter(undo)
-        if (hooked_call := flat_state.make_hooked_call()) is not None:
-            hooked_call.enter(undo)
+        with flat_state.lock.held(), flat_state.new_call(request, ()) as call, call.entered():
+            hooked_call = flat_state.make_hooked_call()
+            with nullcontext() if hooked_call is None else hooked_call.entered():
+                yield
 
     def replaced_buffers(self, buffers: Buffers) -> AbstractContextManager[None]:
         """Return a context in which the layers hold ``buffers``, given in the order of ``module.buffers()``."""
-        return undo_context(self.__replace_buffers, self._buffers_by_name(buffers) or {})
+        return self.__with_buffers(self._buffers_by_name(buffers) or {})
 
-    def __replace_buffers(self, undo: UndoStack, buffers: Mapping[str, Tensor]) -> None:
+    @contextmanager
+    def __with_buffers(self, buffers: Mapping[str, Tensor]) -> Iterator[None]:
         flat_state = state_of(self)
-        flat_state.lock.acquire(undo)
-        for name, buffer in buffers.items():
-            owner, key = place_of(flat_state.module, name)
-            undo.set([(buffer_slots(owner), key, buffer)])
+        places = [(*place_of(flat_state.module, name), buffer) for name, buffer in buffers.items()]
+        with flat_state.lock.held(), temporarily([(buffer_slots(layer), key, buffer) for layer, key, buffer in places]):
+            yield
 
     @property
     def _buffer_infos(self) -> tuple[tuple[str, str, Tensor], ...]:
@@ -325,7 +327,8 @@ class ReparamModule(ContainerBackedModule):
     def clear_views(self) -> None:
         """Drop what calls with other vectors have cached on the layers. The views themselves never outlast a call."""
         flat_state = state_of(self)
-        flat_state.run_locked(flat_state.index.caches.revert_supplied)
+        with flat_state.lock.held():
+            flat_state.index.caches.revert_supplied()
 
     def trace(self, example_input: Tensor | Sequence[PyTree], **trace_kwargs: object) -> Self:
         """Check that the model runs on ``example_input``, and return it unchanged.

@@ -152,17 +152,3 @@ def test_an_ordinary_model_with_a_rule_survives(slow):
         handle.remove()
         assert "forward" not in vars(module)
     assert lines > 100
-
-
-def test_an_undoing_that_fails_does_not_stop_the_others():
-    from flatparam._undo import run_with_undo
-
-    settings = {"mode": "old"}
-
-    def change(undo):
-        undo.set([(settings, "mode", "new")])
-        undo.callback(lambda: settings["missing"])
-
-    with pytest.raises(KeyError, match="missing"):
-        run_with_undo(change)
-    assert settings == {"mode": "old"}

@@ -46,7 +46,7 @@ def test_nothing_is_public_by_accident():
 # Each may import only what comes before it, and the features not even each other.
 ORDER = [
     "_messages",
-    "_undo",
+    "_changes",
     "_stored.names",
     "_stored.moved",
     "_torch",
@@ -92,5 +92,5 @@ def test_no_file_reads_private_attributes_that_it_does_not_own():
         private = [n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and re.match("_(?!_)", n.attr)]
         own = {node.attr for node in private if ast.unparse(node.value) in ("self", "super()")}
         own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        foreign = {node.attr for node in private} - own - {"_replace"}
+        foreign = {node.attr for node in private} - own - {"_replace", "_is_owned"}
         assert layer_of(name) == "_torch" or not foreign, (name, foreign)

@@ -17,6 +17,7 @@ derivative raises an error.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -27,6 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._call.call import Call, current_scope, running_calls
 from .._call.slots import ModuleLock, Slots
 from .._call.step_context import StepContext
+from .._changes import Assignment
 from .._ops.handlers import WeightHandler, refuse_backward
 from .._split.sliced_weight import SplitParameter, as_function_of_leaves
 from .._stored.names import stored
@@ -36,7 +38,6 @@ from .._torch.modules import buffer_slots, child_slots, has_member, join, key_of
 from .._torch.transforms import under_transform
 from .._torch.types import PyTree
 from .._torch.wrapper import ModuleWrapper
-from .._undo import Assignment, UndoStack
 
 # The attribute in which a layer keeps a tuple of its attachments. Pickles hold this name.
 ATTACHMENTS = "_flatparam_hooks"
@@ -180,7 +181,7 @@ def buffer_at(owner: nn.Module, path: str) -> Tensor:
 
 T = TypeVar("T")
 
-_SHARED_KEY = object()  # the ``key`` of every HookedCall, so ``call.latest`` tells them apart by module
+_SHARED_KEY = object()  # the ``key`` of every HookedCall, so ``latest_call`` tells them apart by module
 
 
 class HookedCall(Call):
@@ -250,19 +251,17 @@ class HookedCall(Call):
                 )
         return output
 
-    def enter(self, undo: UndoStack) -> None:
+    def entered(self) -> AbstractContextManager[None]:  # type: ignore[override]
         # Only direct feedback has finishers. Inside a call of the model, that call's own will run.
         if self.finishers and covering_call(self.slots.module) is None:
             raise RuntimeError(
                 "direct_feedback needs the model's output, which unflatten_weight and unflattened_param never see. "
                 "Call net(x, flat_param=w) instead."
             )
-        super().enter(undo)
+        return super().entered()
 
-    def _prepare_module(self, undo: UndoStack) -> dict[str, Tensor]:
-        tensors = super()._prepare_module(undo)
-        undo.set([make_assignment() for make_assignment in self.extra_assignments])
-        return tensors
+    def _assignments_outside_slots(self, tensors: Mapping[str, Tensor]) -> list[Assignment]:
+        return [*super()._assignments_outside_slots(tensors), *(make() for make in self.extra_assignments)]
 
     def _needs_higher_order(self) -> bool:
         return False  # under a transform, an ordinary model keeps its kernels
@@ -276,7 +275,7 @@ def _address(weight: Tensor) -> int:
 
 def covering_call(layer: nn.Module) -> HookedCall | None:
     """Return the running call that has bound the hooks of ``layer``, if there is one."""
-    for call in reversed(list(running_calls)):
+    for call in reversed(running_calls()):
         if not isinstance(call, HookedCall) or layer not in call.path_of:
             continue
         # A worker thread that runs a sublayer joins the call. Another thread that calls the same module needs its own.

@@ -23,7 +23,6 @@ from .._stored.names import stored
 from .._torch.compiler import never_compiled
 from .._torch.modules import buffer_slots, drop_hooks, key_of, torch_hooks_of
 from .._torch.types import Args, PyTree, TorchFunction
-from .._undo import UndoStack, run_with_undo
 from .attachments import (
     ATTACHMENTS,
     Attachment,
@@ -126,14 +125,14 @@ class ForwardOverride:
         forward = partial(self._original(layer), *args, **kwargs)
         if (call := covering_call(layer)) is not None:  # a module above has started it
             return call.run_layer(layer, forward)
-        return run_with_undo(self._start_call, layer, forward)
+        return self._start_call(layer, forward)
 
     __call__ = never_compiled(__call__, including_callees=True)
 
-    def _start_call(self, undo: UndoStack, layer: nn.Module, forward: Callable[[], PyTree]) -> PyTree:
-        self._lock.acquire(undo)  # before the slots are read, which may hold another thread's substitutes
-        call = make_hooked_call(layer, self._lock, has_hooks=bool(attachments_of(layer)), records_for_replay=False)
-        return forward() if call is None else call.run(partial(call.run_layer, layer, forward))
+    def _start_call(self, layer: nn.Module, forward: Callable[[], PyTree]) -> PyTree:
+        with self._lock.held():  # before the slots are read, which may hold another thread's substitutes
+            call = make_hooked_call(layer, self._lock, has_hooks=bool(attachments_of(layer)), records_for_replay=False)
+            return forward() if call is None else call.run(partial(call.run_layer, layer, forward))
 
     def _original(self, layer: nn.Module) -> TorchFunction:
         return MethodType(type(layer).forward, layer) if self.previous is None else self.previous

@@ -16,12 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._call.call import bind_to_scope
 from .._call.switches import Switch, note_switch
+from .._changes import run_to_completion
 from .._errors import describe
 from .._flat.module import FlatModule, state_of
 from .._stored.names import stored
 from .._torch import patches
 from .._torch.modules import key_of, parameter_slots, place_of
-from .._undo import run_to_completion
 from .attachments import Attachment, CallHook, attachments_in, buffer_at, make_attachments
 from .forward_override import attach, detach
 from .weight_rules import hooked_slots

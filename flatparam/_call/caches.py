@@ -17,6 +17,7 @@ may. That is a guess, so there is a warning where it proves doubtful.
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from operator import is_
@@ -26,11 +27,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._changes import Assignment, Attributes
 from .._torch.modules import INTERNALS, pre_hooks
 from .._torch.overrides import OVERRIDDEN
 from .._torch.settings import RandomState
 from .._torch.transforms import tensors_in, under_transform, version
-from .._undo import Assignment, Attributes, UndoStack
 from .call import Call, running_calls
 
 MISSING = object()  # the value of an attribute or an entry that does not exist
@@ -162,8 +163,9 @@ class CacheTracker:
         self._attributes = AttributeIndex(layers)
         self.named_caches = list(named_caches(layers))
 
-    def track(self, undo: UndoStack, call: Call, own_vector: Tensor) -> None:
-        """Clear the caches that ``call`` must not see, and note the ones that it fills until ``undo`` is unwound."""
+    @contextmanager
+    def tracking(self, call: Call, own_vector: Tensor) -> Iterator[None]:
+        """A context for ``call``. It clears the caches that the call must not see, and notes the ones that it fills."""
         if self._supplied_caches:
             # Under the same weights nothing is stale, and a layer may be carrying its state from call to call.
             same = self._is_last_vector(call.vector)
@@ -177,15 +179,18 @@ class CacheTracker:
             self._last_vector = weakref.ref(call.vector)
             self._last_settings = _settings(call.vector)
             hidden = self._caches_of_own_weights()
-            for layer, edits in hidden.items():
-                undo.callback(partial(apply_edits, layer, edits))
-                revert_edits(layer, edits)
         vector = own_vector if call.vector is None else call.vector
         records_gradients = torch.is_grad_enabled() and vector.requires_grad
         random_state = RandomState(vector.device) if self._guessed or not records_gradients else None
-        undo.callback(
-            partial(self._finish, _Run(call, records_gradients, self._attributes.snapshot(), random_state, hidden))
-        )
+        with ExitStack() as stack:
+            stack.callback(self.issue_warnings)
+            for layer, edits in hidden.items():
+                stack.callback(apply_edits, layer, edits)
+                revert_edits(layer, edits)
+            stack.callback(
+                self._finish, _Run(call, records_gradients, self._attributes.snapshot(), random_state, hidden)
+            )
+            yield
 
     def revert_supplied(self, layers: Iterable[nn.Module] | None = None) -> None:
         """Revert what runs with a supplied vector have cached, on ``layers`` or on all."""
@@ -316,7 +321,7 @@ class _SuppliedCache:
     def __call__(self, layer: nn.Module, args: object) -> None:
         if is_dynamo_compiling():
             return
-        if not any(call.vector is not None and layer in call.slots.layers.values() for call in list(running_calls)):
+        if not any(call.vector is not None and layer in call.slots.layers.values() for call in running_calls()):
             self.revert(layer)
 
     def __reduce__(self) -> tuple[object, ...]:

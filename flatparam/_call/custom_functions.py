@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NoReturn
 
 import torch
@@ -21,7 +22,6 @@ from .._torch.autograd import (
 )
 from .._torch.transforms import compiling_or_transformed, is_legacy_batched, tensors_in
 from .._torch.types import Args, Context, PyTree, TorchFunction
-from .._undo import UndoStack, run_with_undo
 from .step_context import StepContext
 
 _NO_GRAPH = (
@@ -59,7 +59,7 @@ class GuardedBackward:
             return self._run(grad_outputs)
         differentiable_outputs = [grad for grad in tensors_in(grad_outputs) if grad.requires_grad]
         first_number = next_node_number()
-        grad_inputs = run_with_undo(self._run_without_nested_backward, grad_outputs)
+        grad_inputs = self._run_without_nested_backward(grad_outputs)
         if not torch.is_grad_enabled():  # create_graph=False
             return grad_inputs
 
@@ -89,7 +89,7 @@ class GuardedBackward:
             error.add_note(f"This was raised in {name}.backward.")
             raise
 
-    def _run_without_nested_backward(self, undo: UndoStack, grad_outputs: Args) -> PyTree:
+    def _run_without_nested_backward(self, grad_outputs: Args) -> PyTree:
         """A ``.backward()`` in there would add to ``.grad``, where the pass around it never looks."""
 
         def refuse(_: object) -> NoReturn:
@@ -99,10 +99,11 @@ class GuardedBackward:
                 "torch.utils.checkpoint with use_reentrant=False."
             )
 
-        for source in self._get_weights():
-            if source.grad_fn is not None:
-                undo.callback(source.grad_fn.register_prehook(refuse).remove)
-        return self._run(grad_outputs)
+        with ExitStack() as hooks:
+            for source in self._get_weights():
+                if source.grad_fn is not None:
+                    hooks.enter_context(source.grad_fn.register_prehook(refuse))
+            return self._run(grad_outputs)
 
     def _refusing_backward(self, grad_inputs: PyTree, differentiable_outputs: list[Tensor]) -> PyTree:
         """Return ``grad_inputs``, made to raise if they are differentiated by anything that they may depend on."""

@@ -1,10 +1,8 @@
-"""The places where a module keeps its tensors, and running it with other tensors there.
-
-A module holds one call's tensors at a time, so threads must wait for each other.
-"""
+"""The places where a module keeps its tensors, and running it with other tensors there."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -12,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._changes import Attributes, Namespace, assign, temporarily
 from .._torch.compiler import get_jit_trace, set_jit_trace
 from .._torch.modules import buffer_slots, computed_weights, join, parameter_slots, split_path
-from .._undo import Attributes, Namespace, UndoStack, assign
 
 T = TypeVar("T")
 
@@ -71,22 +69,30 @@ class Slots:
         """Return whether each layer is in training mode, by path."""
         return {path: layer.training for path, layer in self.layers.items()}
 
-    def set_training_modes(self, undo: UndoStack, modes: Mapping[str, bool]) -> None:
-        """Put each layer into training or eval mode, by path, until ``undo`` is unwound."""
-        changed = [(path, layer) for path, layer in self.layers.items() if layer.training != modes[path]]
-        undo.set([(vars(layer), "training", modes[path]) for path, layer in changed])
+    def in_training_modes(self, modes: Mapping[str, bool]) -> AbstractContextManager[None]:
+        """Return a context that puts layers into training or eval mode, by path."""
+        changed = [path for path, mode in modes.items() if self.layers[path].training != mode]
+        return temporarily([(vars(self.layers[path]), "training", modes[path]) for path in changed])
 
-    def functional_call(self, undo: UndoStack, tensors: Mapping[str, Tensor], function: Callable[[], T]) -> T:
+    def functional_call(self, tensors: Mapping[str, Tensor], function: Callable[[], T]) -> T:
         """Return ``function()``, run while the slots hold ``tensors``."""
-        # An interrupt can leave torch's swapping half done, so the way to undo it is registered first.
-        undo.save([self.places[path] for path in tensors])
-        if is_dynamo_compiling():  # or torch's look at the slots would make the module's own weights graph inputs
-            assign([(*self.places[path], None) for path in tensors])
-        elif get_jit_trace() is not None:
-            function = _suspend_jit_trace(undo, function)
+        places = [self.places[path] for path in tensors]
+        before = [(namespace, key, namespace[key]) for namespace, key in places]
         by_parent_path = {self._parent_paths[path]: tensor for path, tensor in tensors.items()}
-        # Each slot of a tied weight is in ``tensors`` already, so torch need not search for them.
-        return torch.func.functional_call(self._parent, by_parent_path, (function,), tie_weights=False)
+        jit_trace = None if is_dynamo_compiling() else get_jit_trace()
+        try:
+            if is_dynamo_compiling():  # or torch's look at the slots would make the module's own weights graph inputs
+                assign([(namespace, key, None) for namespace, key in places])
+            elif jit_trace is not None:  # functional_call refuses to start under torch.jit.trace
+                set_jit_trace(None)
+                function = partial(_resume_jit_trace, jit_trace, function)
+            # Each slot of a tied weight is in ``tensors`` already, so torch need not search for them.
+            return torch.func.functional_call(self._parent, by_parent_path, (function,), tie_weights=False)
+        finally:
+            # torch has put the old tensors back, unless Ctrl-C stopped it halfway. One Ctrl-C cannot stop both of us.
+            assign(before)
+            if jit_trace is not None:
+                set_jit_trace(jit_trace)
 
 
 class _Parent(nn.Module):
@@ -105,40 +111,26 @@ class _Parent(nn.Module):
         return function()
 
 
-def _suspend_jit_trace(undo: UndoStack, function: Callable[[], T]) -> Callable[[], T]:
-    """``functional_call`` refuses to start under ``torch.jit.trace``. Pause the trace until ``function`` begins."""
-    resume = partial(set_jit_trace, get_jit_trace())
-    undo.callback(resume)
-    set_jit_trace(None)
-
-    def resume_and_run() -> T:
-        resume()
-        return function()
-
-    return resume_and_run
+def _resume_jit_trace(jit_trace: object, function: Callable[[], T]) -> T:
+    set_jit_trace(jit_trace)
+    return function()
 
 
 class ModuleLock:
-    """A reentrant lock that an interrupt cannot leave held."""
+    """A module holds one call's tensors at a time, so threads must wait for each other. The lock is reentrant."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._holder: int | None = None
 
-    def acquire(self, undo: UndoStack) -> None:
-        """Wait for the lock, and hold it until ``undo`` is unwound."""
-        if is_dynamo_compiling() or self._holder == threading.get_ident():
-            return
-        undo.callback(self._release)
-        self._lock.acquire()
-        undo.set([(vars(self), "_holder", threading.get_ident())])
+    def held(self) -> AbstractContextManager[None]:
+        """Return a context that waits for the lock, and holds it."""
+        if is_dynamo_compiling() or self._lock._is_owned():  # type: ignore[attr-defined]
+            return nullcontext()
+        return self._acquired()
+
+    @contextmanager
+    def _acquired(self) -> Iterator[None]:
         # The holder may start a backward pass that needs the module again. On a GPU, that pass would run in another
-        # thread and wait for this lock for good.
-        undo.callback(partial(torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled()))
-        torch.autograd.set_multithreading_enabled(False)
-
-    def _release(self) -> None:
-        try:  # noqa: SIM105
-            self._lock.release()
-        except RuntimeError:  # an interrupt came before it was acquired, or after it was released
-            pass
+        # thread and wait for this lock for good, so it is kept in this one.
+        with self._lock, torch.autograd.set_multithreading_enabled(False):
+            yield

@@ -1,12 +1,8 @@
-"""Checks whose results are bool tensors on a GPU. Reading one makes the host wait, so they are read together, later.
-
-What ``unroll`` tells the calls that its loss function makes.
-"""
+"""What ``unroll`` tells the calls that its loss function makes, and the checks that those calls share with it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,7 +10,6 @@ from torch import Tensor
 
 from .._selection.layout import Layout
 from .._torch.autograd import after_this_pass
-from .._undo import UndoStack, undo_context
 
 
 class _Check(NamedTuple):
@@ -23,7 +18,9 @@ class _Check(NamedTuple):
 
 
 class DeferredChecks:
-    """The unread checks of one loop. Call ``require`` within ``check_on_exit`` or ``check_after_backward``.
+    """A loop's checks whose results are bool tensors. Reading one makes the host wait for a GPU, so all are read later.
+
+    Call ``require`` within ``check_on_exit`` or ``check_after_backward``.
 
     Each device has a thread of its own in a backward pass, so the containers are changed by atomic operations alone.
     """
@@ -54,7 +51,7 @@ class DeferredChecks:
     @contextmanager
     def check_on_exit(self) -> Iterator[None]:
         """A context that reads the checks when it ends. Backward passes inside it schedule no read of their own."""
-        with undo_context(self._open):
+        with self._open():
             yield
         self.raise_if_failed()
 
@@ -62,12 +59,16 @@ class DeferredChecks:
         """Return a context for a node's backward. The checks are read when the outermost backward pass ends."""
         if not self._open_contexts:
             after_this_pass(self.raise_if_failed)
-        return undo_context(self._open)
+        return self._open()
 
-    def _open(self, undo: UndoStack) -> None:
+    @contextmanager
+    def _open(self) -> Iterator[None]:
         token = object()
-        undo.callback(partial(self._open_contexts.discard, token))
-        self._open_contexts.add(token)
+        try:
+            self._open_contexts.add(token)
+            yield
+        finally:
+            self._open_contexts.discard(token)
 
 
 T = TypeVar("T")

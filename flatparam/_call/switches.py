@@ -5,10 +5,10 @@ switch, with the layers that it refers to, is kept only while a checkpoint from 
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
-from .._torch.types import Args, Kwargs, TorchFunction
-from .._undo import UndoStack, run_with_undo
+from .._torch.types import TorchFunction
 
 
 class Switch(NamedTuple):
@@ -33,22 +33,20 @@ def note_switch(switch: Switch) -> None:
 
 
 def with_present_rules(function: TorchFunction) -> TorchFunction:
-    """Return ``function``, made to run with the rules that are on now."""
+    """Return ``function``, made to run with the backward rules that are on now."""
     moment = _now
 
-    def rewind_and_run(undo: UndoStack, args: Args, kwargs: Kwargs) -> object:
+    def run(*args: object, **kwargs: object) -> object:
         switches = []
         following = moment.following
         while following is not None:
             switch, later = following
             switches.append(switch)
             following = later.following
-        for switch in reversed(switches):
-            undo.callback(switch.redo)
-            switch.undo()
-        return function(*args, **kwargs)
-
-    def run(*args: object, **kwargs: object) -> object:
-        return function(*args, **kwargs) if moment is _now else run_with_undo(rewind_and_run, args, kwargs)
+        with ExitStack() as stack:
+            for switch in reversed(switches):
+                stack.callback(switch.redo)
+                switch.undo()
+            return function(*args, **kwargs)
 
     return run

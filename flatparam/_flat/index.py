@@ -4,6 +4,7 @@ How ``state_dict``, ``load_state_dict``, ``to`` and copying reach the vector whe
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from operator import contains, is_
 from typing import NoReturn, TypeVar, cast
@@ -16,11 +17,11 @@ from .._backward.attachments import ATTACHMENTS
 from .._call.caches import CacheTracker, revert_supplied_caches
 from .._call.call import Call
 from .._call.slots import Slots
+from .._changes import assign, temporarily
 from .._ops.weight_norm import fuse_weight_norm, unfuse_weight_norm
 from .._split.sliced_weight import ParameterSplit, SplitParameter, split_of
 from .._torch.modules import ParameterSlots, join, parameter_slots, refresh_recurrent_weights, structure_fingerprint
 from .._torch.overrides import HiddenParameter, hidden_in, install_overrides, remove_overrides
-from .._undo import UndoStack, assign
 from .vector import VectorStorage
 from .weight_view import WeightView, name_and_storage, user_attributes
 
@@ -196,13 +197,15 @@ class VectorParameterOwner:
                         "net.to_empty(device=...)."
                     )
 
-    def convert(self, undo: UndoStack, parameters: Iterable[HiddenParameter], fn: Callable[[Tensor], Tensor]) -> None:
-        if self._converting:  # _apply is recursing into layers whose weights have been converted already
-            return
-        names = {name for name, _ in map(name_and_storage, parameters)}
-        if names:
-            self._storage.convert(names, fn)
-            undo.set([(vars(self), "_converting", True)])
+    def converting(
+        self, parameters: Iterable[HiddenParameter], fn: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[None]:
+        # Within the context, _apply is recursing into layers whose weights have been converted already.
+        names = set() if self._converting else {name for name, _ in map(name_and_storage, parameters)}
+        if not names:
+            return nullcontext()
+        self._storage.convert(names, fn)
+        return temporarily([(vars(self), "_converting", True)])
 
     def before_copy(self, layer: nn.Module) -> None:
         revert_supplied_caches(layer)  # what calls with other vectors have cached on it

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, cast
 
 from torch import Tensor, nn
@@ -11,15 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._call.buffers import check_buffers
 from .._call.call import current_scope
+from .._changes import Assignment, Attributes, temporarily
 from .._errors import describe, did_you_mean
 from .._selection.layout import Layout, check_disjoint
 from .._selection.selectors import Selector, as_mask, resolve
 from .._stored.format_1 import upgrade
 from .._stored.names import stored
 from .._torch.modules import buffer_slots, child_slots, is_fully_unpickled, parameter_slots, place_of
-from .._torch.types import Args, Kwargs
 from .._torch.wrapper import ModuleWrapper
-from .._undo import Attributes, UndoStack, run_with_undo
 from .checks import check_module, check_parameters, select_whole
 from .pickling import PickledState
 from .runner import CallRequest, FlatState
@@ -85,12 +85,10 @@ class FlatModule(ModuleWrapper):
         return flat_state.module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return run_with_undo(self.__claim_and_call, args, kwargs)
-
-    def __claim_and_call(self, undo: UndoStack, args: Args, kwargs: Kwargs) -> object:
+        flat_state = state_of(self)
         # The request from fp.call is claimed before the hooks run, because one of them may call the model too.
-        state_of(self).claim_request(undo)
-        return nn.Module.__call__(self, *args, **kwargs)
+        with flat_state.lock.held(), flat_state.requests.claiming():
+            return nn.Module.__call__(self, *args, **kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run exactly the wrapped module's forward pass, buffer updates included."""
@@ -153,7 +151,8 @@ class FlatModule(ModuleWrapper):
         pieces = resolve(selectors, self.layout, flat_state.module)
         check_disjoint(pieces)
         split = VectorSplit.of(flat_state.storage.vector, self.layout, pieces)
-        flat_state.run_locked(flat_state.set_split, split)
+        with flat_state.lock.held():
+            flat_state.set_split(split)
         return [split.parameters[key] for key in split.leaf_keys]
 
     def merge(self) -> None:
@@ -166,7 +165,8 @@ class FlatModule(ModuleWrapper):
         ['flat_param']
         """
         flat_state = state_of(self)
-        flat_state.run_locked(flat_state.set_split, None)
+        with flat_state.lock.held():
+            flat_state.set_split(None)
 
     def unflatten(self) -> nn.Module:
         """Return the wrapped module as an ordinary one, with the current weights. This object cannot run again.
@@ -176,7 +176,8 @@ class FlatModule(ModuleWrapper):
         """
         flat_state = state_of(self)
         flat_state.check_usable("unflatten")
-        flat_state.run_locked(flat_state.unflatten)
+        with flat_state.lock.held():
+            flat_state.unflatten()
         return flat_state.module
 
     def extra_repr(self) -> str:
@@ -196,9 +197,8 @@ class FlatModule(ModuleWrapper):
         if self._flat_core is not None:
             state_of(self).sync()
 
-    def _lock_and_sync(self, undo: UndoStack) -> None:
-        if self._flat_core is not None:
-            state_of(self).lock_and_sync(undo)
+    def _synced(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._flat_core is None else state_of(self).synced()
 
     def _manages(self, key: str) -> bool:
         if self._flat_core is None:
@@ -207,7 +207,7 @@ class FlatModule(ModuleWrapper):
         return key == "flat_param" or (split is not None and key in split.pieces)
 
     def _prepare_replica(self, replica: Self) -> None:
-        replica._flat_core = run_with_undo(state_of(self).replica, child_slots(replica), parameter_slots(replica))
+        replica._flat_core = state_of(self).replica(child_slots(replica), parameter_slots(replica))
 
     # Attributes and pickling.
 
@@ -322,29 +322,25 @@ def call(
         args = () if args is None else (args,)
     if current_scope().step_context is not None and isinstance(model, DistributedDataParallel):
         model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
+    kwargs = dict(kwargs or {})
     request = CallRequest(vector, True, buffers, method)
-    return run_with_undo(_call_with_request, model, net, request, args, dict(kwargs or {}))
-
-
-def _call_with_request(
-    undo: UndoStack, model: nn.Module, net: FlatModule, request: CallRequest, args: Args, kwargs: Kwargs
-) -> object:
-    """Leave ``request`` where ``net`` will find it, and call ``model``, so that its hooks and its wrapper run."""
     flat_state = state_of(net)
-    flat_state.lock.acquire(undo)
-    if request.buffers is not None:
-        check_buffers(flat_state.module, request.buffers)
-    if request.method is not None:
-        _check_method(runnable_of(net), request.method)
-    flat_state.requests.set(undo, pending=request, claimed=None)
-    if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
-        _register_for_replicas(undo, flat_state, request)
-    elif request.method is not None and model is net:
-        return flat_state.run(CallRequest(), runnable_of(net), args, kwargs)  # forward hooks are not for other methods
-    return model(*args, **kwargs)
+    with flat_state.lock.held():
+        if buffers is not None:
+            check_buffers(flat_state.module, buffers)
+        if method is not None:
+            _check_method(runnable_of(net), method)
+        # The request waits where net will find it. model is called as usual, so that its hooks and its wrapper run.
+        with flat_state.requests.holding(pending=request, claimed=None):
+            if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+                with _registered_for_replicas(flat_state, request):
+                    return model(*args, **kwargs)
+            if method is not None and model is net:  # forward hooks are not for other methods
+                return flat_state.run(CallRequest(), runnable_of(net), args, kwargs)
+            return model(*args, **kwargs)
 
 
-def _register_for_replicas(undo: UndoStack, flat_state: FlatState, request: CallRequest) -> None:
+def _registered_for_replicas(flat_state: FlatState, request: CallRequest) -> AbstractContextManager[None]:
     """DataParallel broadcasts only registered tensors, so register the vector and the buffers for this call."""
     step_context = current_scope().step_context
     if step_context is not None and step_context.replay_log is not None:
@@ -352,11 +348,14 @@ def _register_for_replicas(undo: UndoStack, flat_state: FlatState, request: Call
             "mode='recompute' cannot replay DataParallel's threads exactly. Use mode='full', or "
             "DistributedDataParallel."
         )
-    undo.set([(Attributes(flat_state.requests), "broadcasting", True)])
-    undo.set([(flat_state.registry, "flat_param", request.vector)])
+    assignments: list[Assignment] = [
+        (Attributes(flat_state.requests), "broadcasting", True),
+        (flat_state.registry, "flat_param", request.vector),
+    ]
     for path, buffer in (request.buffers or {}).items():
         layer, key = place_of(flat_state.module, path)
-        undo.set([(buffer_slots(layer), key, buffer)])
+        assignments.append((buffer_slots(layer), key, buffer))
+    return temporarily(assignments)
 
 
 def _flat_module_in(model: object) -> FlatModule:

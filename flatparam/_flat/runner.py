@@ -3,9 +3,10 @@
 A FlatModule keeps all of this in one attribute, so that its own attribute names stay free for subclasses.
 """
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple, ParamSpec, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +22,10 @@ from .._backward.attachments import (
 )
 from .._backward.forward_override import attach, detach, make_hooked_call
 from .._call.caches import named_caches, with_empty_dicts
-from .._call.call import Call, RunningCall, Scope, current_scope, enter_scope, latest
+from .._call.call import Call, Scope, current_scope, latest_call
 from .._call.ddp import check_known_to_ddp, watch_ddp
 from .._call.slots import ModuleLock, Slots
+from .._changes import Attributes, assign, run_to_completion, temporarily
 from .._errors import describe, raise_with_explanation
 from .._selection.layout import layout_of
 from .._selection.regions import selection_checksum
@@ -36,14 +38,11 @@ from .._torch.modes import autocast_is_half
 from .._torch.modules import ParameterSlots, attribute_at, place_of
 from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode, under_transform, version
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
-from .._undo import Attributes, UndoStack, assign, run_to_completion, run_with_undo
 from .index import ModuleIndex, copy_user_attributes, restore_plain_module
 from .pickling import FORMAT, PickledState, as_plain_data, from_plain_data
 from .specs import WeightSpec, WeightSpecs
 from .vector import VectorStorage, gather
 from .vector_split import VectorSplit
-
-P = ParamSpec("P")
 
 
 class CallRequest(NamedTuple):
@@ -63,8 +62,14 @@ class _Requests:
         self.claimed: CallRequest | None = None  # from then until it runs
         self.broadcasting = False  # whether its tensors are registered as the model's, for DataParallel
 
-    def set(self, undo: UndoStack, *, pending: CallRequest | None, claimed: CallRequest | None) -> None:
-        undo.set([(Attributes(self), "pending", pending), (Attributes(self), "claimed", claimed)])
+    def holding(self, *, pending: CallRequest | None, claimed: CallRequest | None) -> AbstractContextManager[None]:
+        return temporarily([(Attributes(self), "pending", pending), (Attributes(self), "claimed", claimed)])
+
+    def claiming(self) -> AbstractContextManager[None]:
+        """Return a context that reserves a pending request, so that a call which a hook makes does not take it."""
+        if self.pending is None and self.claimed is None:
+            return nullcontext()
+        return self.holding(pending=None, claimed=self.pending)
 
 
 @stored("Core")  # the name that pickles know this class by
@@ -173,21 +178,22 @@ class FlatState:
 
     # The model's own weights.
 
-    def lock_and_sync(self, undo: UndoStack) -> None:
-        """Keep other threads out until ``undo`` is unwound, and bring the module up to date."""
-        self.lock.acquire(undo)
-        if self.storage.released or compiling_or_transformed() or self.replica_scope or self.running():
-            return
-        self.index.check(self.module)
-        registered = None if self.requests.broadcasting else self.registry["flat_param"]
-        if type(registered) is nn.Parameter and registered is not self.storage.vector:
-            self.check_vector(registered, "flat_param")  # some loaders write to the registry themselves
-            self.storage.link(registered, exclusively_owned=False)
-        self.storage.sync()
+    @contextmanager
+    def synced(self) -> Iterator[None]:
+        """A context that keeps other threads out, and begins by bringing the module up to date."""
+        with self.lock.held():
+            if not (self.storage.released or compiling_or_transformed() or self.replica_scope or self.running()):
+                self.index.check(self.module)
+                registered = None if self.requests.broadcasting else self.registry["flat_param"]
+                if type(registered) is nn.Parameter and registered is not self.storage.vector:
+                    self.check_vector(registered, "flat_param")  # some loaders write to the registry themselves
+                    self.storage.link(registered, exclusively_owned=False)
+                self.storage.sync()
+            yield
 
-    def running(self) -> RunningCall | None:
+    def running(self) -> Call | None:
         """Return the call whose tensors are in the module now, if there is one."""
-        return None if is_dynamo_compiling() else latest(self.storage.key, self.module)
+        return None if is_dynamo_compiling() else latest_call(self.storage.key, self.module)
 
     def vector(self) -> Tensor:
         """Return the model's own weights, as a function of whatever trains."""
@@ -212,66 +218,49 @@ class FlatState:
         """Return whether the leaves may hold values, batches or tangents that the vector's memory lacks."""
         return under_transform() or in_vmap_or_forward_mode() or split.is_substituted(self.registry)
 
-    def run_locked(self, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
-        def run(undo: UndoStack) -> None:
-            self.lock.acquire(undo)
-            function(*args, **kwargs)
-
-        run_with_undo(run)
-
     # Running.
-
-    def claim_request(self, undo: UndoStack) -> None:
-        """Reserve a pending request for this call of the FlatModule, so that a hook's own call does not take it."""
-        self.lock.acquire(undo)
-        if self.requests.pending is not None or self.requests.claimed is not None:
-            self.requests.set(undo, pending=None, claimed=self.requests.pending)
 
     def run(self, default: CallRequest, runnable: nn.Module, args: Args, kwargs: Kwargs) -> PyTree:
         """Run ``runnable`` as ``fp.call`` has requested, or else as ``default`` says."""
         if is_dynamo_compiling():
             if self._has_hooks():  # the compiler would drop the backward rules
                 return torch.compiler.disable(self.run)(default, runnable, args, kwargs)
-            return run_with_undo(self._run, default, runnable, args, kwargs, None)
+            return self._run(default, runnable, args, kwargs, None)
         self.check_usable("run")
         # After a graph break the compiler would take on each function below by itself, and so skip half the set-up.
         # So it is switched off here, and on again for the model's own code.
         compiler = set_compiler(None)
         try:
-            return run_with_undo(self._run, default, runnable, args, kwargs, compiler)
+            return self._run(default, runnable, args, kwargs, compiler)
         finally:
             set_compiler(compiler)
-            self.index.caches.issue_warnings()
 
     run = never_compiled(run, including_callees=False)
 
-    def _run(
-        self, undo: UndoStack, default: CallRequest, runnable: nn.Module, args: Args, kwargs: Kwargs, compiler: object
-    ) -> PyTree:
-        self.lock.acquire(undo)
-        request = self._take_request(undo) or default
-        call = self.make_call(undo, request, (args, kwargs))
-        function = self._function_to_run(runnable, request.method or default.method)
+    def _run(self, default: CallRequest, runnable: nn.Module, args: Args, kwargs: Kwargs, compiler: object) -> PyTree:
+        with self.lock.held():
+            request = self._waiting_request() or default
+            function = partial(self._function_to_run(runnable, request.method or default.method), *args, **kwargs)
+            # The request is not for the calls that the model makes of itself.
+            with self.requests.holding(pending=None, claimed=None), self.new_call(request, (args, kwargs)) as call:
+                if is_dynamo_compiling():
+                    return call.run(function)
+                return self._run_eagerly(call, partial(self._forward, call, function, compiler), request)
 
-        def forward() -> PyTree:
-            if not is_dynamo_compiling() and (hooked_call := self.make_hooked_call()) is not None:
-                return hooked_call.run(partial(function, *args, **kwargs))
-            if compiler is None or call.handlers:
-                return function(*args, **kwargs)
-            try:
-                set_compiler(compiler)
-                return function(*args, **kwargs)
-            finally:
-                set_compiler(None)
+    def _forward(self, call: Call, function: Callable[[], PyTree], compiler: object) -> PyTree:
+        if (hooked_call := self.make_hooked_call()) is not None:
+            return hooked_call.run(function)
+        if compiler is None or call.handlers:
+            return function()
+        try:
+            set_compiler(compiler)
+            return function()
+        finally:
+            set_compiler(None)
 
-        return call.run(forward) if is_dynamo_compiling() else self._run_eagerly(call, forward, request)
-
-    def _take_request(self, undo: UndoStack) -> CallRequest | None:
+    def _waiting_request(self) -> CallRequest | None:
         request = self.requests.claimed or self.requests.pending
-        if request is None:
-            return None
-        self.requests.set(undo, pending=None, claimed=None)  # it is not for calls that the model makes of itself
-        if self.replica_scope is None:
+        if request is None or self.replica_scope is None:
             return request
         # DataParallel has put copies of the request's tensors on this replica's device.
         buffers = {path: self.module.get_buffer(path) for path in request.buffers or ()}
@@ -302,38 +291,37 @@ class FlatState:
             assign([(*call.slots.places[path], call.other_tensors[path]) for path in call.slots.computed])
         return output
 
-    def make_call(self, undo: UndoStack, request: CallRequest, inputs: PyTree) -> Call:
-        """Return the ``Call`` for ``request``. It must run before ``undo`` is unwound."""
+    @contextmanager
+    def new_call(self, request: CallRequest, inputs: PyTree) -> Iterator[Call]:
+        """A context that gives the ``Call`` for ``request``, which must run inside it. The caller holds the lock."""
         self.check_usable("run")
-        self.lock.acquire(undo)
         is_replica = self.replica_scope is not None
         is_outermost = not is_dynamo_compiling() and not is_replica and self.running() is None
-        if is_outermost:
-            self.index.check(self.module)
-        if self.replica_scope is None:
-            check_known_to_ddp(self)
-        else:
-            enter_scope(undo, self.replica_scope)
-        if request.vector is None or self.storage.needs_sync:  # a supplied vector may be the model's own
-            self.sync()
-
-        call = self._call_with_own_weights() if request.vector is None else self._call_with(request.vector)
-        if is_outermost:
-            self.index.caches.track(undo, call, self.storage.vector)
-        elif call.vector is not None:
-            caches = named_caches(call.slots.layers.values()) if is_replica else self.index.caches.named_caches
-            undo.set(with_empty_dicts(caches))
-        constants = set(hook_buffer_paths(call.slots.layers) if self._has_hooks() else ())
-        call.use_buffers(request.buffers, copies_buffers=request.copies_buffers, constants=constants, inputs=inputs)
-
-        step_context = call.step_context
-        if step_context is not None:
-            step_context.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
-            # method= bypasses the forward pre-hook that records train and eval modes for a replay.
-            if request.method is not None:
-                modes = step_context.record_or_replay("training modes", call.slots.training_modes())
-                call.slots.set_training_modes(undo, modes)
-        return call
+        with ExitStack() as stack:
+            if is_outermost:
+                self.index.check(self.module)
+            if self.replica_scope is None:
+                check_known_to_ddp(self)
+            else:
+                stack.enter_context(self.replica_scope.entered())
+            if request.vector is None or self.storage.needs_sync:  # a supplied vector may be the model's own
+                self.sync()
+            call = self._call_with_own_weights() if request.vector is None else self._call_with(request.vector)
+            if is_outermost:
+                stack.enter_context(self.index.caches.tracking(call, self.storage.vector))
+            elif call.vector is not None:
+                caches = named_caches(call.slots.layers.values()) if is_replica else self.index.caches.named_caches
+                stack.enter_context(temporarily(with_empty_dicts(caches)))
+            constants = set(hook_buffer_paths(call.slots.layers) if self._has_hooks() else ())
+            call.use_buffers(request.buffers, copies_buffers=request.copies_buffers, constants=constants, inputs=inputs)
+            step_context = call.step_context
+            if step_context is not None:
+                step_context.half_precision |= autocast_is_half(self.storage.vector) or self.storage.specs.has_halves
+                # method= bypasses the forward pre-hook that records train and eval modes for a replay.
+                if request.method is not None:
+                    modes = step_context.record_or_replay("training modes", call.slots.training_modes())
+                    stack.enter_context(call.slots.in_training_modes(modes))
+            yield call
 
     def _call_with_own_weights(self) -> Call:
         storage = self.storage
@@ -392,7 +380,7 @@ class FlatState:
 
     # Replicating and pickling.
 
-    def replica(self, undo: UndoStack, children: dict[str, nn.Module], registry: dict[str, Tensor]) -> "FlatState":
+    def replica(self, children: dict[str, nn.Module], registry: dict[str, Tensor]) -> "FlatState":
         """Return the state for a DataParallel replica that has these dicts."""
         self.check_usable("run")
         if self.storage.parameter_splits:
@@ -400,19 +388,21 @@ class FlatState:
                 "DataParallel cannot run a model that was flattened after fp.split. Use DistributedDataParallel, or "
                 "flatten first and call net.split(...)."
             )
-        self.lock.acquire(undo)  # a request that is still there is this thread's
-        if not (self.replica_scope or self.running()):
-            self.index.check(self.module)
+        with self.lock.held():
+            pending = self.requests.pending  # a request that is still there is this thread's
+            if not (self.replica_scope or self.running()):
+                self.index.check(self.module)
         flat_state = FlatState(children, registry, self.call_hooks)
         flat_state.storage = self.storage
         flat_state.index = self.index
-        flat_state.requests.pending = self.requests.pending
+        flat_state.requests.pending = pending
         flat_state.replica_scope = current_scope()._replace(calls=())
         return flat_state
 
     def __getstate__(self) -> PickledState:
         self.finish_unpickling()
-        run_with_undo(self.lock_and_sync)
+        with self.synced():
+            pass
         return {
             "format": FORMAT,
             "weights": as_plain_data(self.storage),

@@ -20,6 +20,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
+from .._changes import run_to_completion
 from .._errors import describe
 from .._selection.layout import Layout, Piece, start_of, whole
 from .._split.optimizer_hooks import ids_in, listen_to_steps
@@ -29,7 +30,6 @@ from .._torch.memory import Trimmer, can_assign_data, has_views, protect_allocat
 from .._torch.modules import ParameterSlots, replace_values
 from .._torch.optimizers import SharedGradOptimizer
 from .._torch.transforms import untransformed, version
-from .._undo import run_to_completion
 from .links import LinkedTensors
 from .specs import WeightSpecs
 from .vector_split import VectorSplit

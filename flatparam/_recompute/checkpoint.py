@@ -14,11 +14,11 @@ from torch.autograd.graph import Node
 
 from .._call.call import bind_to_scope, current_scope
 from .._call.step_context import DeferredChecks
+from .._changes import temporarily
 from .._torch.patches import CheckpointImplementation
 from .._torch.settings import deterministic_kernels
 from .._torch.transforms import backward_is_transformed, compiling_or_transformed, tensors_in, version
 from .._torch.types import Args, Gradients, Kwargs, PyTree, TorchFunction
-from .._undo import Attributes, UndoStack, run_with_undo
 from .._unroll.batches import copy_batch
 from .fingerprint import block_differs, fingerprint, fingerprints_agree, structure_hash
 from .forward_context import ForwardContext
@@ -42,12 +42,12 @@ def choose_checkpoint() -> CheckpointImplementation | None:
     if compiling_or_transformed():
         return None
 
-    def checkpoint(undo: UndoStack, function: TorchFunction, args: Args, kwargs: Kwargs) -> PyTree:
-        undo.set([(Attributes(step_context), "unpack", None)])  # a recomputation could not repeat a MaskShortcut
-        block = _CheckpointedBlock(bind_to_scope(function), args, kwargs, step_context.checks)
-        return block.run_first(function, args, kwargs)
+    def checkpoint(function: TorchFunction, args: Args, kwargs: Kwargs) -> PyTree:
+        with temporarily([(vars(step_context), "unpack", None)]):  # a recomputation could not repeat a MaskShortcut
+            block = _CheckpointedBlock(bind_to_scope(function), args, kwargs, step_context.checks)
+            return block.run_first(function, args, kwargs)
 
-    return lambda function, args, kwargs: run_with_undo(checkpoint, function, args, kwargs)
+    return checkpoint
 
 
 class _CheckpointedBlock:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from .._call.call import current_scope, enter_scope
+from .._call.call import current_scope
+from .._changes import temporarily
 from .._torch.modules import buffer_slots
 from .._torch.settings import Defaults, RandomState
 from .._torch.transforms import outside_batched_gradients
-from .._undo import UndoStack, undo_context
 
 
 class ForwardContext:
@@ -60,13 +60,11 @@ class ForwardContext:
                 stack.enter_context(torch.autocast(device_type, dtype, enabled))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(outside_batched_gradients())
-            stack.enter_context(undo_context(self._restore_modes_and_scope))
+            modes = [(vars(module), "training", mode) for module, mode in self._training_modes.items()]
+            stack.enter_context(temporarily(modes))
+            stack.enter_context(self._defaults.restored())
+            stack.enter_context(self._scope.entered())
             yield
-
-    def _restore_modes_and_scope(self, undo: UndoStack) -> None:
-        undo.set([(vars(module), "training", mode) for module, mode in self._training_modes.items()])
-        self._defaults.restore(undo)
-        enter_scope(undo, self._scope)
 
 
 @contextmanager

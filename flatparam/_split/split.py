@@ -12,6 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from .._changes import run_to_completion
 from .._errors import describe
 from .._flat.module import FlatModule
 from .._selection.layout import Layout, Piece, check_disjoint, layout_of, start_of
@@ -21,7 +22,6 @@ from .._torch.autograd import has_any_gradient_hooks
 from .._torch.distributed import all_unsharded, is_dtensor, reshard
 from .._torch.modules import parameter_slots, place_of
 from .._torch.overrides import is_hiding
-from .._undo import run_to_completion
 from . import history
 from .layer_hooks import parameter_splits_in, parameter_splits_of, remove_slices
 from .module_split import ModuleSplit, RegionChange, module_split_on, module_splits_in, owner_of

@@ -8,8 +8,8 @@ It needs the private ``Tensor._make_wrapper_subclass``. No upstream request to m
 """
 
 import inspect
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, Self
 
@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .._undo import UndoStack
 from .transforms import tree_map_only
 from .types import Args, Kwargs, TorchFunction
 
@@ -60,15 +59,16 @@ class FunctionMode(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
 
-def enter_mode(undo: UndoStack, mode: TorchFunctionMode) -> None:
-    """Switch ``mode`` on until ``undo`` is unwound."""
-    undo.callback(partial(_pop_modes_down_to, torch._C._len_torch_function_stack()))
-    torch._C._push_on_torch_function_stack(mode)
-
-
-def _pop_modes_down_to(depth: int) -> None:
-    while torch._C._len_torch_function_stack() > depth:
-        torch._C._pop_torch_function_stack()
+@contextmanager
+def mode_on_top(mode: TorchFunctionMode) -> Iterator[None]:
+    """``with mode:``, which also switches off any mode that Ctrl-C has left above this one."""
+    depth = torch._C._len_torch_function_stack()
+    try:
+        torch._C._push_on_torch_function_stack(mode)
+        yield
+    finally:
+        while torch._C._len_torch_function_stack() > depth:
+            torch._C._pop_torch_function_stack()
 
 
 def is_mode_active(mode: type[FunctionMode]) -> bool:

@@ -28,7 +28,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from .._undo import Assignment, Attributes, assign
+from .._changes import Assignment, Attributes, assign
 from .memory import can_assign_data
 
 # A module's _parameters. While the module runs with other weights, it holds plain tensors too.

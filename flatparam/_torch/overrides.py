@@ -9,12 +9,13 @@ Upstream: pytorch/pytorch#49723.
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from .._changes import temporarily
 from .._stored.names import stored
-from .._undo import UndoStack, run_with_undo
 from .modules import refresh_recurrent_weights
 
 # The methods of nn.Module that are overridden, each with the method of _Overrides that replaces it.
@@ -43,8 +44,10 @@ class ParameterOwner(Protocol):
     def check_assignable(self, layer: nn.Module, state_dict: Mapping[str, object], prefix: str) -> None:
         """Raise if ``assign=True`` cannot load ``state_dict`` into ``layer`` and its descendants."""
 
-    def convert(self, undo: UndoStack, parameters: Iterable[HiddenParameter], fn: Callable[[Tensor], Tensor]) -> None:
-        """Convert ``parameters`` as ``Module._apply(fn)`` would, and ignore further calls until ``undo`` is unwound."""
+    def converting(
+        self, parameters: Iterable[HiddenParameter], fn: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[None]:
+        """Convert ``parameters`` as ``Module._apply(fn)`` would. Return a context that ignores further calls."""
 
     def before_copy(self, layer: nn.Module) -> None:
         """Prepare ``layer`` to be copied, pickled or replicated."""
@@ -145,10 +148,9 @@ class _Overrides:
         if self._owner is not None and metadata.get("assign_to_params_buffers"):
             self._owner.check_assignable(layer, state_dict, prefix)
 
-        def load_into_aliases(undo: UndoStack) -> None:
-            # torch loads only what it can see, so ordinary parameters on the same memory take the slots meanwhile.
-            aliases = {key: nn.Parameter(parameter.detach(), requires_grad=False) for key, parameter in hidden.items()}
-            undo.set([(layer._parameters, key, alias) for key, alias in aliases.items()])
+        # torch loads only what it can see, so ordinary parameters on the same memory take the slots meanwhile.
+        aliases = {key: nn.Parameter(parameter.detach(), requires_grad=False) for key, parameter in hidden.items()}
+        with temporarily([(layer._parameters, key, alias) for key, alias in aliases.items()]):
             self._original("_load_from_state_dict", state_dict, prefix, metadata, *rest)
             for key, parameter in hidden.items():
                 loaded = layer._parameters[key]
@@ -158,22 +160,17 @@ class _Overrides:
             if isinstance(layer, nn.RNNBase):
                 layer._flat_weights = [hidden.get(key, getattr(layer, key)) for key in layer._flat_weights_names]
 
-        run_with_undo(load_into_aliases)
-
     def apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Override ``_apply``, which is behind ``to()``, so that the owner converts the hidden parameters."""
 
-        def convert(undo: UndoStack) -> nn.Module:
-            if self._owner is not None:
-                layers = self._layer.modules() if recurse else [self._layer]
-                self._owner.convert(undo, (p for layer in layers for p in hidden_in(layer).values()), fn)
+        layers = self._layer.modules() if recurse else [self._layer]
+        hidden = (parameter for layer in layers for parameter in hidden_in(layer).values())
+        with nullcontext() if self._owner is None else self._owner.converting(hidden, fn):
             # Not every class's _apply takes recurse.
             layer = self._original("_apply", fn) if recurse else self._original("_apply", fn, recurse)
             if isinstance(layer, nn.RNNBase):
                 refresh_recurrent_weights(layer)
             return layer
-
-        return run_with_undo(convert)
 
     def replicate(self) -> nn.Module:
         """Override ``_replicate_for_data_parallel``, to drop the overrides, which are bound to the original."""

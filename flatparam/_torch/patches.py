@@ -29,7 +29,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -42,7 +42,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils import _pytree
 from torch.utils import checkpoint as torch_checkpoint
 
-from .._undo import UndoStack
 from .compiler import never_compiled
 from .types import Args, Context, Kwargs, TorchFunction
 
@@ -245,21 +244,16 @@ def _apply_a_function() -> Tensor:
     return _Identity.apply(_example_input())
 
 
-def observe_functions_in_thread(undo: UndoStack, observer: Callable[[Context], None]) -> None:
-    """Run ``observer(ctx)`` for each custom Function that this thread applies, at least until ``undo`` is unwound."""
-    if not hasattr(torch.autograd.graph, "node_creation_hook"):  # it is new in torch 2.14
+def observing_functions(observer: Callable[[Context], None]) -> AbstractContextManager[object]:
+    """Return a context in which ``observer(ctx)`` runs for each custom Function that this thread applies.
+
+    Before torch 2.14, it goes on running after the context, and in other threads.
+    """
+    if not hasattr(torch.autograd.graph, "node_creation_hook"):
         _observe_functions_globally(observer)
-        return
+        return nullcontext()
     _check("torch.autograd.graph.node_creation_hook", _observe_a_node)
-    hook = _node_creation_hook(observer)
-    entered: list[None] = []
-
-    def leave() -> None:
-        if entered:
-            hook.__exit__(entered.pop())
-
-    undo.callback(leave)
-    entered.append(hook.__enter__())
+    return _node_creation_hook(observer)
 
 
 @cache

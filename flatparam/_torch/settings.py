@@ -1,12 +1,6 @@
-"""torch's defaults that decide what code computes, and that are often set only around a forward pass.
+"""torch's global state that decides what code computes, and that a second run of a step must find as the first did.
 
-Ask torch for kernels that give the same bits each time, and learn which operations have none.
-
-By default, cuDNN and some of torch's own kernels add in a different order in every run. Training amplifies that
-rounding, until a step that runs again is no longer the one that ran first. torch's settings are for the whole process,
-so they hold for as long as any thread asks for them.
-
-The state of the global random number generators that model code can draw from.
+That is torch's defaults, its choice of kernels, and the random generators.
 """
 
 import ctypes
@@ -16,8 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -25,8 +18,7 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from .._undo import UndoStack, undo_context
-from .modes import enter_mode
+from .modes import mode_on_top
 from .transforms import tree_map
 from .types import PyTree
 
@@ -42,17 +34,20 @@ class Defaults(NamedTuple):
         devices = [mode.device for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
         return Defaults(devices[-1] if devices else None, torch.get_default_dtype(), torch.backends.cudnn.enabled)
 
-    def restore(self, undo: UndoStack) -> None:
-        """Make these the defaults until ``undo`` is unwound."""
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """A context in which these are the defaults."""
         present = Defaults.current()
-        if self.device is not None and self.device != present.device:
-            enter_mode(undo, DeviceContext(self.device))
-        if self.dtype != present.dtype:
-            undo.callback(partial(torch.set_default_dtype, present.dtype))
-            torch.set_default_dtype(self.dtype)
-        if self.uses_cudnn != present.uses_cudnn:
-            undo.callback(partial(torch._C._set_cudnn_enabled, present.uses_cudnn))
-            torch._C._set_cudnn_enabled(self.uses_cudnn)
+        with ExitStack() as stack:
+            if self.device is not None and self.device != present.device:
+                stack.enter_context(mode_on_top(DeviceContext(self.device)))
+            if self.dtype != present.dtype:
+                stack.callback(torch.set_default_dtype, present.dtype)
+                torch.set_default_dtype(self.dtype)
+            if self.uses_cudnn != present.uses_cudnn:
+                stack.callback(torch._C._set_cudnn_enabled, present.uses_cudnn)
+                torch._C._set_cudnn_enabled(self.uses_cudnn)
+            yield
 
 
 _DEFAULT_MODE = 0
@@ -89,7 +84,7 @@ class _Settings(NamedTuple):
 
 
 class _OpenContexts:
-    """The ``deterministic_kernels`` contexts that are open, in all threads."""
+    """The open ``deterministic_kernels`` contexts. torch's settings are for all threads, and hold while any is open."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -99,9 +94,7 @@ class _OpenContexts:
         # make Python forget which warnings it has shown, so the user's own would come again at every step.
         self._filter: Any = ("ignore", self, UserWarning, None, 0)
 
-    def open(self, undo: UndoStack, operations: set[str]) -> None:
-        context = object()
-        undo.callback(partial(self._close, context))
+    def open(self, context: object, operations: set[str]) -> None:
         with self._lock:
             self._operations_by_context[context] = operations
             if self._users_settings is None:
@@ -109,7 +102,7 @@ class _OpenContexts:
                 self._users_settings.made_deterministic().apply()
                 _filters().insert(0, self._filter)
 
-    def _close(self, context: object) -> None:
+    def close(self, context: object) -> None:
         with self._lock:
             self._operations_by_context.pop(context, None)
             if not self._operations_by_context and self._users_settings is not None:
@@ -138,10 +131,18 @@ _open_contexts = _OpenContexts()
 
 @contextmanager
 def deterministic_kernels() -> Iterator[set[str]]:
-    """A context with deterministic kernels. It gives a set, which gets the names of the operations that had none."""
+    """A context with deterministic kernels. It gives a set, which gets the names of the operations that had none.
+
+    By default, cuDNN and some of torch's own kernels add in a different order in every run. Training amplifies that
+    rounding, until a step that runs again is no longer the one that ran first.
+    """
+    context = object()
     operations: set[str] = set()
-    with undo_context(_open_contexts.open, operations):
+    try:
+        _open_contexts.open(context, operations)
         yield operations
+    finally:
+        _open_contexts.close(context)
 
 
 @contextmanager

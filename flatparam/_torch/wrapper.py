@@ -4,15 +4,15 @@ Upstream: pytorch/pytorch#49723.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from .._undo import UndoStack, run_with_undo
+from .._changes import temporarily
 
-T = TypeVar("T")
 _Children = dict[str, nn.Module | None]
 
 
@@ -22,8 +22,8 @@ class ModuleWrapper(nn.Module):
     This class overrides torch's private methods. A subclass implements the five methods that come first.
     """
 
-    def _lock_and_sync(self, undo: UndoStack) -> None:
-        """Bring the wrapped module up to date, and keep other threads out of it until ``undo`` is unwound."""
+    def _synced(self) -> AbstractContextManager[object]:
+        """Return a context that brings the wrapped module up to date, and keeps other threads out of it."""
         raise NotImplementedError
 
     def _before_traversal(self) -> None:
@@ -53,32 +53,33 @@ class ModuleWrapper(nn.Module):
         return replica
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def apply(undo: UndoStack) -> None:
-            self._lock_and_sync(undo)
+        with self._synced():
             # The wrapped module converts the managed parameters, so it is visited even without recurse.
             for child in self._modules.values():
                 if child is not None:
                     child._apply(fn)
-            undo.set([(self._parameters, key, None) for key in self._parameters if self._manages(key)])
-            nn.Module._apply(self, fn, recurse=False)
-
-        run_with_undo(apply)
-        return self
+            with temporarily([(self._parameters, key, None) for key in self._parameters if self._manages(key)]):
+                return nn.Module._apply(self, fn, recurse=False)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Return a checkpoint with the original model's keys, shapes and dtypes, as ``nn.Module.state_dict`` does."""
-        return run_with_undo(self.__run_synced, partial(nn.Module.state_dict, self, *args, **kwargs))
+        with self._synced(), self.__keeping_children():
+            return super().state_dict(*args, **kwargs)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> _IncompatibleKeys:
         """Load a checkpoint of the original model, as ``nn.Module.load_state_dict`` does."""
-        return run_with_undo(self.__run_synced, partial(nn.Module.load_state_dict, self, state_dict, strict, assign))
+        with self._synced(), self.__keeping_children():
+            return super().load_state_dict(state_dict, strict, assign)
 
-    def __run_synced(self, undo: UndoStack, function: Callable[[], T]) -> T:
-        self._lock_and_sync(undo)
-        undo.set([(vars(self), "_modules", self._modules)])  # an interrupt could leave a _RedirectedChildren there
-        return function()
+    def __keeping_children(self) -> AbstractContextManager[None]:
+        """Return a context that restores ``_modules``, where an exception could leave a ``_RedirectedChildren``."""
+        return temporarily([(vars(self), "_modules", self._modules)])
+
+    def __sync(self) -> None:
+        with self._synced():
+            pass
 
     def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         wrapped, other_children = self.__split_children()
@@ -102,7 +103,7 @@ class ModuleWrapper(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        run_with_undo(self._lock_and_sync)
+        self.__sync()
         rest = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, *rest)
@@ -131,7 +132,7 @@ class ModuleWrapper(nn.Module):
         wrapped, _ = self.__split_children()
         for hook in wrapped._load_state_dict_post_hooks.values():
             hook(wrapped, incompatible_keys)
-        run_with_undo(self._lock_and_sync)
+        self.__sync()
 
     def __split_children(self) -> tuple[nn.Module, _Children]:
         """Return the wrapped module, and the other children by name."""

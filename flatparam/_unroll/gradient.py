@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 
-from .._call.call import Scope, current_scope, run_in_scope
+from .._call.call import Scope, current_scope
 from .._call.step_context import StepContext, Unpack
 from .._errors import describe, raise_with_explanation
 from .._recompute.checkpoint import choose_checkpoint
@@ -178,8 +178,8 @@ def _evaluate(
 ) -> tuple[Tensor, PyTree]:
     """Return the scalar loss and ``aux``, computed in the scope of this step."""
     outer = current_scope()
-    inner = Scope(objective.differentiable or outer.higher_order, step_context, outer.calls)
-    loss, aux = _split_result(run_in_scope(inner, objective.loss_fn, vector, batch), objective.has_aux)
+    with Scope(objective.differentiable or outer.higher_order, step_context, outer.calls).entered():
+        loss, aux = _split_result(objective.loss_fn(vector, batch), objective.has_aux)
     if not loss.requires_grad:
         raise ValueError(_IGNORES_VECTOR)
     if loss.dim():

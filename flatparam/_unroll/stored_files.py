@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.serialization import config
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._call.call import Scope, current_scope, run_in_scope
+from .._call.call import Scope, current_scope
 from .._call.step_context import DeferredChecks, StepContext
 from .._errors import describe
 from .._optim.base import BaseRule
@@ -215,8 +215,8 @@ def loss_reads(loss_fn: LossFunction, vector: Tensor, batch: PyTree) -> LossRead
     first_number = next_node_number()
     as_replay = Scope(True, StepContext(True, DeferredChecks(), replaying=True))
     try:
-        with on_copies_of_buffers(), _TableFinder() as finder:
-            result = run_in_scope(as_replay, loss_fn, vector.detach().requires_grad_(), copy_batch(batch, torch.clone))
+        with on_copies_of_buffers(), _TableFinder() as finder, as_replay.entered():
+            result = loss_fn(vector.detach().requires_grad_(), copy_batch(batch, torch.clone))
     finally:
         random_state.restore()
     new_numbers = range(first_number, next_node_number())
