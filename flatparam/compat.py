@@ -24,7 +24,7 @@ from torch.nn import init
 
 from ._call.buffers import check_buffers
 from ._changes import temporarily
-from ._flat.module import FlatModule, call, state_of
+from ._flat.module import FlatModule, call, runner_of
 from ._flat.runner import CallRequest
 from ._selection.layout import aliases
 from ._stored.names import stored
@@ -103,7 +103,7 @@ class ContainerBackedModule(FlatModule):
             super().__delattr__(name)
 
     def __goes_to_container(self, name: str, value: object) -> bool:
-        if name == "module" and self._flat_core is not None and state_of(self).replica_scope:
+        if name == "module" and self._flat_core is not None and runner_of(self).replica_scope:
             return False  # DataParallel is giving a replica its container
         if self._manages(name):
             return False
@@ -227,7 +227,7 @@ class ReparamModule(ContainerBackedModule):
     @property
     def flat_w(self) -> Tensor:
         """``flat_param`` or, within ``fp.call``, the vector that it was given."""
-        running = state_of(self).running()
+        running = runner_of(self).running()
         if running is not None and running.copies_buffers and running.vector is not None:
             return running.vector
         return self.flat_param
@@ -252,23 +252,23 @@ class ReparamModule(ContainerBackedModule):
 
         Under DataParallel, ``flat_param`` has one row per device. One of another dtype runs in that dtype.
         """
-        return self.__run(state_of(self).module, args, {"flat_param": flat_param, "buffers": buffers, **kwargs})
+        return self.__run(runner_of(self).module, args, {"flat_param": flat_param, "buffers": buffers, **kwargs})
 
     def __run(self, module: nn.Module, args: Args, kwargs: Kwargs, method: str | None = None) -> PyTree:
         """Call ``module``, or its ``method``. The ``flat_param`` and ``buffers`` in ``kwargs`` are taken out first."""
-        flat_state = state_of(self)
+        runner = runner_of(self)
         flat_param = kwargs.pop("flat_param", None)
         buffers = kwargs.pop("buffers", None)
-        if flat_param is not None and flat_state.replica_scope and not (args or kwargs):
+        if flat_param is not None and runner.replica_scope and not (args or kwargs):
             raise ValueError(
                 "the batch is shorter than the number of devices, so a row of flat_param came without an "
                 "input. Use fp.call(parallel_net, vector, x), which needs no rows."
             )
         request = CallRequest(self._as_vector(flat_param), buffers=self._buffers_by_name(buffers), method=method)
-        return flat_state.run(request, module, args, kwargs)
+        return runner.run(request, module, args, kwargs)
 
     def _call_through_overrides(self, inp: PyTree) -> PyTree:
-        running = state_of(self).running()
+        running = runner_of(self).running()
         vector = self.flat_w if running is None or running.vector is None else running.vector
         return self.forward_with_param(inp, vector)
 
@@ -302,10 +302,10 @@ class ReparamModule(ContainerBackedModule):
 
     @contextmanager
     def __in_call(self, request: CallRequest) -> Iterator[None]:
-        flat_state = state_of(self)
-        with flat_state.lock.held(), flat_state.new_call(request, ()) as call, call.entered():
-            hooked_call = flat_state.make_hooked_call()
-            with nullcontext() if hooked_call is None else hooked_call.entered():
+        runner = runner_of(self)
+        with runner.lock.held(), runner.new_call(request, ()) as call, call.entered():
+            call_with_rules = runner.make_call_with_rules()
+            with nullcontext() if call_with_rules is None else call_with_rules.entered():
                 yield
 
     def replaced_buffers(self, buffers: Buffers) -> AbstractContextManager[None]:
@@ -314,9 +314,9 @@ class ReparamModule(ContainerBackedModule):
 
     @contextmanager
     def __with_buffers(self, buffers: Mapping[str, Tensor]) -> Iterator[None]:
-        flat_state = state_of(self)
-        places = [(*place_of(flat_state.module, name), buffer) for name, buffer in buffers.items()]
-        with flat_state.lock.held(), temporarily([(buffer_slots(layer), key, buffer) for layer, key, buffer in places]):
+        runner = runner_of(self)
+        places = [(*place_of(runner.module, name), buffer) for name, buffer in buffers.items()]
+        with runner.lock.held(), temporarily([(buffer_slots(layer), key, buffer) for layer, key, buffer in places]):
             yield
 
     @property
@@ -326,9 +326,9 @@ class ReparamModule(ContainerBackedModule):
 
     def clear_views(self) -> None:
         """Drop what calls with other vectors have cached on the layers. The views themselves never outlast a call."""
-        flat_state = state_of(self)
-        with flat_state.lock.held():
-            flat_state.index.caches.revert_supplied()
+        runner = runner_of(self)
+        with runner.lock.held():
+            runner.index.caches.revert_supplied()
 
     def trace(self, example_input: Tensor | Sequence[PyTree], **trace_kwargs: object) -> Self:
         """Check that the model runs on ``example_input``, and return it unchanged.
@@ -354,14 +354,14 @@ class ReparamModule(ContainerBackedModule):
             return None
         if isinstance(flat_param, Tensor) and flat_param.dim() == 2 and len(flat_param) == 1:
             flat_param = flat_param[0]
-        state_of(self).check_vector(flat_param, "flat_param", any_dtype=True)
+        runner_of(self).check_vector(flat_param, "flat_param", any_dtype=True)
         return flat_param
 
     def _buffers_by_name(self, buffers: Buffers | None) -> dict[str, Tensor] | None:
         """Check ``buffers``, and return them as a new dict."""
         if buffers is None:
             return None
-        module = state_of(self).module
+        module = runner_of(self).module
         if isinstance(buffers, Mapping):
             by_name = dict(buffers)
         else:

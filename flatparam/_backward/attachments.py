@@ -29,8 +29,8 @@ from .._call.call import Call, current_scope, running_calls
 from .._call.slots import ModuleLock, Slots
 from .._call.step_context import StepContext
 from .._changes import Assignment
-from .._ops.handlers import WeightHandler, refuse_backward
-from .._split.sliced_weight import SplitParameter, as_function_of_leaves
+from .._ops.handlers import Handler, refuse_backward
+from .._split.sliced_weight import SlicedParameter, as_function_of_leaves
 from .._stored.names import stored
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_fsdp_module
@@ -44,19 +44,19 @@ ATTACHMENTS = "_flatparam_hooks"
 
 
 class EditableCall(Protocol):
-    """What a hook may change in a call. ``HookedCall`` documents these members."""
+    """What a hook may change in a call. ``CallWithRules`` documents these members."""
 
     step_context: StepContext | None
     originals: dict[str, Tensor]
     weights: dict[str, Tensor]
-    handlers: dict[str, WeightHandler]
+    handlers: dict[str, Handler]
     extra_assignments: list[Callable[[], Assignment]]
     finishers: list[Callable[[PyTree], PyTree]]
 
     def add_weight(self, layer: nn.Module, key: str) -> str: ...
 
 
-class CallHook(Protocol):
+class BackwardRule(Protocol):
     """Changes every call of a model until it is removed."""
 
     priority: int  # hooks are bound from the lowest to the highest
@@ -74,7 +74,7 @@ class CallHook(Protocol):
 class Attachment:
     """A hook, as one layer keeps it. Paths are from the hook's root. Pickles hold these field names."""
 
-    hook: CallHook
+    hook: BackwardRule
     path: str  # of this layer
     own_buffers: list[str]
     # A tied weight's buffer is on just one of its layers. On the others, this maps the buffer's path to that layer.
@@ -93,7 +93,7 @@ def attachments_in(module: nn.Module) -> list[tuple[nn.Module, Attachment]]:
     return [(layer, attachment) for layer in module.modules() for attachment in attachments_of(layer)]
 
 
-def make_attachments(module: nn.Module, hook: CallHook) -> list[tuple[nn.Module, Attachment]]:
+def make_attachments(module: nn.Module, hook: BackwardRule) -> list[tuple[nn.Module, Attachment]]:
     """Return the attachment that each layer needs if ``hook`` is added to ``module``."""
     attachments: dict[nn.Module, Attachment] = {}
     for path, buffer_paths in hook.buffers_by_layer().items():
@@ -111,7 +111,7 @@ def make_attachments(module: nn.Module, hook: CallHook) -> list[tuple[nn.Module,
     return list(attachments.items())
 
 
-def hook_buffer_paths(layers: Mapping[str, nn.Module]) -> list[str]:
+def rule_buffer_paths(layers: Mapping[str, nn.Module]) -> list[str]:
     """Return the paths of the buffers that hooks have added to ``layers``, which are given by path."""
     return [
         join(path, key_of(buffer_path))
@@ -121,7 +121,7 @@ def hook_buffer_paths(layers: Mapping[str, nn.Module]) -> list[str]:
     ]
 
 
-def hooked_layers(module: nn.Module) -> dict[str, nn.Module]:
+def layers_with_rules(module: nn.Module) -> dict[str, nn.Module]:
     """Return the layers whose hooks a call of ``module`` binds, by their paths from ``module``."""
     paths: dict[nn.Module, str] = {}
     for path, layer in _walk(module, ""):
@@ -150,14 +150,14 @@ def _binds_for_itself(module: nn.Module) -> bool:
 class Binding(NamedTuple):
     """A hook, and the arguments for its ``bind``."""
 
-    hook: CallHook
+    hook: BackwardRule
     layers: dict[str, nn.Module]
     buffers: dict[str, Tensor]
 
 
 def bindings_of(layers: Mapping[str, nn.Module]) -> list[Binding]:
     """Return the hooks of ``layers`` in order, each with the buffers as they are now."""
-    bindings: dict[CallHook, Binding] = {}
+    bindings: dict[BackwardRule, Binding] = {}
     for layer in layers.values():
         for attachment in attachments_of(layer):
             if attachment.hook not in bindings:
@@ -181,10 +181,10 @@ def buffer_at(owner: nn.Module, path: str) -> Tensor:
 
 T = TypeVar("T")
 
-_SHARED_KEY = object()  # the ``key`` of every HookedCall, so ``latest_call`` tells them apart by module
+_SHARED_KEY = object()  # the ``key`` of every CallWithRules, so ``latest_call`` tells them apart by module
 
 
-class HookedCall(Call):
+class CallWithRules(Call):
     """Reads weights from their slots, lets the call hooks replace them, and runs ``module`` with the result.
 
     Args:
@@ -223,7 +223,7 @@ class HookedCall(Call):
             self.paths[path] = name
             self._paths_by_layer.setdefault(layer, []).append(path)
             if name == path:
-                is_split = type(weight) is SplitParameter
+                is_split = type(weight) is SlicedParameter
                 self.originals[name] = self.weights[name] = as_function_of_leaves(weight) if is_split else weight
         return self.paths[path]
 
@@ -273,10 +273,10 @@ def _address(weight: Tensor) -> int:
         return weight.data_ptr() if type(weight) is Tensor and not under_transform() else 0
 
 
-def covering_call(layer: nn.Module) -> HookedCall | None:
+def covering_call(layer: nn.Module) -> CallWithRules | None:
     """Return the running call that has bound the hooks of ``layer``, if there is one."""
     for call in reversed(running_calls()):
-        if not isinstance(call, HookedCall) or layer not in call.path_of:
+        if not isinstance(call, CallWithRules) or layer not in call.path_of:
             continue
         # A worker thread that runs a sublayer joins the call. Another thread that calls the same module needs its own.
         if layer is not call.slots.module or call in current_scope().calls:

@@ -26,12 +26,12 @@ from .._torch.types import Args, PyTree, TorchFunction
 from .attachments import (
     ATTACHMENTS,
     Attachment,
-    CallHook,
-    HookedCall,
+    BackwardRule,
+    CallWithRules,
     attachments_of,
     bindings_of,
     covering_call,
-    hooked_layers,
+    layers_with_rules,
 )
 
 
@@ -49,7 +49,7 @@ def attach(layer: nn.Module, attachment: Attachment, buffers: Mapping[str, Tenso
         vars(layer)[ATTACHMENTS] = *attachments_of(layer), attachment
 
 
-def detach(module: nn.Module, hooks: Collection[CallHook]) -> None:
+def detach(module: nn.Module, hooks: Collection[BackwardRule]) -> None:
     """Take ``hooks`` and their buffers from the layers of ``module``. This is safe to repeat."""
     for layer in module.modules():
         remaining = tuple(attachment for attachment in attachments_of(layer) if attachment.hook not in hooks)
@@ -80,17 +80,17 @@ def _restore_forward(layer: nn.Module) -> None:
             vars(layer)["forward"] = override.previous
 
 
-def make_hooked_call(
-    module: nn.Module, lock: ModuleLock, *, has_hooks: bool, records_for_replay: bool
-) -> HookedCall | None:
+def make_call_with_rules(
+    module: nn.Module, lock: ModuleLock, *, has_rules: bool, records_for_replay: bool
+) -> CallWithRules | None:
     """Return the call that binds the hooks in ``module`` to the weights that it holds now, or None if it has none.
 
     Args:
-        has_hooks: False if the caller knows that there are none, which saves a walk of the module.
+        has_rules: False if the caller knows that there are none, which saves a walk of the module.
         records_for_replay: Have a replay in ``unroll`` get the hooks of the first run, even if they have been removed
             since. Only a flat model can: an ordinary one whose hooks have been removed never comes here.
     """
-    layers = hooked_layers(module) if has_hooks else {}
+    layers = layers_with_rules(module) if has_rules else {}
     for layer in layers.values():
         _give_own_override(layer)
     check_buffers_known_to_ddp(set(layers.values()))
@@ -99,12 +99,12 @@ def make_hooked_call(
     if records_for_replay and step_context is not None:
         first_layers, bindings = step_context.record_or_replay("hooks", (layers, bindings))
         layers = layers | first_layers
-    return HookedCall(module, lock, layers, bindings) if layers else None
+    return CallWithRules(module, lock, layers, bindings) if layers else None
 
 
 @stored("forward override")
 class ForwardOverride:
-    """Stands in for the bound method ``layer.forward``. The outermost one that is called starts a ``HookedCall``.
+    """Stands in for the bound method ``layer.forward``. The outermost one that is called starts a ``CallWithRules``.
 
     Args:
         previous: The instance attribute ``forward`` that the layer had before, if any.
@@ -131,7 +131,9 @@ class ForwardOverride:
 
     def _start_call(self, layer: nn.Module, forward: Callable[[], PyTree]) -> PyTree:
         with self._lock.held():  # before the slots are read, which may hold another thread's substitutes
-            call = make_hooked_call(layer, self._lock, has_hooks=bool(attachments_of(layer)), records_for_replay=False)
+            call = make_call_with_rules(
+                layer, self._lock, has_rules=bool(attachments_of(layer)), records_for_replay=False
+            )
             return forward() if call is None else call.run(partial(call.run_layer, layer, forward))
 
     def _original(self, layer: nn.Module) -> TorchFunction:

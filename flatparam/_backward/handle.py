@@ -18,13 +18,13 @@ from .._call.call import bind_to_scope
 from .._call.switches import Switch, note_switch
 from .._changes import run_to_completion
 from .._errors import describe
-from .._flat.module import FlatModule, state_of
+from .._flat.module import FlatModule, runner_of
 from .._stored.names import stored
 from .._torch import patches
 from .._torch.modules import key_of, parameter_slots, place_of
-from .attachments import Attachment, CallHook, attachments_in, buffer_at, make_attachments
+from .attachments import Attachment, BackwardRule, attachments_in, buffer_at, make_attachments
 from .forward_override import attach, detach
-from .weight_rules import hooked_slots
+from .weight_rules import ruled_slots
 
 
 @stored("Handle")
@@ -39,7 +39,7 @@ class Handle:
     _removed_attachments: Sequence[tuple[nn.Module, Attachment]] = ()
     _removed_buffers: Mapping[str, Tensor] = {}
 
-    def __init__(self, net: nn.Module, hooks: Sequence[CallHook], buffers: Mapping[str, Tensor]) -> None:
+    def __init__(self, net: nn.Module, hooks: Sequence[BackwardRule], buffers: Mapping[str, Tensor]) -> None:
         self._net = net
         self._overlays = hooks  # the name that pickles know them by
         self._attach([pair for hook in hooks for pair in make_attachments(module_of(net), hook)], buffers)
@@ -62,7 +62,7 @@ class Handle:
         """Restore ordinary backpropagation, and drop the tensors that were added to the ``state_dict``."""
         self._open_blocks = 0
         # Not module_of, which raises after unflatten.
-        module = state_of(self._net).module if isinstance(self._net, FlatModule) else self._net
+        module = runner_of(self._net).module if isinstance(self._net, FlatModule) else self._net
         attachments = [pair for pair in attachments_in(module) if pair[1].hook in self._overlays]
         if not attachments:
             return
@@ -77,11 +77,11 @@ class Handle:
 
         run_to_completion(commit)
 
-    def _set_removed_by_unflatten(self, hooks: Sequence[CallHook]) -> None:
+    def _set_removed_by_unflatten(self, hooks: Sequence[BackwardRule]) -> None:
         """Tell a FlatModule which of this handle's hooks its ``unflatten`` is to remove."""
         if isinstance(self._net, FlatModule):
-            flat_state = state_of(self._net)
-            flat_state.call_hooks = [*(hook for hook in flat_state.call_hooks if hook not in self._overlays), *hooks]
+            runner = runner_of(self._net)
+            runner.call_hooks = [*(hook for hook in runner.call_hooks if hook not in self._overlays), *hooks]
 
     def __enter__(self) -> Self:
         module = module_of(self._net)
@@ -122,8 +122,8 @@ def _attach_all(attachments: Sequence[tuple[nn.Module, Attachment]], buffers: Ma
 
 
 def _check_no_conflict(module: nn.Module, attachments: Sequence[tuple[nn.Module, Attachment]]) -> None:
-    taken = hooked_slots(attachments_in(module))
-    for slot, name in hooked_slots(attachments).items():
+    taken = ruled_slots(attachments_in(module))
+    for slot, name in ruled_slots(attachments).items():
         if slot in taken:
             raise ValueError(
                 f"{name!r} already has a {slot.direction} rule. Call remove() on its handle first, or start from a "
@@ -149,7 +149,7 @@ def device_of(layer: nn.Module, model: nn.Module) -> torch.device:
 def module_of(net: object) -> nn.Module:
     """Return the module whose layers keep the hooks of ``net``. Raise if ``net`` cannot take any."""
     if isinstance(net, FlatModule):
-        state_of(net).check_usable("change the backward pass")
+        runner_of(net).check_usable("change the backward pass")
         return net.module
     if not isinstance(net, nn.Module):
         raise TypeError(f"net must be an nn.Module instance, got {describe(net)}.")

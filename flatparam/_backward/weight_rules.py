@@ -114,7 +114,7 @@ _CUSTOM_FUNCTION = "a custom autograd function"
 
 
 class BackwardHandler:
-    """The ``WeightHandler`` of a weight that has either a ``backward_weight`` or a ``rule``."""
+    """The ``Handler`` of a weight that has either a ``backward_weight`` or a ``rule``."""
 
     is_shortcut = False
 
@@ -215,13 +215,13 @@ Direction = Literal["forward", "backward"]
 Substitute = Tensor | Callable[[Tensor], Tensor]
 
 
-class HookedSlot(NamedTuple):
+class RuledSlot(NamedTuple):
     layer: nn.Module
     key: str
     direction: Direction
 
 
-class WeightHook:
+class WeightRule:
     """Base class of the call hooks that act on chosen weights. Pickles hold the names of its instance attributes.
 
     Args:
@@ -279,7 +279,7 @@ class WeightHook:
 
 
 @stored("forward weights")
-class ForwardWeights(WeightHook):
+class ForwardWeights(WeightRule):
     """Makes the layers compute with substitutes, whose gradients go straight through to the weights."""
 
     direction: Direction = "forward"
@@ -292,7 +292,7 @@ class ForwardWeights(WeightHook):
 
 
 @stored("backward weights")
-class BackwardWeights(WeightHook):
+class BackwardWeights(WeightRule):
     """Makes the layers compute their input gradients with substitutes."""
 
     direction: Direction = "backward"
@@ -318,14 +318,14 @@ class CustomBackward(BackwardWeights):
         return BackwardHandler(name, call.weights[name], call.step_context, rule=self.source)
 
 
-def hooked_slots(attachments: Iterable[tuple[nn.Module, Attachment]]) -> dict[HookedSlot, str]:
+def ruled_slots(attachments: Iterable[tuple[nn.Module, Attachment]]) -> dict[RuledSlot, str]:
     """Return the slots that these attachments of layers act on, each with its weight's name."""
-    layers: dict[WeightHook, dict[str, nn.Module]] = {}
+    layers: dict[WeightRule, dict[str, nn.Module]] = {}
     for layer, attachment in attachments:
-        if isinstance(attachment.hook, WeightHook):
+        if isinstance(attachment.hook, WeightRule):
             layers.setdefault(attachment.hook, {})[attachment.path] = layer
     return {
-        HookedSlot(layer, key, hook.direction): name
+        RuledSlot(layer, key, hook.direction): name
         for hook, by_path in layers.items()
         for name in hook.paths
         for layer, key in hook.slots_among(by_path, name)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from .._errors import describe
 from .._flat.module import FlatModule
 from .._selection.selectors import NameIndex
-from .._split.sliced_weight import SplitParameter, split_of
+from .._split.sliced_weight import SlicedParameter, sliced_weight_of
 from .._torch.modules import join, parameter_slots, place_of
-from .attachments import CallHook, attachments_in
+from .attachments import BackwardRule, attachments_in
 from .handle import Handle, check_generator, module_of, warn_if_redrawn
 from .weight_rules import (
     BackwardWeights,
@@ -23,10 +23,10 @@ from .weight_rules import (
     CustomBackwardFunction,
     Direction,
     ForwardWeights,
-    HookedSlot,
+    RuledSlot,
     Substitute,
     check_shape,
-    hooked_slots,
+    ruled_slots,
 )
 
 
@@ -61,7 +61,7 @@ def substitute(
     finder = WeightFinder(module_of(net))
     if forward is None and backward is None:
         raise ValueError("forward and backward are both None. Give at least one.")
-    hooks: list[CallHook] = []
+    hooks: list[BackwardRule] = []
     buffers = {}
     for hook_class, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
         if source is None:
@@ -230,12 +230,12 @@ class WeightFinder:
     def advice_on_left_out(self, selected: Sequence[str]) -> str:
         """Return sentences on the matrices that are not ``selected`` and have no backward rule, or "" if none is."""
         covered = {self._aliases[alias] for alias in selected}
-        taken = hooked_slots(attachments_in(self._module))
+        taken = ruled_slots(attachments_in(self._module))
         selectable: list[str] = []
         others: list[str] = []
         for name, weight in self.weights.items():
             layer, key = place_of(self._module, name)
-            is_done = name in covered or HookedSlot(layer, key, "backward") in taken
+            is_done = name in covered or RuledSlot(layer, key, "backward") in taken
             if _is_matrix(weight) and not is_done and not isinstance(layer, _WITHOUT_MATRIX):
                 (others if isinstance(layer, _NOT_INTERCEPTED) else selectable).append(name)
         sentences = []
@@ -269,7 +269,9 @@ def _own_weights(layer: nn.Module) -> dict[str, Tensor]:
     slots = parameter_slots(layer)
     # A flat model's layers hide their weights from items(), and TorchScript's dict cannot be iterated over.
     weights = {key: slots[key] for key in slots.keys() if slots[key] is not None}  # noqa: SIM118
-    leaf_keys = {key for weight in weights.values() if type(weight) is SplitParameter for key in split_of(weight).keys}
+    leaf_keys = {
+        key for weight in weights.values() if type(weight) is SlicedParameter for key in sliced_weight_of(weight).keys
+    }
     return {key: weight for key, weight in weights.items() if key not in leaf_keys}
 
 

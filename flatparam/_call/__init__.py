@@ -9,6 +9,6 @@ files add what that function lacks:
 - ``lock``: two threads would swap their weights into the module at once.
 - ``custom_backward``, ``read_guard``, ``ddp_check`` and ``errors``: errors for what cannot be made exact.
 
-Backward rules are call hooks (``hooks``). A ``HookedCall`` applies them, on ordinary and flat models alike, and
+Backward rules are call hooks (``hooks``). A ``CallWithRules`` applies them, on ordinary and flat models alike, and
 ``forward_override`` starts one when an ordinary module runs. ``switches`` hides later changes from a checkpoint.
 """

@@ -98,12 +98,12 @@ class AttributeIndex:
     def is_outdated(self) -> bool:
         return self._attribute_count != sum(map(len, self._attributes))
 
-    def snapshot(self) -> "AttributeSnapshot":
+    def snapshot(self) -> "AttributeCopies":
         held = [(layer, name) for layer, name in self._possible_dicts if isinstance(vars(layer).get(name), dict)]
-        return AttributeSnapshot(self.layers, held, self._attributes + [vars(layer)[name] for layer, name in held])
+        return AttributeCopies(self.layers, held, self._attributes + [vars(layer)[name] for layer, name in held])
 
 
-class AttributeSnapshot:
+class AttributeCopies:
     """Shallow copies of ``dicts``: the ``vars`` of each of the ``layers``, then each dict that is ``held`` there."""
 
     def __init__(
@@ -141,7 +141,7 @@ class _Run(NamedTuple):
 
     call: Call
     records_gradients: bool  # grad mode is on, and the vector requires grad
-    snapshot: AttributeSnapshot
+    snapshot: AttributeCopies
     random_state: RandomState | None
     hidden: dict[nn.Module, Edits]  # what the model's own weights had cached, and this run does not see
 

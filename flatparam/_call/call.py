@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._changes import Assignment, temporarily
-from .._ops.handlers import InterceptMode, WeightHandler
+from .._ops.handlers import Handler, HandlerMode
 from .._ops.higher_order import HigherOrderMode
 from .._ops.norms import refuse_sync_batch_norm
 from .._torch import patches
@@ -79,7 +79,7 @@ class Call:
         # The layers for which the run changed such a copy, and so not the module's own buffer.
         self.layers_with_changed_buffers: set[nn.Module] = set()
         self._training_modes: dict[str, bool] | None = None
-        self.handlers: dict[str, WeightHandler] = {}  # by name: who computes the layer calls of a weight
+        self.handlers: dict[str, Handler] = {}  # by name: who computes the layer calls of a weight
 
     def use_buffers(
         self,
@@ -212,7 +212,7 @@ class Call:
             if not handlers:
                 yield
                 return
-            with mode_on_top(InterceptMode(handlers)):
+            with mode_on_top(HandlerMode(handlers)):
                 yield
 
     def _needs_higher_order(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from .._backward.attachments import hook_buffer_paths
+from .._backward.attachments import rule_buffer_paths
 from .._torch import patches
 from .._torch.compiler import run_while_compiling
 from .._torch.distributed import running_ddp, unknown_buffers, unknown_parameters
@@ -86,7 +86,7 @@ def check_buffers_known_to_ddp(layers: Collection[nn.Module]) -> None:
     if ddp is None or not layers:
         return
     wrapped = {path: layer for path, layer in ddp.module.named_modules() if layer in layers}
-    if unknown := unknown_buffers(ddp, hook_buffer_paths(wrapped)):
+    if unknown := unknown_buffers(ddp, rule_buffer_paths(wrapped)):
         raise RuntimeError(
             f"DistributedDataParallel does not know of {unknown[0]!r}, so the ranks would drift apart. It was built "
             "before that backward rule was added, or while it was off. Wrap the model while the rule is on."

@@ -19,10 +19,10 @@ from .._call.call import Call
 from .._call.slots import Slots
 from .._changes import assign, temporarily
 from .._ops.weight_norm import fuse_weight_norm, unfuse_weight_norm
-from .._split.sliced_weight import ParameterSplit, SplitParameter, split_of
+from .._split.sliced_weight import SlicedParameter, SlicedWeight, sliced_weight_of
 from .._torch.modules import ParameterSlots, join, parameter_slots, refresh_recurrent_weights, structure_fingerprint
 from .._torch.overrides import HiddenParameter, hidden_in, install_overrides, remove_overrides
-from .vector import VectorStorage
+from .vector import Vector
 from .weight_view import WeightView, name_and_storage, user_attributes
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ T = TypeVar("T")
 class ModuleIndex:
     """Knows which slots of ``module`` hold which weight, and installs the overrides that hide the weights there."""
 
-    def __init__(self, storage: VectorStorage, module: nn.Module) -> None:
+    def __init__(self, storage: Vector, module: nn.Module) -> None:
         self._storage = storage
         self._owner = VectorParameterOwner(storage)
         self.caches = CacheTracker()
@@ -57,7 +57,7 @@ class ModuleIndex:
             self._refuse_replaced(slots, replaced)
         self._rebuild(slots)
 
-    def has_hooks(self) -> bool:
+    def has_rules(self) -> bool:
         """Return whether any layer has a call hook. Every forward pass comes here, so the loop runs in C."""
         return any(map(contains, self._layer_vars, repeat(ATTACHMENTS)))
 
@@ -99,8 +99,8 @@ class ModuleIndex:
         storage.places = {name: [] for name in storage.weights}
         for path, name in paths.items():
             storage.places[name].append(cast(tuple[ParameterSlots, str], self.slots.places[path]))
-        splits = [split_of(p) for p in slots.module.parameters() if type(p) is SplitParameter]
-        storage.parameter_splits = cast(list[ParameterSplit], splits)
+        splits = [sliced_weight_of(p) for p in slots.module.parameters() if type(p) is SlicedParameter]
+        storage.sliced_weights = cast(list[SlicedWeight], splits)
         # The weights' slots as two parallel tuples, so that each call can read them with map.
         self._slot_dicts, self._slot_keys = zip(*(self.slots.places[path] for path in paths), strict=True)
         self.caches.watch(list(slots.layers.values()))
@@ -140,7 +140,7 @@ class ModuleIndex:
             )
 
 
-def _write_back(storage: VectorStorage, name: str, tensor: Tensor, *, assigned: bool, copied: bool) -> None:
+def _write_back(storage: Vector, name: str, tensor: Tensor, *, assigned: bool, copied: bool) -> None:
     """Give the weight ``name`` the attributes and the values of ``tensor``, which a call has used in its place."""
     for key, value in user_attributes(tensor).items():
         setattr(storage.weights[name], key, value)
@@ -153,7 +153,7 @@ def _write_back(storage: VectorStorage, name: str, tensor: Tensor, *, assigned: 
         torch.where(stored.to(tensor.dtype) == tensor.data, stored, tensor.data, out=stored)
 
 
-def copy_user_attributes(storage: VectorStorage, weights: dict[str, Tensor]) -> None:
+def copy_user_attributes(storage: Vector, weights: dict[str, Tensor]) -> None:
     """Copy the attributes that the user has set on the layers' weights to the ``weights`` of a call."""
     for name, attributes in storage.attributes.items():
         if is_dynamo_compiling():  # it tracks attributes only on a tensor that a traced operation has made
@@ -162,7 +162,7 @@ def copy_user_attributes(storage: VectorStorage, weights: dict[str, Tensor]) -> 
             setattr(weights[name], key, value)
 
 
-def restore_plain_module(storage: VectorStorage, module: nn.Module) -> None:
+def restore_plain_module(storage: Vector, module: nn.Module) -> None:
     """Make ``module`` an ordinary one again, even if it was only partly flattened. Safe to repeat."""
     storage.release()
     for layer in module.modules():
@@ -175,7 +175,7 @@ def restore_plain_module(storage: VectorStorage, module: nn.Module) -> None:
 class VectorParameterOwner:
     """The ``ParameterOwner`` of a flat model's layers. That protocol documents the methods."""
 
-    def __init__(self, storage: VectorStorage) -> None:
+    def __init__(self, storage: Vector) -> None:
         self._storage = storage
         self._converting = False
 

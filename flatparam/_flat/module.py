@@ -22,7 +22,7 @@ from .._torch.modules import buffer_slots, child_slots, is_fully_unpickled, para
 from .._torch.wrapper import ModuleWrapper
 from .checks import check_module, check_parameters, select_whole
 from .pickling import PickledState
-from .runner import CallRequest, FlatState
+from .runner import CallRequest, Runner
 from .vector import GradMask
 from .vector_split import VectorSplit
 
@@ -39,8 +39,8 @@ class FlatModule(ModuleWrapper):
     """
 
     # None until there is a module: a subclass of compat.ReparamModule builds its layers first. Read it through
-    # state_of. Pickles hold the attribute under this name, so it cannot be renamed.
-    _flat_core: FlatState | None = None
+    # runner_of. Pickles hold the attribute under this name, so it cannot be renamed.
+    _flat_core: Runner | None = None
 
     def __init__(self, module: nn.Module, *, only: Selector | Sequence[Selector] | None = None) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class FlatModule(ModuleWrapper):
         check_parameters(module, parameters)
         child_slots(self)["module"] = module
         self.training = module.training
-        self._flat_core = FlatState(child_slots(self), parameter_slots(self))
+        self._flat_core = Runner(child_slots(self), parameter_slots(self))
         self._flat_core.take_over(parameters)
 
     @staticmethod
@@ -70,30 +70,30 @@ class FlatModule(ModuleWrapper):
         It is an ``nn.Parameter``. After ``split`` it is a tensor on the same memory that is a function of the leaves,
         so gradients that reach it go on to them.
         """
-        return state_of(self).vector()
+        return runner_of(self).vector()
 
     @property
     def layout(self) -> Layout:
         """Where each parameter lies in the vector."""
-        return state_of(self).storage.layout
+        return runner_of(self).storage.layout
 
     @property
     def module(self) -> nn.Module:
         """The wrapped module. It gives the current weights' results; a backward pass through it raises."""
-        flat_state = state_of(self)
-        flat_state.sync()
-        return flat_state.module
+        runner = runner_of(self)
+        runner.sync()
+        return runner.module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        flat_state = state_of(self)
+        runner = runner_of(self)
         # The request from fp.call is claimed before the hooks run, because one of them may call the model too.
-        with flat_state.lock.held(), flat_state.requests.claiming():
+        with runner.lock.held(), runner.requests.claiming():
             return nn.Module.__call__(self, *args, **kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run exactly the wrapped module's forward pass, buffer updates included."""
-        flat_state = state_of(self)
-        return flat_state.run(CallRequest(), flat_state.module, args, kwargs)
+        runner = runner_of(self)
+        return runner.run(CallRequest(), runner.module, args, kwargs)
 
     def mask(self, *selectors: Selector) -> Tensor:
         """Return a bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``.
@@ -105,9 +105,9 @@ class FlatModule(ModuleWrapper):
         >>> net.mask("bias", fp.select("weight")[0, 0])
         tensor([ True, False,  True])
         """
-        flat_state = state_of(self)
-        pieces = resolve(selectors, self.layout, flat_state.module)
-        return as_mask(pieces, self.layout.numel, flat_state.storage.vector.device)
+        runner = runner_of(self)
+        pieces = resolve(selectors, self.layout, runner.module)
+        return as_mask(pieces, self.layout.numel, runner.storage.vector.device)
 
     def mask_grad(self, *selectors: Selector) -> None:
         """From now on, keep ``flat_param.grad`` exactly zero outside the selection. ``"*"`` lifts the mask.
@@ -123,10 +123,10 @@ class FlatModule(ModuleWrapper):
         >>> net.flat_param.grad
         tensor([0., 0., 1.])
         """
-        flat_state = state_of(self)
-        flat_state.check_usable("mask_grad", allow_split=False)
+        runner = runner_of(self)
+        runner.check_usable("mask_grad", allow_split=False)
         frozen = ~self.mask(*selectors)
-        storage = flat_state.storage
+        storage = runner.storage
         if storage.grad_mask is not None:
             storage.grad_mask.detach()
         storage.grad_mask = GradMask(frozen) if frozen.any() else None
@@ -146,13 +146,13 @@ class FlatModule(ModuleWrapper):
         >>> [tuple(leaf.shape) for leaf in net.split(fp.select("weight")[:2], "bias")]
         [(2, 4), (6,)]
         """
-        flat_state = state_of(self)
-        flat_state.check_usable("split")
-        pieces = resolve(selectors, self.layout, flat_state.module)
+        runner = runner_of(self)
+        runner.check_usable("split")
+        pieces = resolve(selectors, self.layout, runner.module)
         check_disjoint(pieces)
-        split = VectorSplit.of(flat_state.storage.vector, self.layout, pieces)
-        with flat_state.lock.held():
-            flat_state.set_split(split)
+        split = VectorSplit.of(runner.storage.vector, self.layout, pieces)
+        with runner.lock.held():
+            runner.set_split(split)
         return [split.parameters[key] for key in split.leaf_keys]
 
     def merge(self) -> None:
@@ -164,9 +164,9 @@ class FlatModule(ModuleWrapper):
         >>> [name for name, _ in net.named_parameters()]
         ['flat_param']
         """
-        flat_state = state_of(self)
-        with flat_state.lock.held():
-            flat_state.set_split(None)
+        runner = runner_of(self)
+        with runner.lock.held():
+            runner.set_split(None)
 
     def unflatten(self) -> nn.Module:
         """Return the wrapped module as an ordinary one, with the current weights. This object cannot run again.
@@ -174,40 +174,40 @@ class FlatModule(ModuleWrapper):
         >>> fp.flatten(nn.Linear(2, 1)).unflatten()
         Linear(in_features=2, out_features=1, bias=True)
         """
-        flat_state = state_of(self)
-        flat_state.check_usable("unflatten")
-        with flat_state.lock.held():
-            flat_state.unflatten()
-        return flat_state.module
+        runner = runner_of(self)
+        runner.check_usable("unflatten")
+        with runner.lock.held():
+            runner.unflatten()
+        return runner.module
 
     def extra_repr(self) -> str:
         if self._flat_core is None:
             return ""
-        storage = state_of(self).storage
+        storage = runner_of(self).storage
         leaves = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
         return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{leaves}"
 
     def _runnable(self) -> nn.Module:
         """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
-        return state_of(self).module
+        return runner_of(self).module
 
     # The methods that ModuleWrapper asks for.
 
     def _before_traversal(self) -> None:
         if self._flat_core is not None:
-            state_of(self).sync()
+            runner_of(self).sync()
 
     def _synced(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._flat_core is None else state_of(self).synced()
+        return nullcontext() if self._flat_core is None else runner_of(self).synced()
 
     def _manages(self, key: str) -> bool:
         if self._flat_core is None:
             return False
-        split = state_of(self).storage.split
+        split = runner_of(self).storage.split
         return key == "flat_param" or (split is not None and key in split.pieces)
 
     def _prepare_replica(self, replica: Self) -> None:
-        replica._flat_core = state_of(self).replica(child_slots(replica), parameter_slots(replica))
+        replica._flat_core = runner_of(self).replica(child_slots(replica), parameter_slots(replica))
 
     # Attributes and pickling.
 
@@ -224,11 +224,11 @@ class FlatModule(ModuleWrapper):
         if not self._manages(name):
             super().__setattr__(name, value)
             return
-        flat_state = state_of(self)
-        if flat_state.replica_scope:
+        runner = runner_of(self)
+        if runner.replica_scope:
             parameter_slots(self)[name] = value  # DataParallel is filling in a replica's parameters
             return
-        current = flat_state.storage.vector if name == "flat_param" else getattr(self, name)
+        current = runner.storage.vector if name == "flat_param" else getattr(self, name)
         if value is not current:  # net.flat_param -= x assigns the same object, which is allowed
             raise AttributeError(
                 f"{name} cannot be replaced or sharded, because the module's layers share its memory. Copy into "
@@ -237,20 +237,20 @@ class FlatModule(ModuleWrapper):
             )
 
     def __getstate__(self) -> dict[str, object]:
-        # The FlatState is pickled first, so that the layers' weights can refer to the vector and are not stored again.
+        # The Runner is pickled first, so that the layers' weights can refer to the vector and are not stored again.
         return {"_flat_core": self._flat_core} | super().__getstate__()
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
         super().__setstate__(state)
         if "_flat_core" not in state:
-            self._flat_core = FlatState.to_be_unpickled(lambda: cast(PickledState, upgrade(self)))
+            self._flat_core = Runner.to_be_unpickled(lambda: cast(PickledState, upgrade(self)))
         # If pickling began at a layer that refers to this object, that layer is still empty, and first use finishes.
         if is_fully_unpickled(self):
-            state_of(self)
+            runner_of(self)
 
 
-def state_of(net: FlatModule) -> FlatState:
-    """Return the FlatState of ``net``, and first finish unpickling it if that is still to be done."""
+def runner_of(net: FlatModule) -> Runner:
+    """Return the Runner of ``net``, and first finish unpickling it if that is still to be done."""
     if net._flat_core is None:
         raise RuntimeError(
             f"{type(net).__name__} has no vector yet: it is made when __init__ returns. Until then, use the layers' "
@@ -312,7 +312,7 @@ def call(
     tensor([213.])
     """
     net = _flat_module_in(model)
-    state_of(net).check_vector(vector)
+    runner_of(net).check_vector(vector)
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(
             f"kwargs must be a dict, got {describe(kwargs)}. Several inputs go in one tuple: "
@@ -324,23 +324,23 @@ def call(
         model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
     kwargs = dict(kwargs or {})
     request = CallRequest(vector, True, buffers, method)
-    flat_state = state_of(net)
-    with flat_state.lock.held():
+    runner = runner_of(net)
+    with runner.lock.held():
         if buffers is not None:
-            check_buffers(flat_state.module, buffers)
+            check_buffers(runner.module, buffers)
         if method is not None:
             _check_method(runnable_of(net), method)
         # The request waits where net will find it. model is called as usual, so that its hooks and its wrapper run.
-        with flat_state.requests.holding(pending=request, claimed=None):
+        with runner.requests.holding(pending=request, claimed=None):
             if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
-                with _registered_for_replicas(flat_state, request):
+                with _registered_for_replicas(runner, request):
                     return model(*args, **kwargs)
             if method is not None and model is net:  # forward hooks are not for other methods
-                return flat_state.run(CallRequest(), runnable_of(net), args, kwargs)
+                return runner.run(CallRequest(), runnable_of(net), args, kwargs)
             return model(*args, **kwargs)
 
 
-def _registered_for_replicas(flat_state: FlatState, request: CallRequest) -> AbstractContextManager[None]:
+def _registered_for_replicas(runner: Runner, request: CallRequest) -> AbstractContextManager[None]:
     """DataParallel broadcasts only registered tensors, so register the vector and the buffers for this call."""
     step_context = current_scope().step_context
     if step_context is not None and step_context.replay_log is not None:
@@ -349,11 +349,11 @@ def _registered_for_replicas(flat_state: FlatState, request: CallRequest) -> Abs
             "DistributedDataParallel."
         )
     assignments: list[Assignment] = [
-        (Attributes(flat_state.requests), "broadcasting", True),
-        (flat_state.registry, "flat_param", request.vector),
+        (Attributes(runner.requests), "broadcasting", True),
+        (runner.registry, "flat_param", request.vector),
     ]
     for path, buffer in (request.buffers or {}).items():
-        layer, key = place_of(flat_state.module, path)
+        layer, key = place_of(runner.module, path)
         assignments.append((buffer_slots(layer), key, buffer))
     return temporarily(assignments)
 

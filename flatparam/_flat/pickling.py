@@ -5,12 +5,12 @@ from typing import NotRequired, TypedDict
 import torch
 from torch import Tensor, nn
 
-from .._backward.attachments import CallHook
+from .._backward.attachments import BackwardRule
 from .._selection.layout import Layout, Piece
 from .._split.history import LayerHistory
 from .._torch.modules import ParameterSlots
 from .specs import WeightSpec, WeightSpecs
-from .vector import GradMask, VectorStorage
+from .vector import GradMask, Vector
 from .vector_split import VectorSplit
 
 FORMAT = 2
@@ -27,22 +27,22 @@ class StoredStorage(TypedDict):
     frozen: list[str]
     grad_mask: Tensor | None
     split: tuple[dict[str, _StoredPiece], bool] | None  # VectorSplit's pieces and was_trainable
-    token: set[object]  # never read: see VectorStorage.start_pickling
+    token: set[object]  # never read: see Vector.start_pickling
 
 
 class PickledState(TypedDict):
-    """The state of a ``FlatState``."""
+    """The state of a ``Runner``."""
 
     format: int
     weights: StoredStorage
     released: bool
     children: dict[str, nn.Module]
     registry: dict[str, Tensor]
-    overlays: list[CallHook]  # the backward rules
+    overlays: list[BackwardRule]  # the backward rules
     history: NotRequired[list[tuple[nn.Module, LayerHistory]]]  # release 0.2.0 did not write it
 
 
-def as_plain_data(storage: VectorStorage) -> StoredStorage:
+def as_plain_data(storage: Vector) -> StoredStorage:
     """Return what a pickle holds for ``storage``."""
     split = None
     if storage.split is not None:
@@ -59,12 +59,12 @@ def as_plain_data(storage: VectorStorage) -> StoredStorage:
     }
 
 
-def from_plain_data(stored: StoredStorage, module: nn.Module | None, registry: ParameterSlots) -> VectorStorage:
+def from_plain_data(stored: StoredStorage, module: nn.Module | None, registry: ParameterSlots) -> Vector:
     """Return a storage that has taken over the weights of ``module``, which is None after ``unflatten``."""
     layout = stored["layout"]
     specs = WeightSpecs(layout, {name: WeightSpec(*spec) for name, spec in stored["forms"].items()})
     weights = {} if module is None else {name: module.get_parameter(name) for name in layout.shapes}
-    storage = VectorStorage(registry, layout, specs, weights)
+    storage = Vector(registry, layout, specs, weights)
     storage.frozen = set(stored["frozen"])
     storage.released = module is None
     if stored["grad_mask"] is not None:

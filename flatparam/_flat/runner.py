@@ -14,13 +14,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .._backward.attachments import (
     ATTACHMENTS,
-    CallHook,
-    HookedCall,
+    BackwardRule,
+    CallWithRules,
     attachments_of,
-    hook_buffer_paths,
     make_attachments,
+    rule_buffer_paths,
 )
-from .._backward.forward_override import attach, detach, make_hooked_call
+from .._backward.forward_override import attach, detach, make_call_with_rules
 from .._call.caches import named_caches, with_empty_dicts
 from .._call.call import Call, Scope, current_scope, latest_call
 from .._call.ddp import check_known_to_ddp, watch_ddp
@@ -41,7 +41,7 @@ from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .index import ModuleIndex, copy_user_attributes, restore_plain_module
 from .pickling import FORMAT, PickledState, as_plain_data, from_plain_data
 from .specs import WeightSpec, WeightSpecs
-from .vector import VectorStorage, gather
+from .vector import Vector, gather
 from .vector_split import VectorSplit
 
 
@@ -55,7 +55,7 @@ class CallRequest(NamedTuple):
 
 
 class _Requests:
-    """Where a ``CallRequest`` waits on its way through a wrapper and the FlatModule's hooks to ``FlatState.run``."""
+    """Where a ``CallRequest`` waits on its way through a wrapper and the FlatModule's hooks to ``Runner.run``."""
 
     def __init__(self) -> None:
         self.pending: CallRequest | None = None  # until the FlatModule is called
@@ -73,7 +73,7 @@ class _Requests:
 
 
 @stored("Core")  # the name that pickles know this class by
-class FlatState:
+class Runner:
     """The vector (``storage``), and where its weights are in the wrapped module (``index``).
 
     Args:
@@ -82,7 +82,7 @@ class FlatState:
         call_hooks: The hooks that were added through the FlatModule, and so end with ``unflatten``.
     """
 
-    storage: VectorStorage
+    storage: Vector
     index: ModuleIndex
     # Set in a DataParallel replica: the scope of the thread that made it.
     replica_scope: Scope | None = None
@@ -90,7 +90,7 @@ class FlatState:
     _get_pickled: Callable[[], PickledState] | None = None
 
     def __init__(
-        self, children: dict[str, nn.Module], registry: dict[str, Tensor], call_hooks: Sequence[CallHook] = ()
+        self, children: dict[str, nn.Module], registry: dict[str, Tensor], call_hooks: Sequence[BackwardRule] = ()
     ) -> None:
         self.children = children
         self.registry = registry
@@ -108,7 +108,7 @@ class FlatState:
         """Move these ``parameters`` of the module into a new vector. An error leaves the module an ordinary one."""
         layout = layout_of(self.module, parameters)
         specs = WeightSpecs(layout, {name: WeightSpec.of(parameter) for name, parameter in parameters.items()})
-        self.storage = VectorStorage(cast(ParameterSlots, self.registry), layout, specs, parameters)
+        self.storage = Vector(cast(ParameterSlots, self.registry), layout, specs, parameters)
         try:
             self.storage.link(nn.Parameter(gather(parameters, layout, specs.dtype)))
             self._index_module()
@@ -223,7 +223,7 @@ class FlatState:
     def run(self, default: CallRequest, runnable: nn.Module, args: Args, kwargs: Kwargs) -> PyTree:
         """Run ``runnable`` as ``fp.call`` has requested, or else as ``default`` says."""
         if is_dynamo_compiling():
-            if self._has_hooks():  # the compiler would drop the backward rules
+            if self._has_rules():  # the compiler would drop the backward rules
                 return torch.compiler.disable(self.run)(default, runnable, args, kwargs)
             return self._run(default, runnable, args, kwargs, None)
         self.check_usable("run")
@@ -248,8 +248,8 @@ class FlatState:
                 return self._run_eagerly(call, partial(self._forward, call, function, compiler), request)
 
     def _forward(self, call: Call, function: Callable[[], PyTree], compiler: object) -> PyTree:
-        if (hooked_call := self.make_hooked_call()) is not None:
-            return hooked_call.run(function)
+        if (call_with_rules := self.make_call_with_rules()) is not None:
+            return call_with_rules.run(function)
         if compiler is None or call.handlers:
             return function()
         try:
@@ -312,7 +312,7 @@ class FlatState:
             elif call.vector is not None:
                 caches = named_caches(call.slots.layers.values()) if is_replica else self.index.caches.named_caches
                 stack.enter_context(temporarily(with_empty_dicts(caches)))
-            constants = set(hook_buffer_paths(call.slots.layers) if self._has_hooks() else ())
+            constants = set(rule_buffer_paths(call.slots.layers) if self._has_rules() else ())
             call.use_buffers(request.buffers, copies_buffers=request.copies_buffers, constants=constants, inputs=inputs)
             step_context = call.step_context
             if step_context is not None:
@@ -344,7 +344,7 @@ class FlatState:
     def _call_with(self, vector: Tensor) -> Call:
         step_context = current_scope().step_context
         unpack = step_context.unpack if step_context is not None and vector is step_context.vector else None
-        if unpack is not None and not self._has_hooks():
+        if unpack is not None and not self._has_rules():
             return self._new_call(unpack(self.storage.layout, self.storage.specs.weights), vector)
         return self._new_call(self.storage.specs.weights(vector), vector)
 
@@ -360,14 +360,14 @@ class FlatState:
 
     # Backward rules.
 
-    def make_hooked_call(self) -> HookedCall | None:
+    def make_call_with_rules(self) -> CallWithRules | None:
         """Return the call that applies the module's call hooks, if any. A ``Call`` must have its tensors there."""
-        return make_hooked_call(self.module, self.lock, has_hooks=self.index.has_hooks(), records_for_replay=True)
+        return make_call_with_rules(self.module, self.lock, has_rules=self.index.has_rules(), records_for_replay=True)
 
-    def _has_hooks(self) -> bool:
+    def _has_rules(self) -> bool:
         if is_dynamo_compiling():  # it must see each layer, to compile again when one gets a hook
             return any(hasattr(layer, ATTACHMENTS) for layer in self.module.modules())
-        return self.index.has_hooks()
+        return self.index.has_rules()
 
     def _attach_unpickled_hooks(self) -> None:
         """Before release 0.3.0, only this object kept the hooks, and the layers had just their buffers."""
@@ -380,10 +380,10 @@ class FlatState:
 
     # Replicating and pickling.
 
-    def replica(self, children: dict[str, nn.Module], registry: dict[str, Tensor]) -> "FlatState":
+    def replica(self, children: dict[str, nn.Module], registry: dict[str, Tensor]) -> "Runner":
         """Return the state for a DataParallel replica that has these dicts."""
         self.check_usable("run")
-        if self.storage.parameter_splits:
+        if self.storage.sliced_weights:
             raise RuntimeError(
                 "DataParallel cannot run a model that was flattened after fp.split. Use DistributedDataParallel, or "
                 "flatten first and call net.split(...)."
@@ -392,12 +392,12 @@ class FlatState:
             pending = self.requests.pending  # a request that is still there is this thread's
             if not (self.replica_scope or self.running()):
                 self.index.check(self.module)
-        flat_state = FlatState(children, registry, self.call_hooks)
-        flat_state.storage = self.storage
-        flat_state.index = self.index
-        flat_state.requests.pending = pending
-        flat_state.replica_scope = current_scope()._replace(calls=())
-        return flat_state
+        runner = Runner(children, registry, self.call_hooks)
+        runner.storage = self.storage
+        runner.index = self.index
+        runner.requests.pending = pending
+        runner.replica_scope = current_scope()._replace(calls=())
+        return runner
 
     def __getstate__(self) -> PickledState:
         self.finish_unpickling()
@@ -419,10 +419,10 @@ class FlatState:
         self._get_pickled = lambda: state
 
     @classmethod
-    def to_be_unpickled(cls, get_pickled: Callable[[], PickledState]) -> "FlatState":
-        flat_state = object.__new__(cls)
-        flat_state._get_pickled = get_pickled
-        return flat_state
+    def to_be_unpickled(cls, get_pickled: Callable[[], PickledState]) -> "Runner":
+        runner = object.__new__(cls)
+        runner._get_pickled = get_pickled
+        return runner
 
     def finish_unpickling(self) -> None:
         """Take the module over again, if that is still to be done. In ``__setstate__`` its layers may yet be empty."""
@@ -430,7 +430,7 @@ class FlatState:
             return
         state = self._get_pickled()
         self._get_pickled = None
-        FlatState.__init__(self, state["children"], state["registry"], state["overlays"])
+        Runner.__init__(self, state["children"], state["registry"], state["overlays"])
         history.restore(state.get("history", ()))
         module = None if state["released"] else self.module
         self.storage = from_plain_data(state["weights"], module, cast(ParameterSlots, self.registry))

@@ -24,7 +24,7 @@ from .._changes import run_to_completion
 from .._errors import describe
 from .._selection.layout import Layout, Piece, start_of, whole
 from .._split.optimizer_hooks import ids_in, listen_to_steps
-from .._split.sliced_weight import ParameterSplit
+from .._split.sliced_weight import SlicedWeight
 from .._torch.autograd import register_post_accumulate_hook
 from .._torch.memory import Trimmer, can_assign_data, has_views, protect_allocation, with_sliced_storage
 from .._torch.modules import ParameterSlots, replace_values
@@ -38,7 +38,7 @@ from .weight_view import to_plain_parameter, to_weight_view, user_attributes
 P = ParamSpec("P")
 
 
-class VectorStorage:
+class Vector:
     """The vector, and every tensor that holds part of it: the layers' weights, and the leaves of a split.
 
     The user may write to any of them, or give it other memory with ``.data = ...``. After ``sync`` they all agree
@@ -64,7 +64,7 @@ class VectorStorage:
         # weights inputs of its graph.
         self.attributes = {name: user_attributes(weight) for name, weight in weights.items() if user_attributes(weight)}
         # The splits that fp.split made before flatten. Their leaves are among the weights.
-        self.parameter_splits: list[ParameterSplit] = []
+        self.sliced_weights: list[SlicedWeight] = []
         # Whether a weight's data has been assigned since the last sync. Compiled code cannot compare addresses.
         self.needs_sync = False
         # The FlatModule's own parameters.
@@ -144,8 +144,8 @@ class VectorStorage:
         self.needs_sync = False
         if self.split is not None:
             self._sync_leaves(self.split, self.split.leaves.last_synced)
-        for parameter_split in self.parameter_splits:
-            _run_untransformed(parameter_split.reconcile_in_layer)
+        for sliced in self.sliced_weights:
+            _run_untransformed(sliced.reconcile_in_layer)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.sync()

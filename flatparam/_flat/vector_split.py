@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._ops.handlers import WeightHandler
+from .._ops.handlers import Handler
 from .._selection.layout import Layout, Piece, start_of
 from .._selection.regions import Region, region_of
 from .._split.gradients import Attach, SliceHandler
@@ -83,11 +83,11 @@ class VectorSplit:
             return vector
         return Attach.apply(vector, [self.leaves.pieces[key] for key in keys], *[self.parameters[key] for key in keys])
 
-    def weights(self, vector: Tensor, specs: WeightSpecs) -> tuple[dict[str, Tensor], dict[str, WeightHandler]]:
+    def weights(self, vector: Tensor, specs: WeightSpecs) -> tuple[dict[str, Tensor], dict[str, Handler]]:
         """Return each weight as a function of its own leaves, and a handler for each weight that trains in part."""
         weights = specs.weights(vector.detach())
         copied = specs.names_to_copy(vector)
-        handlers: dict[str, WeightHandler] = {}
+        handlers: dict[str, Handler] = {}
         # Compiled code cannot sync, so there the vector may lag behind a leaf, even a frozen one.
         synced = not is_dynamo_compiling()
         for name, all_keys in self.keys.items():

@@ -34,7 +34,7 @@ _LINK = "_flatparam_link"
 
 
 class WeightStorage(Protocol):
-    """What a weight needs from ``VectorStorage``, which documents these members."""
+    """What a weight needs from ``Vector``, which documents these members."""
 
     key: object
     specs: WeightSpecs

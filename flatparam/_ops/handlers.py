@@ -27,7 +27,7 @@ _METADATA_METHODS = {"__get__", "__set__", "size", "dim", "numel", "stride", "is
 _VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data", "_version"}
 
 
-class WeightHandler(Protocol):
+class Handler(Protocol):
     """Computes the linear, convolution and embedding calls that use one weight."""
 
     # The tensor that the module holds as the weight. Uses that are not intercepted get their gradient from its graph.
@@ -42,10 +42,10 @@ class WeightHandler(Protocol):
         """Raise if ``tensor`` must not go into ``func``, which is not a layer or ran inside a custom Function."""
 
 
-class InterceptMode(FunctionMode):
+class HandlerMode(FunctionMode):
     """Gives each layer call to the handler of its weight, and lets the handlers check every other use."""
 
-    def __init__(self, handlers: Iterable[WeightHandler]) -> None:
+    def __init__(self, handlers: Iterable[Handler]) -> None:
         super().__init__()
         self._handlers = list(handlers)
         self._by_id = {} if is_dynamo_compiling() else {id(handler.tensor): handler for handler in self._handlers}
@@ -71,7 +71,7 @@ class InterceptMode(FunctionMode):
         """Return whether the running code gets a backward pass, from autograd or from a custom Function around it."""
         return torch.is_grad_enabled() or (self._started_with_grad and in_autograd_function())
 
-    def _handlers_in(self, values: Iterable[object]) -> list[WeightHandler]:
+    def _handlers_in(self, values: Iterable[object]) -> list[Handler]:
         found = []
         for value in values:
             if isinstance(value, Tensor):
@@ -81,7 +81,7 @@ class InterceptMode(FunctionMode):
                 found += self._handlers_in(value)
         return found
 
-    def _handler_of(self, value: object) -> WeightHandler | None:
+    def _handler_of(self, value: object) -> Handler | None:
         if not is_dynamo_compiling():
             return self._by_id.get(id(value))
         if isinstance(value, Tensor):  # torch 2.11 cannot trace id()
@@ -91,7 +91,7 @@ class InterceptMode(FunctionMode):
         return None
 
 
-def run_handler(handler: WeightHandler, layer_call: LayerCall) -> Tensor:
+def run_handler(handler: Handler, layer_call: LayerCall) -> Tensor:
     """Return the result of the torch function that ``layer_call`` was parsed from, as ``handler`` computes it."""
     input = _autocast(layer_call.input)
     bias = None if layer_call.bias is None else _autocast(layer_call.bias)

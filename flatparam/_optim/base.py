@@ -1,6 +1,6 @@
 """The state of a built-in rule. It is a dict with ``torch.optim``'s keys and two of our own, and users store it.
 
-``Rule``, which users implement, and ``BaseRule``, which is all that masks, shards and groups know of a rule.
+``Rule``, which users implement, and ``UpdateRule``, which is all that masks, shards and groups know of a rule.
 """
 
 import warnings
@@ -153,12 +153,12 @@ StateMap = Callable[[Tensor, Sharding], Tensor]
 class RuleForCompiler(NamedTuple):
     """A rule and its state for one step, with nothing in them that would force a new compilation at the next."""
 
-    rule: "BaseRule"  # its rate, and the values of its schedules, are tensors
+    rule: "UpdateRule"  # its rate, and the values of its schedules, are tensors
     state: PyTree  # without its counts
     next_counts: Counts  # for the state after the step
 
 
-class BaseRule:
+class UpdateRule:
     """A rule as the loop sees it. The defaults assume nothing about what it does."""
 
     # These three are asked only of rules that wrap no others.
@@ -182,7 +182,7 @@ class BaseRule:
         """Whether the rule can run on a mask's entries alone, and give them the same values as on the whole vector."""
         return False
 
-    def with_schedules_evaluated(self, state: PyTree) -> "BaseRule | None":
+    def with_schedules_evaluated(self, state: PyTree) -> "UpdateRule | None":
         """Return this rule with each schedule replaced by its value for this step, or None if it is not elementwise.
 
         Several tensors can then be joined into one vector for it (``joined.py``).
@@ -193,11 +193,11 @@ class BaseRule:
         """Return the step from ``state`` in a form for ``compile=True``. It reads no value of ``vector``."""
         return RuleForCompiler(self, state, {})
 
-    def children(self) -> list["BaseRule"]:
+    def children(self) -> list["UpdateRule"]:
         """Return the rules that this one wraps."""
         return []
 
-    def innermost_rules(self) -> Iterator["BaseRule"]:
+    def innermost_rules(self) -> Iterator["UpdateRule"]:
         """Yield the rules within this one that wrap no others."""
         children = self.children()
         if not children:
@@ -209,7 +209,7 @@ class BaseRule:
         """Return all that must be equal on every rank, by name, without the settings of this rule's children."""
         return {}
 
-    def map_tensors(self, convert: HyperparameterMap) -> "BaseRule":
+    def map_tensors(self, convert: HyperparameterMap) -> "UpdateRule":
         """Return this rule with each tensor hyperparameter converted. An ``elementwise`` rule must have it."""
         raise NotImplementedError
 
@@ -217,7 +217,7 @@ class BaseRule:
         """Return a value that is equal for rules which can take over each other's state."""
         return type(self)
 
-    def sharded(self, shard: Sharding) -> "BaseRule":
+    def sharded(self, shard: Sharding) -> "UpdateRule":
         """Return a rule that takes the same steps, given only this rank's rows of the vector and the gradient."""
         return _GatheredRule(self, shard)
 
@@ -227,7 +227,7 @@ class BaseRule:
 
 
 @dataclass(frozen=True, eq=False)
-class _UserRule(BaseRule):
+class _UserRule(UpdateRule):
     rule: Rule
 
     def init(self, vector: Tensor) -> PyTree:
@@ -244,10 +244,10 @@ class _UserRule(BaseRule):
 
 
 @dataclass(frozen=True, eq=False)
-class _GatheredRule(BaseRule):
+class _GatheredRule(UpdateRule):
     """Runs ``rule`` on the whole vector on every rank, because it may look at any entry."""
 
-    rule: BaseRule
+    rule: UpdateRule
     shard: Sharding
 
     def init(self, vector: Tensor) -> PyTree:
@@ -260,8 +260,8 @@ class _GatheredRule(BaseRule):
         return self.shard.local_rows(moved).clone(), state  # a view would keep the whole vector alive
 
 
-def as_base_rule(rule: Rule) -> BaseRule:
-    return rule if isinstance(rule, BaseRule) else _UserRule(rule)
+def as_update_rule(rule: Rule) -> UpdateRule:
+    return rule if isinstance(rule, UpdateRule) else _UserRule(rule)
 
 
 def is_rule(rule: object) -> bool:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._errors import describe
-from .._flat.module import FlatModule, state_of
+from .._flat.module import FlatModule, runner_of
 from .._selection.layout import Piece, whole
 from .._torch.optimizers import SCALAR_STATE_KEYS, Options, copy_without_parameters, has_step_hooks
 from .._torch.transforms import tree_map_only, untransformed
@@ -152,7 +152,7 @@ def from_optimizer(
     """
     if not isinstance(net, FlatModule):
         raise TypeError(f"net must be a FlatModule, got {describe(net)}. Use fp.flatten(model).")
-    state_of(net).check_usable("follow an optimizer")
+    runner_of(net).check_usable("follow an optimizer")
     check_hyperparameters(eps_root=eps_root)
     optimizers: list[Optimizer] = _as_list(optimizer)
     schedulers: list[LRScheduler] = [] if scheduler is None else _as_list(scheduler)
@@ -225,7 +225,7 @@ class _Part(NamedTuple):
 
 def _parts_of(net: FlatModule, optimizer: Optimizer, rules: Sequence[ScheduledRule[Any]]) -> Iterator[_Part]:
     """Yield a part for each tensor that ``optimizer`` trains. Its state is torch's, and is empty before a step."""
-    storage = state_of(net).storage
+    storage = runner_of(net).storage
     pieces = {id(weight): whole(net.layout, name) for name, weight in storage.weights.items()}
     pieces[id(storage.vector)] = Piece("flat_param", storage.vector.shape, slice(0, net.layout.numel))
     for group, rule in zip(optimizer.param_groups, rules, strict=True):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import describe
-from .._flat.module import FlatModule, state_of
+from .._flat.module import FlatModule, runner_of
 from .._selection.layout import Piece, check_disjoint
 from .._selection.selectors import Resolver, Selector
 from .._stored.names import stored
@@ -26,14 +26,14 @@ from .._torch.transforms import batch_levels
 from .._torch.types import PyTree
 from .base import (
     COUNT,
-    BaseRule,
     Counts,
     Rule,
     RuleForCompiler,
     RuleState,
     Sharding,
     StateMap,
-    as_base_rule,
+    UpdateRule,
+    as_update_rule,
     check_rule,
     is_counting,
     steps_taken,
@@ -66,14 +66,14 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
     for selector, rule in groups:
         check_rule(rule, f"the rule for {selector!r}")
         for piece in resolver.pieces([selector]):
-            _check_fit(as_base_rule(rule), piece, selector)
+            _check_fit(as_update_rule(rule), piece, selector)
             pairs.append((piece, rule))
     check_disjoint(piece for piece, _ in pairs)
     return grouped_by_pieces(net, pairs)
 
 
 def grouped_by_pieces(net: FlatModule, pairs: Sequence[tuple[Piece, Rule]]) -> Rule:
-    device = state_of(net).storage.vector.device
+    device = runner_of(net).storage.vector.device
     parts = [(label_of(piece), piece.shape, piece.to(device).where, rule) for piece, rule in pairs]
     return _Grouped(net.layout.numel, parts)
 
@@ -82,7 +82,7 @@ def _is_pair(group: object) -> bool:
     return isinstance(group, list | tuple) and len(group) == 2
 
 
-def _check_fit(rule: BaseRule, piece: Piece, selector: object) -> None:
+def _check_fit(rule: UpdateRule, piece: Piece, selector: object) -> None:
     for inner in rule.innermost_rules():
         if inner.needs_matrix and len(piece.shape) < 2:
             raise ValueError(
@@ -109,12 +109,12 @@ class _RuleTarget(NamedTuple):
     label: str
     shape: torch.Size
     where: slice | Tensor  # in the vector
-    rule: BaseRule
+    rule: UpdateRule
 
 
 @stored("grouped")
 @dataclass(frozen=True, eq=False)
-class _Grouped(BaseRule):
+class _Grouped(UpdateRule):
     """The vector is split once and joined once. A slice for each part would make a whole vector in its backward."""
 
     numel: int
@@ -122,7 +122,7 @@ class _Grouped(BaseRule):
     parts: list[tuple[str, torch.Size, slice | Tensor, Rule]]
 
     def _parts(self) -> list[_RuleTarget]:
-        return [_RuleTarget(label, shape, where, as_base_rule(rule)) for label, shape, where, rule in self.parts]
+        return [_RuleTarget(label, shape, where, as_update_rule(rule)) for label, shape, where, rule in self.parts]
 
     def init(self, vector: Tensor) -> RuleState:
         pairs = zip(self._parts(), self._read_parts(vector, self._segments(vector)), strict=True)
@@ -210,7 +210,7 @@ class _Grouped(BaseRule):
             return vector
         return vector.index_put((torch.cat(self._scattered_indices(vector.device)),), torch.cat(scattered))
 
-    def children(self) -> list[BaseRule]:
+    def children(self) -> list[UpdateRule]:
         return [part.rule for part in self._parts()]
 
     def hyperparameters(self) -> dict[str, object]:
@@ -219,7 +219,7 @@ class _Grouped(BaseRule):
     def state_kind(self) -> object:
         return {part.label: (part.shape, part.rule.state_kind()) for part in self._parts()}
 
-    def sharded(self, shard: Sharding) -> BaseRule:
+    def sharded(self, shard: Sharding) -> UpdateRule:
         parts = [(part.label, part.shape, part.where, _ShardedPart(part, shard)) for part in self._parts()]
         return _ShardedGroups(_Grouped(self.numel, list(parts)), shard)
 
@@ -235,7 +235,7 @@ class _Grouped(BaseRule):
 
 
 @dataclass(frozen=True, eq=False)
-class _ShardedGroups(BaseRule):
+class _ShardedGroups(UpdateRule):
     """Each rank steps its rows of every part, and leaves zeros in the other rows.
 
     Each part is sharded by its own rows, which do not line up with the vector's shards. A reduce-scatter converts back.
@@ -253,11 +253,11 @@ class _ShardedGroups(BaseRule):
         moved, state = self.rule.step_onto(self.shard.pad_to_whole(vector), whole, whole_grad, state, inplace)
         return self.shard.reduce_scatter(moved), state
 
-    def children(self) -> list[BaseRule]:
+    def children(self) -> list[UpdateRule]:
         return [self.rule]
 
 
-class _ShardedPart(BaseRule):
+class _ShardedPart(UpdateRule):
     """Takes a whole part, and returns it with zeros in the other ranks' rows. A scalar counts as rank 0's."""
 
     def __init__(self, part: _RuleTarget, shard: Sharding) -> None:
@@ -276,7 +276,7 @@ class _ShardedPart(BaseRule):
         moved, state = self._rule.step(rows(vector), rows(grad), state, inplace=inplace)
         return self._shard.pad_to_whole(moved), state
 
-    def children(self) -> list[BaseRule]:
+    def children(self) -> list[UpdateRule]:
         return [self._rule]
 
 
@@ -289,7 +289,7 @@ _MAX_JOINED_NUMEL = 2**24
 class TensorUpdate(NamedTuple):
     """A rule, and what its ``step`` gets for one tensor."""
 
-    rule: BaseRule
+    rule: UpdateRule
     values: Tensor
     grad: Tensor
     state: PyTree

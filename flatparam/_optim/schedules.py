@@ -10,12 +10,12 @@ from .._errors import describe
 from .._torch.types import PyTree
 from .base import (
     COUNT,
-    BaseRule,
     HyperparameterMap,
     RuleForCompiler,
     RuleState,
     Sharding,
     StateMap,
+    UpdateRule,
     for_whole_vector,
     is_counting,
     is_per_entry,
@@ -72,7 +72,7 @@ def map_hyperparameter(convert: HyperparameterMap, name: str, hyperparameter: An
     return convert(name, hyperparameter) if isinstance(hyperparameter, Tensor) else hyperparameter
 
 
-class ScheduledRule(BaseRule, Generic[FieldT]):
+class ScheduledRule(UpdateRule, Generic[FieldT]):
     """The base of the built-in optimizers. Each is a dataclass of hyperparameters, whose names are in pickles."""
 
     is_built_in = True
@@ -107,7 +107,7 @@ class ScheduledRule(BaseRule, Generic[FieldT]):
     def elementwise(self) -> bool:
         return True
 
-    def with_schedules_evaluated(self, state: PyTree) -> BaseRule | None:
+    def with_schedules_evaluated(self, state: PyTree) -> UpdateRule | None:
         if not self.elementwise or not isinstance(state, Mapping):
             return None
         if not self._has_schedule():

@@ -16,13 +16,13 @@ from .._torch.types import PyTree
 from .base import (
     COUNT,
     SELECTED,
-    BaseRule,
     HyperparameterMap,
     Rule,
     RuleForCompiler,
     Sharding,
     StateMap,
-    as_base_rule,
+    UpdateRule,
+    as_update_rule,
     check_moved,
     check_rule,
     is_per_entry,
@@ -51,14 +51,14 @@ def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
 
 @stored("clip")
 @dataclass(frozen=True, eq=False)
-class _Clip(BaseRule):
+class _Clip(UpdateRule):
     rule: Rule
     max_norm: Hyperparameter
     shard: Sharding | None = None  # if the gradient is only this rank's rows
 
     @property
-    def _inner(self) -> BaseRule:
-        return as_base_rule(self.rule)
+    def _inner(self) -> UpdateRule:
+        return as_update_rule(self.rule)
 
     def init(self, vector: Tensor) -> PyTree:
         state = self.rule.init(vector)
@@ -89,19 +89,19 @@ class _Clip(BaseRule):
         rule = _Clip(inner.rule, as_graph_input(limit, vector) if _is_limit(limit) else limit)
         return RuleForCompiler(rule, without_count(inner.state), inner.next_counts | {COUNT: count + 1})
 
-    def children(self) -> list[BaseRule]:
+    def children(self) -> list[UpdateRule]:
         return [self._inner]
 
     def hyperparameters(self) -> dict[str, object]:
         return {"max_norm": self.max_norm}
 
-    def map_tensors(self, convert: HyperparameterMap) -> BaseRule:
+    def map_tensors(self, convert: HyperparameterMap) -> UpdateRule:
         return replace(self, rule=self._inner.map_tensors(convert))
 
     def state_kind(self) -> object:
         return self._inner.state_kind()
 
-    def sharded(self, shard: Sharding) -> BaseRule:
+    def sharded(self, shard: Sharding) -> UpdateRule:
         return _Clip(self._inner.sharded(shard), self.max_norm, shard)
 
     def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
@@ -122,10 +122,10 @@ def _as_mapping(state: PyTree) -> Mapping[str, Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class MaskedRule(BaseRule):
+class MaskedRule(UpdateRule):
     """Runs ``rule`` on the whole vector, with a state for every entry, and keeps its result where ``mask`` is True."""
 
-    rule: BaseRule
+    rule: UpdateRule
     mask: Tensor
 
     def init(self, vector: Tensor) -> PyTree:
@@ -144,10 +144,10 @@ class MaskedRule(BaseRule):
         return inner._replace(rule=MaskedRule(inner.rule, self.mask))
 
 
-class CompactRule(BaseRule):
+class CompactRule(UpdateRule):
     """Runs an elementwise ``rule`` on the ``selected`` entries of a vector of this ``shape``. Only those have state."""
 
-    def __init__(self, rule: BaseRule, selected: Tensor, shape: torch.Size) -> None:
+    def __init__(self, rule: UpdateRule, selected: Tensor, shape: torch.Size) -> None:
         self._selected = selected
         self._shape = shape
         self._rule = rule
@@ -178,7 +178,7 @@ class CompactRule(BaseRule):
         return self._select(value)
 
 
-def compact_selection(mask: Tensor, rules: Iterable[BaseRule], state: PyTree) -> Tensor | None:
+def compact_selection(mask: Tensor, rules: Iterable[UpdateRule], state: PyTree) -> Tensor | None:
     """Return the indices for a ``CompactRule``, or None if a rule or the given ``state`` needs the other entries."""
     if not all(rule.elementwise for rule in rules):
         return None

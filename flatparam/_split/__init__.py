@@ -13,8 +13,8 @@ entries are adjacent, as these rows are, is a view of the vector and needs none 
 *Catching the call.* The layer still calls ``F.linear(x, self.weight, self.bias)``.
 
 - ``net.split``: the flat model reconciles before each call, and makes a ``SliceHandler`` for the weight. The call runs
-  under an ``InterceptMode``, which sees ``F.linear`` and finds that handler (_layers/intercept.py).
-- ``fp.split``: an ordinary model has no such call, so the weight's class becomes ``SplitParameter``. Its
+  under an ``HandlerMode``, which sees ``F.linear`` and finds that handler (_layers/intercept.py).
+- ``fp.split``: an ordinary model has no such call, so the weight's class becomes ``SlicedParameter``. Its
   ``__torch_function__`` sees ``F.linear``, reconciles, and makes the ``SliceHandler`` (split_parameter.py).
 
 *Forward.* From here on the two are the same (gradients.py). The weight already holds the leaf's values, so a custom
@@ -30,5 +30,5 @@ frozen weight, and plain operations add the effect of the leaf's difference from
 *Any other use*, such as ``self.weight.norm()``, gets the weight as a differentiable function of the leaf. That is
 exact too, but autograd then computes the whole gradient, from which the 64 rows are read. So do complex weights, and
 the selections for which an operation has no cheaper way, such as scattered entries of a convolution. A use that
-``__torch_function__`` does not see goes through the weight's own ``grad_fn`` (parameter_split.py).
+``__torch_function__`` does not see goes through the weight's own ``grad_fn`` (sliced.py).
 """

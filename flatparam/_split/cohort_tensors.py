@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from .._flat.module import FlatModule, state_of
+from .._flat.module import FlatModule, runner_of
 from .._selection.layout import Layout, Piece, layout_of, start_of
 from .._selection.selectors import Resolver
 from .._torch.distributed import all_unsharded, copy_into, is_dtensor, reshard, unsharded
@@ -25,7 +25,7 @@ from .._torch.optimizers import Options
 from . import history
 from .history import LayerHistory
 from .module_split import ModuleSplit, module_split_on
-from .sliced_weight import ParameterSplit
+from .sliced_weight import SlicedWeight
 from .split import SplitPlan, check_ordinary_module, selectable_weights
 
 _FORMAT = 1
@@ -107,10 +107,10 @@ class VectorCohorts:
 
     @property
     def vector(self) -> Tensor:
-        return state_of(self.model).storage.vector
+        return runner_of(self.model).storage.vector
 
     def check_usable(self) -> None:
-        state_of(self.model).check_usable("MaskedOptimizer", allow_split=False)
+        runner_of(self.model).check_usable("MaskedOptimizer", allow_split=False)
 
     def resolver(self) -> Resolver:
         return Resolver(self.layout, self.model.module)
@@ -332,9 +332,7 @@ def _new_record(piece: Piece, cohorts: list[Piece], values: Tensor, find: Callab
     return _LeafRecord(piece.name, find, [nn.Parameter(part) for part in parts], order)
 
 
-def _finder(
-    model: nn.Module, name: str, parameter: Tensor, splits: Mapping[str, ParameterSplit]
-) -> Callable[[], Tensor]:
+def _finder(model: nn.Module, name: str, parameter: Tensor, splits: Mapping[str, SlicedWeight]) -> Callable[[], Tensor]:
     """Return a function that gives the tensor which has taken the place of ``parameter``."""
     if name not in splits:
         return partial(getattr, *place_of(model, name))

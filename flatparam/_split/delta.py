@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .._flat.module import FlatModule, state_of
+from .._flat.module import FlatModule, runner_of
 from .._selection.regions import Region, whole_region
 from .._torch.distributed import reshard
 from .._torch.modules import join, place_of
 from . import history
 from .delta_format import Contents, Part, decode_delta, encode_delta, first_difference, sample_base
-from .layer_hooks import parameter_splits_in
+from .layer_hooks import sliced_weights_in
 from .module_split import module_splits_in
-from .sliced_weight import ParameterSplit
+from .sliced_weight import SlicedWeight
 from .split import check_is_module, parameters_without_leaves
 from .weight_values import read_regions, write_regions
 
@@ -104,10 +104,10 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _present_regions(model: nn.Module, module: nn.Module) -> _Regions:
     """Return what trains now. ``module`` is ``model``, or the one that it wraps if it is flat."""
-    split = state_of(model).storage.split if isinstance(model, FlatModule) else None
+    split = runner_of(model).storage.split if isinstance(model, FlatModule) else None
     if split is not None:
         return split.regions_by_name()
-    regions = {name: list(each.regions) for name, each in parameter_splits_in(module)}
+    regions = {name: list(each.regions) for name, each in sliced_weights_in(module)}
     module_splits = module_splits_in(module)
     whole = [each.module.get_parameter(name) for each in module_splits for name in each.whole]
     # A head that was added after the split trains too. The module that was split may have been dropped.
@@ -121,8 +121,8 @@ def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_buffers(remove_duplicate=False)) | dict(module.named_parameters(remove_duplicate=False))
 
 
-def _splits_by_weight(module: nn.Module) -> dict[int, ParameterSplit]:
-    return {id(module.get_parameter(name)): split for name, split in parameter_splits_in(module)}
+def _splits_by_weight(module: nn.Module) -> dict[int, SlicedWeight]:
+    return {id(module.get_parameter(name)): split for name, split in sliced_weights_in(module)}
 
 
 def _read_delta(module: nn.Module, regions: Mapping[str, Sequence[Region]]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Follow a split model through FSDP2, which shards the weights and the leaves alike, as ordinary parameters.
 
 FSDP2 puts DTensors into a layer's slots, swaps in gathered copies for each pass, and then swaps them out. It has no
-hook for that, so the layer's dict of parameters reports each assignment. A gathered weight becomes a ``SplitParameter``
+hook for that, so the layer's dict of parameters reports each assignment. A gathered weight becomes a ``SlicedParameter``
 of the gathered leaves. From there on the layer runs as on one process, and FSDP2 reduces the leaves' gradients.
 """
 
@@ -20,7 +20,7 @@ from .._torch.distributed import is_dtensor, is_sharded_by_rows, mesh_of
 from .._torch.modules import ParameterSlots, parameter_slots
 from .copies import reconcile_shards
 from .optimizer_hooks import listen_to_steps, warn_when_stepped
-from .sliced_weight import ParameterSplit, to_split_parameter
+from .sliced_weight import SlicedWeight, to_sliced_parameter
 
 
 class ObservedSlots(dict[str, Tensor | None]):
@@ -45,10 +45,10 @@ def _rebuild_slots(slots: ParameterSlots) -> ObservedSlots:
 
 
 class _Gathered(NamedTuple):
-    """A weight that FSDP2 has gathered, which it uses again for each pass, and its own ``ParameterSplit``."""
+    """A weight that FSDP2 has gathered, which it uses again for each pass, and its own ``SlicedWeight``."""
 
     weight: Tensor
-    split: ParameterSplit
+    split: SlicedWeight
 
 
 class ShardingObserver:
@@ -58,14 +58,14 @@ class ShardingObserver:
         self._selection_checksum = selection_checksum  # of the whole model's selection, which all ranks must share
         self.has_compared_ranks = False
         self.on_new_leaves: weakref.WeakMethod[Callable[[], None]] | None = None  # a MaskedOptimizer's
-        self._sharded: list[ParameterSplit] = []
-        self._gathered: dict[ParameterSplit, _Gathered] = {}
+        self._sharded: list[SlicedWeight] = []
+        self._gathered: dict[SlicedWeight, _Gathered] = {}
 
-    def watch(self, split: ParameterSplit, slots: ParameterSlots, keys: list[str]) -> None:
+    def watch(self, split: SlicedWeight, slots: ParameterSlots, keys: list[str]) -> None:
         if isinstance(slots, ObservedSlots):
             slots.observers.update(dict.fromkeys(keys, partial(self._on_assignment, split)))
 
-    def _on_assignment(self, split: ParameterSplit) -> None:
+    def _on_assignment(self, split: SlicedWeight) -> None:
         slots = parameter_slots(split.layer())
         tensors: list[Any] = [slots.get(key) for key in (split.key, *split.keys)]
         if split.shards is None:
@@ -75,7 +75,7 @@ class ShardingObserver:
             split.shards.reconcile_gathered(tensors[0], tensors[1:])
             self._split_gathered(split, tensors[0], tensors[1:])
 
-    def _on_shard(self, split: ParameterSplit, weight: Tensor, leaves: list[Tensor]) -> None:
+    def _on_shard(self, split: SlicedWeight, weight: Tensor, leaves: list[Tensor]) -> None:
         if not self.has_compared_ranks and (checksum := self._selection_checksum()) is not None:
             self.compare_ranks(weight, checksum())
         if not all(map(is_sharded_by_rows, (weight, *leaves))):
@@ -101,14 +101,14 @@ class ShardingObserver:
         check_same_selection(checksum, mesh.get_all_groups(), torch.device(mesh.device_type))
         self.has_compared_ranks = True
 
-    def _split_gathered(self, split: ParameterSplit, weight: Tensor, leaves: list[Tensor]) -> None:
+    def _split_gathered(self, split: SlicedWeight, weight: Tensor, leaves: list[Tensor]) -> None:
         earlier = self._gathered.get(split)
         if earlier is not None and earlier.weight is weight and earlier.split.regions[0] is split.regions[0]:
             return
         by_key = dict(zip(split.keys, leaves, strict=True))
-        gathered = ParameterSplit(split.layer(), split.key, split.name, weight, split.regions, by_key)
+        gathered = SlicedWeight(split.layer(), split.key, split.name, weight, split.regions, by_key)
         gathered.copies.expect_no_edits()
-        to_split_parameter(weight, gathered)
+        to_sliced_parameter(weight, gathered)
         gathered.attach(weight, leaves)
         self._gathered[split] = _Gathered(weight, gathered)
 

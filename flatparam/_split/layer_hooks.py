@@ -10,11 +10,11 @@ from .._torch.distributed import copy_into, unsharded
 from .._torch.modules import drop_hooks, join, parameter_slots, set_parameter_slots, torch_hooks_of
 from .fsdp import ObservedSlots
 from .optimizer_hooks import warn_when_stepped
-from .sliced_weight import ParameterSplit, SplitParameter, to_ordinary_parameter
+from .sliced_weight import SlicedParameter, SlicedWeight, to_ordinary_parameter
 
 
-def install_slices(split: ParameterSplit) -> None:
-    """Turn the weight into a ``SplitParameter``, and add its leaves and hooks to the layer. This is safe to repeat."""
+def install_slices(split: SlicedWeight) -> None:
+    """Turn the weight into a ``SlicedParameter``, and add its leaves and hooks to the layer. This is safe to repeat."""
     layer = split.layer()
     if not isinstance(parameter_slots(layer), ObservedSlots):
         set_parameter_slots(layer, ObservedSlots(parameter_slots(layer)))
@@ -28,7 +28,7 @@ def install_slices(split: ParameterSplit) -> None:
     layer.register_load_state_dict_post_hook(_LayerHook(split, "loaded"))
 
 
-def remove_slices(split: ParameterSplit) -> None:
+def remove_slices(split: SlicedWeight) -> None:
     """Write the leaves into the weight, and undo ``install_slices``. This is safe to repeat."""
     layer = split.layer()
     if layer is None:
@@ -49,34 +49,34 @@ def remove_slices(split: ParameterSplit) -> None:
     _remove_hooks(split, layer)
     if isinstance(slots, ObservedSlots):
         slots.observers = {key: each for key, each in slots.observers.items() if key not in (split.key, *split.keys)}
-        if not parameter_splits_of(layer):
+        if not sliced_weights_of(layer):
             set_parameter_slots(layer, dict(slots))
 
 
-def _remove_hooks(split: ParameterSplit, layer: nn.Module) -> None:
+def _remove_hooks(split: SlicedWeight, layer: nn.Module) -> None:
     for hook in torch_hooks_of(layer):
         if isinstance(hook, _LayerHook) and hook.slices is split:
             drop_hooks(layer, hook)
 
 
-def parameter_splits_of(layer: nn.Module) -> list[ParameterSplit]:
+def sliced_weights_of(layer: nn.Module) -> list[SlicedWeight]:
     """Return the splits of the layer's own weights."""
     return [hook.slices for hook in torch_hooks_of(layer) if isinstance(hook, _LayerHook) and hook.kind == "check"]
 
 
-def parameter_splits_in(model: nn.Module) -> Iterator[tuple[str, ParameterSplit]]:
+def sliced_weights_in(model: nn.Module) -> Iterator[tuple[str, SlicedWeight]]:
     """Yield each sliced weight's name in ``model``, and its split, whichever module that was made on."""
     for path, layer in model.named_modules():
-        for split in parameter_splits_of(layer):
+        for split in sliced_weights_of(layer):
             yield join(path, split.key), split
 
 
-def check_not_replaced(split: ParameterSplit, layer: nn.Module | None) -> None:
+def check_not_replaced(split: SlicedWeight, layer: nn.Module | None) -> None:
     """Raise if the split weight, or its ``layer``, has been replaced."""
     if layer is not None:
         slots = parameter_slots(layer)
         # A DataParallel replica has no parameters.
-        if not slots or type(slots.get(split.key)) is SplitParameter or split.shards is not None:
+        if not slots or type(slots.get(split.key)) is SlicedParameter or split.shards is not None:
             return
         if covering_call(layer) is not None:  # a backward rule has put a function of the weight there
             return
@@ -86,14 +86,14 @@ def check_not_replaced(split: ParameterSplit, layer: nn.Module | None) -> None:
     )
 
 
-def _before_forward(split: ParameterSplit, layer: nn.Module, *_: object) -> None:
+def _before_forward(split: SlicedWeight, layer: nn.Module, *_: object) -> None:
     check_not_replaced(split, layer)
     if parameter_slots(layer):
         split.reconcile_if_stale()
 
 
 def _after_state_dict(
-    split: ParameterSplit, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
+    split: SlicedWeight, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
 ) -> None:
     if split.shards is None or split.shards.may_differ():
         split.reconcile_on_all_ranks()
@@ -101,9 +101,7 @@ def _after_state_dict(
         state_dict.pop(prefix + key, None)
 
 
-def _before_load(
-    split: ParameterSplit, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
-) -> None:
+def _before_load(split: SlicedWeight, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Have each leaf load itself, so that its key is not missing. ``_after_load`` gives it its new values."""
     split.reconcile_on_all_ranks()
     weight = split.weight()
@@ -119,7 +117,7 @@ def _before_load(
                 split.loaded_leaves[key] = given
 
 
-def _after_load(split: ParameterSplit, layer: nn.Module, *_: object) -> None:
+def _after_load(split: SlicedWeight, layer: nn.Module, *_: object) -> None:
     """Update the leaves from the loaded weight, which is a new object after ``load_state_dict(assign=True)``."""
     old_weight, split.before_loading = split.before_loading, None
     loaded_leaves, split.loaded_leaves = split.loaded_leaves, {}
@@ -152,7 +150,7 @@ _HOOKS: dict[str, Callable[..., None]] = {
 class _LayerHook:
     """One of ``_HOOKS``, bound to a split. Unlike a ``partial``, it is pickled without naming a private function."""
 
-    def __init__(self, split: ParameterSplit, kind: str) -> None:
+    def __init__(self, split: SlicedWeight, kind: str) -> None:
         # Pickles hold these attribute names.
         self.slices = split
         self.kind = kind

@@ -21,7 +21,7 @@ from . import history
 from .fsdp import ShardingObserver
 from .layer_hooks import check_not_replaced, install_slices, remove_slices
 from .optimizer_hooks import ids_in, listen_to_steps, mark_leaf_of_peft_model
-from .sliced_weight import ParameterSplit
+from .sliced_weight import SlicedWeight
 
 # The attribute in which a module keeps its ModuleSplit. Pickles hold this name.
 _SPLIT_ATTRIBUTE = "_flatparam_split"
@@ -32,7 +32,7 @@ _all_splits: weakref.WeakSet["ModuleSplit"] = weakref.WeakSet()
 class RegionChange(NamedTuple):
     """Other entries of the same weight for the leaves of ``split``."""
 
-    split: ParameterSplit
+    split: SlicedWeight
     regions: list[Region]
     values: list[Tensor]
 
@@ -42,7 +42,7 @@ class _PickledState(TypedDict):
 
     model: nn.Module
     whole: list[str]
-    slices: list[ParameterSplit]
+    slices: list[SlicedWeight]
     was_trainable: dict[str, bool]
     dtype: NotRequired[torch.dtype | None]
     slots: NotRequired[list[tuple[ParameterSlots, list[str]]]]  # in a cycle, the slices may still be empty objects
@@ -64,7 +64,7 @@ class ModuleSplit:
         self.was_trainable = was_trainable
         self.dtype = dtype
         self.whole: list[str] = []  # the names of the weights that are selected whole, and so are their own leaves
-        self.parameter_splits: list[ParameterSplit] = []  # one for each of the other selected weights
+        self.sliced_weights: list[SlicedWeight] = []  # one for each of the other selected weights
         self.selection_version = 0  # it rises with each call of ``select``
         self._has_changed_regions = False
         self.sharding = ShardingObserver(weakref.WeakMethod(self.selection_checksum))
@@ -81,12 +81,12 @@ class ModuleSplit:
         self,
         weights: Mapping[str, Tensor],
         whole: list[str],
-        splits: list[ParameterSplit],
+        splits: list[SlicedWeight],
         changes: Sequence[RegionChange],
     ) -> None:
         """Train the ``whole`` ones among ``weights``, and the ``splits``, from now on. This is safe to repeat."""
         model = self.module
-        for split in set(self.parameter_splits) - set(splits):
+        for split in set(self.sliced_weights) - set(splits):
             remove_slices(split)
         self._has_changed_regions |= bool(changes)
         for change in changes:
@@ -104,7 +104,7 @@ class ModuleSplit:
             for leaf in split.leaves if is_peft_model else ():
                 mark_leaf_of_peft_model(leaf)
         self.whole = whole
-        self.parameter_splits = splits
+        self.sliced_weights = splits
         self.selection_version += 1
         self._checked_optimizers.clear()
         listen_to_steps(self, [*weights.values(), *(leaf for split in splits for leaf in split.leaves)])
@@ -114,32 +114,32 @@ class ModuleSplit:
 
     def remember_selection(self) -> None:
         """Add what trains now to the history, from which later deltas take it."""
-        leaf_ids = {id(leaf) for split in self.parameter_splits for leaf in split.leaves}
+        leaf_ids = {id(leaf) for split in self.sliced_weights for leaf in split.leaves}
         whole = set(self.whole)
         for name, weight in self.module.named_parameters():
             if (name in whole or weight.requires_grad) and id(weight) not in leaf_ids:
                 history.remember(*place_of(self.module, name), weight.shape, [whole_region(weight.shape)])
-        for split in self.parameter_splits:
+        for split in self.sliced_weights:
             if (layer := split.layer()) is not None:
                 history.remember(layer, split.key, split.shape, split.regions)
 
     def remove(self) -> None:
         """Write the leaves back, and undo ``select``. This is safe to repeat."""
-        for split in self.parameter_splits:
+        for split in self.sliced_weights:
             remove_slices(split)
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(self.was_trainable.get(name, parameter.requires_grad))
         drop_hooks(self.module, self)
         vars(self.module).pop(_SPLIT_ATTRIBUTE, None)
         listen_to_steps(self, [])
-        self.whole, self.parameter_splits = [], []
+        self.whole, self.sliced_weights = [], []
         _all_splits.discard(self)
 
     # The forward pre-hook.
 
     def __call__(self, model: nn.Module, args: Args) -> None:
         # A layer's own hook is not enough: it does not run if the layer has been replaced or is never called.
-        for split in self.parameter_splits:
+        for split in self.sliced_weights:
             check_not_replaced(split, split.layer())
         check_known_to_ddp(self)
         if compiling_or_transformed() or model is not self.module:  # the second is a DataParallel replica
@@ -147,14 +147,14 @@ class ModuleSplit:
         if not self._has_run and not self.sharding.has_compared_ranks:
             self._compare_sharded_ranks(self.selection_checksum())
         self._has_run = True
-        for split in self.parameter_splits:
+        for split in self.sliced_weights:
             split.reconcile_if_stale()
         if torch.is_grad_enabled() and not in_forward_mode():
             self._attach_weights(model)
 
     def _attach_weights(self, model: nn.Module) -> None:
         """Make each sliced weight a function of the leaves as they are now, which may have been frozen or replaced."""
-        weights = [(split, weight) for split in self.parameter_splits if (weight := split.weight()) is not None]
+        weights = [(split, weight) for split in self.sliced_weights if (weight := split.weight()) is not None]
         substituted = [(split, weight) for split, weight in weights if not split.attach(weight)]
         if not substituted:
             return
@@ -169,9 +169,9 @@ class ModuleSplit:
     # Ranks.
 
     def selection_checksum(self) -> int:
-        if not (self.whole or self.parameter_splits):  # it has ended
+        if not (self.whole or self.sliced_weights):  # it has ended
             return 0
-        return selection_checksum(self.whole, {split.name: split.regions for split in self.parameter_splits})
+        return selection_checksum(self.whole, {split.name: split.regions for split in self.sliced_weights})
 
     def check_ranks_agree(self, checksum: int) -> None:
         """Raise unless every rank that shares the model under DDP or FSDP2 calls this with the same ``checksum``."""
@@ -199,8 +199,8 @@ class ModuleSplit:
         self._checked_optimizers.add(optimizer)
         stepped = ids_in(optimizer)
         held = [parameter for parameter in self.registry.values() if id(parameter) in stepped]
-        holds_sliced_weight = any(id(split.weight()) in stepped for split in self.parameter_splits)
-        holds_leaf = any(id(leaf) in stepped for split in self.parameter_splits for leaf in split.leaves)
+        holds_sliced_weight = any(id(split.weight()) in stepped for split in self.sliced_weights)
+        holds_leaf = any(id(leaf) in stepped for split in self.sliced_weights for leaf in split.leaves)
         if holds_leaf and self._has_changed_regions and not isinstance(optimizer, SharedGradOptimizer):
             warnings.warn(
                 "a MaskedOptimizer has changed the selection, but another optimizer steps on it, and would use the old "
@@ -221,23 +221,23 @@ class ModuleSplit:
         return {
             "model": self.module,
             "whole": self.whole,
-            "slices": self.parameter_splits,
+            "slices": self.sliced_weights,
             "was_trainable": self.was_trainable,
             "dtype": self.dtype,
-            "slots": [_place_of_split(split) for split in self.parameter_splits],
+            "slots": [_place_of_split(split) for split in self.sliced_weights],
             "history": history.by_layer(self.module),
         }
 
     def __setstate__(self, state: _PickledState) -> None:
         ModuleSplit.__init__(self, state["model"], state["was_trainable"], state.get("dtype"))
         self.whole = state["whole"]
-        self.parameter_splits = state["slices"]
-        for split, place in zip(self.parameter_splits, state.get("slots", ()), strict=False):
+        self.sliced_weights = state["slices"]
+        for split, place in zip(self.sliced_weights, state.get("slots", ()), strict=False):
             self.sharding.watch(split, *place)
         history.restore(state.get("history", ()))
 
 
-def _place_of_split(split: ParameterSplit) -> tuple[ParameterSlots, list[str]]:
+def _place_of_split(split: SlicedWeight) -> tuple[ParameterSlots, list[str]]:
     """Return the dict that holds the weight and its leaves, and their keys."""
     return parameter_slots(split.layer()), [split.key, *split.keys]
 
@@ -252,8 +252,8 @@ def module_splits_in(model: nn.Module) -> list[ModuleSplit]:
     return [split for module in model.modules() if (split := module_split_on(module)) is not None]
 
 
-def owner_of(split: ParameterSplit) -> ModuleSplit | None:
+def owner_of(split: SlicedWeight) -> ModuleSplit | None:
     """Return the ``ModuleSplit`` that has ``split``, or None if the module that it was made on has been dropped."""
     return next(
-        (owner for owner in list(_all_splits) if split in owner.parameter_splits and owner.module is not None), None
+        (owner for owner in list(_all_splits) if split in owner.sliced_weights and owner.module is not None), None
     )

@@ -7,7 +7,7 @@ TorchScript. The uses that it does see go through ``handler``, which can skip th
 The class of a weight that ``fp.split`` has sliced.
 
 Its ``__torch_function__`` sees the weight's uses, from any module, thread or checkpoint, so the model needs no wrapper.
-The weight's state is in its ``ParameterSplit``.
+The weight's state is in its ``SlicedWeight``.
 """
 
 import copy
@@ -46,7 +46,7 @@ _attaching = threading.Lock()  # torch does not guard a tensor's history against
 
 
 class _PickledSplit(TypedDict):
-    """The state of a ``ParameterSplit``. Users' pickles have these keys, so they must not change."""
+    """The state of a ``SlicedWeight``. Users' pickles have these keys, so they must not change."""
 
     place: tuple[nn.Module, str, str, torch.Size, _Positions]  # the layer, key, name and shape, and the positions
     weight: Tensor
@@ -55,7 +55,7 @@ class _PickledSplit(TypedDict):
 
 
 @stored("Slices")  # the name that pickles know this class by
-class ParameterSplit:
+class SlicedWeight:
     """The leaves of the parameter ``key`` of ``layer``, which is called ``name`` in the model.
 
     ``leaves`` has them by their keys in the layer, in the order of their ``regions`` of the ``weight``.
@@ -100,11 +100,11 @@ class ParameterSplit:
         """Return the weight, unless it is sharded, or it or its layer has been replaced."""
         layer = self.layer()
         weight = None if layer is None else parameter_slots(layer).get(self.key)
-        return weight if type(weight) is SplitParameter and self.shards is None else None
+        return weight if type(weight) is SlicedParameter and self.shards is None else None
 
     def adopt(self, weight: Tensor) -> None:
-        """Freeze ``weight`` and turn it, in place, into the ``SplitParameter`` of these leaves."""
-        to_split_parameter(weight, self)
+        """Freeze ``weight`` and turn it, in place, into the ``SlicedParameter`` of these leaves."""
+        to_sliced_parameter(weight, self)
         self._mark_leaves()
         listen_to_steps(self, self.leaves)
         self.attach(weight, self.leaves)
@@ -243,7 +243,7 @@ class ParameterSplit:
         layer, key, name, shape, positions = state["place"]
         regions = [region_of(where, shape) for where in positions.values()]
         leaves = dict(zip(positions, state["leaves"], strict=True))
-        ParameterSplit.__init__(self, layer, key, name, state["weight"], regions, leaves)
+        SlicedWeight.__init__(self, layer, key, name, state["weight"], regions, leaves)
         if isinstance(selection := state.get("selection"), SharedSelection):
             self.copies.selection = selection
         self.adopt(state["weight"])
@@ -254,7 +254,7 @@ class _AttachInPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, weight: list[Tensor], split: ParameterSplit, matches_leaves: bool, *leaves: Tensor
+        ctx: Context, weight: list[Tensor], split: SlicedWeight, matches_leaves: bool, *leaves: Tensor
     ) -> Tensor:
         """The weight is in a list, because torch would return a view of an input, and leave the input as it was."""
         ctx.split = weakref.ref(split)
@@ -286,7 +286,7 @@ class _AttachInPlace(torch.autograd.Function):
         return None, None, None, *gradients_of_places(grad, ctx.regions, ctx.shapes)
 
 
-# The attribute in which a SplitParameter keeps its ParameterSplit.
+# The attribute in which a SlicedParameter keeps its SlicedWeight.
 _SLICES_ATTRIBUTE = "_flatparam_slices"
 # To autograd, the weight is a function of its leaves. To Python, it is a frozen parameter.
 _AS_IF_FROZEN = {
@@ -301,7 +301,7 @@ _GRADIENT_HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hoo
 
 
 class Split(Protocol):
-    """What a weight needs from ``ParameterSplit``, which documents these members."""
+    """What a weight needs from ``SlicedWeight``, which documents these members."""
 
     name: str
     keys: list[str]
@@ -313,7 +313,7 @@ class Split(Protocol):
     def handler(self, weight: Tensor) -> SliceHandler | None: ...
 
 
-class SplitParameter(nn.Parameter):
+class SlicedParameter(nn.Parameter):
     """The class that a weight has while it is split. Its copies are plain Parameters until a split adopts them."""
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
@@ -332,7 +332,7 @@ class SplitParameter(nn.Parameter):
         elif compiling() or is_metadata_access(func) or func is Tensor.requires_grad_ or func in _GRADIENT_HOOKS:
             return _run_on_parameter(func, args, kwargs)
         layer_call = PARSERS[func](*args, **kwargs) if func in PARSERS else None
-        if layer_call is None or type(layer_call.weight) is not SplitParameter:
+        if layer_call is None or type(layer_call.weight) is not SlicedParameter:
             return _run_on_whole_weights(func, args, kwargs)
         handler = _reconciled_handler(layer_call.weight)
         if handler is None:
@@ -340,12 +340,12 @@ class SplitParameter(nn.Parameter):
             args = tuple(plain_alias(value) if value is weight else value for value in args)
             return func(*args, **{key: plain_alias(v) if v is weight else v for key, v in kwargs.items()})
         # The input and the bias may be split parameters too.
-        input = replaced(layer_call.input, SplitParameter, as_function_of_leaves)
-        bias = replaced(layer_call.bias, SplitParameter, as_function_of_leaves)
+        input = replaced(layer_call.input, SlicedParameter, as_function_of_leaves)
+        bias = replaced(layer_call.bias, SlicedParameter, as_function_of_leaves)
         return run_handler(handler, layer_call._replace(input=input, bias=bias))
 
     def _as_parameter(self) -> nn.Parameter:
-        split_of(self).reconcile(self)
+        sliced_weight_of(self).reconcile(self)
         parameter = nn.Parameter(plain_alias(self), requires_grad=False)
         vars(parameter).update({key: value for key, value in vars(self).items() if key != _SLICES_ATTRIBUTE})
         return parameter
@@ -361,24 +361,24 @@ class SplitParameter(nn.Parameter):
 
 
 def patch_custom_functions() -> None:
-    """Have custom Functions take a ``SplitParameter`` with its leaves' present values. Raise if this torch cannot."""
-    patches.substitute_function_inputs(SplitParameter, _as_function_input)
+    """Have custom Functions take a ``SlicedParameter`` with its leaves' present values. Raise if this torch cannot."""
+    patches.substitute_function_inputs(SlicedParameter, _as_function_input)
 
 
-def split_of(weight: Tensor) -> Split:
+def sliced_weight_of(weight: Tensor) -> Split:
     return getattr(weight, _SLICES_ATTRIBUTE)
 
 
-def to_split_parameter(weight: Tensor, split: Split) -> None:
-    """Turn a Parameter, in place, into the ``SplitParameter`` of ``split``."""
+def to_sliced_parameter(weight: Tensor, split: Split) -> None:
+    """Turn a Parameter, in place, into the ``SlicedParameter`` of ``split``."""
     patch_custom_functions()
     weight.requires_grad_(False)
     vars(weight)[_SLICES_ATTRIBUTE] = split
-    weight.__class__ = SplitParameter
+    weight.__class__ = SlicedParameter
 
 
 def to_ordinary_parameter(weight: Tensor) -> None:
-    """Turn a ``SplitParameter``, in place, into a frozen Parameter again."""
+    """Turn a ``SlicedParameter``, in place, into a frozen Parameter again."""
     with no_subclasses():
         if weight.grad_fn is not None:
             weight.detach_()
@@ -387,7 +387,7 @@ def to_ordinary_parameter(weight: Tensor) -> None:
 
 
 def _reconciled_handler(weight: Tensor) -> SliceHandler | None:
-    split = split_of(weight)
+    split = sliced_weight_of(weight)
     if split.can_write():
         split.reconcile(weight)
     return split.handler(weight)
@@ -401,14 +401,14 @@ def as_function_of_leaves(weight: Tensor) -> Tensor:
 
 def _as_function_input(weight: Tensor) -> Tensor:
     plain = as_function_of_leaves(weight)
-    split = split_of(weight)
+    split = sliced_weight_of(weight)
     if split.can_write():  # the Function may edit it, or keep it
         split.copies.expect_edits(plain.dtype)
     return plain
 
 
 class _Use(NamedTuple):
-    """A ``SplitParameter`` that has gone into an operation, as it was before."""
+    """A ``SlicedParameter`` that has gone into an operation, as it was before."""
 
     weight: Tensor
     plain: Tensor  # what the operation got in its place
@@ -417,12 +417,12 @@ class _Use(NamedTuple):
 
 
 def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-    """Run any operation, with a plain tensor in place of each ``SplitParameter``."""
+    """Run any operation, with a plain tensor in place of each ``SlicedParameter``."""
     uses: list[_Use] = []
     target = None if is_dynamo_compiling() or not _is_inplace(func) else next(iter((*args, *kwargs.values())))
 
     def substitute(weight: Tensor) -> Tensor:
-        split = split_of(weight)
+        split = sliced_weight_of(weight)
         # An edit must reach the weight itself, even while other tensors have taken the place of the leaves.
         may_write = weight is target or split.can_write()
         is_written = may_write and split.copies.write(plain_alias(weight), read_back=False)
@@ -431,13 +431,13 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
         uses.append(_Use(weight, plain, split.copies.copy_leaves() if is_written else None, version(plain)))
         return plain
 
-    plain_args, plain_kwargs = replaced((args, kwargs), SplitParameter, substitute)
+    plain_args, plain_kwargs = replaced((args, kwargs), SlicedParameter, substitute)
     # A weight in any other kind of container was not replaced, and would bring the call back here.
     with nullcontext() if uses else no_subclasses():
         result = func(*plain_args, **plain_kwargs)
     for use in uses:
         if use.leaf_values is not None and _may_have_exposed(use, result):
-            split_of(use.weight).copies.expect_edits(use.plain.dtype, use.leaf_values)
+            sliced_weight_of(use.weight).copies.expect_edits(use.plain.dtype, use.leaf_values)
     # An operation that returns its argument, as the in-place ones do, must return the parameter itself.
     return next((use.weight for use in uses if result is use.plain), result)
 
@@ -465,7 +465,7 @@ def _run_on_parameter(func: TorchFunction, args: Args, kwargs: Kwargs) -> object
         return args[0].dtype if kind == "__get__" else None
     if kind == "__set__" or func is Tensor.requires_grad_ or func in _GRADIENT_HOOKS:
         weight, *values = (*args, *kwargs.values())
-        split = split_of(weight)
+        split = sliced_weight_of(weight)
         _check_change(split, func, values[0] if values else True)  # the default of requires_grad_()
         if name in ("requires_grad", "requires_grad_"):
             return None if kind == "__set__" else weight

@@ -23,9 +23,9 @@ from .._torch.distributed import all_unsharded, is_dtensor, reshard
 from .._torch.modules import parameter_slots, place_of
 from .._torch.overrides import is_hiding
 from . import history
-from .layer_hooks import parameter_splits_in, parameter_splits_of, remove_slices
+from .layer_hooks import remove_slices, sliced_weights_in, sliced_weights_of
 from .module_split import ModuleSplit, RegionChange, module_split_on, module_splits_in, owner_of
-from .sliced_weight import ParameterSplit, SplitParameter, patch_custom_functions
+from .sliced_weight import SlicedParameter, SlicedWeight, patch_custom_functions
 from .weight_values import read_regions
 
 
@@ -103,10 +103,10 @@ class SplitPlan:
         self._model = model
         self._dtype = dtype
         self._weights = selectable_weights(model)
-        self._old_splits = dict(parameter_splits_in(model))
+        self._old_splits = dict(sliced_weights_in(model))
         self._kept_split = module_split_on(model) if keep_leaves and len(module_splits_in(model)) == 1 else None
         self._whole: list[str] = []
-        self.splits: dict[str, ParameterSplit] = {}  # of the other selected weights
+        self.splits: dict[str, SlicedWeight] = {}  # of the other selected weights
         self.changes: list[RegionChange] = []
         self._check_not_split_by_parent()
 
@@ -127,7 +127,7 @@ class SplitPlan:
             patch_custom_functions()
 
     def _check_not_split_by_parent(self) -> None:
-        own = {split for module_split in module_splits_in(self._model) for split in module_split.parameter_splits}
+        own = {split for module_split in module_splits_in(self._model) for split in module_split.sliced_weights}
         for name, split in self._old_splits.items():
             if split not in own and owner_of(split) is not None:
                 raise ValueError(f"{name!r} was split as part of a larger model. Split or merge that model instead.")
@@ -157,11 +157,11 @@ class SplitPlan:
             keys = [f"{key}_slice{number}" for number in range(len(pieces))]
             check_sliceable(self._model, name, weight, keys)
             leaves = map(nn.Parameter, self._leaf_values(name, pieces, regions))
-            split = ParameterSplit(layer, key, name, weight, regions, dict(zip(keys, leaves, strict=True)))
+            split = SlicedWeight(layer, key, name, weight, regions, dict(zip(keys, leaves, strict=True)))
         self.splits[name] = split
         return iter(split.leaves)
 
-    def _can_keep(self, split: ParameterSplit, pieces: list[Piece]) -> bool:
+    def _can_keep(self, split: SlicedWeight, pieces: list[Piece]) -> bool:
         is_usable = self._kept_split is not None and (split.weight() is not None or split.shards is not None)
         return is_usable and [leaf.shape for leaf in split.leaves] == [piece.shape for piece in pieces]
 
@@ -199,16 +199,16 @@ class SplitPlan:
 
 def end_splits(model: nn.Module) -> None:
     """End each split whose sliced weights all lie in ``model``, on whichever module it was made."""
-    inside = [split for _, split in parameter_splits_in(model)]
+    inside = [split for _, split in sliced_weights_in(model)]
     _check_not_sharded(inside)
     reshard(model)
     module_splits = module_splits_in(model)
     orphans = []
-    for split in set(inside).difference(*(owner.parameter_splits for owner in module_splits)):
+    for split in set(inside).difference(*(owner.sliced_weights for owner in module_splits)):
         owner = owner_of(split)
         if owner is None:
             orphans.append(split)
-        elif owner not in module_splits and set(owner.parameter_splits) <= set(inside):
+        elif owner not in module_splits and set(owner.sliced_weights) <= set(inside):
             module_splits.append(owner)
     for module_split in module_splits:
         module_split.remember_selection()
@@ -218,7 +218,7 @@ def end_splits(model: nn.Module) -> None:
         run_to_completion(partial(remove_slices, split))
 
 
-def _check_not_sharded(ending: Iterable[ParameterSplit]) -> None:
+def _check_not_sharded(ending: Iterable[SlicedWeight]) -> None:
     for split in ending:
         if split.shards is not None:
             raise RuntimeError(
@@ -244,7 +244,7 @@ def check_ordinary_module(model: nn.Module) -> None:
 
 def parameters_without_leaves(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters that ``model`` would have if it were not split, by name."""
-    splits = [split for _, split in parameter_splits_in(model)]
+    splits = [split for _, split in sliced_weights_in(model)]
     leaf_ids = {id(parameter_slots(split.layer()).get(key)) for split in splits for key in split.keys}
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in leaf_ids}
 
@@ -292,7 +292,7 @@ def check_sliceable(model: nn.Module, name: str, weight: Tensor, leaf_keys: Iter
             f"{name!r} is sharded, so it cannot get new leaves. Call fp.split, or make the MaskedOptimizer, before "
             "fully_shard. After it, reselect must keep the number and the shapes of each tensor's slices."
         )
-    if type(weight) not in (nn.Parameter, SplitParameter) or weight.layout != torch.strided:
+    if type(weight) not in (nn.Parameter, SlicedParameter) or weight.layout != torch.strided:
         raise TypeError(
             f"{name!r} is a {type(weight).__name__} with layout {weight.layout}, and only a plain dense "
             "nn.Parameter can be sliced. Select it whole."
@@ -301,9 +301,7 @@ def check_sliceable(model: nn.Module, name: str, weight: Tensor, leaf_keys: Iter
         raise TypeError(f"{name!r} is in a TorchScript module, which cannot be sliced. Split the Python module.")
     if has_any_gradient_hooks(weight):
         raise ValueError(f"{name!r} has a gradient hook, which would no longer run. Register it on the leaf instead.")
-    earlier_leaf_keys = {
-        leaf_key for split in parameter_splits_of(layer) if split.key == key for leaf_key in split.keys
-    }
+    earlier_leaf_keys = {leaf_key for split in sliced_weights_of(layer) if split.key == key for leaf_key in split.keys}
     for leaf_key in leaf_keys:
         if leaf_key not in earlier_leaf_keys and hasattr(layer, leaf_key):
             raise ValueError(f"the layer of {name!r} has an attribute {leaf_key!r}, which a leaf needs. Rename it.")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._selection.regions import Region
 from .._torch.distributed import copy_into, is_dtensor, unsharded
-from .sliced_weight import ParameterSplit
+from .sliced_weight import SlicedWeight
 
 
 class _Entries(NamedTuple):
@@ -34,11 +34,11 @@ class _Entries(NamedTuple):
         return torch.where(is_found, self.values[index].view(values.shape).to(values.device), values)
 
 
-def has_wider_leaves(weight: Tensor, split: ParameterSplit) -> bool:
+def has_wider_leaves(weight: Tensor, split: SlicedWeight) -> bool:
     return split.leaves[0].dtype != weight.dtype
 
 
-def read_regions(weight: Tensor, split: ParameterSplit | None, regions: Sequence[Region]) -> list[Tensor]:
+def read_regions(weight: Tensor, split: SlicedWeight | None, regions: Sequence[Region]) -> list[Tensor]:
     """Return a contiguous copy of each of ``regions``, whose indices must be on the CPU."""
     if split is not None:
         split.reconcile_on_all_ranks()
@@ -51,7 +51,7 @@ def read_regions(weight: Tensor, split: ParameterSplit | None, regions: Sequence
 
 
 def write_regions(
-    weight: Tensor, split: ParameterSplit | None, regions: Sequence[Region], values: Sequence[Tensor]
+    weight: Tensor, split: SlicedWeight | None, regions: Sequence[Region], values: Sequence[Tensor]
 ) -> None:
     """Set each of ``regions``, whose indices must be on the CPU. Where they overlap, the last one wins."""
     if split is not None:

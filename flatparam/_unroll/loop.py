@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._call.call import current_scope
 from .._call.step_context import DeferredChecks, StepContext
-from .._optim.base import BaseRule, Rule, for_whole_vector, with_selection, without_selection
+from .._optim.base import Rule, UpdateRule, for_whole_vector, with_selection, without_selection
 from .._optim.wrappers import CompactRule, MaskedRule, compact_selection
 from .._recompute.offload import Offload
 from .._recompute.replayer import Replayer
@@ -139,7 +139,7 @@ class _Loop(NamedTuple):
     tape: Tape | DryRun | None  # with mode="recompute"
     should_stop: Callable[[Progress], bool] | None  # runs on_step
     weight: BatchWeight | None
-    wrap_rule: Callable[[BaseRule], BaseRule] = lambda rule: rule  # applies the mask and the sharding
+    wrap_rule: Callable[[UpdateRule], UpdateRule] = lambda rule: rule  # applies the mask and the sharding
     shard: Shard | None = None
 
 
@@ -237,7 +237,7 @@ def _run_on_ranks(
     shard = Shard(ranks, vector.shape)
     local_state = None if state is None else to_local(for_whole_vector(state, vector), loop.rules.at(0), shard)
 
-    def wrap_rule(rule: BaseRule) -> BaseRule:
+    def wrap_rule(rule: UpdateRule) -> UpdateRule:
         rule = rule.sharded(shard)
         return rule if options.mask is None else MaskedRule(rule, shard.local_rows(options.mask))
 
@@ -348,7 +348,7 @@ def _stack_aux(auxes: list[PyTree]) -> PyTree:
 _USERS_FRAME = 7  # the stack level of unroll's caller, from the two functions below
 
 
-def _needs_new_state(previous: BaseRule, rule: BaseRule, state: PyTree, index: int) -> bool:
+def _needs_new_state(previous: UpdateRule, rule: UpdateRule, state: PyTree, index: int) -> bool:
     """Whether ``rule`` cannot take over the ``state`` of the ``previous`` one. Warn if that may be a surprise."""
     if rule is previous or rule.state_kind() == previous.state_kind():
         return False

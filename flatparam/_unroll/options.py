@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import describe, did_you_mean
-from .._optim.base import BaseRule, Rule, as_base_rule, is_rule
+from .._optim.base import Rule, UpdateRule, as_update_rule, is_rule
 from .._recompute.offload import Offload
 from .._selection.selectors import check_mask
 from .._stored.names import stored
@@ -55,9 +55,9 @@ class RulePerStep:
         for each in given:
             if not is_rule(each):
                 raise TypeError(f"rule must be a rule such as fp.sgd(0.1), or a list of them, got {describe(each)}.")
-        self.rules = [as_base_rule(each) for each in given]
+        self.rules = [as_update_rule(each) for each in given]
 
-    def at(self, index: int) -> BaseRule:
+    def at(self, index: int) -> UpdateRule:
         if not self._is_list:
             return self.rules[0]
         if index >= len(self.rules):

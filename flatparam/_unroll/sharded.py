@@ -23,7 +23,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._errors import describe
-from .._optim.base import BaseRule, Rule, Sharding, as_base_rule
+from .._optim.base import Rule, Sharding, UpdateRule, as_update_rule
 from .._torch.distributed import is_dtensor
 from .._torch.transforms import tensors_in, tree_flatten, version
 from .._torch.types import Context, PyTree
@@ -61,7 +61,7 @@ def check_same_state(ranks: RankGroup, state: PyTree) -> None:
 
 
 def checked_steps(
-    ranks: RankGroup, steps: Iterator[list[PyTree]], rule_at: Callable[[int], BaseRule]
+    ranks: RankGroup, steps: Iterator[list[PyTree]], rule_at: Callable[[int], UpdateRule]
 ) -> Iterator[list[PyTree]]:
     """Yield each step's batches, after a check that every rank has as many, and the same rule for them."""
     index = checksum = 0
@@ -87,7 +87,7 @@ def _summary(value: object) -> object:
     if isinstance(value, Tensor):  # a sum of integers does not depend on its order
         return int(value.detach().real.double().view(torch.int64).sum()), value.requires_grad
     if isinstance(value, Rule):
-        rule = as_base_rule(value)
+        rule = as_update_rule(value)
         hyperparameters = {name: _summary(each) for name, each in rule.hyperparameters().items()}
         return repr(rule.state_kind()), hyperparameters, [_summary(child) for child in rule.children()]
     return value if isinstance(value, int | float | torch.Size) else type(value).__name__
@@ -105,12 +105,12 @@ def refuse_sharded(state: PyTree, vector: Tensor) -> None:
         raise ValueError("state is sharded. Pass its group= too, or call full_tensor() on each of its tensors.")
 
 
-def to_local(state: PyTree, rule: BaseRule, shard: Shard) -> PyTree:
+def to_local(state: PyTree, rule: UpdateRule, shard: Shard) -> PyTree:
     """Return this rank's rows of a ``state`` whose tensors are whole, or are DTensors."""
     return rule.map_state(state, shard, partial(_own_rows, shard.ranks))
 
 
-def to_dtensor(state: PyTree, rule: BaseRule, shard: Shard) -> PyTree:
+def to_dtensor(state: PyTree, rule: UpdateRule, shard: Shard) -> PyTree:
     mesh = DeviceMesh.from_group(shard.ranks.group, shard.ranks.device.type)
     return rule.map_state(state, shard, partial(_as_dtensor, mesh))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from .._call.step_context import StepContext
-from .._optim.base import BaseRule, check_moved
+from .._optim.base import UpdateRule, check_moved
 from .._torch.long_vectors import fork
 from .._torch.types import PyTree
 from .gradient import Objective, loss_and_gradient
@@ -15,7 +15,7 @@ from .ranks import Shard
 class Update(NamedTuple):
     """What the last microstep of a step does after it has taken its gradient."""
 
-    rule: BaseRule
+    rule: UpdateRule
     restart: bool  # whether the rule starts with a new state
     batch_count: int  # in the step, whose mean gradient the rule gets
 

@@ -27,7 +27,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._call.call import Scope, current_scope
 from .._call.step_context import DeferredChecks, StepContext
 from .._errors import describe
-from .._optim.base import BaseRule
+from .._optim.base import UpdateRule
 from .._recompute.forward_context import on_copies_of_buffers
 from .._torch.autograd import Edge, next_node_number, node_number, walk
 from .._torch.distributed import unsharded
@@ -169,7 +169,7 @@ def _plain_leaves(tree: PyTree) -> list[object]:
     return leaves
 
 
-def rule_checksum(rule_at: Callable[[int], BaseRule], steps: int) -> int:
+def rule_checksum(rule_at: Callable[[int], UpdateRule], steps: int) -> int:
     """Return a checksum of the built-in rules' hyperparameters, with each schedule's value at every step."""
     total = 0
     for step in range(steps):
@@ -185,7 +185,7 @@ def rule_checksum(rule_at: Callable[[int], BaseRule], steps: int) -> int:
     return total
 
 
-def _hyperparameters(rule: BaseRule) -> Iterator[object]:
+def _hyperparameters(rule: UpdateRule) -> Iterator[object]:
     children = list(dict.fromkeys(rule.children()))
     if children or rule.is_built_in:  # a user's rule may hold anything
         yield from rule.hyperparameters().values()

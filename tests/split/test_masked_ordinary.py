@@ -150,10 +150,10 @@ def test_a_reselect_between_a_backward_pass_and_its_step_warns_and_drops_the_gra
 def test_bad_input_changes_nothing():
     model = mlp()
     optimizer = fp.MaskedOptimizer(model, optim.Adam, [ROWS], lr=0.1)
-    flat_state = fp.MaskedOptimizer(fp.flatten(mlp()), optim.Adam, [ROWS]).state_dict()
+    runner = fp.MaskedOptimizer(fp.flatten(mlp()), optim.Adam, [ROWS]).state_dict()
     for attempt, message in [
         (lambda: optimizer.reselect(["0.wieght"]), "named_parameters"),
-        (lambda: optimizer.load_state_dict(flat_state), "flat model's"),
+        (lambda: optimizer.load_state_dict(runner), "flat model's"),
         (lambda: fp.MaskedOptimizer(model, optim.Adam, [COLUMNS], lr=-1), "learning rate"),
         (lambda: fp.MaskedOptimizer(nn.DataParallel(model), optim.Adam, "*"), r"\.module"),
     ]:
