@@ -28,7 +28,7 @@ from ._flat.module import FlatModule, call, runner_of
 from ._flat.runner import CallRequest
 from ._selection.layout import aliases
 from ._stored.names import stored
-from ._torch.modules import INTERNALS, buffer_slots, child_slots, has_member, place_of, split_path
+from ._torch.modules import INTERNALS, has_member, place_of, split_path
 from ._torch.overrides import OVERRIDDEN
 from ._torch.types import Args, Kwargs, PyTree
 
@@ -50,7 +50,7 @@ def container_of(net: nn.Module) -> LayerContainer | None:
     """Return the container of ``net``, or None if it wraps an ordinary module."""
     if not (is_dynamo_compiling() or vars(net)):  # nn.Module.__init__ has not run yet
         return None
-    module = child_slots(net).get("module")
+    module = net._modules.get("module")
     return module if isinstance(module, LayerContainer) else None
 
 
@@ -189,7 +189,7 @@ class ReparamModule(ContainerBackedModule):
     def __init__(self, module: nn.Module | None = None) -> None:
         if module is None and type(self) is not ReparamModule:
             nn.Module.__init__(self)
-            child_slots(self)["module"] = LayerContainer()
+            self._modules["module"] = LayerContainer()
         else:
             super().__init__(module)  # type: ignore[arg-type]  # FlatModule reports a missing module
 
@@ -316,7 +316,7 @@ class ReparamModule(ContainerBackedModule):
     def __with_buffers(self, buffers: Mapping[str, Tensor]) -> Iterator[None]:
         runner = runner_of(self)
         places = [(*place_of(runner.module, name), buffer) for name, buffer in buffers.items()]
-        with runner.lock.held(), temporarily([(buffer_slots(layer), key, buffer) for layer, key, buffer in places]):
+        with runner.lock.held(), temporarily([(layer._buffers, key, buffer) for layer, key, buffer in places]):
             yield
 
     @property

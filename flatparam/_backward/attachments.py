@@ -34,7 +34,7 @@ from .._split.sliced_weight import SlicedParameter, as_function_of_leaves
 from .._stored.names import stored
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_fsdp_module
-from .._torch.modules import buffer_slots, child_slots, has_member, join, key_of, split_path
+from .._torch.modules import has_member, join, key_of, split_path
 from .._torch.transforms import under_transform
 from .._torch.types import PyTree
 from .._torch.wrapper import ModuleWrapper
@@ -132,7 +132,7 @@ def layers_with_rules(module: nn.Module) -> dict[str, nn.Module]:
 
 def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     yield path, module
-    for key, child in child_slots(module).items():
+    for key, child in module._modules.items():
         if child is not None and not _binds_for_itself(child):
             yield from _walk(child, join(path, key))
 
@@ -174,7 +174,7 @@ def bindings_of(layers: Mapping[str, nn.Module]) -> list[Binding]:
 
 def buffer_at(owner: nn.Module, path: str) -> Tensor:
     """Return the buffer that a hook knows by ``path``, from the layer that has it."""
-    buffer = buffer_slots(owner)[key_of(path)]
+    buffer = owner._buffers[key_of(path)]
     assert buffer is not None
     return buffer
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .._call.step_context import StepContext
 from .._errors import describe, did_you_mean
@@ -28,7 +29,7 @@ from .._ops.handlers import refuse_backward
 from .._stored.names import stored
 from .._torch.autograd import after_this_pass
 from .._torch.modules import join, with_forward_hook
-from .._torch.transforms import tree_map_only, untransformed, version
+from .._torch.transforms import untransformed, version
 from .._torch.types import Args, Context, Gradients, PyTree
 from .attachments import EditableCall, backward_rule_applies, refuse_second_derivative
 from .handle import Handle, check_generator, device_of, module_of, warn_if_redrawn

@@ -21,7 +21,7 @@ from .._call.ddp import check_buffers_known_to_ddp
 from .._call.slots import ModuleLock
 from .._stored.names import stored
 from .._torch.compiler import never_compiled
-from .._torch.modules import buffer_slots, drop_hooks, key_of, torch_hooks_of
+from .._torch.modules import drop_hooks, key_of, torch_hooks_of
 from .._torch.types import Args, PyTree, TorchFunction
 from .attachments import (
     ATTACHMENTS,
@@ -55,7 +55,7 @@ def detach(module: nn.Module, hooks: Collection[BackwardRule]) -> None:
         remaining = tuple(attachment for attachment in attachments_of(layer) if attachment.hook not in hooks)
         for attachment in set(attachments_of(layer)) - set(remaining):
             for path in attachment.own_buffers:
-                buffer_slots(layer).pop(key_of(path), None)
+                layer._buffers.pop(key_of(path), None)
         if remaining:
             vars(layer)[ATTACHMENTS] = remaining
         elif attachments_of(layer):

@@ -21,7 +21,7 @@ from .._errors import describe
 from .._flat.module import FlatModule, runner_of
 from .._stored.names import stored
 from .._torch import patches
-from .._torch.modules import key_of, parameter_slots, place_of
+from .._torch.modules import key_of, place_of
 from .attachments import Attachment, BackwardRule, attachments_in, buffer_at, make_attachments
 from .forward_override import attach, detach
 from .weight_rules import ruled_slots
@@ -106,7 +106,7 @@ class Handle:
                 )
             for path in attachment.own_buffers:
                 buffer = self._removed_buffers[path]
-                weight = parameter_slots(layer).get(key_of(path).rpartition("_")[0])  # as in weight_backward
+                weight = layer._parameters.get(key_of(path).rpartition("_")[0])  # as in weight_backward
                 buffers[path] = buffer.to(device_of(layer, module), buffer.dtype if weight is None else weight.dtype)
         return buffers
 

@@ -6,6 +6,7 @@ Find the weights that a substitute or a backward rule applies to.
 import re
 import warnings
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from .._errors import describe
 from .._flat.module import FlatModule
 from .._selection.selectors import NameIndex
 from .._split.sliced_weight import SlicedParameter, sliced_weight_of
-from .._torch.modules import join, parameter_slots, place_of
+from .._torch.modules import join, place_of
 from .attachments import BackwardRule, attachments_in
 from .handle import Handle, check_generator, module_of, warn_if_redrawn
 from .weight_rules import (
@@ -266,7 +267,7 @@ class WeightFinder:
 
 def _own_weights(layer: nn.Module) -> dict[str, Tensor]:
     """Return the layer's own parameters by key, without the leaves that ``fp.split`` has added."""
-    slots = parameter_slots(layer)
+    slots: dict[str, Any] = layer._parameters
     # A flat model's layers hide their weights from items(), and TorchScript's dict cannot be iterated over.
     weights = {key: slots[key] for key in slots.keys() if slots[key] is not None}  # noqa: SIM118
     leaf_keys = {

@@ -6,18 +6,12 @@ from collections.abc import Collection, Mapping, MutableMapping
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import describe, did_you_mean
-from .._torch.modules import NormWithStatistics
-from .._torch.transforms import (
-    batch_levels,
-    constant_copy,
-    in_vmap_or_forward_mode,
-    outside_grad,
-    tensors_in,
-    under_transform,
-)
+from .._torch.transforms import batch_levels, constant_copy, in_vmap_or_forward_mode, outside_grad, under_transform
+from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
 from .slots import Slots
 
@@ -61,7 +55,7 @@ def copy_buffers(
 
 
 def _copy(buffer: Tensor, layer: nn.Module, inputs: PyTree) -> Tensor:
-    if isinstance(layer, NormWithStatistics) and buffer.is_floating_point():
+    if isinstance(layer, _NormBase) and buffer.is_floating_point():
         if not layer.training:
             return constant_copy(buffer)  # a frozen layer keeps its fused kernel only if its inputs are constants
         if in_vmap_or_forward_mode():
@@ -126,4 +120,4 @@ def warn_if_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
 
 
 def _statistics(slots: Slots, buffers: Mapping[str, Tensor]) -> list[tuple[str, nn.Module]]:
-    return [(path, layer) for path, layer in slots.buffers if path in buffers and isinstance(layer, NormWithStatistics)]
+    return [(path, layer) for path, layer in slots.buffers if path in buffers and isinstance(layer, _NormBase)]

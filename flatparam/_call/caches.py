@@ -28,10 +28,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._changes import Assignment, Attributes
-from .._torch.modules import INTERNALS, pre_hooks
+from .._torch.modules import INTERNALS
 from .._torch.overrides import OVERRIDDEN
 from .._torch.settings import RandomState
-from .._torch.transforms import tensors_in, under_transform, version
+from .._torch.transforms import under_transform, version
+from .._torch.trees import tensors_in
 from .call import Call, running_calls
 
 MISSING = object()  # the value of an attribute or an entry that does not exist
@@ -336,7 +337,7 @@ def _expire(reference: weakref.ref[_SuppliedCache], grads: object) -> None:
 
 def revert_supplied_caches(layer: nn.Module) -> None:
     """Leave ``layer`` as if no call with a supplied vector had run."""
-    for hook in pre_hooks(layer):
+    for hook in layer._forward_pre_hooks.values():
         if isinstance(hook, _SuppliedCache):
             hook.revert(layer)
 

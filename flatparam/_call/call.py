@@ -25,7 +25,6 @@ from .._ops.higher_order import HigherOrderMode
 from .._ops.norms import refuse_sync_batch_norm
 from .._torch import patches
 from .._torch.autograd import (
-    function_of,
     is_reentrant_checkpoint,
     is_users_function,
     metadata_of,
@@ -35,7 +34,8 @@ from .._torch.autograd import (
 )
 from .._torch.modes import in_autograd_function, is_mode_active, mode_on_top
 from .._torch.modules import recurrent_weights, without_cached_weights
-from .._torch.transforms import in_vmap_or_forward_mode, tensors_in, under_transform, version
+from .._torch.transforms import in_vmap_or_forward_mode, under_transform, version
+from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree, TorchFunction
 from .buffers import copy_buffers, note_adapted, warn_if_adapted, write_back
 from .custom_functions import GuardedBackward, refuse_once_differentiable
@@ -342,7 +342,7 @@ def _bind_custom_backward(node: Context) -> None:
     scope = current_scope()
     if scope == _EMPTY_SCOPE:
         return
-    function = function_of(node)
+    function = node._forward_cls
     if scope.calls and is_reentrant_checkpoint(function):
         raise RuntimeError(
             "the model uses reentrant checkpointing, which can neither send gradients to a flat model's vector nor "

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .._ops.handlers import refuse_backward
 from .._torch.autograd import (
-    function_of,
     in_plain_backward,
     is_declared_once_differentiable,
     is_once_differentiable,
@@ -20,7 +19,8 @@ from .._torch.autograd import (
     tensors_kept_by,
     walk,
 )
-from .._torch.transforms import compiling_or_transformed, is_legacy_batched, tensors_in
+from .._torch.transforms import compiling_or_transformed, is_legacy_batched
+from .._torch.trees import tensors_in
 from .._torch.types import Args, Context, PyTree, TorchFunction
 from .step_context import StepContext
 
@@ -49,7 +49,7 @@ class GuardedBackward:
         step_context: StepContext | None,
     ) -> None:
         self._node = weakref.proxy(node)  # the node holds this object
-        self._function = function_of(node)
+        self._function = node._forward_cls
         self._backward = backward
         self._get_weights = get_weights
         self._step_context = step_context

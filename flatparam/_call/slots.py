@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._changes import Attributes, Namespace, assign, temporarily
 from .._torch.compiler import get_jit_trace, set_jit_trace
-from .._torch.modules import buffer_slots, computed_weights, join, parameter_slots, split_path
+from .._torch.modules import computed_weights, join, split_path
 
 T = TypeVar("T")
 
@@ -41,10 +41,10 @@ class Slots:
         self._parent = _Parent(self.layers)
         self._parent_paths: dict[str, str] = {}  # by path: the same slot, as seen from the parent
         for path, layer in self.layers.items():
-            for key in parameter_slots(layer):
-                self._add(path, parameter_slots(layer), key)
-            for key in buffer_slots(layer):
-                self._add(path, buffer_slots(layer), key)
+            for key in layer._parameters:
+                self._add(path, layer._parameters, key)
+            for key in layer._buffers:
+                self._add(path, layer._buffers, key)
                 self.buffers.append((join(path, key), layer))
             for key in computed_weights(layer):
                 self._add(path, Attributes(layer), key)

@@ -11,9 +11,9 @@ from .._errors import describe
 from .._selection.layout import layout_of
 from .._selection.selectors import Resolver
 from .._torch.autograd import has_any_gradient_hooks
-from .._torch.modules import INTERNALS, computed_weights, join, parameter_slots
+from .._torch.modules import INTERNALS, computed_weights, join
 from .._torch.overrides import is_hiding
-from .._torch.transforms import tensors_in
+from .._torch.trees import tensors_in
 from .._torch.wrapper import ModuleWrapper
 from .weight_view import WeightView
 
@@ -142,7 +142,7 @@ def _end_address(tensor: Tensor) -> int:
 def _check_embedding(layer: nn.Module, names_by_id: Mapping[int, str]) -> None:
     if not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return
-    name = names_by_id.get(id(parameter_slots(layer).get("weight")))
+    name = names_by_id.get(id(layer._parameters.get("weight")))
     if name is None:
         return
     if layer.sparse:

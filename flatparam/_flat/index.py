@@ -20,7 +20,7 @@ from .._call.slots import Slots
 from .._changes import assign, temporarily
 from .._ops.weight_norm import fuse_weight_norm, unfuse_weight_norm
 from .._split.sliced_weight import SlicedParameter, SlicedWeight, sliced_weight_of
-from .._torch.modules import ParameterSlots, join, parameter_slots, refresh_recurrent_weights, structure_fingerprint
+from .._torch.modules import ParameterSlots, join, refresh_recurrent_weights, structure_fingerprint
 from .._torch.overrides import HiddenParameter, hidden_in, install_overrides, remove_overrides
 from .vector import Vector
 from .weight_view import WeightView, name_and_storage, user_attributes
@@ -88,7 +88,7 @@ class ModuleIndex:
         names_by_id = {id(weight): name for name, weight in storage.weights.items()}
         paths: dict[str, str] = {}
         for path, layer in slots.layers.items():
-            parameters = dict.items(parameter_slots(layer))  # the layer's own items() hides the weights
+            parameters = dict.items(layer._parameters)  # the layer's own items() hides the weights
             held = {join(path, key): names_by_id[id(p)] for key, p in parameters if id(p) in names_by_id}
             install_overrides(layer, self._owner, has_hidden=bool(held))
             unfuse_weight_norm(layer)
@@ -166,7 +166,7 @@ def restore_plain_module(storage: Vector, module: nn.Module) -> None:
     """Make ``module`` an ordinary one again, even if it was only partly flattened. Safe to repeat."""
     storage.release()
     for layer in module.modules():
-        belongs_to_another_model = any(isinstance(p, WeightView) for p in parameter_slots(layer).values())
+        belongs_to_another_model = any(isinstance(p, WeightView) for p in layer._parameters.values())
         if not belongs_to_another_model:
             remove_overrides(layer)
             fuse_weight_norm(layer)

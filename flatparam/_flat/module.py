@@ -18,7 +18,7 @@ from .._selection.layout import Layout, check_disjoint
 from .._selection.selectors import Selector, as_mask, resolve
 from .._stored.format_1 import upgrade
 from .._stored.names import stored
-from .._torch.modules import buffer_slots, child_slots, is_fully_unpickled, parameter_slots, place_of
+from .._torch.modules import is_fully_unpickled, place_of
 from .._torch.wrapper import ModuleWrapper
 from .checks import check_module, check_parameters, select_whole
 from .pickling import PickledState
@@ -53,9 +53,9 @@ class FlatModule(ModuleWrapper):
         if only is not None:
             parameters = select_whole(module, parameters, only)
         check_parameters(module, parameters)
-        child_slots(self)["module"] = module
+        self._modules["module"] = module
         self.training = module.training
-        self._flat_core = Runner(child_slots(self), parameter_slots(self))
+        self._flat_core = Runner(self._modules, self._parameters)
         self._flat_core.take_over(parameters)
 
     @staticmethod
@@ -207,7 +207,7 @@ class FlatModule(ModuleWrapper):
         return key == "flat_param" or (split is not None and key in split.pieces)
 
     def _prepare_replica(self, replica: Self) -> None:
-        replica._flat_core = runner_of(self).replica(child_slots(replica), parameter_slots(replica))
+        replica._flat_core = runner_of(self).replica(replica._modules, replica._parameters)
 
     # Attributes and pickling.
 
@@ -226,7 +226,7 @@ class FlatModule(ModuleWrapper):
             return
         runner = runner_of(self)
         if runner.replica_scope:
-            parameter_slots(self)[name] = value  # DataParallel is filling in a replica's parameters
+            self._parameters[name] = value  # DataParallel is filling in a replica's parameters
             return
         current = runner.storage.vector if name == "flat_param" else getattr(self, name)
         if value is not current:  # net.flat_param -= x assigns the same object, which is allowed
@@ -354,7 +354,7 @@ def _registered_for_replicas(runner: Runner, request: CallRequest) -> AbstractCo
     ]
     for path, buffer in (request.buffers or {}).items():
         layer, key = place_of(runner.module, path)
-        assignments.append((buffer_slots(layer), key, buffer))
+        assignments.append((layer._buffers, key, buffer))
     return temporarily(assignments)
 
 

@@ -6,7 +6,7 @@ A FlatModule keeps all of this in one attribute, so that its own attribute names
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +90,7 @@ class Runner:
     _get_pickled: Callable[[], PickledState] | None = None
 
     def __init__(
-        self, children: dict[str, nn.Module], registry: dict[str, Tensor], call_hooks: Sequence[BackwardRule] = ()
+        self, children: dict[str, Any], registry: dict[str, Any], call_hooks: Sequence[BackwardRule] = ()
     ) -> None:
         self.children = children
         self.registry = registry
@@ -380,7 +380,7 @@ class Runner:
 
     # Replicating and pickling.
 
-    def replica(self, children: dict[str, nn.Module], registry: dict[str, Tensor]) -> "Runner":
+    def replica(self, children: dict[str, Any], registry: dict[str, Any]) -> "Runner":
         """Return the state for a DataParallel replica that has these dicts."""
         self.check_usable("run")
         if self.storage.sliced_weights:

@@ -22,7 +22,6 @@ from torch.nn import Parameter
 
 from .._torch.autograd import without_overrides, without_saved_tensor_hooks
 from .._torch.compiler import compiling
-from .._torch.kernels import math_attention, safe_softmax
 from .._torch.modes import autocast_dtype
 from .._torch.settings import deterministic_attention
 from .._torch.transforms import for_each_batched_gradient, in_forward_mode, is_legacy_batched, under_transform
@@ -149,7 +148,9 @@ def attention(
         return _blockwise_attention(query, key, value, attn_mask, is_causal, scale)
     mask = None if attn_mask is None else _additive(attn_mask, query.dtype)
     with torch.autocast(query.device.type, enabled=False):
-        return math_attention(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+        return torch._scaled_dot_product_attention_math(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -194,7 +195,9 @@ class _AttentionKernel(NamedTuple):
     def reference(self, *inputs: Tensor) -> Tensor:
         query, key, value, *masks = inputs
         mask = _additive(masks[0], query.dtype) if masks else None
-        return math_attention(query, key, value, mask, is_causal=self.is_causal, scale=self.scale)[0]
+        return torch._scaled_dot_product_attention_math(
+            query, key, value, mask, is_causal=self.is_causal, scale=self.scale
+        )[0]
 
     def forward(self, *inputs: Tensor) -> Tensor:
         query, key, value, *masks = inputs
@@ -243,8 +246,10 @@ class _AttentionKernel(NamedTuple):
 
     def _probabilities(self, scores: Tensor, mask: Tensor | None, first_row: int) -> Tensor:
         row_count = scores.shape[2]
-        if mask is not None:
-            return safe_softmax(scores.add_(_additive(mask[:, :, first_row : first_row + row_count], scores.dtype)), -1)
+        if mask is not None:  # for a row that is masked whole, this softmax gives zeros, as attention does
+            return torch._safe_softmax(
+                scores.add_(_additive(mask[:, :, first_row : first_row + row_count], scores.dtype)), -1
+            )
         if self.is_causal:
             on_diagonal = scores[..., first_row:]
             on_diagonal += scores.new_full(on_diagonal.shape[2:], -torch.inf).triu_(1)

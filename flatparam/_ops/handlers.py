@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.modes import FunctionMode, autocast_dtype, in_autograd_function
-from .._torch.transforms import tensors_in, with_cached_signature
+from .._torch.transforms import with_cached_signature
+from .._torch.trees import tensors_in
 from .._torch.types import Args, Context, Kwargs, PyTree, TorchFunction
 from .layer_calls import PARSERS, LayerCall
 

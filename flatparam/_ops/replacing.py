@@ -14,11 +14,13 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.utils._pytree import tree_map_only
 
 from .._torch.autograd import without_overrides
 from .._torch.compiler import compiling
 from .._torch.modes import autocast_dtype
-from .._torch.transforms import functionalized, in_forward_mode, tensors_in, tree_map_only, untransformed
+from .._torch.transforms import functionalized, in_forward_mode, untransformed
+from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction, VmapInfo
 
 ResultT = TypeVar("ResultT", bound=Tensor | tuple[Tensor, ...])

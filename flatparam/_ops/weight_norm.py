@@ -9,10 +9,9 @@ from typing import SupportsIndex
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from .._torch.kernels import WeightNormParametrization, fused_weight_norm
-from .._torch.modules import pre_hooks
 from .._torch.transforms import in_vmap_or_forward_mode
 
 
@@ -24,7 +23,7 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     if in_vmap_or_forward_mode():
         return plain
     # The fused kernel's value, to the bit, with the derivatives of the plain formula.
-    return fused_weight_norm(v.detach(), g.detach(), dim) + (plain - plain.detach())
+    return torch._weight_norm(v.detach(), g.detach(), dim) + (plain - plain.detach())
 
 
 def _reduce_as_torch_class(self: object, protocol: SupportsIndex) -> tuple[object, ...]:
@@ -32,7 +31,7 @@ def _reduce_as_torch_class(self: object, protocol: SupportsIndex) -> tuple[objec
     return object.__new__, (_TO_FUSED[type(self)],), self.__getstate__()
 
 
-class PlainWeightNorm(WeightNormParametrization):
+class PlainWeightNorm(_WeightNorm):
     """For ``torch.nn.utils.parametrizations.weight_norm``."""
 
     __reduce_ex__ = _reduce_as_torch_class
@@ -50,7 +49,7 @@ class PlainWeightNormHook(WeightNorm):
         return weight_norm(getattr(module, self.name + "_v"), getattr(module, self.name + "_g"), self.dim)
 
 
-_TO_FUSED: dict[type, type] = {PlainWeightNorm: WeightNormParametrization, PlainWeightNormHook: WeightNorm}
+_TO_FUSED: dict[type, type] = {PlainWeightNorm: _WeightNorm, PlainWeightNormHook: WeightNorm}
 _TO_PLAIN = {fused: plain for plain, fused in _TO_FUSED.items()}
 
 
@@ -65,6 +64,6 @@ def fuse_weight_norm(layer: nn.Module) -> None:
 
 
 def _swap_classes(layer: nn.Module, swaps: dict[type, type]) -> None:
-    for candidate in (layer, *pre_hooks(layer)):
+    for candidate in (layer, *layer._forward_pre_hooks.values()):
         if type(candidate) in swaps:
             candidate.__class__ = swaps[type(candidate)]

@@ -11,9 +11,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_map_with_path
 
 from .._errors import describe
-from .._torch.transforms import tree_map_with_path
 from .._torch.types import PyTree
 
 RuleState = dict[str, Any]

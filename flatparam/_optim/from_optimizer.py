@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_map_only
 
 from .._errors import describe
 from .._flat.module import FlatModule, runner_of
 from .._selection.layout import Piece, whole
 from .._torch.optimizers import SCALAR_STATE_KEYS, Options, copy_without_parameters, has_step_hooks
-from .._torch.transforms import tree_map_only, untransformed
+from .._torch.transforms import untransformed
 from .._torch.types import PyTree
 from .base import Rule, RuleState, with_count
 from .grouped import grouped_by_pieces, label_of

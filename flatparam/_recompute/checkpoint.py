@@ -17,9 +17,9 @@ from .._call.step_context import DeferredChecks
 from .._changes import temporarily
 from .._torch.patches import CheckpointImplementation
 from .._torch.settings import deterministic_kernels
-from .._torch.transforms import backward_is_transformed, compiling_or_transformed, tensors_in, version
+from .._torch.transforms import backward_is_transformed, compiling_or_transformed, version
+from .._torch.trees import copy_batch, tensors_in
 from .._torch.types import Args, Gradients, Kwargs, PyTree, TorchFunction
-from .._unroll.batches import copy_batch
 from .fingerprint import block_differs, fingerprint, fingerprints_agree, structure_hash
 from .forward_context import ForwardContext
 from .subgraph import (

@@ -10,7 +10,6 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .._call.call import current_scope
 from .._changes import temporarily
-from .._torch.modules import buffer_slots
 from .._torch.settings import Defaults, RandomState
 from .._torch.transforms import outside_batched_gradients
 
@@ -74,7 +73,7 @@ def on_copies_of_buffers() -> Iterator[None]:
     originals: dict[nn.Module, dict[str, Tensor | None]] = {}
 
     def swap_in_copies(module: nn.Module, args: object) -> None:
-        buffers = buffer_slots(module)
+        buffers = module._buffers
         if not buffers or threading.get_ident() != thread or module in originals:
             return
         if not any(call.copies_buffers for call in current_scope().calls):  # fp.call has made copies already
@@ -86,4 +85,4 @@ def on_copies_of_buffers() -> Iterator[None]:
             yield
     finally:
         for module, buffers in originals.items():
-            buffer_slots(module).update(buffers)
+            module._buffers.update(buffers)

@@ -12,10 +12,11 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .._torch.long_vectors import empty
 from .._torch.memory import bytes_of
-from .._torch.transforms import map_tensors, tree_flatten, tree_unflatten
+from .._torch.trees import map_tensors
 from .._torch.types import PyTree
 
 Offload = str | os.PathLike[str] | torch.device | None

@@ -19,9 +19,8 @@ from .._torch.autograd import after_this_pass, is_last_pass, pass_number, withou
 from .._torch.long_vectors import Pool, pooling
 from .._torch.memory import trim_heap
 from .._torch.settings import deterministic_kernels
-from .._torch.transforms import map_tensors, tensors_in
+from .._torch.trees import copy_batch, map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
-from .._unroll.batches import copy_batch
 from .._unroll.ranks import RankGroup
 from .._unroll.step import Carry, Microstep, MicrostepResult, Update, add_gradient, run_microstep
 from .fingerprint import GraphFingerprint, fingerprint, fingerprints_agree, graph_fingerprint, step_differs

@@ -16,8 +16,9 @@ from math import comb, inf
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
-from .._torch.transforms import map_tensors, tensors_in, tree_flatten
+from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
 from .._unroll.ranks import RankGroup
 from .offload import InFile, InMemory, Offload, Snapshot, snapshot_class

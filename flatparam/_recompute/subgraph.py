@@ -30,7 +30,7 @@ from .._torch.autograd import (
     walk,
     without_overrides,
 )
-from .._torch.transforms import map_tensors, tensors_in
+from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Args, Context, Gradients, Kwargs, PyTree, TorchFunction
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from .._call.step_context import StepContext
-from .._torch.transforms import map_tensors, tensors_in
+from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Context, Gradients, PyTree
 from .._unroll.step import Carry, Microstep, MicrostepResult
 from .forward_context import ForwardContext

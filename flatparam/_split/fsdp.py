@@ -1,8 +1,9 @@
 """Follow a split model through FSDP2, which shards the weights and the leaves alike, as ordinary parameters.
 
 FSDP2 puts DTensors into a layer's slots, swaps in gathered copies for each pass, and then swaps them out. It has no
-hook for that, so the layer's dict of parameters reports each assignment. A gathered weight becomes a ``SlicedParameter``
-of the gathered leaves. From there on the layer runs as on one process, and FSDP2 reduces the leaves' gradients.
+hook for that, so the layer's dict of parameters reports each assignment. A gathered weight becomes a
+``SlicedParameter`` of the gathered leaves. From there on the layer runs as on one process, and FSDP2 reduces the
+leaves' gradients.
 """
 
 import weakref
@@ -16,8 +17,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._call.ddp import check_same_selection
 from .._stored.names import reduce_as, stored
-from .._torch.distributed import is_dtensor, is_sharded_by_rows, mesh_of
-from .._torch.modules import ParameterSlots, parameter_slots
+from .._torch.distributed import is_dtensor, is_sharded_by_rows
+from .._torch.modules import ParameterSlots
 from .copies import reconcile_shards
 from .optimizer_hooks import listen_to_steps, warn_when_stepped
 from .sliced_weight import SlicedWeight, to_sliced_parameter
@@ -66,7 +67,7 @@ class ShardingObserver:
             slots.observers.update(dict.fromkeys(keys, partial(self._on_assignment, split)))
 
     def _on_assignment(self, split: SlicedWeight) -> None:
-        slots = parameter_slots(split.layer())
+        slots = split.layer()._parameters
         tensors: list[Any] = [slots.get(key) for key in (split.key, *split.keys)]
         if split.shards is None:
             if all(map(is_dtensor, tensors)):
@@ -97,7 +98,7 @@ class ShardingObserver:
 
     def compare_ranks(self, sharded: Tensor, checksum: int) -> None:
         """Raise unless all ranks that share the DTensor ``sharded`` have this ``checksum``."""
-        mesh = mesh_of(sharded)
+        mesh = sharded.device_mesh  # type: ignore[attr-defined]
         check_same_selection(checksum, mesh.get_all_groups(), torch.device(mesh.device_type))
         self.has_compared_ranks = True
 

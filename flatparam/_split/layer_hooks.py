@@ -1,13 +1,14 @@
 """Register a split weight's leaves on its layer, with hooks that keep them out of the layer's ``state_dict``."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
 from .._backward.attachments import covering_call
 from .._stored.names import stored
 from .._torch.distributed import copy_into, unsharded
-from .._torch.modules import drop_hooks, join, parameter_slots, set_parameter_slots, torch_hooks_of
+from .._torch.modules import drop_hooks, join, torch_hooks_of
 from .fsdp import ObservedSlots
 from .optimizer_hooks import warn_when_stepped
 from .sliced_weight import SlicedParameter, SlicedWeight, to_ordinary_parameter
@@ -16,9 +17,9 @@ from .sliced_weight import SlicedParameter, SlicedWeight, to_ordinary_parameter
 def install_slices(split: SlicedWeight) -> None:
     """Turn the weight into a ``SlicedParameter``, and add its leaves and hooks to the layer. This is safe to repeat."""
     layer = split.layer()
-    if not isinstance(parameter_slots(layer), ObservedSlots):
-        set_parameter_slots(layer, ObservedSlots(parameter_slots(layer)))
-    slots = parameter_slots(layer)
+    if not isinstance(layer._parameters, ObservedSlots):
+        layer._parameters = ObservedSlots(layer._parameters)
+    slots: dict[str, Any] = layer._parameters
     split.adopt(slots[split.key])
     slots.update(zip(split.keys, split.leaves, strict=True))
     _remove_hooks(split, layer)
@@ -36,7 +37,7 @@ def remove_slices(split: SlicedWeight) -> None:
     if (weight := split.weight()) is not None:
         split.reconcile(weight)
         to_ordinary_parameter(weight)
-    slots = parameter_slots(layer)
+    slots = layer._parameters
     for key, leaf in zip(split.keys, split.leaves, strict=True):
         slots.pop(key, None)
         leaf.requires_grad_(False)
@@ -50,7 +51,7 @@ def remove_slices(split: SlicedWeight) -> None:
     if isinstance(slots, ObservedSlots):
         slots.observers = {key: each for key, each in slots.observers.items() if key not in (split.key, *split.keys)}
         if not sliced_weights_of(layer):
-            set_parameter_slots(layer, dict(slots))
+            layer._parameters = dict(slots)
 
 
 def _remove_hooks(split: SlicedWeight, layer: nn.Module) -> None:
@@ -74,7 +75,7 @@ def sliced_weights_in(model: nn.Module) -> Iterator[tuple[str, SlicedWeight]]:
 def check_not_replaced(split: SlicedWeight, layer: nn.Module | None) -> None:
     """Raise if the split weight, or its ``layer``, has been replaced."""
     if layer is not None:
-        slots = parameter_slots(layer)
+        slots = layer._parameters
         # A DataParallel replica has no parameters.
         if not slots or type(slots.get(split.key)) is SlicedParameter or split.shards is not None:
             return
@@ -88,7 +89,7 @@ def check_not_replaced(split: SlicedWeight, layer: nn.Module | None) -> None:
 
 def _before_forward(split: SlicedWeight, layer: nn.Module, *_: object) -> None:
     check_not_replaced(split, layer)
-    if parameter_slots(layer):
+    if layer._parameters:
         split.reconcile_if_stale()
 
 
@@ -112,7 +113,7 @@ def _before_load(split: SlicedWeight, layer: nn.Module, state_dict: dict[str, Te
     for key, leaf in zip(split.keys, split.leaves, strict=True):
         given = state_dict.get(prefix + key, leaf)
         if isinstance(given, Tensor) and given.shape == leaf.shape:  # otherwise torch reports it
-            state_dict[prefix + key] = parameter_slots(layer)[key] if split.shards is None else leaf
+            state_dict[prefix + key] = getattr(layer, key) if split.shards is None else leaf
             if given is not leaf:  # as in a checkpoint of the parameters that require grad
                 split.loaded_leaves[key] = given
 
@@ -121,7 +122,7 @@ def _after_load(split: SlicedWeight, layer: nn.Module, *_: object) -> None:
     """Update the leaves from the loaded weight, which is a new object after ``load_state_dict(assign=True)``."""
     old_weight, split.before_loading = split.before_loading, None
     loaded_leaves, split.loaded_leaves = split.loaded_leaves, {}
-    new_weight = parameter_slots(layer)[split.key]
+    new_weight = getattr(layer, split.key)
     if split.shards is not None:
         split.adopt_shards(new_weight, split.leaves)
     elif old_weight is not None:

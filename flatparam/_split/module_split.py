@@ -12,7 +12,7 @@ from .._call.ddp import check_known_to_ddp, check_same_selection_in_ddp, watch_d
 from .._selection.regions import Region, selection_checksum, whole_region
 from .._stored.names import stored
 from .._torch.distributed import is_dtensor
-from .._torch.modules import ParameterSlots, drop_hooks, parameter_slots, place_of
+from .._torch.modules import ParameterSlots, drop_hooks, place_of
 from .._torch.optimizers import SharedGradOptimizer
 from .._torch.overrides import is_hiding
 from .._torch.transforms import compiling_or_transformed, in_forward_mode
@@ -239,7 +239,7 @@ class ModuleSplit:
 
 def _place_of_split(split: SlicedWeight) -> tuple[ParameterSlots, list[str]]:
     """Return the dict that holds the weight and its leaves, and their keys."""
-    return parameter_slots(split.layer()), [split.key, *split.keys]
+    return split.layer()._parameters, [split.key, *split.keys]
 
 
 def module_split_on(module: nn.Module) -> ModuleSplit | None:

@@ -32,7 +32,6 @@ from .._torch.compiler import compiling
 from .._torch.distributed import copy_into
 from .._torch.memory import has_views, is_alias_of
 from .._torch.modes import attention_without_dispatch, is_multi_head_attention, no_subclasses, plain_alias
-from .._torch.modules import parameter_slots
 from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode, version
 from .._torch.types import Args, Context, Gradients, Kwargs, TorchFunction
 from .copies import LeafCopies, SharedSelection, WeightShards, reconcile_shards
@@ -99,7 +98,7 @@ class SlicedWeight:
     def weight(self) -> Tensor | None:
         """Return the weight, unless it is sharded, or it or its layer has been replaced."""
         layer = self.layer()
-        weight = None if layer is None else parameter_slots(layer).get(self.key)
+        weight = None if layer is None else layer._parameters.get(self.key)
         return weight if type(weight) is SlicedParameter and self.shards is None else None
 
     def adopt(self, weight: Tensor) -> None:
@@ -195,7 +194,7 @@ class SlicedWeight:
 
     def _leaves_in_layer(self) -> list[Tensor]:
         layer = self.layer()
-        slots = {} if layer is None else parameter_slots(layer)
+        slots = {} if layer is None else layer._parameters
         return [slots.get(key, own) for key, own in zip(self.keys, self.leaves, strict=True)]
 
     def _are_own(self, leaves: Sequence[Tensor]) -> bool:
@@ -236,7 +235,7 @@ class SlicedWeight:
         self.reconcile_in_layer()
         positions = {key: region.positions(self.shape) for key, region in zip(self.keys, self.regions, strict=True)}
         place = layer, self.key, self.name, self.shape, positions
-        weight = parameter_slots(layer)[self.key]
+        weight = layer._parameters[self.key]
         return {"place": place, "weight": weight, "leaves": self.leaves, "selection": self.copies.selection}
 
     def __setstate__(self, state: _PickledSplit) -> None:

@@ -20,7 +20,7 @@ from .._selection.regions import Region, region_checksum, region_of, selection_c
 from .._selection.selectors import Resolver, Selector
 from .._torch.autograd import has_any_gradient_hooks
 from .._torch.distributed import all_unsharded, is_dtensor, reshard
-from .._torch.modules import parameter_slots, place_of
+from .._torch.modules import place_of
 from .._torch.overrides import is_hiding
 from . import history
 from .layer_hooks import remove_slices, sliced_weights_in, sliced_weights_of
@@ -245,7 +245,7 @@ def check_ordinary_module(model: nn.Module) -> None:
 def parameters_without_leaves(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters that ``model`` would have if it were not split, by name."""
     splits = [split for _, split in sliced_weights_in(model)]
-    leaf_ids = {id(parameter_slots(split.layer()).get(key)) for split in splits for key in split.keys}
+    leaf_ids = {id(split.layer()._parameters.get(key)) for split in splits for key in split.keys}
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in leaf_ids}
 
 

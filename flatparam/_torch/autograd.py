@@ -26,7 +26,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
 from .compiler import run_while_compiling
-from .transforms import tensors_in, untransformed
+from .transforms import untransformed
+from .trees import tensors_in
 from .types import Context, Gradients
 
 # Each graph node has a sequence number, which counts the nodes that its thread has made.
@@ -82,10 +83,6 @@ def remove_gradient_hooks(tensor: Tensor) -> None:
 def is_once_differentiable(gradient: Tensor) -> bool:
     """Whether the only history of ``gradient`` is the error node that ``once_differentiable`` gives it."""
     return gradient.grad_fn is not None and gradient.grad_fn.name() == "torch::autograd::Error"
-
-
-def function_of(node: Context) -> type[Function]:
-    return node._forward_cls
 
 
 def is_users_function(function: type[Function]) -> bool:

@@ -23,7 +23,6 @@ from .overrides import hidden_in
 from .transforms import under_transform
 
 if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
 
@@ -56,7 +55,7 @@ def copy_into(tensor: Tensor, values: Tensor) -> None:
     elif is_dtensor(tensor):
         from torch.distributed.tensor import distribute_tensor
 
-        mesh = tensor.device_mesh
+        mesh = tensor.device_mesh  # type: ignore[attr-defined]
         values = distribute_tensor(values.to(mesh.device_type), mesh, tensor.placements, src_data_rank=None).to_local()
         tensor = local_rows(tensor)
     tensor.detach().copy_(values)
@@ -67,10 +66,6 @@ def all_unsharded(tensors: Sequence[Tensor]) -> list[Tensor]:
     by_rows = [tensor for tensor in tensors if is_dtensor(tensor) and is_sharded_by_rows(tensor)]
     sums = dict(zip(map(id, by_rows), sum_over_ranks(list(map(padded_with_zeros, by_rows)), by_rows), strict=True))
     return [sums[id(tensor)] if id(tensor) in sums else unsharded(tensor) for tensor in tensors]
-
-
-def mesh_of(tensor: Tensor) -> "DeviceMesh":
-    return tensor.device_mesh  # type: ignore[attr-defined]
 
 
 def is_sharded_by_rows(tensor: Tensor) -> bool:
@@ -89,7 +84,7 @@ def local_rows(tensor: Tensor) -> Tensor:
 
 def row_range(tensor: Tensor) -> slice:
     """Return the rows that this rank holds."""
-    mesh = mesh_of(tensor)
+    mesh = tensor.device_mesh  # type: ignore[attr-defined]
     rows_per_rank = -(-len(tensor) // mesh.size(mesh.ndim - 1))
     start = min(len(tensor), rows_per_rank * mesh.get_local_rank(mesh.ndim - 1))
     return slice(start, start + len(local_rows(tensor)))
@@ -108,7 +103,7 @@ def sum_over_ranks(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> list[Te
     It takes one collective for each group of ranks, and not one for each tensor.
     """
     by_group: dict[dist.ProcessGroup, list[int]] = {}
-    meshes = list(map(mesh_of, like))
+    meshes = [tensor.device_mesh for tensor in like]  # type: ignore[attr-defined]
     for index, mesh in enumerate(meshes):
         by_group.setdefault(mesh.get_group(mesh.ndim - 1), []).append(index)
     sums = list(tensors)

@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._pytree import tree_map_only
 
-from .transforms import tree_map_only
 from .types import Args, Kwargs, TorchFunction
 
 

@@ -22,7 +22,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -34,8 +33,6 @@ from .memory import can_assign_data
 # A module's _parameters. While the module runs with other weights, it holds plain tensors too.
 ParameterSlots = dict[str, Tensor | None]
 Hook = Callable[..., object]
-# The base class of batch norm and instance norm.
-NormWithStatistics = _NormBase
 # The attributes that every module has.
 INTERNALS = frozenset(vars(nn.Module()))
 
@@ -45,28 +42,9 @@ _get_children_and_parameters = itemgetter("_modules", "_parameters")
 _get_buffers = itemgetter("_buffers")
 
 
-def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """Return the dict of the module's own parameters, which includes the tied ones and those that are None."""
-    return module._parameters
-
-
-def set_parameter_slots(module: nn.Module, slots: dict[str, Any]) -> None:
-    module._parameters = slots
-
-
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the module's own buffers that its ``state_dict`` has."""
     return {key: buffer for key, buffer in module._buffers.items() if key not in module._non_persistent_buffers_set}
-
-
-def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
-    """Return the dict of the module's own buffers, which includes the tied ones and those that are None."""
-    return module._buffers
-
-
-def child_slots(module: nn.Module) -> dict[str, Any]:
-    """Return the dict of the module's children, which includes the repeated ones and those that are None."""
-    return module._modules
 
 
 def has_member(module: nn.Module, key: str) -> bool:
@@ -167,11 +145,6 @@ def replace_values(parameter: nn.Parameter, values: Tensor, grad: Tensor | None)
     return parameter
 
 
-def pre_hooks(layer: nn.Module) -> list[Hook]:
-    """Return the layer's own forward pre-hooks."""
-    return list(layer._forward_pre_hooks.values())
-
-
 def computed_weights(layer: nn.Module) -> list[str]:
     """Return the names of the attributes in which legacy ``weight_norm``, ``spectral_norm`` and ``prune`` put a weight.
 
@@ -180,7 +153,7 @@ def computed_weights(layer: nn.Module) -> list[str]:
     """
     return [
         hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
-        for hook in pre_hooks(layer)
+        for hook in layer._forward_pre_hooks.values()
         if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm)
     ]
 

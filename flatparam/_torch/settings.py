@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_map
 
 from .modes import mode_on_top
-from .transforms import tree_map
 from .types import PyTree
 
 

@@ -1,7 +1,4 @@
-"""Which ``torch.func`` transforms surround the running code, and torch's pytree functions.
-
-Upstream: pytorch/pytorch#65761 (pytrees are private). No request to detect transforms is known.
-"""
+"""Which ``torch.func`` transforms surround the running code. torch has no public way to ask."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,54 +11,12 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree
 
-from .types import Args, Gradients, Kwargs, PyTree
+from .types import Args, Gradients, Kwargs
 
 _FunctionT = TypeVar("_FunctionT", bound=torch.autograd.Function)
 
 _Transform = _functorch.TransformType
-tree_map = _pytree.tree_map
-tree_map_only = _pytree.tree_map_only
-tree_map_with_path = _pytree.tree_map_with_path
-tree_flatten = _pytree.tree_flatten
-tree_unflatten = _pytree.tree_unflatten
-
-
-# The next two functions have shortcuts for the usual containers, with which a small model's step is a tenth faster.
-_LEAF_TYPES = (type(None), bool, int, float, str)
-
-
-def tensors_in(tree: PyTree) -> list[Tensor]:
-    """Return the tensors in nested tuples, lists, dicts and registered containers."""
-    if isinstance(tree, Tensor):
-        return [tree]
-    kind = type(tree)
-    if kind in _LEAF_TYPES:
-        return []
-    if kind is tuple or kind is list or kind is dict or _is_own_named_tuple(kind):
-        return [tensor for item in (tree.values() if kind is dict else tree) for tensor in tensors_in(item)]
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def map_tensors(function: Callable[[Tensor], object], tree: PyTree) -> PyTree:
-    """Return ``tree`` in new containers, with ``function`` applied to each tensor, in the order of ``tensors_in``."""
-    if isinstance(tree, Tensor):
-        return function(tree)
-    kind = type(tree)
-    if kind in _LEAF_TYPES:
-        return tree
-    if kind is dict:
-        return {key: map_tensors(function, item) for key, item in tree.items()}
-    if kind is tuple or kind is list:
-        return kind([map_tensors(function, item) for item in tree])
-    if _is_own_named_tuple(kind):
-        return kind(*[map_tensors(function, item) for item in tree])
-    return tree_map_only(Tensor, function, tree)
-
-
-def _is_own_named_tuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and kind.__module__.startswith("flatparam.")
 
 
 def under_transform() -> bool:

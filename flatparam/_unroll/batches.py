@@ -3,8 +3,7 @@
 ``unroll(weight=)``: each batch's share of its step's loss.
 """
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from numbers import Integral, Real
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from .._errors import describe
 from .._optim.schedules import Value
-from .._torch.transforms import compiling_or_transformed, tree_map
+from .._torch.transforms import compiling_or_transformed
 from .._torch.types import PyTree
 from .ranks import Shard
 
@@ -55,22 +54,6 @@ def count_steps(batch_count: int, accumulate: Accumulate) -> int:
     if isinstance(accumulate, int | Integral):
         return -(-batch_count // int(accumulate))
     return sum(1 for _ in batches_by_step(range(batch_count), accumulate)) if isinstance(accumulate, Sized) else 0
-
-
-def copy_batch(batch: PyTree, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> PyTree:
-    """Return ``batch`` in new containers, with ``convert`` applied to each tensor."""
-
-    def copy_leaf(leaf: object) -> object:
-        if isinstance(leaf, Tensor):
-            return convert(leaf)
-        if isinstance(leaf, MutableMapping):  # one that torch does not know, such as a BatchEncoding
-            copied = copy.copy(leaf)
-            for key, value in list(leaf.items()):
-                copied[key] = copy_batch(value, convert)
-            return copied
-        return leaf
-
-    return tree_map(copy_leaf, batch)
 
 
 BatchWeight = Callable[[PyTree], Value]

@@ -27,7 +27,8 @@ from .._recompute.replayer import Replayer, outputs_of
 from .._recompute.subgraph import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors
 from .._recompute.tape import Tape
 from .._torch.compiler import compiler_error, has_checkpoint
-from .._torch.transforms import map_tensors, tensors_in, version
+from .._torch.transforms import version
+from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
 from .compiled_graph import Graph, GraphCall, loss_and_norm
 from .step import Carry, Microstep, MicrostepResult, Update, run_microstep

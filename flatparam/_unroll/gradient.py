@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_map
 
 from .._call.call import Scope, current_scope
 from .._call.step_context import StepContext, Unpack
@@ -25,7 +26,8 @@ from .._selection.layout import Layout
 from .._torch import patches
 from .._torch.autograd import edges_of, has_any_gradient_hooks, walk
 from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
-from .._torch.transforms import compiling_or_transformed, in_forward_mode, map_tensors, tensors_in, tree_map
+from .._torch.transforms import compiling_or_transformed, in_forward_mode
+from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
 
 # Gives the names of a layout's tensors that have an entry in the mask.

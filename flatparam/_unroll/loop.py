@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_flatten, tree_map
 
 from .._call.call import current_scope
 from .._call.step_context import DeferredChecks, StepContext
@@ -22,16 +23,10 @@ from .._recompute.tape import Tape
 from .._stored.names import stored
 from .._torch.compiler import without_recompile_limit
 from .._torch.patches import register_pytree_dataclass
-from .._torch.transforms import (
-    batch_levels,
-    compiling_or_transformed,
-    in_forward_mode,
-    tensors_in,
-    tree_flatten,
-    tree_map,
-)
+from .._torch.transforms import batch_levels, compiling_or_transformed, in_forward_mode
+from .._torch.trees import copy_batch, tensors_in
 from .._torch.types import PyTree
-from .batches import Accumulate, BatchWeight, batches_by_step, copy_batch, count_steps, is_count, relative_weights
+from .batches import Accumulate, BatchWeight, batches_by_step, count_steps, is_count, relative_weights
 from .compiled import CompiledStep, CompiledTape, like_later_steps
 from .gradient import LossFunction, Objective, check_loss_and_vector, names_in_mask
 from .options import LoopOptions, Progress, RulePerStep, UnrollMode, check_batches, check_options

@@ -21,11 +21,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_flatten
 
 from .._errors import describe
 from .._optim.base import Rule, Sharding, UpdateRule, as_update_rule
 from .._torch.distributed import is_dtensor
-from .._torch.transforms import tensors_in, tree_flatten, version
+from .._torch.transforms import version
+from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
 from .ranks import RankGroup, Shard
 

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten
 from torch.utils.serialization import config
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -33,9 +34,9 @@ from .._torch.autograd import Edge, next_node_number, node_number, walk
 from .._torch.distributed import unsharded
 from .._torch.memory import crc32
 from .._torch.settings import RandomData, RandomState
-from .._torch.transforms import map_tensors, tensors_in, tree_flatten, version
+from .._torch.transforms import version
+from .._torch.trees import copy_batch, map_tensors, tensors_in
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
-from .batches import copy_batch
 from .gradient import LossFunction
 
 _FORMAT = 1

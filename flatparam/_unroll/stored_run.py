@@ -29,7 +29,7 @@ from .._recompute.fingerprint import fingerprint
 from .._recompute.forward_context import ForwardContext
 from .._recompute.subgraph import differentiable_tensors
 from .._torch.settings import RandomState
-from .._torch.transforms import map_tensors
+from .._torch.trees import map_tensors
 from .._torch.types import PyTree
 from .gradient import LossFunction, check_loss_and_vector
 from .options import Progress

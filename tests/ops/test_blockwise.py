@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
 from flatparam._ops import blockwise
-from flatparam._torch.transforms import tensors_in
+from flatparam._torch.trees import tensors_in
 from tests.helpers import assert_derivative, elsewhere, gradient, probe, randn
 
 needs_chunked_loss = pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="torch 2.11 has none")

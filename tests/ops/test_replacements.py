@@ -14,7 +14,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 
 import flatparam as fp
-from flatparam._torch.transforms import tensors_in
+from flatparam._torch.trees import tensors_in
 from tests.helpers import difference, gradient, probe, randn
 
 

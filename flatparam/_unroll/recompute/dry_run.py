@@ -10,7 +10,7 @@ from ..._call.step_context import StepContext
 from ..._recompute.snapshots import StepStart
 from ..._torch.long_vectors import pooling
 from ..._torch.settings import deterministic_kernels
-from ..._torch.transforms import map_tensors
+from ..._torch.trees import map_tensors
 from ..._torch.types import PyTree
 from ..step import Carry, Microstep, MicrostepResult, MicrostepRunner
 
