@@ -1,11 +1,12 @@
 """Any ``nn.Module`` as a function of one flat weight vector. The gradient is exact, or the error says why not."""
 
-from . import compat
+from . import _formats, compat
 from ._backward.direct import direct_feedback
 from ._backward.straight_through import straight_through
 from ._backward.weights import custom_backward, feedback_alignment, substitute
 from ._call.call import higher_order
 from ._flat.module import FlatModule, call, flatten
+from ._formats import _restore  # noqa: F401  (pickles look for it here)
 from ._optim.base import Rule
 from ._optim.from_optimizer import from_optimizer
 from ._optim.grouped import grouped
@@ -16,15 +17,9 @@ from ._selection.selectors import select
 from ._split.delta import delta, load_delta
 from ._split.masked_optimizer import MaskedOptimizer
 from ._split.split import merge, split
-from ._stored import format_1 as _format_1
-from ._stored import moved as _moved
-from ._stored.names import _restore  # noqa: F401
 from ._unroll.implicit import implicit
 from ._unroll.loop import Unrolled, unroll
 from ._unroll.stored_run import StoredRun
-
-_format_1.register_old_modules()
-_moved.register_moved_modules(globals() | vars(compat))
 
 __all__ = [
     "FlatModule",
@@ -58,3 +53,5 @@ __all__ = [
     "substitute",
     "unroll",
 ]
+
+_formats.register_names({name: globals()[name] for name in __all__ if name != "compat"})

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ParamSpec
+
+P = ParamSpec("P")
 
 
 class Attributes:
@@ -36,13 +38,13 @@ def temporarily(assignments: Sequence[Assignment]) -> Iterator[None]:
         assign(assignments)
         yield
     finally:
-        assign(old)
+        run_to_completion(assign, old)
 
 
-def run_to_completion(change: Callable[[], object]) -> None:
-    """Make a lasting ``change``, which must be safe to repeat. If Ctrl-C stops it halfway, finish it before raising."""
+def run_to_completion(change: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+    """Make a ``change``, which must be safe to repeat. If Ctrl-C stops it halfway, finish it before raising."""
     try:
-        change()
+        change(*args, **kwargs)
     except BaseException:
-        change()
+        change(*args, **kwargs)
         raise

@@ -27,9 +27,7 @@ from ._changes import temporarily
 from ._flat.module import FlatModule, call, runner_of
 from ._flat.runner import CallRequest
 from ._selection.layout import aliases
-from ._stored.names import stored
-from ._torch.modules import INTERNALS, has_member, place_of, split_path
-from ._torch.overrides import OVERRIDDEN
+from ._torch.modules import INTERNALS, OVERRIDDEN, has_member, place_of, split_path
 from ._torch.types import Args, Kwargs, PyTree
 
 __all__ = ["ReparamModule"]
@@ -41,7 +39,6 @@ _SHADOWABLE_METHODS = "mask", "mask_grad", "merge", "reset", "split", "trace", "
 _TORCH_ATTRIBUTES = INTERNALS | OVERRIDDEN | {"_is_replica", "_former_parameters"}
 
 
-@stored("Body")
 class LayerContainer(nn.Module):
     """Holds a subclass's layers, so that they are flattened, saved and replicated as usual. It is never called."""
 
@@ -88,7 +85,7 @@ class ContainerBackedModule(FlatModule):
 
     def __setattr__(self, name: str, value: object) -> None:
         has_container = container_of(self) is not None
-        if has_container and name == "flat_w" and self._flat_core is not None:
+        if has_container and name == "flat_w" and self._runner is not None:
             name = "flat_param"
         if has_container and self.__goes_to_container(name, value):
             setattr(self.__owner_for(name), name, value)
@@ -103,7 +100,7 @@ class ContainerBackedModule(FlatModule):
             super().__delattr__(name)
 
     def __goes_to_container(self, name: str, value: object) -> bool:
-        if name == "module" and self._flat_core is not None and runner_of(self).replica_scope:
+        if name == "module" and self._runner is not None and runner_of(self).replica_scope:
             return False  # DataParallel is giving a replica its container
         if self._manages(name):
             return False
@@ -163,7 +160,6 @@ class InitOptions(Protocol):
     init_param: float
 
 
-@stored("ReparamModule")
 class ReparamModule(ContainerBackedModule):
     """A FlatModule with the interface of the ``ReparamModule`` wrapper and of the dataset-distillation base class.
 
@@ -240,7 +236,7 @@ class ReparamModule(ContainerBackedModule):
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
         if container_of(self) is None:
             return super().__call__(*args, **kwargs)
-        if self._flat_core is None:  # called from __init__, for example to find a layer's input size
+        if self._runner is None:  # called from __init__, for example to find a layer's input size
             return nn.Module.__call__(self, *args, **kwargs)
         overridden = any(getattr(type(self), name) is not getattr(ReparamModule, name) for name in _CALL_METHODS)
         return self.__run(self, args, kwargs, method="_call_through_overrides" if overridden else None)
@@ -328,7 +324,7 @@ class ReparamModule(ContainerBackedModule):
         """Drop what calls with other vectors have cached on the layers. The views themselves never outlast a call."""
         runner = runner_of(self)
         with runner.lock.held():
-            runner.index.caches.revert_supplied()
+            runner.layers.caches.revert_supplied()
 
     def trace(self, example_input: Tensor | Sequence[PyTree], **trace_kwargs: object) -> Self:
         """Check that the model runs on ``example_input``, and return it unchanged.
@@ -377,7 +373,7 @@ class ReparamModule(ContainerBackedModule):
 
     def _migrate(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """Convert a checkpoint of either original class, which holds one vector, to the model's own keys."""
-        if self._flat_core is None:
+        if self._runner is None:
             return state
         vector_keys = [key for key in ("flat_param", "flat_w") if key in state and key not in self.layout.shapes]
         if not vector_keys:

@@ -43,21 +43,9 @@ def test_nothing_is_public_by_accident():
     assert {name for name in vars(fp) if not name.startswith("_")} == set(fp.__all__)
 
 
-# Each may import only what comes before it, and the features not even each other.
-ORDER = [
-    "_messages",
-    "_changes",
-    "_stored.names",
-    "_stored.moved",
-    "_torch",
-    "_stored.format_1",
-    "_layers",
-    "_slices",
-    "_call",
-    "_model",
-    "_rules",
-]
-FEATURES = ["_partial", "_unroll", "_backward", "compat"]
+# Each may import only what comes before it.
+ORDER = ["_errors", "_changes", "_torch", "_selection", "_ops", "_call", "_split", "_backward", "_flat", "_optim"]
+ORDER += ["_recompute", "_unroll", "compat", "_formats"]
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
@@ -74,14 +62,14 @@ def imports(name):
 
 
 def layer_of(name):
-    (layer,) = [layer for layer in ORDER + FEATURES if (name + ".").startswith(layer + ".")]
+    (layer,) = [layer for layer in ORDER if (name + ".").startswith(layer + ".")]
     return layer
 
 
 def test_imports_point_one_way():
     for name in SOURCES:
         layer = layer_of(name)
-        below = ORDER[: ORDER.index(layer)] if layer in ORDER else ORDER
+        below = ORDER[: ORDER.index(layer)]
         assert {layer_of(other) for other in imports(name)} <= {layer, *below}, name
     assert set(TopologicalSorter({name: set(imports(name)) for name in SOURCES}).static_order()) == set(SOURCES)
 

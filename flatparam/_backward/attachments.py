@@ -30,17 +30,16 @@ from .._call.slots import ModuleLock, Slots
 from .._call.step_context import StepContext
 from .._changes import Assignment
 from .._ops.handlers import Handler, refuse_backward
-from .._split.sliced_weight import SlicedParameter, as_function_of_leaves
-from .._stored.names import stored
+from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, leaf_keys_of
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_fsdp_module
 from .._torch.modules import has_member, join, key_of, split_path
 from .._torch.transforms import under_transform
-from .._torch.types import PyTree
+from .._torch.types import Args, PyTree
 from .._torch.wrapper import ModuleWrapper
 
-# The attribute in which a layer keeps a tuple of its attachments. Pickles hold this name.
-ATTACHMENTS = "_flatparam_hooks"
+# The attribute in which a layer keeps a tuple of its attachments.
+ATTACHMENTS = "_flatparam_rules"
 
 
 class EditableCall(Protocol):
@@ -61,6 +60,7 @@ class BackwardRule(Protocol):
 
     priority: int  # hooks are bound from the lowest to the highest
     needs_output: bool  # whether it works on the output of its root
+    ends_with_unflatten: bool  # whether it was added to a flat model, and not to an ordinary module
 
     def buffers_by_layer(self) -> dict[str, list[str]]:
         """Map the path of each layer that it acts on to the paths of the buffers that this layer needs."""
@@ -69,10 +69,9 @@ class BackwardRule(Protocol):
         """Change ``call``, which has not run yet. ``layers`` are the hook's layers that it includes, by path."""
 
 
-@stored("hook attachment")
 @dataclass(eq=False)
 class Attachment:
-    """A hook, as one layer keeps it. Paths are from the hook's root. Pickles hold these field names."""
+    """A hook, as one layer keeps it. Paths are from the hook's root."""
 
     hook: BackwardRule
     path: str  # of this layer
@@ -83,6 +82,9 @@ class Attachment:
     @property
     def is_root(self) -> bool:
         return not self.path
+
+    def arguments(self) -> Args:
+        return self.hook, self.path, self.own_buffers, self.other_buffers
 
 
 def attachments_of(layer: nn.Module) -> tuple[Attachment, ...]:
@@ -223,8 +225,10 @@ class CallWithRules(Call):
             self.paths[path] = name
             self._paths_by_layer.setdefault(layer, []).append(path)
             if name == path:
-                is_split = type(weight) is SlicedParameter
-                self.originals[name] = self.weights[name] = as_function_of_leaves(weight) if is_split else weight
+                is_sliced = type(weight) is SlicedParameter
+                self.originals[name] = self.weights[name] = as_function_of_leaves(weight) if is_sliced else weight
+            # That tensor stands for a sliced weight's leaves too, so they leave the layer for this call.
+            self.other_tensors |= {join(self.path_of[layer], each): None for each in leaf_keys_of(layer, key)}
         return self.paths[path]
 
     def run(self, forward: Callable[[], PyTree]) -> PyTree:

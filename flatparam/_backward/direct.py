@@ -24,13 +24,12 @@ from torch.utils._pytree import tree_map_only
 
 from .._call.step_context import StepContext
 from .._errors import describe, did_you_mean
-from .._flat.module import FlatModule
 from .._ops.handlers import refuse_backward
-from .._stored.names import stored
 from .._torch.autograd import after_this_pass
 from .._torch.modules import join, with_forward_hook
 from .._torch.transforms import untransformed, version
 from .._torch.types import Args, Context, Gradients, PyTree
+from .._torch.wrapper import ModuleWrapper
 from .attachments import EditableCall, backward_rule_applies, refuse_second_derivative
 from .handle import Handle, check_generator, device_of, module_of, warn_if_redrawn
 
@@ -269,7 +268,7 @@ def direct_feedback(net: nn.Module, *module_names: str, generator: torch.Generat
         join(name, _SEED_BUFFER): seed.to(device_of(module.get_submodule(name), module), copy=True)
         for name, seed in zip(names, seeds, strict=True)
     }
-    handle = Handle(net, [_DirectFeedback(names)], buffers)
+    handle = Handle(net, [DirectFeedback(names)], buffers)
     warn_if_redrawn("direct_feedback", module, buffers, generator)
     return handle
 
@@ -282,7 +281,7 @@ def _resolve_submodules(model: nn.Module, names: Sequence[str]) -> list[str]:
         )
     modules = dict(model.named_modules(remove_duplicate=False))
     del modules[""]
-    flat_prefixes = tuple(f"{path}." for path, module in modules.items() if isinstance(module, FlatModule))
+    flat_prefixes = tuple(f"{path}." for path, module in modules.items() if isinstance(module, ModuleWrapper))
     for name in names:
         if not isinstance(name, str) or name not in modules:
             raise ValueError(
@@ -315,15 +314,12 @@ class _DrawnMatrix(NamedTuple):
         return seed_buffer is self.seed_buffer and version(seed_buffer) == self.seed_version
 
 
-@stored("direct feedback")
-class _DirectFeedback:
-    """The call hook of ``direct_feedback``.
-
-    Pickles hold its attributes' names. Old ones also name this module and class, so do not move it.
-    """
+class DirectFeedback:
+    """The backward rule of ``direct_feedback``."""
 
     priority = 2
     needs_output = True
+    ends_with_unflatten = False
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
@@ -364,9 +360,6 @@ class _DirectFeedback:
             matrix = drawn.matrix if drawn is not None and drawn.seed == seed else _draw_matrix(spec, seed)
         self._matrices[spec] = _DrawnMatrix(matrix, seed, seed_buffer, version(seed_buffer))
         return matrix
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_matrices": {}}
 
 
 def _refuse_backward_from_part(output: PyTree) -> PyTree:

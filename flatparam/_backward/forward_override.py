@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._call.call import current_scope
-from .._call.ddp import check_buffers_known_to_ddp
 from .._call.slots import ModuleLock
-from .._stored.names import stored
 from .._torch.compiler import never_compiled
-from .._torch.modules import drop_hooks, key_of, torch_hooks_of
+from .._torch.copying import Addition, watch_custom_copies
+from .._torch.distributed import running_ddp, unknown_buffers
+from .._torch.modules import drop_hooks, key_of
 from .._torch.types import Args, PyTree, TorchFunction
 from .attachments import (
     ATTACHMENTS,
@@ -32,6 +32,7 @@ from .attachments import (
     bindings_of,
     covering_call,
     layers_with_rules,
+    rule_buffer_paths,
 )
 
 
@@ -40,13 +41,19 @@ def attach(layer: nn.Module, attachment: Attachment, buffers: Mapping[str, Tenso
     # As buffers, the tensors are saved, moved, replicated and broadcast with the model.
     for path in attachment.own_buffers:
         layer.register_buffer(key_of(path), buffers[path])
-    if not any(isinstance(hook, _RedirectCopies) for hook in torch_hooks_of(layer)):
-        layer.register_forward_pre_hook(_RedirectCopies())
     # A layer with attachments has an override, if perhaps inside another library's wrapper. So has an interrupted one.
     if not attachments_of(layer) and _override_of(layer) is None:
         vars(layer)["forward"] = ForwardOverride(layer, vars(layer).get("forward"))
     if attachment not in attachments_of(layer):
-        vars(layer)[ATTACHMENTS] = *attachments_of(layer), attachment
+        set_attachments(layer, (*attachments_of(layer), attachment))
+
+
+def set_attachments(layer: nn.Module, attachments: tuple[Attachment, ...]) -> None:
+    """Give ``attachments`` to a layer that has their buffers and a ``ForwardOverride`` already."""
+    if not any(isinstance(hook, _RedirectCopies) for hook in layer._forward_pre_hooks.values()):
+        layer.register_forward_pre_hook(_RedirectCopies(layer))
+    vars(layer)[ATTACHMENTS] = attachments
+    watch_custom_copies(layer)
 
 
 def detach(module: nn.Module, hooks: Collection[BackwardRule]) -> None:
@@ -61,6 +68,7 @@ def detach(module: nn.Module, hooks: Collection[BackwardRule]) -> None:
         elif attachments_of(layer):
             _restore_forward(layer)
             del vars(layer)[ATTACHMENTS]
+            watch_custom_copies(layer)
 
 
 def _override_of(layer: nn.Module) -> "ForwardOverride | None":
@@ -69,9 +77,7 @@ def _override_of(layer: nn.Module) -> "ForwardOverride | None":
 
 
 def _restore_forward(layer: nn.Module) -> None:
-    for hook in torch_hooks_of(layer):
-        if isinstance(hook, _RedirectCopies):
-            drop_hooks(layer, hook)
+    drop_hooks(layer, lambda hook: isinstance(hook, _RedirectCopies))
     # If another library has since wrapped ``forward``, the override stays inside that wrapper, where it does nothing.
     if (override := _override_of(layer)) is not None:
         if override.previous is None:
@@ -93,7 +99,7 @@ def make_call_with_rules(
     layers = layers_with_rules(module) if has_rules else {}
     for layer in layers.values():
         _give_own_override(layer)
-    check_buffers_known_to_ddp(set(layers.values()))
+    _check_buffers_known_to_ddp(set(layers.values()))
     bindings = bindings_of(layers)
     step_context = current_scope().step_context
     if records_for_replay and step_context is not None:
@@ -102,7 +108,6 @@ def make_call_with_rules(
     return CallWithRules(module, lock, layers, bindings) if layers else None
 
 
-@stored("forward override")
 class ForwardOverride:
     """Stands in for the bound method ``layer.forward``. The outermost one that is called starts a ``CallWithRules``.
 
@@ -182,15 +187,8 @@ class ForwardOverride:
             "module, first call remove() on the handle."
         )
 
-    def __getstate__(self) -> tuple[nn.Module, TorchFunction | None]:
-        return self.__self__, self.previous
 
-    def __setstate__(self, state: tuple[nn.Module, TorchFunction | None]) -> None:
-        ForwardOverride.__init__(self, *state)
-
-
-@stored("redirect copies")
-class _RedirectCopies:
+class _RedirectCopies(Addition):
     """A forward pre-hook. torch has looked ``forward`` up by then, so it is too late to replace the attribute."""
 
     def __call__(self, layer: nn.Module, args: Args) -> None:
@@ -203,3 +201,16 @@ class _RedirectCopies:
 def _give_own_override(layer: nn.Module) -> None:
     if (override := _override_of(layer)) is not None:
         vars(layer)["forward"] = override.for_layer(layer)
+
+
+def _check_buffers_known_to_ddp(layers: Collection[nn.Module]) -> None:
+    """Raise if the running DDP wrapper was built before a call hook added a buffer to one of ``layers``."""
+    ddp = running_ddp()
+    if ddp is None or not layers:
+        return
+    wrapped = {path: layer for path, layer in ddp.module.named_modules() if layer in layers}
+    if unknown := unknown_buffers(ddp, rule_buffer_paths(wrapped)):
+        raise RuntimeError(
+            f"DistributedDataParallel does not know of {unknown[0]!r}, so the ranks would drift apart. It was built "
+            "before that backward rule was added, or while it was off. Wrap the model while the rule is on."
+        )

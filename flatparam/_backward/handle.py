@@ -1,7 +1,4 @@
-"""Add call hooks and their buffers to a model, and remove them again.
-
-Warn when a model's random feedback is drawn a second time, as happens when the call is inside the training loop.
-"""
+"""Add backward rules and their buffers to a model, and remove them again."""
 
 import warnings
 import weakref
@@ -18,42 +15,43 @@ from .._call.call import bind_to_scope
 from .._call.switches import Switch, note_switch
 from .._changes import run_to_completion
 from .._errors import describe
-from .._flat.module import FlatModule, runner_of
-from .._stored.names import stored
 from .._torch import patches
 from .._torch.modules import key_of, place_of
+from .._torch.types import Args
+from .._torch.wrapper import ModuleWrapper, check_usable
 from .attachments import Attachment, BackwardRule, attachments_in, buffer_at, make_attachments
 from .forward_override import attach, detach
 from .weight_rules import ruled_slots
 
 
-@stored("Handle")
 class Handle:
     """Undoes a change to a model's backward pass, on ``remove()`` or at the end of a ``with`` block.
 
     After that, another ``with`` block makes the same change again, with the same tensors.
     """
 
-    # Pickles hold the attributes' names, and old ones lack these three. The last two are empty while the hooks are on.
-    _open_blocks = 0
-    _removed_attachments: Sequence[tuple[nn.Module, Attachment]] = ()
-    _removed_buffers: Mapping[str, Tensor] = {}
+    _net: nn.Module
+    _rules: Sequence[BackwardRule]
+    _open_blocks: int
+    # What ``remove`` has taken from the model. They are empty while the rules are on.
+    _removed_attachments: Sequence[tuple[nn.Module, Attachment]]
+    _removed_buffers: Mapping[str, Tensor]
 
     def __init__(self, net: nn.Module, hooks: Sequence[BackwardRule], buffers: Mapping[str, Tensor]) -> None:
-        self._net = net
-        self._overlays = hooks  # the name that pickles know them by
+        restore_handle(self, net, hooks)
         self._attach([pair for hook in hooks for pair in make_attachments(module_of(net), hook)], buffers)
 
     def _attach(self, attachments: Sequence[tuple[nn.Module, Attachment]], buffers: Mapping[str, Tensor]) -> None:
         module = module_of(self._net)
         _check_no_conflict(module, attachments)
         patches.wrap_checkpoint_recomputation(bind_to_scope)
-        switch = Switch(undo=partial(detach, module, self._overlays), redo=partial(_attach_all, attachments, buffers))
+        switch = Switch(undo=partial(detach, module, self._rules), redo=partial(_attach_all, attachments, buffers))
 
         def commit() -> None:
             switch.redo()
             note_switch(switch)
-            self._set_removed_by_unflatten(self._overlays)
+            for rule in self._rules:
+                rule.ends_with_unflatten = isinstance(self._net, ModuleWrapper)
             self._removed_attachments, self._removed_buffers = (), {}
 
         run_to_completion(commit)
@@ -62,32 +60,25 @@ class Handle:
         """Restore ordinary backpropagation, and drop the tensors that were added to the ``state_dict``."""
         self._open_blocks = 0
         # Not module_of, which raises after unflatten.
-        module = runner_of(self._net).module if isinstance(self._net, FlatModule) else self._net
-        attachments = [pair for pair in attachments_in(module) if pair[1].hook in self._overlays]
+        module = self._net.module if isinstance(self._net, ModuleWrapper) else self._net
+        attachments = [pair for pair in attachments_in(module) if pair[1].hook in self._rules]
         if not attachments:
             return
         buffers = {path: buffer_at(layer, path) for layer, each in attachments for path in each.own_buffers}
-        switch = Switch(undo=partial(_attach_all, attachments, buffers), redo=partial(detach, module, self._overlays))
+        switch = Switch(undo=partial(_attach_all, attachments, buffers), redo=partial(detach, module, self._rules))
 
         def commit() -> None:
             self._removed_attachments, self._removed_buffers = attachments, buffers
             switch.redo()
             note_switch(switch)
-            self._set_removed_by_unflatten([])
 
         run_to_completion(commit)
-
-    def _set_removed_by_unflatten(self, hooks: Sequence[BackwardRule]) -> None:
-        """Tell a FlatModule which of this handle's hooks its ``unflatten`` is to remove."""
-        if isinstance(self._net, FlatModule):
-            runner = runner_of(self._net)
-            runner.call_hooks = [*(hook for hook in runner.call_hooks if hook not in self._overlays), *hooks]
 
     def __enter__(self) -> Self:
         module = module_of(self._net)
         if self._removed_attachments:
             self._attach(self._removed_attachments, self._buffers_to_restore(module))
-        elif not any(attachment.hook in self._overlays for _, attachment in attachments_in(module)):
+        elif not any(attachment.hook in self._rules for _, attachment in attachments_in(module)):
             raise RuntimeError(
                 "this handle cannot bring its rule back: its layers have been replaced, or it was removed and saved by "
                 "an earlier release. Add the rule anew."
@@ -114,6 +105,27 @@ class Handle:
         self._open_blocks -= 1
         if self._open_blocks <= 0:
             self.remove()
+
+
+def handle_recipe(handle: Handle) -> tuple[object, ...]:
+    """Return the arguments with which ``restore_handle`` makes a copy of ``handle``."""
+    removed = [(layer, attachment.arguments()) for layer, attachment in handle._removed_attachments]
+    return handle._net, handle._rules, handle._open_blocks, removed, handle._removed_buffers
+
+
+def restore_handle(
+    handle: Handle,
+    net: nn.Module,
+    rules: Sequence[BackwardRule],
+    open_blocks: int = 0,
+    removed: Sequence[tuple[nn.Module, Args]] = (),
+    removed_buffers: Mapping[str, Tensor] | None = None,
+) -> None:
+    handle._net = net
+    handle._rules = rules
+    handle._open_blocks = open_blocks
+    handle._removed_attachments = [(layer, Attachment(*arguments)) for layer, arguments in removed]
+    handle._removed_buffers = removed_buffers or {}
 
 
 def _attach_all(attachments: Sequence[tuple[nn.Module, Attachment]], buffers: Mapping[str, Tensor]) -> None:
@@ -148,8 +160,8 @@ def device_of(layer: nn.Module, model: nn.Module) -> torch.device:
 
 def module_of(net: object) -> nn.Module:
     """Return the module whose layers keep the hooks of ``net``. Raise if ``net`` cannot take any."""
-    if isinstance(net, FlatModule):
-        runner_of(net).check_usable("change the backward pass")
+    if isinstance(net, ModuleWrapper):
+        check_usable(net, "change the backward pass")
         return net.module
     if not isinstance(net, nn.Module):
         raise TypeError(f"net must be an nn.Module instance, got {describe(net)}.")

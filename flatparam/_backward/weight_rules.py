@@ -18,7 +18,6 @@ from .._call.step_context import StepContext
 from .._errors import describe
 from .._ops.handlers import like_input, operation_name, refuse_backward, uses_values
 from .._ops.layer_calls import Embedding, LayerCall, LayerGradients, Needs, Operation
-from .._stored.names import stored
 from .._torch.distributed import unaffected_by_broadcast
 from .._torch.modes import LazyTensor
 from .._torch.modules import split_path
@@ -115,8 +114,6 @@ _CUSTOM_FUNCTION = "a custom autograd function"
 
 class BackwardHandler:
     """The ``Handler`` of a weight that has either a ``backward_weight`` or a ``rule``."""
-
-    is_shortcut = False
 
     def __init__(
         self,
@@ -222,7 +219,7 @@ class RuledSlot(NamedTuple):
 
 
 class WeightRule:
-    """Base class of the call hooks that act on chosen weights. Pickles hold the names of its instance attributes.
+    """Base class of the call hooks that act on chosen weights.
 
     Args:
         paths: For each weight's name, the paths of all the slots that hold it.
@@ -232,6 +229,7 @@ class WeightRule:
     direction: Direction
     priority: int
     needs_output = False
+    ends_with_unflatten = False
 
     def __init__(
         self, paths: dict[str, list[str]], source: Callable[[Tensor], Tensor] | CustomBackwardFunction | None
@@ -278,7 +276,6 @@ class WeightRule:
         return unaffected_by_broadcast(buffer)
 
 
-@stored("forward weights")
 class ForwardWeights(WeightRule):
     """Makes the layers compute with substitutes, whose gradients go straight through to the weights."""
 
@@ -291,7 +288,6 @@ class ForwardWeights(WeightRule):
         call.weights[name] = straight_through(value, weight)
 
 
-@stored("backward weights")
 class BackwardWeights(WeightRule):
     """Makes the layers compute their input gradients with substitutes."""
 
@@ -308,7 +304,6 @@ class BackwardWeights(WeightRule):
         return BackwardHandler(name, call.weights[name], call.step_context, backward_weight=backward_weight)
 
 
-@stored("custom backward")
 class CustomBackward(BackwardWeights):
     """Makes the layers compute all their gradients with the user's rule."""
 

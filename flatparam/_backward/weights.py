@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import describe
-from .._flat.module import FlatModule
 from .._selection.selectors import NameIndex
 from .._split.sliced_weight import SlicedParameter, sliced_weight_of
 from .._torch.modules import join, place_of
+from .._torch.wrapper import ModuleWrapper
 from .attachments import BackwardRule, attachments_in
 from .handle import Handle, check_generator, module_of, warn_if_redrawn
 from .weight_rules import (
@@ -176,7 +176,7 @@ class WeightFinder:
         self._paths: dict[str, list[str]] = {}
         name_by_id: dict[int, str] = {}
         for prefix, layer in module.named_modules():
-            if isinstance(layer, FlatModule):
+            if isinstance(layer, ModuleWrapper):
                 raise TypeError(f"submodule {prefix!r} is a FlatModule. Add its rules to that FlatModule itself.")
             for key, parameter in _own_weights(layer).items():
                 path = join(prefix, key)
@@ -271,7 +271,10 @@ def _own_weights(layer: nn.Module) -> dict[str, Tensor]:
     # A flat model's layers hide their weights from items(), and TorchScript's dict cannot be iterated over.
     weights = {key: slots[key] for key in slots.keys() if slots[key] is not None}  # noqa: SIM118
     leaf_keys = {
-        key for weight in weights.values() if type(weight) is SlicedParameter for key in sliced_weight_of(weight).keys
+        key
+        for weight in weights.values()
+        if type(weight) is SlicedParameter
+        for key in sliced_weight_of(weight).leaf_keys
     }
     return {key: weight for key, weight in weights.items() if key not in leaf_keys}
 

@@ -28,8 +28,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._changes import Assignment, Attributes
-from .._torch.modules import INTERNALS
-from .._torch.overrides import OVERRIDDEN
+from .._torch.copying import Addition
+from .._torch.modules import INTERNALS, OVERRIDDEN
 from .._torch.settings import RandomState
 from .._torch.transforms import under_transform, version
 from .._torch.trees import tensors_in
@@ -296,13 +296,14 @@ def _settings(vector: Tensor) -> tuple[int, bool, bool]:
     return version(vector), vector.requires_grad, torch.is_grad_enabled()
 
 
-class _SuppliedCache:
+class _SuppliedCache(Addition):
     """What runs with a supplied vector have cached on one layer.
 
     It is also a forward pre-hook of that layer, and reverts those edits if the layer runs outside any call.
     """
 
     def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer)
         self.edits: Edits = {}
         self.reusable = True  # by another run with the same vector
         self._handle = layer.register_forward_pre_hook(self, prepend=True)
@@ -324,10 +325,6 @@ class _SuppliedCache:
             return
         if not any(call.vector is not None and layer in call.slots.layers.values() for call in running_calls()):
             self.revert(layer)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # A copy of the layer gets the hook ``{}.get``, which returns the arguments unchanged and needs no flatparam.
-        return getattr, ({}, "get")
 
 
 def _expire(reference: weakref.ref[_SuppliedCache], grads: object) -> None:

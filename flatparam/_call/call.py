@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -72,8 +72,8 @@ class Call:
         self.weights = weights
         self.vector = vector
         self.step_context = current_scope().step_context
-        # By slot path: what else goes into the module, which is buffers and computed weights.
-        self.other_tensors = {path: slots.read(path) for path in slots.computed}
+        # By slot path: what else goes into the module, which is buffers, computed weights, and None for leaves.
+        self.other_tensors: dict[str, Any] = {path: slots.read(path) for path in slots.computed}
         self.copies_buffers = False  # whether it works on copies of all the module's buffers
         self._given_buffers: MutableMapping[str, Tensor] = {}
         # The layers for which the run changed such a copy, and so not the module's own buffer.
@@ -206,13 +206,11 @@ class Call:
         higher_order = outer.higher_order or self._needs_higher_order()
         if higher_order and self.slots.sync_batch_norms:
             refuse_sync_batch_norm(self.slots.sync_batch_norms)
-        sliced = outer.allow_sliced_gradients
-        handlers = [handler for handler in self.handlers.values() if sliced or not handler.is_shortcut]
-        with Scope(higher_order, outer.step_context, (*outer.calls, self), sliced).entered():
-            if not handlers:
+        with Scope(higher_order, outer.step_context, (*outer.calls, self)).entered():
+            if not self.handlers:
                 yield
                 return
-            with mode_on_top(HandlerMode(handlers)):
+            with mode_on_top(HandlerMode(self.handlers.values())):
                 yield
 
     def _needs_higher_order(self) -> bool:
@@ -244,7 +242,6 @@ class Scope(NamedTuple):
     higher_order: bool = False  # layers run in twice-differentiable form
     step_context: StepContext | None = None  # inside unroll
     calls: tuple[Call, ...] = ()  # outermost first
-    allow_sliced_gradients: bool = True
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -296,7 +293,7 @@ def higher_order() -> Iterator[None]:
     >>> grad.square().sum().backward()
     """
     outer = current_scope()
-    with Scope(True, outer.step_context, outer.calls, outer.allow_sliced_gradients).entered():
+    with Scope(True, outer.step_context, outer.calls).entered():
         yield
     if not is_dynamo_compiling():
         patches.check_checkpoint_patches()
@@ -321,8 +318,7 @@ def bind_to_scope(function: TorchFunction, *, is_recomputation: bool = True) -> 
         with ExitStack() as stack:
             for slots, modes in training_modes:
                 stack.enter_context(slots.in_training_modes(modes))
-            sliced = scope.allow_sliced_gradients and is_recomputation
-            stack.enter_context(Scope(scope.higher_order, scope.step_context, (), sliced).entered())
+            stack.enter_context(Scope(scope.higher_order, scope.step_context).entered())
             for call in scope.calls:
                 stack.enter_context(call.in_scope())
             run = partial(function, *args, **kwargs)

@@ -1,7 +1,7 @@
 """Refuse to run under a DDP wrapper that does not know all of a model's tensors, or whose ranks' selections differ."""
 
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from .._backward.attachments import rule_buffer_paths
 from .._torch import patches
 from .._torch.compiler import run_while_compiling
-from .._torch.distributed import running_ddp, unknown_buffers, unknown_parameters
+from .._torch.distributed import running_ddp, unknown_parameters
 
 
 class Model(Protocol):
@@ -27,7 +26,7 @@ class Model(Protocol):
         """The parameters that may train, by name."""
 
     def selection_checksum(self) -> int:
-        """Return a checksum of the selection, or 0 if the model is not split."""
+        """Return a checksum of the selection, or 0 if there is none."""
 
 
 # By model: the ids of the wrapper and the tensors that last passed the check.
@@ -77,19 +76,6 @@ def check_known_to_ddp(model: Model) -> None:
             "before a split, a merge or a requires_grad_(). Make such changes first, or wrap the model again after "
             "them. MaskedOptimizer.reselect needs no new wrapper on a flat model, nor while the same tensors are "
             "selected, with slices of the same shapes."
-        )
-
-
-def check_buffers_known_to_ddp(layers: Collection[nn.Module]) -> None:
-    """Raise if the running DDP wrapper was built before a call hook added a buffer to one of ``layers``."""
-    ddp = running_ddp()
-    if ddp is None or not layers:
-        return
-    wrapped = {path: layer for path, layer in ddp.module.named_modules() if layer in layers}
-    if unknown := unknown_buffers(ddp, rule_buffer_paths(wrapped)):
-        raise RuntimeError(
-            f"DistributedDataParallel does not know of {unknown[0]!r}, so the ranks would drift apart. It was built "
-            "before that backward rule was added, or while it was off. Wrap the model while the rule is on."
         )
 
 

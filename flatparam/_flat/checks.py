@@ -11,11 +11,10 @@ from .._errors import describe
 from .._selection.layout import layout_of
 from .._selection.selectors import Resolver
 from .._torch.autograd import has_any_gradient_hooks
-from .._torch.modules import INTERNALS, computed_weights, join
-from .._torch.overrides import is_hiding
+from .._torch.modules import INTERNALS, computed_weights, is_hiding, join
 from .._torch.trees import tensors_in
 from .._torch.wrapper import ModuleWrapper
-from .weight_view import WeightView
+from .vector import WeightView
 
 ParameterT = TypeVar("ParameterT", bound=Tensor)
 

@@ -1,11 +1,8 @@
-"""``flatten`` and ``FlatModule``: the public face of a module whose weights are one vector.
-
-``fp.call``: run a flat model with any vector.
-"""
+"""``flatten``, ``FlatModule`` and ``call``: the public face of a module whose weights are one vector."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -16,18 +13,13 @@ from .._changes import Assignment, Attributes, temporarily
 from .._errors import describe, did_you_mean
 from .._selection.layout import Layout, check_disjoint
 from .._selection.selectors import Selector, as_mask, resolve
-from .._stored.format_1 import upgrade
-from .._stored.names import stored
-from .._torch.modules import is_fully_unpickled, place_of
+from .._torch.modules import place_of
 from .._torch.wrapper import ModuleWrapper
 from .checks import check_module, check_parameters, select_whole
-from .pickling import PickledState
 from .runner import CallRequest, Runner
 from .vector import GradMask
-from .vector_split import VectorSplit
 
 
-@stored("FlatModule")
 class FlatModule(ModuleWrapper):
     """A module whose trainable parameters are one vector, ``flat_param``. Make one with ``flatten``.
 
@@ -38,9 +30,8 @@ class FlatModule(ModuleWrapper):
     (torch.Size([3]), ['weight', 'bias'])
     """
 
-    # None until there is a module: a subclass of compat.ReparamModule builds its layers first. Read it through
-    # runner_of. Pickles hold the attribute under this name, so it cannot be renamed.
-    _flat_core: Runner | None = None
+    # None until there is a module: a subclass of compat.ReparamModule builds its layers first.
+    _runner: Runner | None = None
 
     def __init__(self, module: nn.Module, *, only: Selector | Sequence[Selector] | None = None) -> None:
         super().__init__()
@@ -55,8 +46,8 @@ class FlatModule(ModuleWrapper):
         check_parameters(module, parameters)
         self._modules["module"] = module
         self.training = module.training
-        self._flat_core = Runner(self._modules, self._parameters)
-        self._flat_core.take_over(parameters)
+        self._runner = Runner(self._modules, self._parameters)
+        self._runner.flatten(parameters)
 
     @staticmethod
     def _belongs_in_vector(parameter: Tensor) -> bool:
@@ -67,15 +58,15 @@ class FlatModule(ModuleWrapper):
     def flat_param(self) -> Tensor:
         """The trainable parameters in ``named_parameters()`` order, row-major, tied weights once.
 
-        It is an ``nn.Parameter``. After ``split`` it is a tensor on the same memory that is a function of the leaves,
-        so gradients that reach it go on to them.
+        It is an ``nn.Parameter``. After ``split`` it is a copy of the weights that is a function of the leaves, so
+        gradients that reach it go on to them. Writes to it reach the weights at the next use of this object.
         """
-        return runner_of(self).vector()
+        return runner_of(self).flat_param()
 
     @property
     def layout(self) -> Layout:
         """Where each parameter lies in the vector."""
-        return runner_of(self).storage.layout
+        return runner_of(self).vector.layout
 
     @property
     def module(self) -> nn.Module:
@@ -107,7 +98,7 @@ class FlatModule(ModuleWrapper):
         """
         runner = runner_of(self)
         pieces = resolve(selectors, self.layout, runner.module)
-        return as_mask(pieces, self.layout.numel, runner.storage.vector.device)
+        return as_mask(pieces, self.layout.numel, runner.vector.parameter.device)
 
     def mask_grad(self, *selectors: Selector) -> None:
         """From now on, keep ``flat_param.grad`` exactly zero outside the selection. ``"*"`` lifts the mask.
@@ -126,18 +117,17 @@ class FlatModule(ModuleWrapper):
         runner = runner_of(self)
         runner.check_usable("mask_grad", allow_split=False)
         frozen = ~self.mask(*selectors)
-        storage = runner.storage
-        if storage.grad_mask is not None:
-            storage.grad_mask.detach()
-        storage.grad_mask = GradMask(frozen) if frozen.any() else None
-        if storage.grad_mask is not None:
-            storage.grad_mask.attach(storage.vector)
+        vector = runner.vector
+        if vector.grad_mask is not None:
+            vector.grad_mask.detach()
+        vector.grad_mask = GradMask(frozen) if frozen.any() else None
+        if vector.grad_mask is not None:
+            vector.grad_mask.attach(vector.parameter)
 
     def split(self, *selectors: Selector) -> list[nn.Parameter]:
         """Make the selected entries the only trainable parameters, in place of any earlier split.
 
-        Returns one contiguous leaf per selector and tensor matched, shaped as indexing would give. Linear,
-        convolution and embedding layers compute the gradient of the selected entries alone.
+        It splits the wrapped module as ``fp.split`` does, and returns the leaves that ``fp.split`` would.
 
         Args:
             selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
@@ -150,10 +140,7 @@ class FlatModule(ModuleWrapper):
         runner.check_usable("split")
         pieces = resolve(selectors, self.layout, runner.module)
         check_disjoint(pieces)
-        split = VectorSplit.of(runner.storage.vector, self.layout, pieces)
-        with runner.lock.held():
-            runner.set_split(split)
-        return [split.parameters[key] for key in split.leaf_keys]
+        return runner.start_split(pieces)
 
     def merge(self) -> None:
         """End a split, if there is one: ``flat_param`` is the one trainable parameter again.
@@ -164,9 +151,7 @@ class FlatModule(ModuleWrapper):
         >>> [name for name, _ in net.named_parameters()]
         ['flat_param']
         """
-        runner = runner_of(self)
-        with runner.lock.held():
-            runner.set_split(None)
+        runner_of(self).merge()
 
     def unflatten(self) -> nn.Module:
         """Return the wrapped module as an ordinary one, with the current weights. This object cannot run again.
@@ -181,11 +166,11 @@ class FlatModule(ModuleWrapper):
         return runner.module
 
     def extra_repr(self) -> str:
-        if self._flat_core is None:
+        if self._runner is None:
             return ""
-        storage = runner_of(self).storage
-        leaves = "" if storage.split is None else f", leaves={len(storage.split.leaf_keys)}"
-        return f"numel={self.layout.numel}, dtype={storage.vector.dtype}, device={storage.vector.device}{leaves}"
+        parameter = self._runner.vector.parameter
+        split = "" if self._runner.split is None else ", split"
+        return f"numel={self.layout.numel}, dtype={parameter.dtype}, device={parameter.device}{split}"
 
     def _runnable(self) -> nn.Module:
         """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
@@ -194,22 +179,22 @@ class FlatModule(ModuleWrapper):
     # The methods that ModuleWrapper asks for.
 
     def _before_traversal(self) -> None:
-        if self._flat_core is not None:
+        if self._runner is not None:
             runner_of(self).sync()
 
+    def _check_usable(self, action: str, allow_split: bool) -> None:
+        runner_of(self).check_usable(action, allow_split=allow_split)
+
     def _synced(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._flat_core is None else runner_of(self).synced()
+        return nullcontext() if self._runner is None else runner_of(self).synced()
 
     def _manages(self, key: str) -> bool:
-        if self._flat_core is None:
-            return False
-        split = runner_of(self).storage.split
-        return key == "flat_param" or (split is not None and key in split.pieces)
+        return self._runner is not None and key == "flat_param"
 
     def _prepare_replica(self, replica: Self) -> None:
-        replica._flat_core = runner_of(self).replica(replica._modules, replica._parameters)
+        replica._runner = runner_of(self).replica(replica._modules, replica._parameters)
 
-    # Attributes and pickling.
+    # Attributes. Copying and pickling are in _formats.py.
 
     def __getattr__(self, name: str) -> Any:
         # Only Trainer reads this attribute. A subclass with its own forward has a signature that Trainer can use.
@@ -221,43 +206,31 @@ class FlatModule(ModuleWrapper):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not self._manages(name):
+        # fully_shard changes the class last. In a split model it has met no flat_param on the way.
+        is_being_sharded = name == "__class__" and hasattr(value, "unshard")
+        if not (self._manages(name) or is_being_sharded):
             super().__setattr__(name, value)
             return
         runner = runner_of(self)
         if runner.replica_scope:
             self._parameters[name] = value  # DataParallel is filling in a replica's parameters
             return
-        current = runner.storage.vector if name == "flat_param" else getattr(self, name)
-        if value is not current:  # net.flat_param -= x assigns the same object, which is allowed
+        # net.flat_param -= x assigns the tensor that it has read, which is allowed.
+        if not (value is runner.vector.parameter if runner.split is None else runner.split.is_flat_param(value)):
             raise AttributeError(
-                f"{name} cannot be replaced or sharded, because the module's layers share its memory. Copy into "
+                "flat_param cannot be replaced or sharded, because the module's layers share its memory. Copy into "
                 "it under torch.no_grad(), or run another vector with fp.call(net, vector, ...). fully_shard "
                 "can take frozen submodules, or the result of net.unflatten()."
             )
 
-    def __getstate__(self) -> dict[str, object]:
-        # The Runner is pickled first, so that the layers' weights can refer to the vector and are not stored again.
-        return {"_flat_core": self._flat_core} | super().__getstate__()
-
-    def __setstate__(self, state: Mapping[str, object]) -> None:
-        super().__setstate__(state)
-        if "_flat_core" not in state:
-            self._flat_core = Runner.to_be_unpickled(lambda: cast(PickledState, upgrade(self)))
-        # If pickling began at a layer that refers to this object, that layer is still empty, and first use finishes.
-        if is_fully_unpickled(self):
-            runner_of(self)
-
 
 def runner_of(net: FlatModule) -> Runner:
-    """Return the Runner of ``net``, and first finish unpickling it if that is still to be done."""
-    if net._flat_core is None:
+    if net._runner is None:
         raise RuntimeError(
             f"{type(net).__name__} has no vector yet: it is made when __init__ returns. Until then, use the layers' "
             "own parameters."
         )
-    net._flat_core.finish_unpickling()
-    return net._flat_core
+    return net._runner
 
 
 def runnable_of(net: FlatModule) -> nn.Module:

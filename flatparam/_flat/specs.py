@@ -68,6 +68,10 @@ class WeightSpecs:
         self._different = dict.fromkeys(name for name, spec in by_name.items() if spec != vector_spec)
         self._different_or_unaligned = self._different | dict.fromkeys(filter(self._is_unaligned, by_name))
 
+    @classmethod
+    def of(cls, layout: Layout, weights: Mapping[str, Tensor]) -> Self:
+        return cls(layout, {name: WeightSpec.of(weight) for name, weight in weights.items()})
+
     def _is_unaligned(self, name: str) -> bool:
         return self.dtype.itemsize * start_of(self._layout, name) % _ALIGNMENT != 0
 

@@ -1,166 +1,228 @@
-"""The owner of a flat model's memory, which keeps the vector, the layers' weights and the leaves of a split in sync.
+"""The vector that owns a flat model's memory, and the parameters that its layers hold between calls.
 
-Move parameters into one vector without ever holding the model twice.
+Each of those is still the user's own Parameter object. But its class is now ``WeightView``, and its memory is a part of
+the vector's. So code that reads or edits a layer's weight works on the vector, with nothing to copy.
 
-Keep a parameter's gradient at zero outside a mask.
-
-Read and write one weight's ``grad``, which is really part of the vector's gradient or a leaf's gradient.
+Only ``.data = ...`` breaks that, on a weight or on the vector, because it gives a tensor other memory. ``Vector.sync``
+notices by the addresses, copies the new values in, and points the weights at the vector again. It runs before each
+call, save and optimizer step.
 """
 
+import sys
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from typing import ParamSpec
+from typing import Any, NamedTuple, NoReturn, Self, SupportsIndex, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
-from torch.utils.hooks import RemovableHandle
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from .._call.call import bypasses_call
 from .._changes import run_to_completion
 from .._errors import describe
-from .._selection.layout import Layout, Piece, start_of, whole
+from .._ops.handlers import is_metadata_access, operation_name, refuse_backward, replaced, uses_values
+from .._ops.layer_calls import PARSERS
+from .._selection.layout import Layout, start_of, whole
 from .._split.optimizer_hooks import ids_in, listen_to_steps
 from .._split.sliced_weight import SlicedWeight
-from .._torch.autograd import register_post_accumulate_hook
-from .._torch.memory import Trimmer, can_assign_data, has_views, protect_allocation, with_sliced_storage
-from .._torch.modules import ParameterSlots, replace_values
-from .._torch.optimizers import SharedGradOptimizer
-from .._torch.transforms import untransformed, version
-from .links import LinkedTensors
-from .specs import WeightSpecs
-from .vector_split import VectorSplit
-from .weight_view import to_plain_parameter, to_weight_view, user_attributes
-
-P = ParamSpec("P")
+from .._torch.autograd import register_post_accumulate_hook, remove_gradient_hooks
+from .._torch.compiler import compiling, outside_fake_mode
+from .._torch.memory import (
+    Trimmer,
+    can_assign_data,
+    can_slice_storage,
+    has_views,
+    move_users_to_copy,
+    protect_allocation,
+    with_sliced_storage,
+)
+from .._torch.modes import is_multi_head_attention, no_subclasses, no_torch_function
+from .._torch.modules import HiddenParameter, ParameterSlots, replace_values
+from .._torch.transforms import untransformed
+from .._torch.types import Args, Kwargs, TorchFunction
+from .specs import WeightSpecs, aligned
 
 
 class Vector:
-    """The vector, and every tensor that holds part of it: the layers' weights, and the leaves of a split.
+    """``flat_param``, and the layers' weights that share its memory.
 
-    The user may write to any of them, or give it other memory with ``.data = ...``. After ``sync`` they all agree
-    again. The layers hold the storage, so to avoid a cycle it holds their parameter dicts and never a module.
+    The layers hold this object, so to avoid a cycle it holds their parameter dicts and never a module.
+
+    Args:
+        registry: The FlatModule's dict of parameters, in which it registers ``flat_param``.
     """
 
-    def __init__(
-        self, registry: ParameterSlots, layout: Layout, specs: WeightSpecs, weights: Mapping[str, Tensor]
-    ) -> None:
-        """Make a storage for ``weights``. It has no vector until ``link`` is called."""
+    parameter: nn.Parameter  # flat_param
+
+    def __init__(self, registry: ParameterSlots, layout: Layout, specs: WeightSpecs) -> None:
         self.key = object()  # identifies the model where a reference would keep it alive
         self.layout = layout
         self.specs = specs
-        self.weights = dict(weights)
-        # The weights that did not require grad, which release freezes again.
-        self.frozen = {name for name, weight in weights.items() if not weight.requires_grad}
-        self.split: VectorSplit | None = None
         self.grad_mask: GradMask | None = None
-        self.released = False
+        self.weights: dict[str, Tensor] = {}  # by name; empty while the module has them back
+        self.frozen: set[str] = set()  # the weights that did not require grad, which ``release`` freezes again
         # The slots that hold each weight, by name. A tied weight has several.
         self.places: dict[str, list[tuple[ParameterSlots, str]]] = {}
         # The attributes that the user has set on each weight. The compiler can read them here without making the
         # weights inputs of its graph.
-        self.attributes = {name: user_attributes(weight) for name, weight in weights.items() if user_attributes(weight)}
-        # The splits that fp.split made before flatten. Their leaves are among the weights.
+        self.attributes: dict[str, dict[str, object]] = {}
+        # The weights that fp.split sliced before flatten. Their leaves are in the vector, and they are not.
         self.sliced_weights: list[SlicedWeight] = []
         # Whether a weight's data has been assigned since the last sync. Compiled code cannot compare addresses.
         self.needs_sync = False
-        # The FlatModule's own parameters.
+        self.is_converting = False  # whether ``to()`` has converted it, and is now recursing into the layers
         self._registry = registry
-        # What net.flat_param last returned during a split. The user may assign its data too.
-        self._attached_vector: Tensor | None = None
+        self._pieces = {name: whole(layout, name) for name in layout.shapes}
         self._duplicates_in_step: set[str] = set()
         self._has_warned_of_duplicates = False
         self._pickle_token: weakref.ref[set[object]] | None = None
 
-    def link(self, vector: nn.Parameter, *, exclusively_owned: bool = True) -> None:
-        """Make ``vector`` the model's memory, and point the weights and the leaves at it.
+    # Taking the weights over, and handing them back.
 
-        If no other tensor uses that memory, it is ``exclusively_owned``, and each gets a storage object that covers
-        just its own entries (``_torch/memory.py``). Otherwise that other tensor could free the memory under them.
+    def take(self, weights: Mapping[str, Tensor]) -> None:
+        """Note the module's ``weights``, which ``link`` then makes views of a vector that holds their values."""
+        self.weights = dict(weights)
+        self.frozen = {name for name, weight in weights.items() if not weight.requires_grad}
+        self.attributes = {name: user_attributes(weight) for name, weight in weights.items() if user_attributes(weight)}
+
+    def link(self, parameter: nn.Parameter, *, exclusively_owned: bool = True) -> None:
+        """Make ``parameter`` the model's memory, and point the weights at it.
+
+        If no other tensor uses that memory, it is ``exclusively_owned``, and each weight gets a storage slice. If one
+        does, it could free the memory under those slices, so the weights are ordinary views.
         """
         self._address = -1  # after an interrupt, the next sync links again
-        self.vector = vector
-        self._allocation = protect_allocation(vector) if exclusively_owned else None
-        self._memory = vector.data  # outlasts an assignment to vector.data
-        pieces = {name: whole(self.layout, name) for name in self.weights}
-        # Each alias shares the vector's version counter, so a write to it invalidates the graphs that saved the vector.
-        aliases = {name: vector.detach() for name in pieces}
-        self._aliases = LinkedTensors(vector, pieces, aliases, self._allocation, pieces)
-        for name in pieces:
-            self._link_weight(name)
-        if self.split is not None:
-            self.split.link(vector, self._allocation)
+        self.parameter = parameter
+        allocation = protect_allocation(parameter) if exclusively_owned else None
+        self._allocation = allocation if allocation is not None and can_slice_storage(allocation) else None
+        self._memory = parameter.data  # it outlasts an assignment to parameter.data
+        # For each weight, a plain tensor on the same memory, on which operations run. It shares the vector's version
+        # counter, so a write to a weight invalidates the graphs that have saved the vector.
+        self._aliases = {name: parameter.detach() for name in self.weights}
+        self._addresses: dict[str, int] = {}  # where each alias belongs
+        self._storages: dict[str, StorageWeakRef] = {}  # its storage there
+        for name in self.weights:
+            self._point_at_vector(name)
         if self.grad_mask is not None:
-            self.grad_mask.attach(vector)
-        self._register_parameters()
-        self._version = version(vector)
-        self._address = vector.data_ptr()
+            self.grad_mask.attach(parameter)
+        self._registry["flat_param"] = parameter
+        listen_to_steps(self, [parameter, *self.weights.values()])
+        self._address = parameter.data_ptr()
 
-    def _link_weight(self, name: str) -> None:
-        """Point the weight ``name`` at the memory of its alias."""
+    def _point_at_vector(self, name: str) -> None:
+        piece = self._pieces[name]
+        values = (
+            piece.read(self._memory) if self._allocation is None else with_sliced_storage(piece.read(self._allocation))
+        )
+        self._storages[name] = StorageWeakRef(values.untyped_storage())
+        self._aliases[name].data = values
+        self._addresses[name] = values.data_ptr()
+        self._point_at_alias(name)
+
+    def _point_at_alias(self, name: str) -> None:
         old = self.weights[name]
-        new = to_weight_view(old, name, self, self._aliases.tensors[name].data)
+        new = _to_weight_view(old, name, self, self._aliases[name].data)
         if new is not old:
             for slots, key in self.places.get(name, ()):
                 if slots.get(key) is old:
                     slots[key] = new
         self.weights[name] = new
 
-    def _register_parameters(self) -> None:
-        """Register the vector, or the parameters of the split, with the FlatModule and with the optimizer hooks."""
-        parameters = {"flat_param": self.vector} if self.split is None else self.split.parameters
-        self._registry.update(parameters)
-        self._attached_vector = None
-        listen_to_steps(self, [self.vector, *self.weights.values(), *parameters.values()])
+    def release(self, *, for_split: bool = False) -> None:
+        """Make each weight an ordinary parameter with memory of its own. This is safe to repeat.
 
-    def release(self) -> None:
-        """Make each weight an ordinary parameter with memory of its own."""
-        self.released = True
+        With ``for_split``, the vector gives its memory up, so a weight that has a storage slice of it needs no copy.
+        """
+        can_stay = for_split and self._allocation is not None
+        to_copy = self.specs.names_to_copy(self._memory) if can_stay else self.weights
         for name, weight in self.weights.items():
-            to_plain_parameter(weight)
-            weight.data = self.specs.by_name[name].copy_of(weight.detach())
+            _to_plain_parameter(weight)
+            if name in to_copy:
+                weight.data = self.specs.by_name[name].copy_of(weight.detach())
             weight.requires_grad_(name not in self.frozen)
+        self.weights = {}
+        listen_to_steps(self, [])
+        if for_split:
+            self._registry["flat_param"] = self.parameter.grad = None
+            self.parameter.data = self._memory = self.parameter.data.new_empty(0)
+            self._aliases, self._allocation = {}, None
 
     # Syncing.
 
     def sync(self, *, invalidate: bool = True) -> None:
-        """Make the vector, the weights and the leaves agree.
+        """Make the vector and the weights agree.
 
         If an assignment to ``.data`` overwrites values that a graph has saved, that graph's backward pass raises
         afterwards, unless ``invalidate`` is False.
         """
-        if is_dynamo_compiling() or self.released or self.vector.is_meta:
+        if is_dynamo_compiling() or not self.weights or self.parameter.is_meta:
             return
-        self._sync_vector()
-        groups = [self._aliases] if self.split is None else [self._aliases, self.split.leaves]
-        assigned = [(group, key) for group in groups for key in group.moved()]
-        if assigned:
-            _run_untransformed(self._copy_assigned, assigned)
+        self._follow_parameter()
+        # Every call of the model comes here, so the usual answer is found without a Python loop.
+        if list(map(Tensor.data_ptr, self._aliases.values())) != list(self._addresses.values()):
+            with _for_lasting_tensors():
+                self._copy_assigned()
             if invalidate:
-                increment_version(self.vector)
+                increment_version(self.parameter)
         self.needs_sync = False
-        if self.split is not None:
-            self._sync_leaves(self.split, self.split.leaves.last_synced)
-        for sliced in self.sliced_weights:
-            _run_untransformed(sliced.reconcile_in_layer)
+        if self.sliced_weights:
+            with _for_lasting_tensors():
+                for sliced in self.sliced_weights:
+                    sliced.reconcile_in_layer()
+
+    def _follow_parameter(self) -> None:
+        """Link again if the vector has other memory, as after ``net.flat_param.data = ...``."""
+        parameter = self.parameter
+        if parameter.data_ptr() == self._address:
+            return
+        with _for_lasting_tensors():
+            if parameter.shape != (self.layout.numel,):
+                found = describe(parameter)
+                parameter.data = self._memory
+                self.link(parameter, exclusively_owned=False)
+                raise ValueError(
+                    f"flat_param.data was given {found}, but must have shape ({self.layout.numel},). The earlier "
+                    "weights are back. To change the architecture, call net.unflatten() first."
+                )
+            if parameter.dtype != self.specs.dtype:
+                self.specs = self.specs.converted(lambda t: t.to(parameter.dtype), self.weights, parameter.device)
+            parameter.data = parameter.data.contiguous()
+            in_shared_memory = parameter.is_cpu and parameter.is_shared()  # so share_memory_() will not move it again
+            self.link(parameter, exclusively_owned=in_shared_memory or not has_views(parameter))
+
+    def _copy_assigned(self) -> None:
+        """Copy the weights whose data was assigned into the vector, and point them at the vector again."""
+        assigned = [name for name, alias in self._aliases.items() if alias.data_ptr() != self._addresses[name]]
+        # The user may have kept the old values, as in backup = p.data. Those lie in the vector, and must not be
+        # overwritten. So either they move out of it or, where torch cannot do that, the vector moves.
+        if self._allocation is not None and all(move_users_to_copy(self._storages[name]) for name in assigned):
+            for name in assigned:
+                run_to_completion(self._copy_in_place, name)
+            return
+        values = self._memory.clone()
+        for name in assigned:
+            self._pieces[name].write(values, self._aliases[name].data)
+        self.parameter.data = values
+        self.link(self.parameter)
+
+    def _copy_in_place(self, name: str) -> None:
+        self._pieces[name].write(self._memory, self._aliases[name].data)
+        self._point_at_vector(name)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.sync()
-        stepped = ids_in(optimizer)
-        lacks_leaves = self.split is not None and stepped.isdisjoint(map(id, self.split.parameters.values()))
-        if lacks_leaves and id(self.vector) in stepped and not isinstance(optimizer, SharedGradOptimizer):  # it raises
-            warnings.warn(
-                "the optimizer holds flat_param, but after net.split the leaves train in its place. Make the optimizer "
-                "after the split, or use fp.MaskedOptimizer to change the selection during training.",
-                stacklevel=4,
-            )
         # An optimizer that holds a weight and the vector too would step those entries twice. It skips a parameter
         # whose grad is None, so that is what such weights report during its step.
-        names = [name for name, weight in self.weights.items() if id(weight) in stepped]
-        duplicates = [name for name in names if not stepped.isdisjoint(map(id, self.trainable_parameters_of(name)))]
+        stepped = ids_in(optimizer)
+        steps_vector = id(self.parameter) in stepped and self.parameter.requires_grad
+        duplicates = [name for name, weight in self.weights.items() if id(weight) in stepped] if steps_vector else []
         if duplicates and not self._has_warned_of_duplicates:
             self._has_warned_of_duplicates = True
             warnings.warn(
@@ -174,104 +236,6 @@ class Vector:
         self._duplicates_in_step = set()
         self.sync()
 
-    def _sync_vector(self) -> None:
-        """Link again if the vector has other memory, as after ``net.flat_param.data = ...``."""
-        if self._attached_vector is not None and self._attached_vector.data_ptr() != self._address:
-            self.vector.data = self._attached_vector.data
-            self._attached_vector = None
-        if self.vector.data_ptr() != self._address:
-            _run_untransformed(self._relink)
-
-    def _relink(self) -> None:
-        vector = self.vector
-        if vector.shape != (self.layout.numel,):
-            found = describe(vector)
-            vector.data = self._memory
-            self.link(vector, exclusively_owned=False)
-            raise ValueError(
-                f"flat_param.data was given {found}, but must have shape ({self.layout.numel},). The earlier "
-                "weights are back. To change the architecture, call net.unflatten() first."
-            )
-        if vector.dtype != self.specs.dtype:
-            self.specs = self.specs.converted(lambda tensor: tensor.to(vector.dtype), self.weights, vector.device)
-        vector.data = vector.data.contiguous()
-        in_shared_memory = vector.is_cpu and vector.is_shared()  # so share_memory_() will not move it again
-        self.link(vector, exclusively_owned=in_shared_memory or not has_views(vector))
-
-    def _copy_assigned(self, assigned: list[tuple[LinkedTensors, str]]) -> None:
-        """Copy weights and leaves whose data was assigned into the vector, and point them at the vector again."""
-        for group, key in assigned:
-            self._check_assigned_shape(group, key)
-        # The user may have kept the old values, as in backup = p.data, and those must not be overwritten.
-        if all(group.copy_out_old_aliases(key) for group, key in assigned):
-            for group, key in assigned:
-                run_to_completion(partial(self._copy_in_place, group, key))
-            return
-        # The old values cannot be moved out of the vector's memory, so the vector moves.
-        values = self._memory.clone()
-        if self.split is not None:
-            self.split.leaves.reconcile(self.split.leaves.last_synced, values)
-        for group, key in assigned:
-            group.pieces[key].write(values, group.tensors[key].data)
-        self.vector.data = values
-        self.link(self.vector)
-
-    def _check_assigned_shape(self, group: LinkedTensors, key: str) -> None:
-        tensor = group.tensors[key]
-        piece = group.pieces[key]
-        if tensor.shape != piece.shape:
-            found = describe(tensor)
-            tensor.data = piece.read(self._memory)
-            raise ValueError(
-                f"a leaf of {piece.name!r} was given {found}, but must have shape {tuple(piece.shape)}. "
-                "Its earlier values are back. Select other entries with net.split(...)."
-            )
-
-    def _copy_in_place(self, group: LinkedTensors, key: str) -> None:
-        group.fetch(key)
-        if group is self._aliases:
-            self._link_weight(key)
-
-    def _sync_leaves(self, split: VectorSplit, keys: Collection[str]) -> None:
-        """Exchange changes between the vector and those of the leaves ``keys`` that have a copy of their entries."""
-        if keys and not self.vector.is_meta:
-            _run_untransformed(split.leaves.reconcile, keys)
-        # The leaves have version counters of their own, which a write to the vector does not advance.
-        if version(self.vector) != self._version:
-            increment_version(split.parameters.values())
-            self._version = version(self.vector)
-
-    # Splitting.
-
-    def attached_vector(self) -> Tensor:
-        """Return the vector of a split model, as a function of its leaves."""
-        assert self.split is not None
-        vector = self.split.attach_leaves(self.vector)
-        self._attached_vector = None if vector is self.vector else vector
-        return vector
-
-    def set_split(self, split: VectorSplit | None) -> None:
-        """Replace the present split, if there is one, with ``split``. With None, the vector trains again."""
-        self.sync()
-        old = self.split
-        was_trainable = self.vector.requires_grad if old is None else old.was_trainable
-
-        def commit() -> None:
-            self.split = split
-            self.vector.requires_grad_(split is None and was_trainable)
-            if old is not None:
-                old.unlink()
-                for key in old.parameters:
-                    self._registry.pop(key, None)
-            if split is not None:
-                split.was_trainable = was_trainable
-                split.link(self.vector, self._allocation)
-                self.vector.grad = None
-                self._registry["flat_param"] = None
-            self._register_parameters()
-
-        run_to_completion(commit)
-
     # Converting.
 
     def convert(self, names: Collection[str], fn: Callable[[Tensor], Tensor]) -> None:
@@ -280,39 +244,31 @@ class Vector:
         If those are not all the weights, the whole vector follows them to their device, and gets the widest dtype.
         """
         self.sync()
-        vector = self.vector
-        split = self.split
-        specs = self.specs.converted(fn, names, vector.device)
+        parameter = self.parameter
+        specs = self.specs.converted(fn, names, parameter.device)
         to_round = []
         if len(names) < len(self.weights):
             to_round = [name for name in names if specs.by_name[name].dtype != self.specs.by_name[name].dtype]
             fn = partial(Tensor.to, device=self._target_device(names, fn), dtype=specs.dtype)
-
         # Everything that can fail comes before the first change.
-        values = fn(vector.data)
-        vector_grad = _converted_grad(vector, fn)
-        split_parameters = {} if split is None else dict(split.parameters)
-        split_grads = {key: _converted_grad(parameter, fn) for key, parameter in split_parameters.items()}
+        values = fn(parameter.data)
+        grad = None if parameter.grad is None else fn(parameter.grad.data)
+        is_same = (values.data_ptr(), values.dtype, values.device) == (self._address, parameter.dtype, parameter.device)
 
         def commit() -> None:
             self.specs = specs
             for name in to_round:  # the vector may be wider, but the weight loses precision as in a plain model
-                weight = whole(self.layout, name).read(values)
+                weight = self._pieces[name].read(values)
                 weight.copy_(weight.to(specs.by_name[name].dtype))
-            if values.data_ptr() == self._address and values.dtype == vector.dtype and values.device == vector.device:
-                return
-            if split is not None:
-                for key, piece in split.pieces.items():
-                    part = piece.to(values.device).read(values)
-                    split.parameters[key] = replace_values(split_parameters[key], part, split_grads[key])
-            self.link(replace_values(vector, values, vector_grad))
+            if not is_same:
+                self.link(replace_values(parameter, values, grad))
 
         run_to_completion(commit)
 
     def _target_device(self, names: Collection[str], fn: Callable[[Tensor], Tensor]) -> torch.device:
         """Return the device to which ``fn`` moves the weights ``names``. Raise if the others would be lost there."""
-        device = fn(self.vector.new_zeros(1)).device
-        if device.type == "meta" and not self.vector.is_meta:
+        device = fn(self.parameter.new_zeros(1)).device
+        if device.type == "meta" and not self.parameter.is_meta:
             raise RuntimeError(
                 f"{min(names)!r} cannot go to the meta device without the rest of net.flat_param. Move all of "
                 "net, or call net.unflatten() first."
@@ -322,14 +278,9 @@ class Vector:
     # One weight at a time, for WeightView.
 
     def current(self, name: str) -> Tensor:
-        """Sync just the weight ``name``, and return a plain tensor on its memory."""
-        self._sync_vector()
-        if self.split is not None:
-            keys = self.split.keys.get(name, ())
-            if self.split.leaves.moved(keys):
-                self.sync()
-            self._sync_leaves(self.split, keys)
-        return self._aliases.tensors[name]
+        """Return a plain tensor on the present memory of the weight ``name``."""
+        self._follow_parameter()
+        return self._aliases[name]
 
     def assign(self, name: str, values: Tensor) -> None:
         """Do ``weight.data = values``. The vector follows at the next sync, so a loop over all weights is linear."""
@@ -343,32 +294,31 @@ class Vector:
         if values.dtype not in (self.specs.by_name[name].dtype, alias.dtype):
             self.convert([name], lambda tensor: tensor.to(values.dtype))  # may replace the aliases
         self.needs_sync = True
-        self._aliases.tensors[name].data = values.detach().to(self.vector.dtype).contiguous()
-        self._link_weight(name)
-
-    def trainable_parameters_of(self, name: str) -> list[Tensor]:
-        """Return the trainable parameters that get the gradient of the weight ``name``: the vector, or its leaves."""
-        if self.split is None:
-            return [self.vector] if self.vector.requires_grad else []
-        return [self.split.parameters[key] for key in self.split.trainable(self.split.keys.get(name, ()))]
+        self._aliases[name].data = values.detach().to(self.parameter.dtype).contiguous()
+        self._point_at_alias(name)
 
     def gradient(self, name: str) -> Tensor | None:
-        """Return ``weight.grad``."""
-        if name in self._duplicates_in_step:
-            return None
-        if self.split is None:
-            return read_vector_grad(self.vector, self._aliases.pieces[name])
-        return read_leaf_grad(self.split, name)
+        """Return ``weight.grad``, which is a view of the vector's."""
+        grad = self.parameter.grad
+        return None if grad is None or name in self._duplicates_in_step else self._pieces[name].read(grad)
 
     def set_gradient(self, name: str, gradient: Tensor | None) -> None:
-        """Do ``weight.grad = gradient``."""
-        piece = self._aliases.pieces[name]
+        """Do ``weight.grad = gradient``. The vector has one gradient, so None zeroes the weight's part of it."""
+        parameter, piece = self.parameter, self._pieces[name]
         if gradient is not None and gradient.shape != piece.shape:
             raise ValueError(f"the grad of {name!r} must have shape {tuple(piece.shape)}, got {describe(gradient)}.")
-        if self.split is None:
-            write_vector_grad(self.vector, piece, gradient)
+        if parameter.grad is None:
+            if gradient is None:
+                return
+            parameter.grad = torch.zeros_like(parameter)
+        elif gradient is not None and gradient.is_set_to(piece.read(parameter.grad)):  # as after weight.grad -= x
+            return
+        elif parameter.grad.requires_grad or has_views(parameter.grad):
+            parameter.grad = parameter.grad.clone()  # an assignment must not change a gradient that the user has kept
+        if gradient is None:
+            piece.read(parameter.grad).zero_()
         else:
-            write_leaf_grad(self.split, name, gradient)
+            piece.read(parameter.grad).copy_(gradient)
 
     def for_state_dict(self, name: str) -> Tensor:
         """Return the weight ``name`` in its layer's dtype, with a storage that covers just that weight."""
@@ -383,7 +333,7 @@ class Vector:
         While the whole model is being pickled, that is the vector, so that the values are stored only once.
         """
         if self._pickle_token is not None and self._pickle_token() is not None:
-            return self.vector, start_of(self.layout, name)
+            return self.parameter, start_of(self.layout, name)
         return self.specs.by_name[name].copy_of(self.current(name).detach()), 0
 
     def start_pickling(self) -> set[object]:
@@ -393,14 +343,13 @@ class Vector:
         return token
 
 
-def _converted_grad(parameter: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor | None:
-    return None if parameter.grad is None else fn(parameter.grad.data)
-
-
-def _run_untransformed(function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
-    """Run ``function`` outside the caller's transforms and inference mode, so that its tensors may outlive them."""
-    with untransformed(), torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-        function(*args, **kwargs)
+def _for_lasting_tensors() -> AbstractContextManager[object]:
+    """Return a context outside the caller's transforms and inference mode, so that its tensors may outlive them."""
+    stack = ExitStack()
+    stack.enter_context(untransformed())
+    if torch.is_inference_mode_enabled():
+        stack.enter_context(torch.inference_mode(False))
+    return stack
 
 
 def gather(parameters: Mapping[str, Tensor], layout: Layout, dtype: torch.dtype) -> Tensor:
@@ -454,48 +403,247 @@ class GradMask:
             parameter.grad.masked_fill_(self.frozen, 0)  # multiplying by the mask would turn inf into NaN
 
 
-def read_vector_grad(vector: Tensor, piece: Piece) -> Tensor | None:
-    """Return a view of ``piece`` of the vector's gradient, or None if the vector has none."""
-    return None if vector.grad is None else piece.read(vector.grad)
+# The attribute in which a WeightView keeps its _Link.
+_LINK = "_flatparam_link"
 
 
-def write_vector_grad(vector: Tensor, piece: Piece, gradient: Tensor | None) -> None:
-    """Copy ``gradient`` into ``piece`` of the vector's gradient. None zeroes that piece."""
-    if vector.grad is None:
-        if gradient is None:
-            return
-        vector.grad = torch.zeros_like(vector)
-    elif gradient is not None and gradient.is_set_to(piece.read(vector.grad)):  # as after weight.grad -= x
+class _Link(NamedTuple):
+    name: str
+    vector: weakref.ref[Vector]  # a cycle would keep a dropped model alive until the next garbage collection
+
+
+class WeightView(HiddenParameter):
+    """A layer's parameter whose values, gradient and ``requires_grad`` are those of its part of the vector.
+
+    A call puts other tensors into the layers, so a use of this one lies outside any call. It may read and write, but a
+    gradient that reaches it would be lost, and raises. Its copies are ordinary Parameters (``_formats.py``).
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if compiling() or is_metadata_access(func):
+            with no_subclasses():
+                return func(*args, **(kwargs or {}))
+        return _run_on_aliases(func, args, kwargs or {})
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        name, vector = name_and_vector(self)
+        vector.assign(name, values)
+
+    @property
+    def grad(self) -> Tensor | None:
+        name, vector = name_and_vector(self)
+        with outside_fake_mode():  # the compiler reads grad while its fake mode is on
+            gradient = vector.gradient(name)
+            return None if gradient is None else gradient.as_subclass(_GradientView)
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        name, vector = name_and_vector(self)
+        vector.set_gradient(name, gradient)
+
+    _grad = grad
+
+    @property
+    def requires_grad(self) -> bool:
+        _, vector = name_and_vector(self)
+        return vector.parameter.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        if bool(mode) != self.requires_grad:
+            name, _ = name_and_vector(self)
+            raise RuntimeError(
+                f"{name!r} is part of net.flat_param and cannot be frozen or unfrozen on its own. "
+                "Freeze it before flatten, or choose what trains with net.split(...)."
+            )
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        self.requires_grad = mode
+        return self
+
+    def set_(self, *args: Any, **kwargs: Any) -> Self:
+        # torch does not send set_ through __torch_function__.
+        self.data = self.data.set_(*args, **kwargs)
+        return self
+
+    def register_hook(self, hook: object) -> NoReturn:
+        name, _ = name_and_vector(self)
+        raise RuntimeError(
+            f"a gradient hook on {name!r} would never run. Register it on net.flat_param, or on a leaf "
+            "from net.split(...)."
+        )
+
+    register_post_accumulate_grad_hook = register_hook
+
+    def __setattr__(self, key: str, value: object) -> None:
+        super().__setattr__(key, value)
+        _record_user_attributes(self)
+
+    def __delattr__(self, key: str) -> None:
+        super().__delattr__(key)
+        _record_user_attributes(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        name, vector = name_and_vector(self)
+        return repr(nn.Parameter(vector.current(name), self.requires_grad))
+
+
+class _GradientView(Tensor):
+    """A weight's ``grad``: a view of the real gradient, which stays a view when its ``.data`` is assigned."""
+
+    __torch_function__ = no_torch_function
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.detach().copy_(values)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.clone()
+
+
+def _to_weight_view(parameter: Tensor, name: str, vector: Vector, values: Tensor) -> WeightView:
+    """Make ``parameter`` a WeightView on the memory of ``values``, and return it.
+
+    Wherever torch allows it, the result is the same object, so that references to it stay valid.
+    """
+    with no_subclasses():
+        if not can_assign_data(parameter, values):
+            old = parameter
+            parameter = nn.Parameter(values)
+            vars(parameter).update(user_attributes(old))
+            _to_plain_parameter(old)
+        Tensor.data.__set__(parameter, values)  # type: ignore[attr-defined]  # bypasses WeightView's setter
+    if not isinstance(parameter, WeightView):
+        parameter.grad = None
+        # For a gradient that __torch_function__ cannot see coming, such as one from an extension's kernel.
+        parameter.requires_grad_().register_hook(unserializable_hook(partial(_refuse_gradient, name)))
+        on_collected = partial(_on_vector_collected, weakref.ref(parameter))
+        vars(parameter)[_LINK] = _Link(name, weakref.ref(vector, on_collected))
+        parameter.__class__ = WeightView
+    return cast(WeightView, parameter)
+
+
+def _to_plain_parameter(weight: Tensor) -> None:
+    """Make ``weight`` an ordinary parameter again, in place. It keeps the memory that it has."""
+    weight.__class__ = nn.Parameter
+    vars(weight).pop(_LINK, None)
+    remove_gradient_hooks(weight)
+
+
+def _on_vector_collected(
+    weight_ref: weakref.ref[Tensor], vector_ref: object, is_finalizing: Callable[[], bool] = sys.is_finalizing
+) -> None:
+    """Make a weight that outlives its model an ordinary parameter."""
+    # is_finalizing is a default argument because this module's globals may be gone when the interpreter exits.
+    weight = weight_ref()
+    if weight is not None and not is_finalizing():
+        _to_plain_parameter(weight)
+
+
+def name_and_vector(weight: Tensor) -> tuple[str, Vector]:
+    """Return the name of a WeightView in the vector's layout, and that vector."""
+    link = vars(weight)[_LINK]
+    return link.name, link.vector()
+
+
+def user_attributes(weight: Tensor) -> dict[str, object]:
+    """Return the attributes that the user has set on ``weight``."""
+    return {key: value for key, value in vars(weight).items() if not key.startswith((_LINK, "_dynamo"))}
+
+
+def _record_user_attributes(weight: Tensor) -> None:
+    if type(weight) is not WeightView:  # the attribute that has just been set may be __class__
         return
-    elif vector.grad.requires_grad or has_views(vector.grad):
-        vector.grad = vector.grad.clone()  # assigning to grad must not change a gradient that the user has kept
-    if gradient is None:
-        piece.read(vector.grad).zero_()
-    else:
-        piece.read(vector.grad).copy_(gradient)
+    name, vector = name_and_vector(weight)
+    attributes = user_attributes(weight)
+    if attributes or name in vector.attributes:
+        vector.attributes[name] = attributes
 
 
-def read_leaf_grad(split: VectorSplit, name: str) -> Tensor | None:
-    """Return the gradient of the leaf that is the whole weight ``name``. Raise if only parts of it have gradients."""
-    keys = split.keys.get(name, [])
-    if keys and split.is_whole(name):
-        return split.parameters[keys[0]].grad
-    if any(split.parameters[key].grad is not None for key in keys):
-        raise _no_grad_error(name)
-    return None
+def _run_on_aliases(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    """Call ``func`` with a plain, up-to-date alias in place of each WeightView, and pass its writes on."""
+    used: list[tuple[WeightView, Tensor]] = []
+
+    def make_alias(weight: WeightView) -> Tensor:
+        alias = _guarded_alias(weight)
+        used.append((weight, alias))
+        return aligned(alias) if _only_reads_weights(func) else alias
+
+    args, kwargs = replaced((args, kwargs), WeightView, make_alias)
+    for weight, _ in used:
+        _check_operation(weight, func)
+    # If none was found, it is in another kind of container, and would send func here again.
+    with nullcontext() if used else no_subclasses():
+        result = func(*args, **kwargs)
+
+    operation = operation_name(func)
+    for weight, alias in used:
+        name, vector = name_and_vector(weight)
+        if bypasses_call(vector.key) and uses_values(alias, operation, args, result):
+            raise RuntimeError(read_outside_call_message(name))
+        if alias.shape != weight.shape:
+            vector.assign(name, alias)  # raises, because func has changed the shape in place
+    # An in-place operation returns the weight, and not its alias.
+    return next((weight for weight, alias in used if result is alias), result)
 
 
-def write_leaf_grad(split: VectorSplit, name: str, gradient: Tensor | None) -> None:
-    """Set the gradient of the leaf that is the whole weight ``name``. Raise if that needs a leaf and there is none."""
-    keys = split.keys.get(name, [])
-    if keys and split.is_whole(name):
-        split.parameters[keys[0]].grad = gradient
-    elif gradient is not None or any(split.parameters[key].grad is not None for key in keys):
-        raise _no_grad_error(name)
+def _only_reads_weights(func: TorchFunction) -> bool:
+    """Whether ``func`` multiplies by its weights, and so neither writes to them nor returns a view of them."""
+    return (func in PARSERS and func is not F.embedding) or is_multi_head_attention(func)
 
 
-def _no_grad_error(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"{name!r} has no grad of its own, because the model is split and its leaves get the gradients. Give "
-        "net.parameters() to the optimizer, to zero_grad and to clipping."
+def _guarded_alias(weight: WeightView) -> Tensor:
+    """Return a plain tensor on the memory of ``weight``, which raises if a gradient reaches it."""
+    name, vector = name_and_vector(weight)
+    alias = vector.current(name).detach()
+    if not (torch.is_grad_enabled() and vector.parameter.requires_grad):
+        return alias
+    # The node has an edge to the vector, so that autograd.grad runs it too.
+    return refuse_backward(alias, _lost_gradient_message(name), vector.parameter)
+
+
+def _check_operation(weight: WeightView, func: TorchFunction) -> None:
+    name, vector = name_and_vector(weight)
+    if func in (torch.autograd.grad, torch.autograd.backward):
+        raise RuntimeError(_lost_gradient_message(name))
+    layer_dtype = vector.specs.by_name[name].dtype
+    if func in PARSERS and layer_dtype != weight.dtype:
+        raise RuntimeError(
+            f"{name!r} is stored as {weight.dtype} and becomes {layer_dtype} only in a call. Run the model as "
+            "net(...) or fp.call(net, ...), not through net.module."
+        )
+
+
+def read_outside_call_message(name: str) -> str:
+    return (
+        f"{name!r} was read outside net.flat_param, and so missed this call's weights. In forward, take it from its "
+        "layer each time, as self.weight, and not from a closure or a saved reference. For a backward hook, keep the "
+        "one that forward had."
     )
+
+
+def _lost_gradient_message(name: str) -> str:
+    return (
+        f"a gradient reached {name!r} outside net.flat_param, where it would be lost. Run the model as "
+        "net(...) or fp.call(net, ...), not through net.module or a saved reference to the parameter, and "
+        "take a weight for a penalty from net.layout.unpack(net.flat_param)."
+    )
+
+
+def _refuse_gradient(name: str, grad: Tensor) -> NoReturn:
+    raise RuntimeError(_lost_gradient_message(name))

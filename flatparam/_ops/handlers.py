@@ -33,8 +33,6 @@ class Handler(Protocol):
 
     # The tensor that the module holds as the weight. Uses that are not intercepted get their gradient from its graph.
     tensor: Tensor
-    # Whether the handler only saves work, so that the gradient is the same without it.
-    is_shortcut: bool
 
     def apply(self, layer_call: LayerCall) -> Tensor:
         """Compute ``layer_call``. Its weight is ``tensor``, and its input and bias are already cast for autocast."""
@@ -63,7 +61,7 @@ class HandlerMode(FunctionMode):
         else:
             # Only one use is handled. The same tensor may be the layer's input too.
             del involved[next(i for i, other in enumerate(involved) if other is handler)]
-            result = run_handler(handler, layer_call)
+            result = run_handler(handler.apply, layer_call)
         for other in involved:
             other.check_other_use(func, args, result)
         return result
@@ -92,11 +90,11 @@ class HandlerMode(FunctionMode):
         return None
 
 
-def run_handler(handler: Handler, layer_call: LayerCall) -> Tensor:
-    """Return the result of the torch function that ``layer_call`` was parsed from, as ``handler`` computes it."""
+def run_handler(apply: Callable[[LayerCall], Tensor], layer_call: LayerCall) -> Tensor:
+    """Return the result of the torch function that ``layer_call`` was parsed from, as ``apply`` computes it."""
     input = _autocast(layer_call.input)
     bias = None if layer_call.bias is None else _autocast(layer_call.bias)
-    result = handler.apply(layer_call._replace(input=input, bias=bias))
+    result = apply(layer_call._replace(input=input, bias=bias))
     return result.squeeze(0) if layer_call.unbatched else result
 
 

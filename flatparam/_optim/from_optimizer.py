@@ -226,9 +226,10 @@ class _Part(NamedTuple):
 
 def _parts_of(net: FlatModule, optimizer: Optimizer, rules: Sequence[ScheduledRule[Any]]) -> Iterator[_Part]:
     """Yield a part for each tensor that ``optimizer`` trains. Its state is torch's, and is empty before a step."""
-    storage = runner_of(net).storage
-    pieces = {id(weight): whole(net.layout, name) for name, weight in storage.weights.items()}
-    pieces[id(storage.vector)] = Piece("flat_param", storage.vector.shape, slice(0, net.layout.numel))
+    runner, numel = runner_of(net), net.layout.numel
+    weights = (runner.split or runner.vector).weights
+    pieces = {id(weight): whole(net.layout, name) for name, weight in weights.items()}
+    pieces[id(runner.vector.parameter)] = Piece("flat_param", torch.Size([numel]), slice(0, numel))
     for group, rule in zip(optimizer.param_groups, rules, strict=True):
         for parameter in group["params"]:
             if id(parameter) in pieces:

@@ -19,7 +19,6 @@ from .._errors import describe
 from .._flat.module import FlatModule, runner_of
 from .._selection.layout import Piece, check_disjoint
 from .._selection.selectors import Resolver, Selector
-from .._stored.names import stored
 from .._torch.long_vectors import is_launch_bound
 from .._torch.optimizers import SCALAR_STATE_KEYS
 from .._torch.transforms import batch_levels
@@ -73,9 +72,9 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
 
 
 def grouped_by_pieces(net: FlatModule, pairs: Sequence[tuple[Piece, Rule]]) -> Rule:
-    device = runner_of(net).storage.vector.device
+    device = runner_of(net).vector.parameter.device
     parts = [(label_of(piece), piece.shape, piece.to(device).where, rule) for piece, rule in pairs]
-    return _Grouped(net.layout.numel, parts)
+    return Grouped(net.layout.numel, parts)
 
 
 def _is_pair(group: object) -> bool:
@@ -112,9 +111,8 @@ class _RuleTarget(NamedTuple):
     rule: UpdateRule
 
 
-@stored("grouped")
 @dataclass(frozen=True, eq=False)
-class _Grouped(UpdateRule):
+class Grouped(UpdateRule):
     """The vector is split once and joined once. A slice for each part would make a whole vector in its backward."""
 
     numel: int
@@ -169,7 +167,7 @@ class _Grouped(UpdateRule):
             part.label: part.rule.for_compiler(state["parts"][part.label], vector if part.shape else vector[0])
             for part in self._parts()
         }
-        rule = _Grouped(self.numel, [(label, shape, where, steps[label].rule) for label, shape, where, _ in self.parts])
+        rule = Grouped(self.numel, [(label, shape, where, steps[label].rule) for label, shape, where, _ in self.parts])
         counts: Counts = {"parts": {label: step.next_counts for label, step in steps.items() if step.next_counts}}
         if is_counting(state):
             counts[COUNT] = steps_taken(state) + 1
@@ -221,7 +219,7 @@ class _Grouped(UpdateRule):
 
     def sharded(self, shard: Sharding) -> UpdateRule:
         parts = [(part.label, part.shape, part.where, _ShardedPart(part, shard)) for part in self._parts()]
-        return _ShardedGroups(_Grouped(self.numel, list(parts)), shard)
+        return _ShardedGroups(Grouped(self.numel, list(parts)), shard)
 
     def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
         state = with_int_count(state)
@@ -241,7 +239,7 @@ class _ShardedGroups(UpdateRule):
     Each part is sharded by its own rows, which do not line up with the vector's shards. A reduce-scatter converts back.
     """
 
-    rule: _Grouped
+    rule: Grouped
     shard: Sharding
 
     def init(self, vector: Tensor) -> RuleState:

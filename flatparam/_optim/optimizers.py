@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import describe
-from .._stored.names import stored
 from .._torch.long_vectors import are_long_and_plain
 from .._torch.transforms import batch_levels
 from .._torch.types import PyTree
@@ -156,7 +155,6 @@ def rmsprop(
     return RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize, eps_root)
 
 
-@stored("sgd")
 @dataclass(frozen=True, eq=False)
 class SGD(ScheduledRule[FieldT]):
     lr: FieldT
@@ -185,7 +183,6 @@ class SGD(ScheduledRule[FieldT]):
         return descend(vector, self.lr, grad), state
 
 
-@stored("adam")
 @dataclass(frozen=True, eq=False)
 class Adam(ScheduledRule[FieldT]):
     lr: FieldT
@@ -196,7 +193,7 @@ class Adam(ScheduledRule[FieldT]):
     amsgrad: bool
     maximize: bool
     decoupled: bool
-    eps_root: FieldT | float = 0  # the default is for pickles of release 0.1.0
+    eps_root: FieldT
     state_keys = "step", "exp_avg", "exp_avg_sq"
 
     def initial_state(self, vector: Tensor) -> RuleState:
@@ -255,7 +252,6 @@ class Adam(ScheduledRule[FieldT]):
         return moved, {"step": step, "exp_avg": mean, "exp_avg_sq": square}
 
 
-@stored("rmsprop")
 @dataclass(frozen=True, eq=False)
 class RMSprop(ScheduledRule[FieldT]):
     lr: FieldT
@@ -265,7 +261,7 @@ class RMSprop(ScheduledRule[FieldT]):
     momentum: FieldT
     centered: bool
     maximize: bool
-    eps_root: FieldT | float = 0  # the default is for pickles of release 0.1.0
+    eps_root: FieldT
     state_keys = ("square_avg",)
 
     def initial_state(self, vector: Tensor) -> RuleState:
@@ -382,7 +378,6 @@ def muon(
     return Muon(lr, weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, adjust_lr_fn)
 
 
-@stored("muon")
 @dataclass(frozen=True, eq=False)
 class Muon(ScheduledRule[FieldT]):
     lr: FieldT

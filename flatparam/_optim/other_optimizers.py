@@ -10,14 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._stored.names import stored
 from .base import RuleState
 from .chunked_adam import safe_sqrt
 from .optimizers import descend, descent_gradient, step_zero, zeros_for
 from .schedules import FieldT, ScheduledRule, Value, is_used
 
 
-@stored("adadelta")
 @dataclass(frozen=True, eq=False)
 class Adadelta(ScheduledRule[FieldT]):
     lr: FieldT
@@ -40,7 +38,6 @@ class Adadelta(ScheduledRule[FieldT]):
         return descend(vector, self.lr, delta), new_state
 
 
-@stored("adagrad")
 @dataclass(frozen=True, eq=False)
 class Adagrad(ScheduledRule[FieldT]):
     lr: FieldT
@@ -66,7 +63,6 @@ class Adagrad(ScheduledRule[FieldT]):
         return descend(vector, lr, direction), {"step": state["step"] + 1, "sum": total}
 
 
-@stored("adamax")
 @dataclass(frozen=True, eq=False)
 class Adamax(ScheduledRule[FieldT]):
     lr: FieldT
@@ -91,7 +87,6 @@ class Adamax(ScheduledRule[FieldT]):
         return moved, {"step": step, "exp_avg": mean, "exp_inf": largest}
 
 
-@stored("asgd")
 @dataclass(frozen=True, eq=False)
 class ASGD(ScheduledRule[FieldT]):
     """``eta`` is the rate for the next step, and ``mu`` the next vector's share in the average ``ax``."""
@@ -156,7 +151,6 @@ class _AdamVariant(ScheduledRule[FieldT]):
         raise NotImplementedError
 
 
-@stored("nadam")
 @dataclass(frozen=True, eq=False)
 class NAdam(_AdamVariant[FieldT]):
     momentum_decay: FieldT
@@ -170,7 +164,6 @@ class NAdam(_AdamVariant[FieldT]):
         return descend(vector, self.lr, mean / (root + self.eps)), state | {"mu_product": product}
 
 
-@stored("radam")
 @dataclass(frozen=True, eq=False)
 class RAdam(_AdamVariant[FieldT]):
     def _move(self: "RAdam[Value]", vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
@@ -190,7 +183,6 @@ class RAdam(_AdamVariant[FieldT]):
         return descend(vector, self.lr, direction * scale), state
 
 
-@stored("rprop")
 @dataclass(frozen=True, eq=False)
 class Rprop(ScheduledRule[FieldT]):
     """It uses only the gradient's signs, so no meta-gradient passes through the loss."""

@@ -73,7 +73,7 @@ def map_hyperparameter(convert: HyperparameterMap, name: str, hyperparameter: An
 
 
 class ScheduledRule(UpdateRule, Generic[FieldT]):
-    """The base of the built-in optimizers. Each is a dataclass of hyperparameters, whose names are in pickles."""
+    """The base of the built-in optimizers. Each is a dataclass of hyperparameters."""
 
     is_built_in = True
     is_adaptive = True

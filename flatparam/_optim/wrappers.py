@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._errors import describe
-from .._stored.names import stored
 from .._torch.types import PyTree
 from .base import (
     COUNT,
@@ -46,12 +45,11 @@ def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
     check_rule(rule, "rule")
     if not (isinstance(max_norm, float) and max_norm == torch.inf):
         check_hyperparameters(max_norm=max_norm)
-    return _Clip(rule, max_norm)
+    return Clip(rule, max_norm)
 
 
-@stored("clip")
 @dataclass(frozen=True, eq=False)
-class _Clip(UpdateRule):
+class Clip(UpdateRule):
     rule: Rule
     max_norm: Hyperparameter
     shard: Sharding | None = None  # if the gradient is only this rank's rows
@@ -83,10 +81,10 @@ class _Clip(UpdateRule):
     def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
         inner = self._inner.for_compiler(state, vector)
         if not callable(self.max_norm):
-            return inner._replace(rule=_Clip(inner.rule, self.max_norm))
+            return inner._replace(rule=Clip(inner.rule, self.max_norm))
         count = steps_taken(_as_mapping(state))
         limit = value_at("max_norm", self.max_norm, count)
-        rule = _Clip(inner.rule, as_graph_input(limit, vector) if _is_limit(limit) else limit)
+        rule = Clip(inner.rule, as_graph_input(limit, vector) if _is_limit(limit) else limit)
         return RuleForCompiler(rule, without_count(inner.state), inner.next_counts | {COUNT: count + 1})
 
     def children(self) -> list[UpdateRule]:
@@ -102,7 +100,7 @@ class _Clip(UpdateRule):
         return self._inner.state_kind()
 
     def sharded(self, shard: Sharding) -> UpdateRule:
-        return _Clip(self._inner.sharded(shard), self.max_norm, shard)
+        return Clip(self._inner.sharded(shard), self.max_norm, shard)
 
     def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
         return self._inner.map_state(state, shard, convert)

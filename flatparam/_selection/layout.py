@@ -1,19 +1,15 @@
-"""Selected entries of one parameter, by their positions in the flat vector.
-
-Where each parameter lies in the flat vector, and conversion between the vector and named tensors.
-"""
+"""Where each parameter lies in the flat vector, and selected entries by their positions there."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from types import MappingProxyType
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import describe
-from .._stored.names import stored
 from .._torch.long_vectors import unpack_views
 from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode
 
@@ -75,14 +71,6 @@ def check_disjoint(pieces: Iterable[Piece]) -> None:
             )
 
 
-class _PickledLayout(TypedDict):
-    """The state of a ``Layout``. Users' pickles have these keys, so they must not change."""
-
-    _shapes: dict[str, torch.Size]
-    _aliases: dict[str, str]
-
-
-@stored("Layout")
 class Layout:
     """The names and shapes behind a flat vector, in order. Immutable; get one from ``net.layout``.
 
@@ -190,12 +178,6 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"Layout({len(self._shapes)} tensors, {self._numel} entries)"
-
-    def __getstate__(self) -> _PickledLayout:
-        return {"_shapes": self._shapes, "_aliases": self._aliases}
-
-    def __setstate__(self, state: _PickledLayout) -> None:
-        Layout.__init__(self, state["_shapes"], _aliases=state["_aliases"])
 
 
 def layout_of(module: nn.Module, parameters: Mapping[str, Tensor]) -> Layout:

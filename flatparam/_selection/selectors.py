@@ -1,7 +1,4 @@
-"""Find parameters by name, by submodule or by glob.
-
-Selectors name part of a model: by name or glob, by ``select(...)[index]``, or by a mask. They resolve to pieces.
-"""
+"""Selectors name part of a model: by name or glob, by ``select(...)[index]``, or by a mask. They resolve to pieces."""
 
 import re
 import sys
@@ -14,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import describe, did_you_mean
-from .._stored.names import stored
 from .layout import Layout, Piece, aliases, piece_at, start_of, whole
 
 
@@ -71,22 +67,20 @@ def _matches(name: str, pattern: str, is_glob: bool) -> bool:
 _Index = Any
 
 
-@stored("Selection")
 class Selection:
     """The result of ``select``: a pattern, and the indices to apply in turn to each parameter that it matches."""
 
     __iter__ = None  # or Python would iterate by indexing, for ever
 
     def __init__(self, pattern: str, indices: tuple[_Index, ...] = ()) -> None:
-        # Users' pickles have these attribute names, so they must not change.
-        self._pattern = pattern
-        self._indices = indices
+        self.pattern = pattern
+        self.indices = indices
 
     def __getitem__(self, index: _Index) -> "Selection":
-        return Selection(self._pattern, (*self._indices, index))
+        return Selection(self.pattern, (*self.indices, index))
 
     def __repr__(self) -> str:
-        return f"select({self._pattern!r})" + "".join(f"[{_format_index(index)}]" for index in self._indices)
+        return f"select({self.pattern!r})" + "".join(f"[{_format_index(index)}]" for index in self.indices)
 
 
 def _format_index(index: object) -> str:
@@ -151,13 +145,13 @@ class Resolver:
 
 
 def _pieces_of_selection(selection: Selection, layout: Layout, names: NameIndex) -> Iterator[Piece]:
-    for name in names.matching(selection._pattern):
-        if not selection._indices:
+    for name in names.matching(selection.pattern):
+        if not selection.indices:
             yield whole(layout, name)
             continue
         shape = layout.shapes[name]
         try:
-            positions = _positions(shape, selection._indices)
+            positions = _positions(shape, selection.indices)
         except (IndexError, TypeError, ValueError, RuntimeError) as error:
             raise IndexError(f"{selection!r} does not fit {name!r}, of shape {tuple(shape)}: {error}") from None
         if not positions.numel():

@@ -10,21 +10,21 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from .._flat.module import FlatModule, runner_of
 from .._selection.layout import Layout, Piece, layout_of, start_of
 from .._selection.selectors import Resolver
 from .._torch.distributed import all_unsharded, copy_into, is_dtensor, reshard, unsharded
 from .._torch.modules import place_of
 from .._torch.optimizers import Options
+from .._torch.wrapper import ModuleWrapper, check_usable
 from . import history
 from .history import LayerHistory
-from .module_split import ModuleSplit, module_split_on
+from .model_split import Split, split_on
 from .sliced_weight import SlicedWeight
 from .split import SplitPlan, check_ordinary_module, selectable_weights
 
@@ -100,17 +100,21 @@ class Prepared(NamedTuple):
 class VectorCohorts:
     """The cohorts of a flat model. Its vector has the whole gradient, so a new selection changes nothing in it."""
 
-    def __init__(self, net: FlatModule) -> None:
-        self.model = net
-        self.layout = net.layout
+    def __init__(self, net: Any) -> None:
+        self.model: ModuleWrapper = net
+        self.layout: Layout = net.layout
         self.cohorts: Cohorts = {}
+        self.check_usable()
+        self._vector: Tensor = net.flat_param
 
     @property
     def vector(self) -> Tensor:
-        return runner_of(self.model).storage.vector
+        registered = self.model._parameters["flat_param"]  # a conversion may replace it, and a split takes it away
+        self._vector = self._vector if registered is None else registered
+        return self._vector
 
     def check_usable(self) -> None:
-        runner_of(self.model).check_usable("MaskedOptimizer", allow_split=False)
+        check_usable(self.model, "MaskedOptimizer", allow_split=False)
 
     def resolver(self) -> Resolver:
         return Resolver(self.layout, self.model.module)
@@ -181,7 +185,7 @@ class LeafCohorts:
         self._records: list[_LeafRecord] = []
         self._leaves: list[Tensor] = []  # one for each record
         self._unrounded: list[Tensor] = []  # the leaves' loaded values, until the next step
-        self._split: ModuleSplit | None = None
+        self._split: Split | None = None
         self._selection_version = 0  # that split's, when this object last changed it
         self._leaves_with_dropped_grads: list[Tensor] = []  # their entries changed while there were gradients
 
@@ -189,7 +193,7 @@ class LeafCohorts:
         split = self._split
         if split is None:
             return
-        if module_split_on(self.model) is not split or split.selection_version != self._selection_version:
+        if split_on(self.model) is not split or split.selection_version != self._selection_version:
             raise RuntimeError(
                 "the model has been merged or split again since this MaskedOptimizer selected its entries. Change the "
                 "selection with its reselect, and use one MaskedOptimizer, with several groups, for one model."
@@ -200,10 +204,10 @@ class LeafCohorts:
 
     def prepare(self, selection: PiecesByGroup, pieces: list[Piece]) -> Prepared:
         selected = [piece for group in selection for piece in group]
-        split = module_split_on(self.model)
+        split = split_on(self.model)
         plan = SplitPlan(self.model, self.layout, selected, None if split is None else split.dtype, keep_leaves=True)
         records = [
-            _new_record(piece, cohorts, values, _finder(self.model, piece.name, parameter, plan.splits))
+            _new_record(piece, cohorts, values, _finder(self.model, piece.name, parameter, plan.sliced_weights))
             for piece, cohorts, values, parameter in zip(
                 selected, _cohorts_by_leaf(selected, pieces), plan.leaf_values(), plan.leaves, strict=True
             )
@@ -212,7 +216,7 @@ class LeafCohorts:
 
         def switch() -> None:
             had_gradients = any(parameter.grad is not None for parameter in self._leaves)
-            unchanged = set(self._leaves).difference(*(change.split.leaves for change in plan.changes))
+            unchanged = set(self._leaves).difference(*(change.sliced.leaves for change in plan.changes))
             self._split = plan.apply()
             self._split.sharding.on_new_leaves = self._on_new_leaves
             self._unrounded = []
@@ -286,7 +290,7 @@ class LeafCohorts:
             raise ValueError(
                 "state_dict is from a flat model's MaskedOptimizer. Load it into one on fp.flatten(model)."
             )
-        split = module_split_on(self.model)
+        split = split_on(self.model)
         if "unrounded" in stored and (split is None or split.dtype is None):
             dtype = stored["unrounded"][0].dtype
             raise ValueError(

@@ -1,17 +1,16 @@
-"""Keep the leaves of ``fp.split`` equal to their regions of a weight. Where both were written, the later write wins.
+"""Keep a sliced weight and its leaves equal. The user may write to either, and the later write wins.
 
-Every use of the weight first *writes* the leaves into it. That is one kernel for each leaf, and is all that ordinary
-training needs. But a use may edit the weight, or hand out an alias through which it can be edited. Then a *snapshot* of
-the leaves is taken, for a three-way merge. An entry of the weight that differs from the snapshot has been edited. Each
-such use takes a new snapshot, so a leaf that differs from it too was written later.
+In ordinary training only the leaves change, so each use of the weight just copies them into it: one kernel for each.
 
-An edit is *read back* into the leaves only at a forward pass, a step or a save. Any sooner, and a loop over all
-parameters would apply it to them twice.
+But the weight can be edited too, by an in-place operation or through an alias such as ``weight.data``. No hook sees a
+write through an alias. So whenever a use could lead to an edit, the leaves' values are kept as they were *last
+written* into the weight. Comparing with those tells later who has changed what, as in a three-way merge:
 
-Keep a sliced weight and its leaves equal while FSDP2 has sharded both.
-
-A leaf's rows and its entries of the weight can lie on different ranks. So the ranks exchange the selected entries, and
-each writes its own part of both. The rule for which of the two wins is that of ``copies.py``.
+| The leaf's entry | The weight's entry | Both become |
+|---|---|---|
+| As last written | As last written | The same |
+| As last written | Different | The weight's |
+| Different | Either | The leaf's. Each use renews the last written values, so the leaf was written after the weight |
 """
 
 from collections.abc import Sequence
@@ -20,7 +19,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from .._flat.links import are_identical, same_entries
 from .._selection.regions import Region, RegionPart, within_rows
 from .._torch.distributed import copy_into, local_rows, padded_with_zeros, row_range, sum_over_ranks
 from .._torch.modes import no_subclasses, plain_alias
@@ -28,7 +26,10 @@ from .._torch.transforms import version
 
 
 class SharedSelection:
-    """Links the leaves of a weight with those of its deep copies, until one of them gets other regions."""
+    """Links the leaves of a weight with those of its deep copies, until one of them gets other regions.
+
+    ``AveragedModel`` pairs a copy's parameters with the model's by position, which is wrong from then on.
+    """
 
     has_changed = False
 
@@ -47,19 +48,19 @@ class LeafCopies:
         self.leaves = list(leaves)
         self._regions_by_device = {torch.device("cpu"): self.regions}
         self.selection = SharedSelection()
-        # Whether the weight may have edits that the leaves lack. An alias may be older than the split.
+        # Whether the weight may have edits that the leaves lack. It starts True: an alias may be older than the split.
         self.may_be_edited = True
-        # The leaves as they were last written into the weight, and the weight's dtype then. With no edit pending, the
-        # snapshot is NaN, so that ``latest`` picks the leaf.
-        self.snapshot = self.copy_leaves()
-        self._snapshot_dtype = dtype
-        self._versions = self._leaf_versions()
+        # For each leaf, the values that were last written into the weight, and the dtype that they were rounded to.
+        # They are NaN while no edit is possible, so that ``latest`` finds the leaf different, and picks it.
+        self.last_written = self.copy_leaves()
+        self._written_dtype = dtype
+        self._written_versions = self._leaf_versions()
 
     def set_regions(self, regions: Sequence[Region], values: list[Tensor]) -> None:
         """Go on with other ``regions``. The leaves have been given their ``values``."""
         self.regions = list(regions)
         self._regions_by_device = {torch.device("cpu"): self.regions}
-        self.expect_edits(self._snapshot_dtype, values)
+        self.expect_edits(self._written_dtype, values)
         self.selection.has_changed = True
         self.selection = SharedSelection()
 
@@ -79,32 +80,48 @@ class LeafCopies:
 
     def leaves_were_written(self) -> bool:
         """Whether a leaf has changed since ``write``. A change through ``.data`` is not seen."""
-        return self._leaf_versions() != self._versions
+        return self._leaf_versions() != self._written_versions
 
     def mark_written(self) -> None:
         """Note a change of the leaves that their versions may not show, as a fused optimizer's does not."""
-        self._versions = []
+        self._written_versions = []
+
+    def expect_edits(self, dtype: torch.dtype, last_written: list[Tensor] | None = None) -> None:
+        """Expect edits of the weight, which has this ``dtype``. By default, it holds the leaves' present values."""
+        self.last_written = self.copy_leaves() if last_written is None else last_written
+        self._written_dtype = dtype
+        self.may_be_edited = True
+
+    def expect_no_edits(self) -> None:
+        if self.may_be_edited:
+            self.may_be_edited = False
+            with torch.inference_mode(False):  # the shapes stay, or compiled code would be compiled again
+                self.last_written = [torch.full_like(values, torch.nan) for values in self.last_written]
 
     def latest(self, index: int, in_weight: Tensor, leaf: Tensor) -> Tensor:
-        """Return the later write for each entry of a leaf, in its shape. The whole gradient goes to ``leaf``."""
-        snapshot = self.snapshot[index].to(leaf.device)
+        """Return what the table above gives for one leaf, and write nothing. The whole gradient goes to ``leaf``."""
+        last_written = self.last_written[index].to(leaf.device)
         from_weight = in_weight.reshape(leaf.shape)
-        leaf_is_unchanged = same_entries(leaf, snapshot.to(leaf.dtype))
-        weight_is_unchanged = same_entries(from_weight, snapshot.to(self._snapshot_dtype).to(from_weight.dtype))
+        leaf_is_unchanged = same_entries(leaf, last_written.to(leaf.dtype))
+        weight_is_unchanged = same_entries(from_weight, last_written.to(self._written_dtype).to(from_weight.dtype))
         from_weight = from_weight.to(leaf.dtype)
         if leaf.requires_grad:
-            from_weight = from_weight + (leaf - leaf.detach())
+            from_weight = from_weight + (leaf - leaf.detach())  # an exact zero that has the leaf's gradient
         return torch.where(leaf_is_unchanged & ~weight_is_unchanged, from_weight, leaf)
 
     def write(self, weight: Tensor, *, read_back: bool) -> bool:
-        """Write the leaves' changes into the plain tensor ``weight``. Return False if that is not possible now."""
+        """Write the leaves' changes into the plain tensor ``weight``. Return False if that is not possible now.
+
+        With ``read_back``, the leaves get the weight's edits too. That is for a forward pass, a step or a save. In a
+        loop that halves all parameters, it would halve the leaves' entries twice: in the weight, and then in the leaf.
+        """
         base = weight.data  # writing equal values must not invalidate the graphs that have saved the weight
         device = base.device
         leaves = [plain_alias(leaf) for leaf in self.leaves]
-        if base.is_meta or any(leaf.device != device for leaf in leaves):  # halfway through model.to()
+        if base.is_meta or any(leaf.device != device for leaf in leaves):  # the model is halfway to another device
             return False
         versions = [version(leaf) for leaf in leaves]
-        was_written = versions != self._versions
+        was_written = versions != self._written_versions
         has_changed = was_written
         for index, (region, values) in enumerate(zip(self.regions_on(device), leaves, strict=True)):
             if self.may_be_edited:
@@ -120,7 +137,7 @@ class LeafCopies:
         if has_changed:
             # A compiled graph computes layer(weight) + layer(leaf - weight), so its backward must raise from now on.
             increment_version(weight)
-        self._versions = versions
+        self._written_versions = versions
         if self.may_be_edited:
             self.expect_edits(base.dtype)
         return True
@@ -137,7 +154,7 @@ class LeafCopies:
 
     def _check_not_paired(self, index: int, in_weight: Tensor, leaf: Tensor) -> None:
         """Raise if the leaf has got values that are neither the weight's nor from training, as from another model."""
-        is_written = self.leaves[index].grad is None and not are_identical(leaf, self.snapshot[index].to(leaf))
+        is_written = self.leaves[index].grad is None and not are_identical(leaf, self.last_written[index].to(leaf))
         if is_written and not are_identical(in_weight.reshape(leaf.shape), leaf.to(in_weight.dtype)):
             raise RuntimeError(
                 "this model is a copy of one whose selection has changed since, so their parameters() hold different "
@@ -145,21 +162,22 @@ class LeafCopies:
                 "it, and pair the values of the two state_dicts."
             )
 
-    def expect_edits(self, dtype: torch.dtype, snapshot: list[Tensor] | None = None) -> None:
-        """Expect edits of the weight, which has this ``dtype``. It was last given the leaves, or this ``snapshot``."""
-        self.snapshot = self.copy_leaves() if snapshot is None else snapshot
-        self._snapshot_dtype = dtype
-        self.may_be_edited = True
 
-    def expect_no_edits(self) -> None:
-        if self.may_be_edited:
-            self.may_be_edited = False
-            with torch.inference_mode(False):  # the shapes stay, or compiled code would be compiled again
-                self.snapshot = [torch.full_like(values, torch.nan) for values in self.snapshot]
+def same_entries(a: Tensor, b: Tensor) -> Tensor:
+    """Return ``a == b``, with NaN equal to NaN."""
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def are_identical(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(a.isnan().any() and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
 
 class WeightShards:
-    """This rank's part of ``weight``. It and the leaves of ``copies`` are DTensors that are sharded by rows."""
+    """This rank's part of ``weight``, under FSDP2. It and the leaves of ``copies`` are DTensors, sharded by rows.
+
+    A leaf's rows and its entries of the weight can lie on different ranks. So the ranks exchange the selected entries,
+    and each writes its own part of both.
+    """
 
     def __init__(self, weight: Tensor, copies: LeafCopies) -> None:
         self.weight = weight
@@ -181,7 +199,7 @@ class WeightShards:
         return self._versions != self._leaf_versions()
 
     def latest(self, index: int, in_weight: Tensor, leaf: Tensor) -> Tensor:
-        if self.copies.snapshot[index].is_meta:  # it was split on the meta device, so only the weight is set
+        if self.copies.last_written[index].is_meta:  # it was split on the meta device, so only the weight is set
             return in_weight.reshape(leaf.shape).to(leaf.dtype)
         return self.copies.latest(index, in_weight, leaf)
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .._flat.module import FlatModule, runner_of
 from .._selection.regions import Region, whole_region
 from .._torch.distributed import reshard
 from .._torch.modules import join, place_of
+from .._torch.wrapper import ModuleWrapper
 from . import history
 from .delta_format import Contents, Part, decode_delta, encode_delta, first_difference, sample_base
 from .layer_hooks import sliced_weights_in
-from .module_split import module_splits_in
+from .model_split import splits_in
 from .sliced_weight import SlicedWeight
 from .split import check_is_module, parameters_without_leaves
 from .weight_values import read_regions, write_regions
@@ -34,7 +34,7 @@ def delta(model: nn.Module) -> dict[str, Tensor]:
     torch.Size([2, 4])
     """
     module = _unwrapped(model)
-    present = _present_regions(model, module)
+    present = _present_regions(module)
     if not present:
         raise ValueError("model is not split, so it has no delta. Call fp.delta before fp.merge.")
     regions = {}
@@ -99,16 +99,13 @@ def load_delta(model: nn.Module, delta: Mapping[str, Tensor]) -> dict[str, Tenso
 def _unwrapped(model: nn.Module) -> nn.Module:
     check_is_module(model)
     reshard(model)
-    return model.module if isinstance(model, FlatModule) else model
+    return model.module if isinstance(model, ModuleWrapper) else model
 
 
-def _present_regions(model: nn.Module, module: nn.Module) -> _Regions:
-    """Return what trains now. ``module`` is ``model``, or the one that it wraps if it is flat."""
-    split = runner_of(model).storage.split if isinstance(model, FlatModule) else None
-    if split is not None:
-        return split.regions_by_name()
+def _present_regions(module: nn.Module) -> _Regions:
+    """Return what trains now."""
     regions = {name: list(each.regions) for name, each in sliced_weights_in(module)}
-    module_splits = module_splits_in(module)
+    module_splits = splits_in(module)
     whole = [each.module.get_parameter(name) for each in module_splits for name in each.whole]
     # A head that was added after the split trains too. The module that was split may have been dropped.
     split_modules = [each.module for each in module_splits] or ([module] if regions else [])

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._call.ddp import check_same_selection
-from .._stored.names import reduce_as, stored
 from .._torch.distributed import is_dtensor, is_sharded_by_rows
 from .._torch.modules import ParameterSlots
 from .copies import reconcile_shards
@@ -36,20 +35,15 @@ class ObservedSlots(dict[str, Tensor | None]):
         if not is_dynamo_compiling() and key in self.observers:
             self.observers[key]()
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return reduce_as("observed slots", dict(self))  # the split adds the observers when it is unpickled
-
-
-@stored("observed slots")
-def _rebuild_slots(slots: ParameterSlots) -> ObservedSlots:
-    return ObservedSlots(slots)
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (), None, None, iter(self.items())  # a copy is a plain dict
 
 
 class _Gathered(NamedTuple):
     """A weight that FSDP2 has gathered, which it uses again for each pass, and its own ``SlicedWeight``."""
 
     weight: Tensor
-    split: SlicedWeight
+    sliced: SlicedWeight
 
 
 class ShardingObserver:
@@ -62,36 +56,37 @@ class ShardingObserver:
         self._sharded: list[SlicedWeight] = []
         self._gathered: dict[SlicedWeight, _Gathered] = {}
 
-    def watch(self, split: SlicedWeight, slots: ParameterSlots, keys: list[str]) -> None:
+    def watch(self, sliced: SlicedWeight) -> None:
+        slots = sliced.layer()._parameters
         if isinstance(slots, ObservedSlots):
-            slots.observers.update(dict.fromkeys(keys, partial(self._on_assignment, split)))
+            slots.observers.update(dict.fromkeys([sliced.key, *sliced.leaf_keys], partial(self._on_assignment, sliced)))
 
-    def _on_assignment(self, split: SlicedWeight) -> None:
-        slots = split.layer()._parameters
-        tensors: list[Any] = [slots.get(key) for key in (split.key, *split.keys)]
-        if split.shards is None:
+    def _on_assignment(self, sliced: SlicedWeight) -> None:
+        slots = sliced.layer()._parameters
+        tensors: list[Any] = [slots.get(key) for key in (sliced.key, *sliced.leaf_keys)]
+        if sliced.shards is None:
             if all(map(is_dtensor, tensors)):
-                self._on_shard(split, tensors[0], tensors[1:])
+                self._on_shard(sliced, tensors[0], tensors[1:])
         elif all(isinstance(tensor, nn.Parameter) and not is_dtensor(tensor) for tensor in tensors):
-            split.shards.reconcile_gathered(tensors[0], tensors[1:])
-            self._split_gathered(split, tensors[0], tensors[1:])
+            sliced.shards.reconcile_gathered(tensors[0], tensors[1:])
+            self._split_gathered(sliced, tensors[0], tensors[1:])
 
-    def _on_shard(self, split: SlicedWeight, weight: Tensor, leaves: list[Tensor]) -> None:
+    def _on_shard(self, sliced: SlicedWeight, weight: Tensor, leaves: list[Tensor]) -> None:
         if not self.has_compared_ranks and (checksum := self._selection_checksum()) is not None:
             self.compare_ranks(weight, checksum())
         if not all(map(is_sharded_by_rows, (weight, *leaves))):
             raise ValueError(
-                f"{split.name!r} is split, and can be sharded only by rows. Have shard_placement_fn return None for it "
-                "and for its leaves."
+                f"{sliced.name!r} is split, and can be sharded only by rows. Have shard_placement_fn return None for "
+                "it and for its leaves."
             )
         warn_when_stepped(
-            split.leaves,
-            f"the optimizer holds a leaf of {split.name!r} from before fully_shard, which no longer trains the model. "
-            "Make the optimizer afterwards, from model.parameters().",
+            sliced.leaves,
+            f"the optimizer holds a leaf of {sliced.name!r} from before fully_shard, which no longer trains the "
+            "model. Make the optimizer afterwards, from model.parameters().",
         )
-        split.copies.expect_edits(weight.dtype)
-        split.adopt_shards(weight, leaves)
-        self._sharded.append(split)
+        sliced.copies.expect_edits(weight.dtype)
+        sliced.adopt_shards(weight, leaves)
+        self._sharded.append(sliced)
         listen_to_steps(self, [leaf for each in self._sharded for leaf in each.leaves])
         if self.on_new_leaves is not None and (notify := self.on_new_leaves()) is not None:
             notify()
@@ -102,19 +97,19 @@ class ShardingObserver:
         check_same_selection(checksum, mesh.get_all_groups(), torch.device(mesh.device_type))
         self.has_compared_ranks = True
 
-    def _split_gathered(self, split: SlicedWeight, weight: Tensor, leaves: list[Tensor]) -> None:
-        earlier = self._gathered.get(split)
-        if earlier is not None and earlier.weight is weight and earlier.split.regions[0] is split.regions[0]:
+    def _split_gathered(self, sliced: SlicedWeight, weight: Tensor, leaves: list[Tensor]) -> None:
+        earlier = self._gathered.get(sliced)
+        if earlier is not None and earlier.weight is weight and earlier.sliced.regions[0] is sliced.regions[0]:
             return
-        by_key = dict(zip(split.keys, leaves, strict=True))
-        gathered = SlicedWeight(split.layer(), split.key, split.name, weight, split.regions, by_key)
+        by_key = dict(zip(sliced.leaf_keys, leaves, strict=True))
+        gathered = SlicedWeight(sliced.layer(), sliced.key, sliced.name, weight, sliced.regions, by_key)
         gathered.copies.expect_no_edits()
         to_sliced_parameter(weight, gathered)
         gathered.attach(weight, leaves)
-        self._gathered[split] = _Gathered(weight, gathered)
+        self._gathered[sliced] = _Gathered(weight, gathered)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.after_step()  # the step must start from any edit of the weights
 
     def after_step(self) -> None:
-        reconcile_shards([split.shards for split in self._sharded if split.shards is not None])
+        reconcile_shards([sliced.shards for sliced in self._sharded if sliced.shards is not None])

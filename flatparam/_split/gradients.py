@@ -10,7 +10,7 @@ from .._ops.layer_calls import LayerCall, Operation
 from .._selection.layout import Piece
 from .._selection.regions import Region
 from .._torch.transforms import in_vmap_or_forward_mode, under_transform
-from .._torch.types import Args, Context, Gradients, TorchFunction
+from .._torch.types import Context, Gradients
 
 
 class SliceHandler:
@@ -20,9 +20,6 @@ class SliceHandler:
     written: under transforms and the compiler, or when other tensors have been substituted for the leaves.
     """
 
-    is_shortcut = True
-    tensor: Tensor  # set by the caller that puts the whole weight into the module
-
     def __init__(
         self, weight: Tensor, regions: Sequence[Region], leaves: Sequence[Tensor], *, is_reconciled: bool
     ) -> None:
@@ -31,10 +28,12 @@ class SliceHandler:
         self._leaves = leaves
         self._is_reconciled = is_reconciled
 
-    def whole(self) -> Tensor:
+    def whole(self, *, is_function_input: bool = False) -> Tensor:
         """Return the weight as a function of the leaves. It is exact for any use, but costs the whole gradient."""
         if self._is_reconciled:
-            return Attach.apply(self._weight, self._regions, *self._leaves)
+            return (_AttachFunctionInput if is_function_input else Attach).apply(
+                self._weight, self._regions, *self._leaves
+            )
         weight = self._weight
         for region, leaf in zip(self._regions, self._leaves, strict=True):
             weight = region.put(weight, leaf.reshape(region.shape).to(weight.dtype))
@@ -72,30 +71,39 @@ class SliceHandler:
             output = operation.add_region_change(output, input, weight, region, values - region.read(weight))
         return output
 
-    def check_other_use(self, func: TorchFunction, args: Args, result: object) -> None:
-        if func is torch.autograd.grad:  # for every other use, the graph of ``tensor`` is exact
-            raise RuntimeError(
-                "the model differentiates by a weight of which only a slice trains, and the rest of its gradient is "
-                "skipped. Select that weight whole, or use net.mask_grad in place of split."
-            )
 
+class _AttachFunctionInput(torch.autograd.Function):
+    """Returns ``base``, uncopied, as a function of ``leaves``, whose values it already holds at ``places``.
 
-class Attach(torch.autograd.Function):
-    """Returns ``base``, uncopied, as a function of ``leaves``, whose values it already holds at ``places``."""
+    It saves no tensor, because a custom ``backward`` may run a pass of its own through this node, and so free it.
+    """
 
     @staticmethod
     def forward(ctx: Context, base: Tensor, places: Sequence[Region | Piece], *leaves: Tensor) -> Tensor:
         ctx.places = places
-        ctx.save_for_backward(*leaves)
+        ctx.shapes = [leaf.shape for leaf in leaves]
         ctx.set_materialize_grads(False)
         return base.detach()
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor | None) -> Gradients:
-        leaves = ctx.saved_tensors  # raises if a step has changed them since the forward pass
         if grad is None:
-            return None, None, *[None] * len(leaves)
-        return None, None, *gradients_of_places(grad, ctx.places, [leaf.shape for leaf in leaves])
+            return None, None, *[None] * len(ctx.shapes)
+        return None, None, *gradients_of_places(grad, ctx.places, ctx.shapes)
+
+
+class Attach(_AttachFunctionInput):
+    """The same, but its backward raises if a step has changed the leaves since the forward pass."""
+
+    @staticmethod
+    def forward(ctx: Context, base: Tensor, places: Sequence[Region | Piece], *leaves: Tensor) -> Tensor:
+        ctx.save_for_backward(*leaves)
+        return _AttachFunctionInput.forward(ctx, base, places, *leaves)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
+        _ = ctx.saved_tensors  # torch compares their versions here
+        return _AttachFunctionInput.backward(ctx, grad)
 
 
 def gradients_of_places(grad: Tensor, places: Sequence[Region | Piece], shapes: Sequence[torch.Size]) -> list[Tensor]:

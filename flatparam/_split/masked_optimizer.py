@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from .._errors import describe
-from .._flat.module import FlatModule
 from .._selection.layout import Piece, check_disjoint
 from .._selection.selectors import Selector
-from .._stored.names import stored
 from .._torch.optimizers import (
     Loss,
     Options,
@@ -35,6 +33,7 @@ from .._torch.optimizers import (
     step_without_global_hooks,
     unfuse_mixed_sgd_groups,
 )
+from .._torch.wrapper import ModuleWrapper
 from .cohort_tensors import LeafCohorts, PiecesByGroup, VectorCohorts, restore_pieces, store_selection
 from .cohorts import Cohort, divide_into_cohorts
 from .optimizer_hooks import drop_checksums
@@ -49,13 +48,6 @@ class _Group(NamedTuple):
     options: Options
 
 
-class _PickledOptimizer(TypedDict):
-    net: nn.Module
-    make_inner: partial[Optimizer]
-    state_dict: StateDict
-
-
-@stored("MaskedOptimizer")  # old pickles also name this module
 class MaskedOptimizer(SharedGradOptimizer):
     """Runs ``optimizer_class`` on the selected entries alone. ``reselect`` changes them, and each keeps its own state.
 
@@ -99,7 +91,7 @@ class MaskedOptimizer(SharedGradOptimizer):
 
     def _init_without_selection(self, net: nn.Module, make_inner: partial[Optimizer]) -> None:
         on_new_leaves = weakref.WeakMethod(self._list_parameters)
-        self._cohort_store = VectorCohorts(net) if isinstance(net, FlatModule) else LeafCohorts(net, on_new_leaves)
+        self._cohort_store = VectorCohorts(net) if isinstance(net, ModuleWrapper) else LeafCohorts(net, on_new_leaves)
         self._make_inner = make_inner
         self._selection: PiecesByGroup = []
         self._declared: list[Options] = []  # each group's options as the user gave them, before any scheduler
@@ -291,13 +283,6 @@ class MaskedOptimizer(SharedGradOptimizer):
         self._set_inner(inner, selection, list(stored["declared"]))
         run_load_post_hooks(self)
 
-    def __getstate__(self) -> _PickledOptimizer:  # type: ignore[override]
-        return {"net": self._cohort_store.model, "make_inner": self._make_inner, "state_dict": self.state_dict()}
-
-    def __setstate__(self, state: _PickledOptimizer) -> None:  # type: ignore[override]
-        self._init_without_selection(state["net"], state["make_inner"])
-        self.load_state_dict(state["state_dict"])
-
 
 def _options_of(group: Options) -> Options:
     return {key: value for key, value in group.items() if key != "params"}
@@ -319,3 +304,16 @@ def _same_entries(old: Sequence[Piece], new: Sequence[Piece]) -> bool:
     return len(old) == len(new) and all(
         a.shape == b.shape and torch.equal(a.positions(), b.positions()) for a, b in zip(old, new, strict=True)
     )
+
+
+def optimizer_recipe(optimizer: MaskedOptimizer) -> tuple[nn.Module, partial[Optimizer], StateDict]:
+    """Return the model, the inner optimizer's class with its defaults, and the state."""
+    return optimizer._cohort_store.model, optimizer._make_inner, optimizer.state_dict()
+
+
+def rebuild_optimizer(
+    optimizer: MaskedOptimizer, net: nn.Module, make_inner: partial[Optimizer], state: StateDict
+) -> None:
+    """Make the blank ``optimizer`` a copy of the one that ``optimizer_recipe`` was given."""
+    optimizer._init_without_selection(net, make_inner)
+    optimizer.load_state_dict(state)

@@ -1,9 +1,7 @@
-"""Tell the owner of some parameters when an optimizer steps on them, so that it can reconcile them.
+"""Hooks on every optimizer's step: they have leaves reconciled, and check that a resumed optimizer fits the selection.
 
-Refuse to go on from an optimizer's saved state if the leaves are not those that it was saved with.
-
-torch matches that state to tensors by their order alone, and a leaf does not show which entries it holds. So each saved
-parameter group gets checksums of its leaves, and the first step after loading compares them.
+torch matches a saved state to tensors by their order alone, and a leaf does not show which entries it holds. So each
+saved parameter group gets checksums of its leaves, and the first step after loading compares them.
 """
 
 import warnings
@@ -88,7 +86,7 @@ def warn_when_stepped(parameters: Iterable[Tensor], message: str) -> None:
 
 
 # The keys in a saved group. Checkpoints hold them, so they must not change.
-_SELECTION = "flatparam_selection"
+SELECTION_KEY = "flatparam_selection"
 _VALUES = "flatparam_values"
 # The attributes of a leaf.
 _REGION_CHECKSUM = "_flatparam_region"
@@ -99,7 +97,16 @@ _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def mark_leaf(leaf: Tensor, name: str, region: Region) -> None:
     """Note that ``leaf`` holds this ``region`` of the weight ``name``."""
-    vars(leaf)[_REGION_CHECKSUM] = zlib.crc32(name.encode(), region_checksum(region))
+    vars(leaf)[_REGION_CHECKSUM] = leaf_checksum(name, region)
+
+
+def leaf_checksum(name: str, region: Region) -> int:
+    return zlib.crc32(name.encode(), region_checksum(region))
+
+
+def group_checksum(leaf_checksums: list[int | None]) -> int:
+    """Return what a saved group has under ``SELECTION_KEY``. The list has None for each tensor that is no leaf."""
+    return zlib.crc32(repr(leaf_checksums).encode())
 
 
 def mark_leaf_of_peft_model(leaf: Tensor) -> None:
@@ -110,7 +117,7 @@ def mark_leaf_of_peft_model(leaf: Tensor) -> None:
 def check_before_step(optimizer: Optimizer) -> None:
     """Compare the checksums that ``optimizer`` has loaded, if any, and have it save its own."""
     for group in optimizer.param_groups:
-        if _SELECTION in group:
+        if SELECTION_KEY in group:
             _compare(group)
     # torch.distributed.checkpoint takes a step at rate 0 to learn which keys to load. Older checkpoints lack ours.
     if optimizer not in _hooked and any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
@@ -123,19 +130,19 @@ def _checksums(group: dict[str, Any]) -> dict[str, int]:
     if all(region is None for region in regions):
         return {}
     unsaved = [tensor for tensor in group["params"] if _IS_IN_PEFT_MODEL in vars(tensor) and not is_dtensor(tensor)]
-    return {_SELECTION: zlib.crc32(repr(regions).encode()), _VALUES: sum(map(crc32, unsaved))}
+    return {SELECTION_KEY: group_checksum(regions), _VALUES: sum(map(crc32, unsaved))}
 
 
 def _add_checksums(optimizer: Optimizer, state_dict: StateDict) -> None:
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
-        if _SELECTION not in saved:
+        if SELECTION_KEY not in saved:
             saved.update(_checksums(group))
 
 
 def _compare(group: dict[str, Any]) -> None:
     found = _checksums(group)
-    way_out = f"To use the state all the same, delete {_SELECTION!r} from each of optimizer.param_groups."
-    if found and found[_SELECTION] != group[_SELECTION]:
+    way_out = f"To use the state all the same, delete {SELECTION_KEY!r} from each of optimizer.param_groups."
+    if found and found[SELECTION_KEY] != group[SELECTION_KEY]:
         raise RuntimeError(
             "the optimizer has loaded the state of another selection, and would apply it to the wrong entries. Split "
             f"as the saved run did, or use fp.MaskedOptimizer, which restores its selection. {way_out}"
@@ -149,5 +156,5 @@ def _compare(group: dict[str, Any]) -> None:
 
 
 def drop_checksums(group: dict[str, Any]) -> None:
-    group.pop(_SELECTION, None)
+    group.pop(SELECTION_KEY, None)
     group.pop(_VALUES, None)

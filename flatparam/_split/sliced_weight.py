@@ -1,13 +1,15 @@
-"""The state of one weight that ``fp.split`` has sliced: its place in the model, and its leaves.
+"""A weight of which only some entries train, and how each use of it finds the leaves that hold them.
 
-The weight reports ``requires_grad=False``, but has a ``grad_fn`` that leads to the leaves (see ``attach``). So
-any use of it gives them their gradient, also one that ``__torch_function__`` does not see, such as ``vmap`` or
-TorchScript. The uses that it does see go through ``handler``, which can skip the gradient of the other entries.
+``SlicedWeight`` is the state. The weight stays the user's own Parameter object, but its class becomes
+``SlicedParameter``, whose ``__torch_function__`` sees its uses from any module, thread or checkpoint. So the model
+needs no wrapper. A use takes one of four ways:
 
-The class of a weight that ``fp.split`` has sliced.
-
-Its ``__torch_function__`` sees the weight's uses, from any module, thread or checkpoint, so the model needs no wrapper.
-The weight's state is in its ``SlicedWeight``.
+| Use | Gets |
+|---|---|
+| A linear, convolution or embedding call | A ``SliceHandler``, which computes only the leaves' gradients |
+| Any other operation, or a custom Function | A plain tensor that is a function of the leaves |
+| Reading or setting an attribute | The answers of a frozen Parameter |
+| ``vmap`` or TorchScript, which bypass that method | The weight itself, whose hidden ``grad_fn`` leads to the leaves |
 """
 
 import copy
@@ -15,60 +17,48 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, NotRequired, Protocol, SupportsIndex, TypedDict
+from typing import Any, NamedTuple, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import describe
 from .._ops.handlers import is_metadata_access, operation_name, replaced, run_handler
 from .._ops.layer_calls import PARSERS
-from .._selection.regions import Region, region_of
-from .._stored.names import stored
+from .._selection.regions import Region
 from .._torch import patches
-from .._torch.autograd import break_graph_in_custom_function, run_as_soon_as_ready, running_node_number
+from .._torch.autograd import (
+    accumulated_tensor,
+    break_graph_in_custom_function,
+    has_saved_tensor_hooks,
+    nodes_below_running_node,
+    run_as_soon_as_ready,
+    running_node_number,
+)
 from .._torch.compiler import compiling
 from .._torch.distributed import copy_into
 from .._torch.memory import has_views, is_alias_of
 from .._torch.modes import attention_without_dispatch, is_multi_head_attention, no_subclasses, plain_alias
 from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mode, version
+from .._torch.trees import tensors_in
 from .._torch.types import Args, Context, Gradients, Kwargs, TorchFunction
-from .copies import LeafCopies, SharedSelection, WeightShards, reconcile_shards
+from .copies import LeafCopies, WeightShards, reconcile_shards
 from .gradients import SliceHandler, gradients_of_places
 from .optimizer_hooks import listen_to_steps, mark_leaf
 
-# By the key that a leaf has in its layer: the row-major positions of its entries in the weight.
-_Positions = Mapping[str, slice | Tensor]
+# The attribute in which a SlicedParameter keeps its SlicedWeight.
+_STATE_ATTRIBUTE = "_flatparam_sliced"
 
 _attaching = threading.Lock()  # torch does not guard a tensor's history against two threads
 
 
-class _PickledSplit(TypedDict):
-    """The state of a ``SlicedWeight``. Users' pickles have these keys, so they must not change."""
-
-    place: tuple[nn.Module, str, str, torch.Size, _Positions]  # the layer, key, name and shape, and the positions
-    weight: Tensor
-    leaves: list[Tensor]
-    selection: NotRequired[object]  # a SharedSelection in a deep copy, and nothing of use in a pickle
-
-
-@stored("Slices")  # the name that pickles know this class by
 class SlicedWeight:
     """The leaves of the parameter ``key`` of ``layer``, which is called ``name`` in the model.
 
     ``leaves`` has them by their keys in the layer, in the order of their ``regions`` of the ``weight``.
     """
-
-    # While ``load_state_dict`` runs: the weight, which it may replace, and the values that it has for leaves, by key.
-    before_loading: Tensor | None = None
-    loaded_leaves: dict[str, Tensor]
-    # Whether a gradient has come from a use that ``__torch_function__`` did not see.
-    has_unseen_use = False
-    # Whether each leaf required grad when the weight was last attached, or None if that was to other tensors.
-    _attached: list[bool] | None = None
-    # Set under FSDP2, where the leaves are DTensors. A gathered weight has another split, of the gathered leaves.
-    shards: WeightShards | None = None
 
     def __init__(
         self,
@@ -84,8 +74,20 @@ class SlicedWeight:
         self.key = key
         self.name = name
         self.shape = weight.shape
-        self.keys = list(leaves)
+        self.leaf_keys = list(leaves)
         self.copies = LeafCopies(regions, list(leaves.values()), weight.dtype)
+        # Set under FSDP2, where the leaves are DTensors. A gathered copy of the weight has a SlicedWeight of its own.
+        self.shards: WeightShards | None = None
+        # Whether a gradient has come from a use that ``__torch_function__`` did not see. Such a use does not reconcile
+        # the weight, so from then on each forward pass does.
+        self.has_unseen_use = False
+        # Whether each leaf required grad when the weight was last attached, or None if that was to other tensors.
+        self._attached: list[bool] | None = None
+        # The plain tensors that custom Functions have been given in place of the weight. It is used as a set.
+        self.function_inputs = WeakTensorKeyDictionary()
+        # While ``load_state_dict`` runs: the weight, which it may replace, and the values that it has for leaves.
+        self.before_loading: Tensor | None = None
+        self.loaded_leaves: dict[str, Tensor] = {}
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -107,6 +109,13 @@ class SlicedWeight:
         self._mark_leaves()
         listen_to_steps(self, self.leaves)
         self.attach(weight, self.leaves)
+
+    def adopt_from_layer(self) -> None:
+        """Go on with the weight and the leaves that the layer holds now. Where they differ, the weight wins."""
+        weight = getattr(self.layer(), self.key)
+        self.copies.leaves = self._leaves_in_layer()
+        self.copies.expect_edits(weight.dtype)
+        self.adopt(weight)
 
     def adopt_shards(self, weight: Tensor, leaves: list[Tensor]) -> None:
         """Go on with these DTensors in place of the weight and the leaves."""
@@ -130,7 +139,10 @@ class SlicedWeight:
     # Keeping the weight and the leaves equal.
 
     def reconcile(self, weight: Tensor) -> None:
-        """Make ``weight`` and the leaves agree. The caller must hold no alias of it."""
+        """Make ``weight`` and the leaves agree. The caller must hold no alias of it.
+
+        Any alias is then the user's, who may edit the weight through it. Without one, later uses need not compare.
+        """
         copies = self.copies
         with no_subclasses():
             has_aliases = copies.may_be_edited and has_views(weight)
@@ -138,7 +150,7 @@ class SlicedWeight:
             copies.expect_no_edits()
 
     def reconcile_in_layer(self) -> None:
-        """Reconcile with the layer's weight. Its uses in compiled code and in a flat model's calls do not do that."""
+        """Reconcile with the layer's weight, if that is still there."""
         if (weight := self.weight()) is not None:
             self.reconcile(weight)
 
@@ -161,18 +173,18 @@ class SlicedWeight:
             self.attach(weight, self.leaves)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.copies.may_be_edited:
+        if self.copies.may_be_edited:  # the step must start from the edited values
             self.reconcile_if_stale()
 
     def after_step(self) -> None:
         if self.shards is None and any(leaf.grad is not None for leaf in self.leaves):
             self.copies.mark_written()
-        self.reconcile_in_layer()
+        self.reconcile_in_layer()  # for compiled code and for aliases, whose reads do not reconcile
 
     # Gradients.
 
     def attach(self, weight: Tensor, leaves: Sequence[Tensor] | None = None) -> bool:
-        """Make ``weight``, in place, a function of ``leaves``. Return whether those are the split's own.
+        """Give ``weight`` itself a ``grad_fn`` that leads to ``leaves``. Return whether those are its own.
 
         They default to what the layer holds now, which in ``functional_call`` are other tensors.
         """
@@ -180,27 +192,31 @@ class SlicedWeight:
         leaves = self._leaves_in_layer() if leaves is None else leaves
         are_own = self._are_own(leaves)
         attached = [leaf.requires_grad for leaf in leaves] if are_own else None
-        if is_routine and are_own and attached == self._attached and leaves[0].is_cpu:  # which has no streams
+        # On a GPU it is done for every pass, because a leaf's accumulator node belongs to the stream that made it.
+        if is_routine and are_own and attached == self._attached and leaves[0].is_cpu:
             return True
         with _attaching, no_subclasses(), torch.inference_mode(False), torch.enable_grad():
             if not (weight.is_inference() or weight.is_meta):
-                weight.detach_()  # frees the leaves' old accumulators, which belong to the stream that made them
-                matches_leaves = are_own and all(type(leaf) is nn.Parameter for leaf in leaves)
-                _AttachInPlace.apply([weight], self, matches_leaves, *leaves)
+                weight.detach_()  # which frees those nodes
+                holds_leaves = are_own and all(type(leaf) is nn.Parameter for leaf in leaves)
+                _AttachInPlace.apply([weight], self, holds_leaves, *leaves)
                 if are_own and weight.grad_fn is not None:
                     run_as_soon_as_ready(weight.grad_fn)  # FSDP2 collects a layer's gradients when its backward ends
         self._attached = attached
         return are_own
 
     def _leaves_in_layer(self) -> list[Tensor]:
+        """A call may have put other tensors into the leaves' slots. If it has emptied them, the own leaves count."""
         layer = self.layer()
         slots = {} if layer is None else layer._parameters
-        return [slots.get(key, own) for key, own in zip(self.keys, self.leaves, strict=True)]
+        found = [slots.get(key) for key in self.leaf_keys]
+        return [own if leaf is None else leaf for leaf, own in zip(found, self.leaves, strict=True)]
 
     def _are_own(self, leaves: Sequence[Tensor]) -> bool:
         return all(leaf is own for leaf, own in zip(leaves, self.leaves, strict=True))
 
     def _weight_can_hold(self, leaves: Sequence[Tensor]) -> bool:
+        """Whether the values of ``leaves`` are plain numbers that belong in the weight's memory."""
         return not (compiling_or_transformed() or in_vmap_or_forward_mode()) and self._are_own(leaves)
 
     def can_write(self) -> bool:
@@ -219,7 +235,7 @@ class SlicedWeight:
         regions = self.copies.regions_on(base.device)
         leaves = self._leaves_in_layer()
         if not self._weight_can_hold(leaves):
-            # Nothing is written, and each of the split's own leaves has the values that reconciling would give it.
+            # Nothing is written, and each of its own leaves has the values that reconciling would give it.
             needs_latest = is_dynamo_compiling() or self.copies.may_be_edited
             for index, own in enumerate(self.leaves):
                 if needs_latest and leaves[index] is own:
@@ -230,22 +246,18 @@ class SlicedWeight:
             return None
         return SliceHandler(base, [regions[i] for i in training], [leaves[i] for i in training], is_reconciled=True)
 
-    def __getstate__(self) -> _PickledSplit:
-        layer = self.layer()
-        self.reconcile_in_layer()
-        positions = {key: region.positions(self.shape) for key, region in zip(self.keys, self.regions, strict=True)}
-        place = layer, self.key, self.name, self.shape, positions
-        weight = layer._parameters[self.key]
-        return {"place": place, "weight": weight, "leaves": self.leaves, "selection": self.copies.selection}
+    def input_of_running_function(self) -> Tensor | None:
+        """If the running ``backward`` is that of a Function which was given this weight, return what it must use.
 
-    def __setstate__(self, state: _PickledSplit) -> None:
-        layer, key, name, shape, positions = state["place"]
-        regions = [region_of(where, shape) for where in positions.values()]
-        leaves = dict(zip(positions, state["leaves"], strict=True))
-        SlicedWeight.__init__(self, layer, key, name, state["weight"], regions, leaves)
-        if isinstance(selection := state.get("selection"), SharedSelection):
-            self.copies.selection = selection
-        self.adopt(state["weight"])
+        A hand-written checkpoint runs its block again there, and asks ``autograd.grad`` for its inputs' gradients.
+        The block must use that very input, and not the weight, or its gradient would be None.
+        """
+        next_nodes = nodes_below_running_node()
+        given = next((tensor for tensor in self.function_inputs if tensor.grad_fn in next_nodes), None)
+        if given is None or not any(accumulated_tensor(node) is leaf for node in next_nodes for leaf in self.leaves):
+            return given
+        # The leaves are inputs too. Their entries then come from them, or they would get their gradient twice.
+        return SliceHandler(given, self.copies.regions_on(given.device), self.leaves, is_reconciled=False).whole()
 
 
 class _AttachInPlace(torch.autograd.Function):
@@ -253,14 +265,14 @@ class _AttachInPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, weight: list[Tensor], split: SlicedWeight, matches_leaves: bool, *leaves: Tensor
+        ctx: Context, weight: list[Tensor], sliced: SlicedWeight, holds_leaves: bool, *leaves: Tensor
     ) -> Tensor:
         """The weight is in a list, because torch would return a view of an input, and leave the input as it was."""
-        ctx.split = weakref.ref(split)
-        ctx.name = split.name
-        ctx.matches_leaves = matches_leaves
-        ctx.selection = split.copies.selection
-        ctx.regions = split.copies.regions_on(weight[0].device)
+        ctx.sliced = weakref.ref(sliced)
+        ctx.name = sliced.name
+        ctx.holds_leaves = holds_leaves
+        ctx.selection = sliced.copies.selection
+        ctx.regions = sliced.copies.regions_on(weight[0].device)
         ctx.shapes = [leaf.shape for leaf in leaves]
         ctx.set_materialize_grads(False)
         return weight[0]
@@ -270,14 +282,14 @@ class _AttachInPlace(torch.autograd.Function):
         if grad is None:
             return None, None, None, *[None] * len(ctx.shapes)
         use = f"{ctx.name!r} is split, and went into vmap, TorchScript or an alias of a Function's apply"
-        if not ctx.matches_leaves:
+        if not ctx.holds_leaves:
             raise RuntimeError(
                 f"{use} while other tensors took the place of its leaves, as in functional_call or a flat model. That "
                 "use did not get their values. Pass weight.clone() there, or select the weight whole."
             )
-        if (split := ctx.split()) is not None:
-            split.has_unseen_use = True
-            if ctx.selection is not split.copies.selection or split.copies.leaves_were_written():
+        if (sliced := ctx.sliced()) is not None:
+            sliced.has_unseen_use = True
+            if ctx.selection is not sliced.copies.selection or sliced.copies.leaves_were_written():
                 raise RuntimeError(
                     f"{use}, but its leaves have been changed inplace, or reselected, since it last got their values. "
                     "Make such changes after the backward pass. If you update by hand, pass weight.clone() there."
@@ -285,8 +297,6 @@ class _AttachInPlace(torch.autograd.Function):
         return None, None, None, *gradients_of_places(grad, ctx.regions, ctx.shapes)
 
 
-# The attribute in which a SlicedParameter keeps its SlicedWeight.
-_SLICES_ATTRIBUTE = "_flatparam_slices"
 # To autograd, the weight is a function of its leaves. To Python, it is a frozen parameter.
 _AS_IF_FROZEN = {
     "requires_grad": False,
@@ -296,24 +306,13 @@ _AS_IF_FROZEN = {
     "_grad": None,
     "_has_grad_dtype_override": False,  # FSDP2 reads it from torch 2.16 on
 }
+
+
 _GRADIENT_HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad
 
 
-class Split(Protocol):
-    """What a weight needs from ``SlicedWeight``, which documents these members."""
-
-    name: str
-    keys: list[str]
-    shape: torch.Size
-    copies: LeafCopies
-
-    def reconcile(self, weight: Tensor) -> None: ...
-    def can_write(self) -> bool: ...
-    def handler(self, weight: Tensor) -> SliceHandler | None: ...
-
-
 class SlicedParameter(nn.Parameter):
-    """The class that a weight has while it is split. Its copies are plain Parameters until a split adopts them."""
+    """The class that a weight has while it is sliced. Its copies are plain Parameters until a split adopts them."""
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         # Some libraries make a parameter with type(p)(values). That one has no leaves.
@@ -324,8 +323,10 @@ class SlicedParameter(nn.Parameter):
         cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if is_multi_head_attention(func):
+        if is_multi_head_attention(func):  # its projections then come here one by one
             return attention_without_dispatch(*args, **kwargs)
+        if func is torch.autograd.grad:
+            _refuse_gradient(tensors_in((args, kwargs)))
         if is_dynamo_compiling():
             break_graph_in_custom_function()
         elif compiling() or is_metadata_access(func) or func is Tensor.requires_grad_ or func in _GRADIENT_HOOKS:
@@ -333,20 +334,22 @@ class SlicedParameter(nn.Parameter):
         layer_call = PARSERS[func](*args, **kwargs) if func in PARSERS else None
         if layer_call is None or type(layer_call.weight) is not SlicedParameter:
             return _run_on_whole_weights(func, args, kwargs)
-        handler = _reconciled_handler(layer_call.weight)
+        weight = layer_call.weight
+        given = _input_of_running_function(weight)
+        handler = _reconciled_handler(weight) if given is None else None
         if handler is None:
-            weight = layer_call.weight
-            args = tuple(plain_alias(value) if value is weight else value for value in args)
-            return func(*args, **{key: plain_alias(v) if v is weight else v for key, v in kwargs.items()})
-        # The input and the bias may be split parameters too.
+            plain = plain_alias(weight) if given is None else given
+            args = tuple(plain if value is weight else value for value in args)
+            return func(*args, **{key: plain if value is weight else value for key, value in kwargs.items()})
+        # The input and the bias may be sliced too.
         input = replaced(layer_call.input, SlicedParameter, as_function_of_leaves)
         bias = replaced(layer_call.bias, SlicedParameter, as_function_of_leaves)
-        return run_handler(handler, layer_call._replace(input=input, bias=bias))
+        return run_handler(handler.apply, layer_call._replace(input=input, bias=bias))
 
     def _as_parameter(self) -> nn.Parameter:
         sliced_weight_of(self).reconcile(self)
         parameter = nn.Parameter(plain_alias(self), requires_grad=False)
-        vars(parameter).update({key: value for key, value in vars(self).items() if key != _SLICES_ATTRIBUTE})
+        vars(parameter).update({key: value for key, value in vars(self).items() if key != _STATE_ATTRIBUTE})
         return parameter
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
@@ -364,15 +367,15 @@ def patch_custom_functions() -> None:
     patches.substitute_function_inputs(SlicedParameter, _as_function_input)
 
 
-def sliced_weight_of(weight: Tensor) -> Split:
-    return getattr(weight, _SLICES_ATTRIBUTE)
+def sliced_weight_of(weight: Tensor) -> SlicedWeight:
+    return getattr(weight, _STATE_ATTRIBUTE)
 
 
-def to_sliced_parameter(weight: Tensor, split: Split) -> None:
-    """Turn a Parameter, in place, into the ``SlicedParameter`` of ``split``."""
+def to_sliced_parameter(weight: Tensor, sliced: SlicedWeight) -> None:
+    """Turn a Parameter, in place, into the ``SlicedParameter`` of ``sliced``."""
     patch_custom_functions()
     weight.requires_grad_(False)
-    vars(weight)[_SLICES_ATTRIBUTE] = split
+    vars(weight)[_STATE_ATTRIBUTE] = sliced
     weight.__class__ = SlicedParameter
 
 
@@ -382,27 +385,53 @@ def to_ordinary_parameter(weight: Tensor) -> None:
         if weight.grad_fn is not None:
             weight.detach_()
     weight.__class__ = nn.Parameter
-    vars(weight).pop(_SLICES_ATTRIBUTE, None)
+    vars(weight).pop(_STATE_ATTRIBUTE, None)
+
+
+def leaf_keys_of(layer: nn.Module, key: str) -> list[str]:
+    """Return the keys of the leaves that ``layer`` holds for its weight ``key``, if it is sliced."""
+    slots = layer._parameters
+    weight = slots.get(key)
+    keys = sliced_weight_of(weight).leaf_keys if type(weight) is SlicedParameter else []
+    return [key for key in keys if key in slots]  # those of a tied weight are on just one of its layers
+
+
+def _refuse_gradient(arguments: list[Tensor]) -> NoReturn:
+    name = next(sliced_weight_of(tensor).name for tensor in arguments if type(tensor) is SlicedParameter)
+    raise RuntimeError(
+        f"{name!r} is split, and only a slice of it has a gradient, so autograd.grad cannot take it. Pass its leaf, "
+        "select the weight whole, or use a flat model's mask_grad in place of split."
+    )
+
+
+def _input_of_running_function(weight: Tensor) -> Tensor | None:
+    if is_dynamo_compiling() or running_node_number() is None or not torch.is_grad_enabled():
+        return None
+    # torch's own checkpoint recomputes under saved-tensor hooks, and must repeat the first run's operations.
+    return None if has_saved_tensor_hooks() else sliced_weight_of(weight).input_of_running_function()
 
 
 def _reconciled_handler(weight: Tensor) -> SliceHandler | None:
-    split = sliced_weight_of(weight)
-    if split.can_write():
-        split.reconcile(weight)
-    return split.handler(weight)
+    sliced = sliced_weight_of(weight)
+    if sliced.can_write():
+        sliced.reconcile(weight)
+    return sliced.handler(weight)
 
 
-def as_function_of_leaves(weight: Tensor) -> Tensor:
-    """Return a plain tensor with the values of a split ``weight``, whose gradient goes to the leaves."""
+def as_function_of_leaves(weight: Tensor, *, is_function_input: bool = False) -> Tensor:
+    """Return a plain tensor with the values of a sliced ``weight``, whose gradient goes to the leaves."""
+    if (given := _input_of_running_function(weight)) is not None:
+        return given
     handler = _reconciled_handler(weight)
-    return plain_alias(weight) if handler is None else handler.whole()
+    return plain_alias(weight) if handler is None else handler.whole(is_function_input=is_function_input)
 
 
 def _as_function_input(weight: Tensor) -> Tensor:
-    plain = as_function_of_leaves(weight)
-    split = sliced_weight_of(weight)
-    if split.can_write():  # the Function may edit it, or keep it
-        split.copies.expect_edits(plain.dtype)
+    plain = as_function_of_leaves(weight, is_function_input=True)
+    sliced = sliced_weight_of(weight)
+    sliced.function_inputs[plain] = None
+    if sliced.can_write():  # the Function may edit it, or keep it
+        sliced.copies.expect_edits(plain.dtype)
     return plain
 
 
@@ -416,18 +445,21 @@ class _Use(NamedTuple):
 
 
 def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-    """Run any operation, with a plain tensor in place of each ``SlicedParameter``."""
+    """Run any operation, with a plain tensor in place of each ``SlicedParameter``. Note if it may lead to edits."""
     uses: list[_Use] = []
     target = None if is_dynamo_compiling() or not _is_inplace(func) else next(iter((*args, *kwargs.values())))
 
     def substitute(weight: Tensor) -> Tensor:
-        split = sliced_weight_of(weight)
+        sliced = sliced_weight_of(weight)
+        if (given := _input_of_running_function(weight)) is not None:
+            uses.append(_Use(weight, given, None, version(given)))
+            return given
         # An edit must reach the weight itself, even while other tensors have taken the place of the leaves.
-        may_write = weight is target or split.can_write()
-        is_written = may_write and split.copies.write(plain_alias(weight), read_back=False)
-        handler = None if weight is target else split.handler(weight)
+        may_write = weight is target or sliced.can_write()
+        is_written = may_write and sliced.copies.write(plain_alias(weight), read_back=False)
+        handler = None if weight is target else sliced.handler(weight)
         plain = plain_alias(weight) if handler is None else handler.whole()
-        uses.append(_Use(weight, plain, split.copies.copy_leaves() if is_written else None, version(plain)))
+        uses.append(_Use(weight, plain, sliced.copies.copy_leaves() if is_written else None, version(plain)))
         return plain
 
     plain_args, plain_kwargs = replaced((args, kwargs), SlicedParameter, substitute)
@@ -464,30 +496,30 @@ def _run_on_parameter(func: TorchFunction, args: Args, kwargs: Kwargs) -> object
         return args[0].dtype if kind == "__get__" else None
     if kind == "__set__" or func is Tensor.requires_grad_ or func in _GRADIENT_HOOKS:
         weight, *values = (*args, *kwargs.values())
-        split = sliced_weight_of(weight)
-        _check_change(split, func, values[0] if values else True)  # the default of requires_grad_()
+        sliced = sliced_weight_of(weight)
+        _check_change(sliced, func, values[0] if values else True)  # the default of requires_grad_()
         if name in ("requires_grad", "requires_grad_"):
             return None if kind == "__set__" else weight
-        if name == "data" and split.copies.write(plain_alias(weight), read_back=False):
-            split.copies.expect_edits(weight.dtype)
+        if name == "data" and sliced.copies.write(plain_alias(weight), read_back=False):
+            sliced.copies.expect_edits(weight.dtype)
     with no_subclasses():
         return func(*args, **kwargs)
 
 
-def _check_change(split: Split, func: TorchFunction, value: object) -> None:
+def _check_change(sliced: SlicedWeight, func: TorchFunction, value: object) -> None:
     name = operation_name(func)
     if func in _GRADIENT_HOOKS:
         raise RuntimeError(
-            f"{split.name!r} is split, so its whole gradient is not computed, and {name} would do nothing. Use it on "
+            f"{sliced.name!r} is split, so its whole gradient is not computed, and {name} would do nothing. Use it on "
             "the leaf. To score the other entries, hook the layer's output."
         )
     if name in ("requires_grad", "requires_grad_") and value:
         raise RuntimeError(
-            f"{split.name!r} is split, so only its leaves can train. To train all of it, select it whole in "
+            f"{sliced.name!r} is split, so only its leaves can train. To train all of it, select it whole in "
             "fp.split(...), or call fp.merge(model)."
         )
-    if name == "data" and isinstance(value, Tensor) and value.shape != split.shape:
+    if name == "data" and isinstance(value, Tensor) and value.shape != sliced.shape:
         raise ValueError(
-            f"{split.name!r} is split, so its data must keep the shape {tuple(split.shape)}, got "
+            f"{sliced.name!r} is split, so its data must keep the shape {tuple(sliced.shape)}, got "
             f"{describe(value)}. Resize layers before fp.split, or after fp.merge(model)."
         )

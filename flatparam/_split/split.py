@@ -1,30 +1,23 @@
-"""Train slices of an ordinary model in place: ``split`` and ``merge``.
-
-Work out a new selection for an ordinary model. Everything that can fail happens before the model is changed.
-
-Which parameters of an ordinary model can be selected, and the errors for those that cannot.
-"""
+"""``split`` and ``merge``. A ``SplitPlan`` does all that can fail before the model is changed."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._changes import run_to_completion
 from .._errors import describe
-from .._flat.module import FlatModule
 from .._selection.layout import Layout, Piece, check_disjoint, layout_of, start_of
 from .._selection.regions import Region, region_checksum, region_of, selection_checksum
 from .._selection.selectors import Resolver, Selector
 from .._torch.autograd import has_any_gradient_hooks
 from .._torch.distributed import all_unsharded, is_dtensor, reshard
-from .._torch.modules import place_of
-from .._torch.overrides import is_hiding
+from .._torch.modules import is_hiding, place_of
+from .._torch.wrapper import ModuleWrapper
 from . import history
 from .layer_hooks import remove_slices, sliced_weights_in, sliced_weights_of
-from .module_split import ModuleSplit, RegionChange, module_split_on, module_splits_in, owner_of
+from .model_split import RegionChange, Split, owner_of, split_on, splits_in
 from .sliced_weight import SlicedParameter, SlicedWeight, patch_custom_functions
 from .weight_values import read_regions
 
@@ -50,13 +43,14 @@ def split(model: nn.Module, *selectors: Selector, dtype: torch.dtype | None = No
     >>> [name for name, p in model.named_parameters() if p.requires_grad], list(model.state_dict())
     (['bias', 'weight_slice0'], ['weight', 'bias'])
     """
-    if isinstance(model, FlatModule):
-        if dtype not in (None, model.flat_param.dtype):
+    if isinstance(model, ModuleWrapper):
+        net: Any = model
+        if dtype is not None and dtype != net.flat_param.dtype:
             raise ValueError(
-                f"dtype is {dtype}, but a FlatModule's leaves have its vector's, {model.flat_param.dtype}. Split the "
+                f"dtype is {dtype}, but a FlatModule's leaves have its vector's, {net.flat_param.dtype}. Split the "
                 "ordinary model with that dtype, and flatten it afterwards."
             )
-        return model.split(*selectors)
+        return net.split(*selectors)
     check_ordinary_module(model)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
         raise TypeError(f"dtype must be a floating-point dtype such as torch.float32, got {describe(dtype)}.")
@@ -83,8 +77,8 @@ def merge(model: nn.Module) -> None:
     >>> model.weight[0, 0].item(), model.weight.requires_grad
     (7.0, True)
     """
-    if isinstance(model, FlatModule):
-        model.merge()
+    if isinstance(model, ModuleWrapper):
+        cast(Any, model).merge()
         return
     check_ordinary_module(model)
     end_splits(model)
@@ -103,10 +97,10 @@ class SplitPlan:
         self._model = model
         self._dtype = dtype
         self._weights = selectable_weights(model)
-        self._old_splits = dict(sliced_weights_in(model))
-        self._kept_split = module_split_on(model) if keep_leaves and len(module_splits_in(model)) == 1 else None
+        self._old_sliced_weights = dict(sliced_weights_in(model))
+        self._kept_split = split_on(model) if keep_leaves and len(splits_in(model)) == 1 else None
         self._whole: list[str] = []
-        self.splits: dict[str, SlicedWeight] = {}  # of the other selected weights
+        self.sliced_weights: dict[str, SlicedWeight] = {}  # of the other selected weights
         self.changes: list[RegionChange] = []
         self._check_not_split_by_parent()
 
@@ -122,14 +116,16 @@ class SplitPlan:
             self._kept_split.check_ranks_agree(selection_checksum(by_name.keys() - regions.keys(), regions))
         leaves = {name: self._plan_weight(name, group, regions.get(name)) for name, group in by_name.items()}
         self.leaves = [next(leaves[piece.name]) for piece in pieces]
-        _check_not_sharded(split for name, split in self._old_splits.items() if split is not self.splits.get(name))
-        if self.splits:
+        _check_not_sharded(
+            sliced for name, sliced in self._old_sliced_weights.items() if sliced is not self.sliced_weights.get(name)
+        )
+        if self.sliced_weights:
             patch_custom_functions()
 
     def _check_not_split_by_parent(self) -> None:
-        own = {split for module_split in module_splits_in(self._model) for split in module_split.sliced_weights}
-        for name, split in self._old_splits.items():
-            if split not in own and owner_of(split) is not None:
+        own = {sliced for module_split in splits_in(self._model) for sliced in module_split.sliced_weights}
+        for name, sliced in self._old_sliced_weights.items():
+            if sliced not in own and owner_of(sliced) is not None:
                 raise ValueError(f"{name!r} was split as part of a larger model. Split or merge that model instead.")
 
     def _is_whole(self, name: str, first: Piece) -> bool:
@@ -147,9 +143,9 @@ class SplitPlan:
             self._whole.append(name)
             return iter([weight])
 
-        old = self._old_splits.get(name)
+        old = self._old_sliced_weights.get(name)
         if old is not None and self._can_keep(old, pieces):
-            split = old
+            sliced = old
             if list(map(region_checksum, regions)) != list(map(region_checksum, old.regions)):
                 self.changes.append(RegionChange(old, regions, self._leaf_values(name, pieces, regions)))
         else:
@@ -157,17 +153,17 @@ class SplitPlan:
             keys = [f"{key}_slice{number}" for number in range(len(pieces))]
             check_sliceable(self._model, name, weight, keys)
             leaves = map(nn.Parameter, self._leaf_values(name, pieces, regions))
-            split = SlicedWeight(layer, key, name, weight, regions, dict(zip(keys, leaves, strict=True)))
-        self.splits[name] = split
-        return iter(split.leaves)
+            sliced = SlicedWeight(layer, key, name, weight, regions, dict(zip(keys, leaves, strict=True)))
+        self.sliced_weights[name] = sliced
+        return iter(sliced.leaves)
 
-    def _can_keep(self, split: SlicedWeight, pieces: list[Piece]) -> bool:
-        is_usable = self._kept_split is not None and (split.weight() is not None or split.shards is not None)
-        return is_usable and [leaf.shape for leaf in split.leaves] == [piece.shape for piece in pieces]
+    def _can_keep(self, sliced: SlicedWeight, pieces: list[Piece]) -> bool:
+        is_usable = self._kept_split is not None and (sliced.weight() is not None or sliced.shards is not None)
+        return is_usable and [leaf.shape for leaf in sliced.leaves] == [piece.shape for piece in pieces]
 
     def _leaf_values(self, name: str, pieces: list[Piece], regions: list[Region]) -> list[Tensor]:
         weight = self._weights[name]
-        old = self._old_splits.get(name)
+        old = self._old_sliced_weights.get(name)
         is_current = old is not None and (old.weight() is weight or old.shards is not None)
         values = read_regions(weight, old if is_current else None, regions)
         dtype = self._dtype or weight.dtype
@@ -178,51 +174,51 @@ class SplitPlan:
         moved = {
             id(leaf): each
             for change in self.changes
-            for leaf, each in zip(change.split.leaves, change.values, strict=True)
+            for leaf, each in zip(change.sliced.leaves, change.values, strict=True)
         }
         present = all_unsharded(self.leaves)
         return [moved.get(id(leaf), values) for leaf, values in zip(self.leaves, present, strict=True)]
 
-    def apply(self) -> ModuleSplit:
+    def apply(self) -> Split:
         module_split = self._kept_split
         if module_split is None:
             end_splits(self._model)
             was_trainable = {name: weight.requires_grad for name, weight in self._weights.items()}
-            module_split = ModuleSplit(self._model, was_trainable, self._dtype)
+            module_split = Split(self._model, was_trainable, self._dtype)
         else:
             module_split.remember_selection()
         history.watch_buffers(self._model)
-        splits = list(self.splits.values())
-        run_to_completion(partial(module_split.select, self._weights, self._whole, splits, self.changes))
+        sliced_weights = list(self.sliced_weights.values())
+        run_to_completion(module_split.select, self._weights, self._whole, sliced_weights, self.changes)
         return module_split
 
 
 def end_splits(model: nn.Module) -> None:
     """End each split whose sliced weights all lie in ``model``, on whichever module it was made."""
-    inside = [split for _, split in sliced_weights_in(model)]
+    inside = [sliced for _, sliced in sliced_weights_in(model)]
     _check_not_sharded(inside)
     reshard(model)
-    module_splits = module_splits_in(model)
+    module_splits = splits_in(model)
     orphans = []
-    for split in set(inside).difference(*(owner.sliced_weights for owner in module_splits)):
-        owner = owner_of(split)
+    for sliced in set(inside).difference(*(owner.sliced_weights for owner in module_splits)):
+        owner = owner_of(sliced)
         if owner is None:
-            orphans.append(split)
+            orphans.append(sliced)
         elif owner not in module_splits and set(owner.sliced_weights) <= set(inside):
             module_splits.append(owner)
     for module_split in module_splits:
         module_split.remember_selection()
         run_to_completion(module_split.remove)
-    for split in orphans:
-        history.remember(split.layer(), split.key, split.shape, split.regions)
-        run_to_completion(partial(remove_slices, split))
+    for sliced in orphans:
+        history.remember(sliced.layer(), sliced.key, sliced.shape, sliced.regions)
+        run_to_completion(remove_slices, sliced)
 
 
 def _check_not_sharded(ending: Iterable[SlicedWeight]) -> None:
-    for split in ending:
-        if split.shards is not None:
+    for sliced in ending:
+        if sliced.shards is not None:
             raise RuntimeError(
-                f"FSDP2 holds the leaves of {split.name!r}, so they cannot be removed. state_dict() and fp.delta have "
+                f"FSDP2 holds the leaves of {sliced.name!r}, so they cannot be removed. state_dict() and fp.delta have "
                 "the trained weights: load one into a new model. To change the selection in place, use "
                 "MaskedOptimizer.reselect, and keep the number and the shapes of each tensor's slices."
             )
@@ -237,15 +233,15 @@ def check_ordinary_module(model: nn.Module) -> None:
     """Raise unless ``model`` is a module of which no part is flattened."""
     check_is_module(model)
     for path, module in model.named_modules():
-        if isinstance(module, FlatModule) or is_hiding(module):
+        if isinstance(module, ModuleWrapper) or is_hiding(module):
             subject = f"submodule {path!r}" if path else "model"
             raise ValueError(f"{subject} is flattened. Pass the FlatModule itself, or call its unflatten() first.")
 
 
 def parameters_without_leaves(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters that ``model`` would have if it were not split, by name."""
-    splits = [split for _, split in sliced_weights_in(model)]
-    leaf_ids = {id(split.layer()._parameters.get(key)) for split in splits for key in split.keys}
+    sliced_weights = [sliced for _, sliced in sliced_weights_in(model)]
+    leaf_ids = {id(sliced.layer()._parameters.get(key)) for sliced in sliced_weights for key in sliced.leaf_keys}
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in leaf_ids}
 
 
@@ -301,7 +297,9 @@ def check_sliceable(model: nn.Module, name: str, weight: Tensor, leaf_keys: Iter
         raise TypeError(f"{name!r} is in a TorchScript module, which cannot be sliced. Split the Python module.")
     if has_any_gradient_hooks(weight):
         raise ValueError(f"{name!r} has a gradient hook, which would no longer run. Register it on the leaf instead.")
-    earlier_leaf_keys = {leaf_key for split in sliced_weights_of(layer) if split.key == key for leaf_key in split.keys}
+    earlier_leaf_keys = {
+        leaf_key for sliced in sliced_weights_of(layer) if sliced.key == key for leaf_key in sliced.leaf_keys
+    }
     for leaf_key in leaf_keys:
         if leaf_key not in earlier_leaf_keys and hasattr(layer, leaf_key):
             raise ValueError(f"the layer of {name!r} has an attribute {leaf_key!r}, which a leaf needs. Rename it.")

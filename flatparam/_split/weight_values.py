@@ -34,39 +34,39 @@ class _Entries(NamedTuple):
         return torch.where(is_found, self.values[index].view(values.shape).to(values.device), values)
 
 
-def has_wider_leaves(weight: Tensor, split: SlicedWeight) -> bool:
-    return split.leaves[0].dtype != weight.dtype
+def has_wider_leaves(weight: Tensor, sliced: SlicedWeight) -> bool:
+    return sliced.leaves[0].dtype != weight.dtype
 
 
-def read_regions(weight: Tensor, split: SlicedWeight | None, regions: Sequence[Region]) -> list[Tensor]:
+def read_regions(weight: Tensor, sliced: SlicedWeight | None, regions: Sequence[Region]) -> list[Tensor]:
     """Return a contiguous copy of each of ``regions``, whose indices must be on the CPU."""
-    if split is not None:
-        split.reconcile_on_all_ranks()
+    if sliced is not None:
+        sliced.reconcile_on_all_ranks()
     whole = unsharded(weight)
     values = [region.to(whole.device).read(whole).clone(memory_format=torch.contiguous_format) for region in regions]
-    if split is None or not has_wider_leaves(weight, split) or weight.is_meta:
+    if sliced is None or not has_wider_leaves(weight, sliced) or weight.is_meta:
         return values
-    exact = _Entries.of(split.regions, [unsharded(leaf) for leaf in split.leaves], split.shape)
-    return [exact.overwrite(region, each, split.shape) for region, each in zip(regions, values, strict=True)]
+    exact = _Entries.of(sliced.regions, [unsharded(leaf) for leaf in sliced.leaves], sliced.shape)
+    return [exact.overwrite(region, each, sliced.shape) for region, each in zip(regions, values, strict=True)]
 
 
 def write_regions(
-    weight: Tensor, split: SlicedWeight | None, regions: Sequence[Region], values: Sequence[Tensor]
+    weight: Tensor, sliced: SlicedWeight | None, regions: Sequence[Region], values: Sequence[Tensor]
 ) -> None:
     """Set each of ``regions``, whose indices must be on the CPU. Where they overlap, the last one wins."""
-    if split is not None:
-        split.reconcile_on_all_ranks()
+    if sliced is not None:
+        sliced.reconcile_on_all_ranks()
     whole = unsharded(weight)
     for region, each in zip(regions, values, strict=True):
         region.to(whole.device).write(whole, each.to(whole.device, weight.dtype).to(whole.dtype))
     if is_dtensor(weight):
         copy_into(weight, whole)
     del whole  # or the split would take it for an alias through which more edits may come
-    if split is None:
+    if sliced is None:
         return
-    split.reconcile_on_all_ranks()
-    if has_wider_leaves(weight, split):
-        exact = _Entries.of(regions, values, split.shape)
-        for region, leaf in zip(split.regions, split.leaves, strict=True):
-            copy_into(leaf, exact.overwrite(region, unsharded(leaf), split.shape))
-        split.reconcile_on_all_ranks()
+    sliced.reconcile_on_all_ranks()
+    if has_wider_leaves(weight, sliced):
+        exact = _Entries.of(regions, values, sliced.shape)
+        for region, leaf in zip(sliced.regions, sliced.leaves, strict=True):
+            copy_into(leaf, exact.overwrite(region, unsharded(leaf), sliced.shape))
+        sliced.reconcile_on_all_ranks()

@@ -1,15 +1,7 @@
-"""What the autograd engine is doing now, and the hooks that it will run.
+"""What the autograd engine is doing now, facts about custom Functions, and backward passes through a part of the graph.
 
-torch has no public way to ask any of this. Upstream: pytorch/pytorch#76185 (double backward of custom Functions).
-
-Facts about custom autograd Functions that torch keeps in private places.
-
-No upstream report is known.
-
-Inspect a part of the autograd graph, and run a backward pass through that part alone.
-
-torch has public names for nodes and edges, but none for a node's age or for what it has saved. No upstream request
-for them is known.
+torch has public names for nodes and edges, but none for a node's age, for what it has saved, or for the running pass.
+Upstream: pytorch/pytorch#76185 (double backward of custom Functions).
 """
 
 import traceback
@@ -154,6 +146,11 @@ def edges_of(node: Node | Context) -> list[Edge]:
     return [edge for edge in node.next_functions if edge[0] is not None]  # type: ignore[misc]
 
 
+def nodes_below_running_node() -> list[Node]:
+    """Return the nodes to which the running one sends its gradients."""
+    return [node for node, _ in edges_of(torch._C._current_autograd_node())]
+
+
 def node_number(node: Node) -> int:
     """Return the sequence number of ``node``. A leaf's node has the largest possible one."""
     return node._sequence_nr()
@@ -285,8 +282,12 @@ class _Barrier(torch.autograd.Function):
 without_overrides = torch._C.DisableTorchFunction
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def without_saved_tensor_hooks() -> AbstractContextManager[object]:
     """Return a context in which nodes save their tensors as they are, whatever hooks are active around it."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if not has_saved_tensor_hooks():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .overrides import hidden_in
+from .modules import hidden_in
 from .transforms import under_transform
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def copy_into(tensor: Tensor, values: Tensor) -> None:
     elif is_dtensor(tensor):
         from torch.distributed.tensor import distribute_tensor
 
-        mesh = tensor.device_mesh  # type: ignore[attr-defined]
+        mesh = tensor.device_mesh
         values = distribute_tensor(values.to(mesh.device_type), mesh, tensor.placements, src_data_rank=None).to_local()
         tensor = local_rows(tensor)
     tensor.detach().copy_(values)

@@ -1,19 +1,8 @@
-"""Storage slices: tensors that lie inside another tensor's memory, and yet have a storage of their own.
+"""The memory behind tensors: storage slices, raw bytes, and handing freed memory back to the system.
 
-``torch.save``, safetensors and Accelerate go by storage. Given ordinary views of a vector, they would write the whole
-vector for each view, or take the views for tied weights.
-
-Upstream: pytorch/pytorch#40157.
-
-A tensor's bytes, without NumPy, which is not a dependency.
-
-Hand freed CPU memory back to the system.
-
-torch asks glibc for aligned blocks, and a freed one is slightly too small for the next request of the same size
-unless its neighbours are free too. Small objects that live on, such as graph nodes, end up as those neighbours.
-A loop that keeps its graph then grows in resident memory as if it had freed nothing.
-
-Upstream: pytorch/pytorch#41486.
+A *storage slice* lies inside another tensor's memory, and yet has a storage of its own. ``torch.save``, safetensors
+and Accelerate go by storage. Given ordinary views of a vector, they would write the whole vector for each view, or
+take the views for tied weights. Upstream: pytorch/pytorch#40157.
 """
 
 import ctypes
@@ -90,7 +79,13 @@ def crc32(tensor: Tensor) -> int:
 
 
 def trim_heap() -> None:
-    """Trimmed pages must be faulted in again when they are next used, which costs time."""
+    """Hand freed CPU memory back to the system. It must be faulted in again when it is next used, which costs time.
+
+    torch asks glibc for aligned blocks, and a freed one is slightly too small for the next request of the same size
+    unless its neighbours are free too. Small objects that live on, such as graph nodes, end up as those neighbours.
+    Without trimming, 1,000 recomputed steps of a small GPT-2 take 1,015 MB in place of 234. Upstream:
+    pytorch/pytorch#41486.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -107,3 +102,8 @@ class Trimmer:
         if self._freed >= self._interval:
             self._freed = 0
             trim_heap()
+
+
+def address_of(tensor: Tensor) -> int:
+    """Return a number that ``tensor.data = ...`` changes, or 0 for a subclass that has no memory of its own."""
+    return 0 if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided else tensor.data_ptr()

@@ -20,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
+from .._changes import run_to_completion
 from .types import Args, Kwargs, TorchFunction
 
 
@@ -67,8 +68,12 @@ def mode_on_top(mode: TorchFunctionMode) -> Iterator[None]:
         torch._C._push_on_torch_function_stack(mode)
         yield
     finally:
-        while torch._C._len_torch_function_stack() > depth:
-            torch._C._pop_torch_function_stack()
+        run_to_completion(_pop_modes_above, depth)
+
+
+def _pop_modes_above(depth: int) -> None:
+    while torch._C._len_torch_function_stack() > depth:
+        torch._C._pop_torch_function_stack()
 
 
 def is_mode_active(mode: type[FunctionMode]) -> bool:

@@ -2,15 +2,8 @@
 
 A slot is one entry of a module's ``_parameters``, ``_buffers`` or ``_modules``.
 
-Upstream: pytorch/pytorch#49723 (modules have no public way to take their parameters from one tensor).
-
-Layers that keep weights outside ``_parameters``: RNNs, and those under a legacy reparametrisation hook.
-
-Upstream: pytorch/pytorch#91111 (RNNs under ``functional_call``) and #28594 (copying legacy weight norm).
-
-``torch.nn.utils.parametrize.cached()`` keeps each computed weight by its layer, whatever it was computed from.
-
-A call with another vector would then silently use the weight of the call before. No upstream report is known.
+Upstream: pytorch/pytorch#49723 (modules have no public way to take their parameters from one tensor), #91111 (RNNs
+under ``functional_call``) and #28594 (copying legacy weight norm).
 """
 
 import weakref
@@ -35,6 +28,10 @@ ParameterSlots = dict[str, Tensor | None]
 Hook = Callable[..., object]
 # The attributes that every module has.
 INTERNALS = frozenset(vars(nn.Module()))
+
+# The attributes that a flat model sets on each of its layers: _flat/layers.py.
+OVERRIDDEN = frozenset({"_named_members", "_save_to_state_dict", "_load_from_state_dict", "_apply", "__getstate__"})
+OVERRIDDEN |= {"_replicate_for_data_parallel", "flatten_parameters", "__deepcopy__", "_flatparam_overrides"}
 
 # A DataParallel replica keeps its parameters in _former_parameters.
 _MEMBER_DICTS = "_modules", "_parameters", "_buffers", "_former_parameters"
@@ -62,20 +59,6 @@ def structure_fingerprint(module_vars: Sequence[Mapping[str, object]]) -> list[i
     members = chain.from_iterable(map(dict.values, dicts))
     buffers = list(map(_get_buffers, module_vars))
     return [*map(id, dicts), *map(id, members), *map(len, buffers), *chain.from_iterable(buffers)]
-
-
-def is_fully_unpickled(module: nn.Module) -> bool:
-    """Return whether unpickling has given ``module`` and all its descendants their attributes."""
-    pending = [module]
-    seen: set[int] = set()
-    while pending:
-        attributes = vars(pending.pop())
-        if not attributes:
-            return False
-        children = [child for child in attributes["_modules"].values() if child is not None and id(child) not in seen]
-        seen.update(map(id, children))
-        pending += children
-    return True
 
 
 def join(prefix: str, key: str) -> str:
@@ -114,24 +97,13 @@ def with_forward_hook(module: nn.Module, hook: Hook) -> Assignment:
     return Attributes(module), "_forward_hooks", OrderedDict({**module._forward_hooks, key: hook})
 
 
-def torch_hooks_of(module: nn.Module) -> list[Hook]:
-    """Return the module's own hooks, of every kind."""
-    return [_unwrap_hook(hook) for hooks in _hook_dicts(module) for hook in hooks.values()]
-
-
-def drop_hooks(module: nn.Module, function: Hook) -> None:
-    """Remove ``function`` from the module's hooks, of every kind."""
-    for hooks in _hook_dicts(module):
-        for key in [key for key, hook in hooks.items() if _unwrap_hook(hook) is function]:
-            del hooks[key]
-
-
-def _hook_dicts(module: nn.Module) -> list[dict[int, Hook]]:
-    return [hooks for name, hooks in vars(module).items() if name in INTERNALS and name.endswith("_hooks")]
-
-
-def _unwrap_hook(hook: Hook) -> Hook:
-    return getattr(hook, "hook", hook)  # torch keeps load_state_dict pre-hooks in a _WrappedHook
+def drop_hooks(module: nn.Module, condition: Callable[[Hook], bool]) -> None:
+    """Remove the module's hooks, of every kind, for which ``condition`` holds."""
+    for name, hooks in vars(module).items():
+        if name in INTERNALS and name.endswith("_hooks"):
+            # torch keeps a pre-hook of load_state_dict in a wrapper's attribute ``hook``.
+            for key in [key for key, hook in hooks.items() if condition(getattr(hook, "hook", hook))]:
+                del hooks[key]
 
 
 def replace_values(parameter: nn.Parameter, values: Tensor, grad: Tensor | None) -> nn.Parameter:
@@ -143,6 +115,38 @@ def replace_values(parameter: nn.Parameter, values: Tensor, grad: Tensor | None)
     parameter.data = values
     parameter.grad = grad
     return parameter
+
+
+# Hiding parameters from the modules above a layer.
+
+
+class HiddenParameter(nn.Parameter):
+    """The base class of the parameters that are hidden."""
+
+
+class HidingSlots(dict[str, nn.Parameter | None]):
+    """A layer's ``_parameters``, whose ``items()`` gives None for each hidden one. Lookup by key still finds them.
+
+    torch lists a tree's parameters by calling ``items()`` on each layer's dict, whichever module was asked.
+    """
+
+    def items(self) -> list[tuple[str, nn.Parameter | None]]:  # type: ignore[override]
+        return [(key, None if isinstance(value, HiddenParameter) else value) for key, value in dict.items(self)]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (), None, None, iter(dict.items(self))  # a copy is a plain dict
+
+
+def is_hiding(layer: nn.Module) -> bool:
+    return isinstance(layer._parameters, HidingSlots)
+
+
+def hidden_in(layer: nn.Module) -> dict[str, HiddenParameter]:
+    """Return the layer's own hidden parameters, by key."""
+    return {key: value for key, value in dict.items(layer._parameters) if isinstance(value, HiddenParameter)}
+
+
+# Weights that a layer keeps outside ``_parameters``.
 
 
 def computed_weights(layer: nn.Module) -> list[str]:
@@ -188,7 +192,10 @@ def _weight_list_assignments(layer: nn.RNNBase, weights: list[Tensor | None]) ->
 
 
 def without_cached_weights(layers: Iterable[nn.Module]) -> list[Assignment]:
-    """Return the assignments that give a call a cache of its own, in which ``layers`` have no entries."""
+    """Return the assignments that give a call its own ``parametrize.cached()``, in which ``layers`` have no entries.
+
+    torch keeps each computed weight by its layer alone, so a call would silently use the weight of the call before.
+    """
     if not parametrize._cache_enabled:
         return []
     ids = {id(layer) for layer in layers}

@@ -7,6 +7,7 @@
 | ``checkpoint._checkpoint_impl`` (1) | ``unroll`` | torch's checkpoint saves no memory at second order |
 | ``BackwardCFunction.__init__`` (2) | call (3) | A custom ``backward`` needs its weights |
 | ``Function.apply`` | ``fp.split`` | A sliced weight must have its leaves' values |
+| ``Optimizer.load_state_dict`` | ``net.split`` | Older releases listed its leaves in another order |
 | A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
 | A hook on registering a submodule | ``flatten``, ``fp.split`` | DDP's parameters and selections |
 | The operator ``flatparam::sampled_product`` | scattered split | ``torch.compile`` cannot trace sparse tensors |
@@ -30,7 +31,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils import _pytree
 from torch.utils import checkpoint as torch_checkpoint
 
@@ -361,6 +363,18 @@ def hook_optimizer_steps(before: Callable[..., None], after: Callable[..., None]
     """Run ``before(optimizer, args, kwargs)`` and ``after(optimizer, args, kwargs)`` around every optimizer's step."""
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)
+
+
+@cache
+def translate_optimizer_states(translate: Callable[[Optimizer, StateDict], StateDict]) -> None:
+    """Have every optimizer load ``translate(optimizer, state_dict)``. torch has such a hook only for one optimizer."""
+    original = Optimizer.load_state_dict
+
+    @wraps(original)
+    def load_state_dict(optimizer: Optimizer, state_dict: StateDict) -> None:
+        original(optimizer, translate(optimizer, state_dict))
+
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign,assignment]
 
 
 @cache  # the operator lasts for as long as the library object

@@ -1,4 +1,7 @@
-"""A base class for a module that wraps another, and adds no prefix to the keys of its checkpoints.
+"""The base class of ``FlatModule``: a module that wraps another, and adds no prefix to the keys of its checkpoints.
+
+Splits and backward rules work on ordinary modules, and lie below ``_flat``. They know a flat model by this class, and
+go to its ``module``.
 
 Upstream: pytorch/pytorch#49723.
 """
@@ -19,8 +22,17 @@ _Children = dict[str, nn.Module | None]
 class ModuleWrapper(nn.Module):
     """Saves and loads its child ``module`` as if that child were in the wrapper's place.
 
-    This class overrides torch's private methods. A subclass implements the five methods that come first.
+    This class overrides torch's private methods. A subclass implements the members that come first.
     """
+
+    @property
+    def module(self) -> nn.Module:
+        """The wrapped module."""
+        raise NotImplementedError
+
+    def _check_usable(self, action: str, allow_split: bool) -> None:
+        """Raise if the wrapper has handed its module back or, unless that is allowed, is split."""
+        raise NotImplementedError
 
     def _synced(self) -> AbstractContextManager[object]:
         """Return a context that brings the wrapped module up to date, and keeps other threads out of it."""
@@ -59,7 +71,9 @@ class ModuleWrapper(nn.Module):
                 if child is not None:
                     child._apply(fn)
             with temporarily([(self._parameters, key, None) for key in self._parameters if self._manages(key)]):
-                return nn.Module._apply(self, fn, recurse=False)
+                nn.Module._apply(self, fn, recurse=False)
+        self.__sync()
+        return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Return a checkpoint with the original model's keys, shapes and dtypes, as ``nn.Module.state_dict`` does."""
@@ -146,6 +160,10 @@ class ModuleWrapper(nn.Module):
         skipped = {*self._non_persistent_buffers_set, *filter(self._manages, self._parameters)}
         tensors = self._parameters | self._buffers
         return {key: tensor for key, tensor in tensors.items() if tensor is not None and key not in skipped}
+
+
+def check_usable(net: ModuleWrapper, action: str, *, allow_split: bool = True) -> None:
+    net._check_usable(action, allow_split)
 
 
 class _RedirectedChildren(_Children):

@@ -20,7 +20,6 @@ from .._recompute.offload import Offload
 from .._recompute.replayer import Replayer
 from .._recompute.snapshots import Snapshots
 from .._recompute.tape import Tape
-from .._stored.names import stored
 from .._torch.compiler import without_recompile_limit
 from .._torch.patches import register_pytree_dataclass
 from .._torch.transforms import batch_levels, compiling_or_transformed, in_forward_mode
@@ -36,7 +35,6 @@ from .sharded import check_same_state, check_same_tensor, checked_steps, refuse_
 from .step import Carry, Microstep, MicrostepRunner, Update, add_gradient, run_microstep
 
 
-@stored("Unrolled")
 @dataclass(frozen=True, eq=False)
 class Unrolled:
     """The result of ``unroll``.

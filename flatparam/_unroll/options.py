@@ -12,7 +12,6 @@ from .._errors import describe, did_you_mean
 from .._optim.base import Rule, UpdateRule, as_update_rule, is_rule
 from .._recompute.offload import Offload
 from .._selection.selectors import check_mask
-from .._stored.names import stored
 from .._torch.transforms import in_forward_mode, under_transform
 from .batches import Accumulate, BatchWeight, count_steps, is_count
 from .ranks import GroupLike
@@ -21,7 +20,6 @@ UnrollMode = Literal["full", "recompute", "first_order"]
 _MODES = get_args(UnrollMode)
 
 
-@stored("Progress")
 class Progress(NamedTuple):
     """What ``on_step`` is told."""
 

@@ -79,7 +79,7 @@ RUNS = {
     "call": (lambda net: fp.call(net, elsewhere(net), X), 1),
     "method": (lambda net: fp.call(net, elsewhere(net), X, method="encode"), 1),
     "vmap": (lambda net: torch.vmap(lambda w: fp.call(net, w, X))(elsewhere(net).expand(2, -1)), 1),
-    "split": (after(lambda net: net.split(fp.select("weight")[0])), 1),
+    "split": (lambda net: (net.split(fp.select("weight")[0]), fp.call(net, elsewhere(net), X))[1], 1),
     "backward rule": (after(fp.feedback_alignment), 1),
     "checkpoint": (lambda net: fp.call(net, elsewhere(net), (X, "checkpoint")), 2),
     "custom backward": (lambda net: fp.call(net, elsewhere(net), (X, "function")), 2),

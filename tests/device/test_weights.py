@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
-from flatparam._flat import links
+from flatparam._flat import vector
 from flatparam._torch import memory
 from tests.device.chosen import DEVICE, simulator
 from tests.helpers import Tied, assert_same_state, gradient, mlp, pair
@@ -37,7 +37,7 @@ def test_safetensors_saves_the_model(tmp_path):
 
 def test_a_device_whose_storages_cannot_be_sliced(monkeypatch, tmp_path):
     """Such as MPS. The weights are plain views of the vector there."""
-    for module in (memory, links):
+    for module in (memory, vector):
         monkeypatch.setattr(module, "can_slice_storage", lambda view: view.is_cpu and view.numel() > 0)
     net, twin = pair(mlp(dtype=torch.float32).to(DEVICE))
     for layers, model in ((net.module, net), (twin, twin)):

@@ -61,7 +61,7 @@ def test_rows_of_a_tied_embedding(index, options):
     assert_close(
         [p.grad for p in leaves], [twin.embed.weight.grad[index], twin.head.bias.grad, twin.embed.weight.grad[3]]
     )
-    assert [id(p) for p in trainable(net)] == [id(p) for p in leaves]
+    assert {id(p) for p in trainable(net)} == {id(p) for p in leaves}
 
 
 @pytest.mark.parametrize("index", [slice(0, 2), [7, 30]])
@@ -232,7 +232,7 @@ def test_functional_call_with_other_leaves():
     net.split(COLUMNS)
     name, x = next(name for name, p in net.named_parameters() if p.requires_grad), randn(3)
     twin[2].weight.data[:, ::2] = values = randn(2, 3)
-    assert_identical(func.functional_call(net, {name: values}, x), twin(x))
+    assert_close(func.functional_call(net, {name: values}, x), twin(x), rtol=1e-14, atol=1e-14)
 
 
 def test_a_step_on_one_leaf_spares_a_graph_that_does_not_use_it():

@@ -99,14 +99,16 @@ def test_an_assigned_vector_stays_the_models_memory():
     assert net.state_dict()["2.bias"].untyped_storage().nbytes() == 16
 
 
-def test_a_vector_or_a_leaf_of_another_shape_is_undone():
+def test_a_vector_or_a_leaf_of_another_shape_is_refused():
     net, twin, x = *pair(mlp()), randn(3)
     net.flat_param.data = randn(5)
     with pytest.raises(ValueError, match="earlier weights are back"):
         net(x)
-    net.split("0.bias")[0].data = randn(2)
-    with pytest.raises(ValueError, match="earlier values are back"):
+    (leaf,) = net.split("0.bias")
+    backup, leaf.data = leaf.data, randn(2)
+    with pytest.raises(ValueError, match="must keep its shape"):
         net(x)
+    leaf.data = backup
     assert_identical(net(x), twin(x))
 
 

@@ -70,7 +70,8 @@ def reset(model):
 
 
 def initialise(model):
-    for name, p in model.named_parameters():
+    for name in [name for name, _ in model.named_parameters() if "_slice" not in name]:
+        p = model.get_parameter(name)
         nn.init.orthogonal_(p) if p.dim() > 1 else nn.init.normal_(p, len(name))
 
 
@@ -230,8 +231,8 @@ def test_an_optimizer_steps_no_weight_twice_and_none_in_vain():
     assert len(optimizer.param_groups[0]["params"]) == 5
     assert_close(net.module[0].weight.grad, twin[0].weight.grad)
     net.split(fp.select("0.weight")[0])
-    with pytest.raises(RuntimeError, match="the model is split"):
-        train(net, X, torch.optim.SGD(net.module.parameters()))
+    fp.split(twin, fp.select("0.weight")[0])
+    assert_close(train(net, X, torch.optim.SGD(net.module.parameters(), 0.1)), train(twin, X))
 
 
 def test_gradients_that_were_put_aside_outlast_zero_grad():
@@ -265,11 +266,12 @@ def test_files_are_as_large_as_their_content(split):
         return file.tell()
 
     net = fp.flatten(mlp(200, 200, 200))
+    address = net.flat_param.data_ptr()
     if split:
         net.split("0.bias")
     assert size(net.state_dict()["0.bias"]) + size(net.module[0].bias) < 10_000
     assert size(net) < 1.1 * net.flat_param.nbytes
-    assert net.state_dict()["0.weight"].data_ptr() == net.flat_param.data_ptr()
+    assert net.state_dict()["0.weight"].data_ptr() == address
 
 
 def test_a_weight_that_outlives_its_model_is_an_ordinary_parameter():

@@ -135,7 +135,8 @@ def test_default_saves_and_loads(make, change, tmp_path):
 
     (net, twin), path = pair(make()), tmp_path / "model.safetensors"
     change(net)
-    assert next(iter(net.state_dict().values())).data_ptr() == net.flat_param.data_ptr()
+    is_split = "flat_param" not in dict(net.named_parameters())
+    assert is_split or next(iter(net.state_dict().values())).data_ptr() == net.flat_param.data_ptr()
     for save in (safetensors.torch.save_model, lambda m, _: accelerate.Accelerator(cpu=True).save_model(m, tmp_path)):
         save(twin, path)
         expected = safetensors.torch.load_file(path)

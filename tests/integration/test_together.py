@@ -134,6 +134,7 @@ class Together(RuleBasedStateMachine):
                 model[index].kind = model[index].weight.dtype
                 edit(model[index], key)
 
+    @precondition(lambda self: self.split_mask is None)  # during a split, the layers have ordinary parameters
     @rule(change=st.sampled_from(REFUSED), index=LAYERS, key=KEYS)
     def be_refused(self, change, index, key):
         with pytest.raises((RuntimeError, ValueError), match="flat"):
@@ -247,8 +248,10 @@ class Together(RuleBasedStateMachine):
     def equals_the_twin(self):
         assert_same_state(self.net, self.twin)
         assert_close(self.net.flat_param, join(self.twin.parameters()))
-        assert_close(list(self.layers.parameters()), list(self.twin.parameters()))
-        assert not {id(p) for p in self.layers.parameters()} & {id(p) for p in self.net.parameters()}
+        weights = dict(self.layers.named_parameters())
+        assert_close([weights[name] for name in self.net.layout.shapes], list(self.twin.parameters()))
+        shared = {id(p) for p in weights.values()} & {id(p) for p in self.net.parameters()}
+        assert len(shared) == (0 if self.split_mask is None else len(weights))
 
 
 TestTogether = Together.TestCase

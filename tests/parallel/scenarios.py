@@ -245,4 +245,9 @@ def sharding():
         with pytest.raises(AttributeError) as caught:
             fully_shard(net, mesh=mesh)
         refusals.append(str(caught.value))
+    net = fp.flatten(mlp())
+    net.split("*")
+    fully_shard(net.module[0], mesh=mesh)
+    with pytest.raises(ValueError, match="'0.weight' is part of net.flat_param, so it cannot be sharded"):
+        net(x)
     return gradients, refusals

@@ -34,6 +34,17 @@ def step(net, optimizer, x):
     optimizer.step()
 
 
+def with_todays_names(net, grads):
+    """``net.split`` kept its leaves on the flat model, as ``leaf0_0_weight``, beside views such as ``frozen0``."""
+    if not any(key.startswith("leaf") for key in grads):
+        return grads
+    leaves = {key.split("_", 1)[1]: grad for key, grad in grads.items() if key.startswith("leaf") and grad is not None}
+    trained = [key for key, p in net.named_parameters() if p.requires_grad]
+    assert len(trained) == len(leaves)
+    renamed = {key: leaves[key.removeprefix("module.").removesuffix("_slice0").replace(".", "_")] for key in trained}
+    return dict.fromkeys(dict(net.named_parameters())) | renamed if "frozen0" in grads else renamed
+
+
 def test_format_1():
     stored = torch.load(STORED / "format_1.pt", weights_only=True)
     net = with_rules(fp.flatten(model()))
@@ -62,7 +73,7 @@ def test_a_whole_model_in_format_1(whole, name):
     output = output[0] if name == "recurrent" else output
     assert_close(output, expected["output"])
     output.sin().sum().backward()
-    assert_close({key: p.grad for key, p in net.named_parameters()}, expected["grads"])
+    assert_close({key: p.grad for key, p in net.named_parameters()}, with_todays_names(net, expected["grads"]))
 
 
 @pytest.mark.parametrize(("name", "optimizer"), [("split", "adam"), ("masked", "masked_optimizer")])

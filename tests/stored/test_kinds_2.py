@@ -9,9 +9,9 @@ import torch
 from torch.testing import assert_close
 
 import flatparam as fp
-from flatparam._stored.names import KINDS
+from flatparam._formats import KINDS
 from tests.helpers import assert_identical, through_torch_save
-from tests.stored.test_formats import step
+from tests.stored.test_formats import step, with_todays_names
 
 FILE = Path(__file__).with_name("kinds_2.pt")
 
@@ -39,7 +39,8 @@ def test_models(stored):
         output.sin().sum().backward()
         grads = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
         found = {"state": dict(model.state_dict()), "output": output, "grads": grads}
-        assert_close({name: found}, {name: stored["expected"][name]})
+        expected = stored["expected"][name]
+        assert_close({name: found}, {name: expected | {"grads": with_todays_names(model, expected["grads"])}})
 
 
 def test_handles_still_remove_their_rules(stored):

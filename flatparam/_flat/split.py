@@ -1,0 +1,335 @@
+"""``net.split``: the vector hands the weights back to the module, which is split as any other (``_split``).
+
+The model then has no vector. ``net.flat_param`` is put together from the weights when it is read, as a function of the
+leaves. Writes to it are copied back into the weights at the next use of ``net``.
+"""
+
+import warnings
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from itertools import count
+from operator import is_
+from typing import NoReturn, cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from .._call.call import running_calls
+from .._errors import describe
+from .._ops.handlers import operation_name, uses_values
+from .._ops.layer_calls import LayerCall
+from .._selection.layout import Layout, Piece, start_of, whole
+from .._selection.regions import region_of
+from .._split.copies import are_identical, same_entries
+from .._split.gradients import Attach
+from .._split.optimizer_hooks import (
+    SELECTION_KEY,
+    drop_checksums,
+    group_checksum,
+    ids_in,
+    leaf_checksum,
+    listen_to_steps,
+)
+from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, sliced_weight_of
+from .._split.split import SplitPlan, end_splits
+from .._torch import patches
+from .._torch.autograd import without_overrides
+from .._torch.distributed import is_dtensor
+from .._torch.memory import address_of, has_views, is_alias_of
+from .._torch.modes import no_subclasses, plain_alias
+from .._torch.modules import replace_values
+from .._torch.optimizers import Options, SharedGradOptimizer
+from .._torch.transforms import in_vmap_or_forward_mode, under_transform, untransformed, version
+from .._torch.types import Args, TorchFunction
+from .layers import Layers
+from .specs import WeightSpecs
+from .vector import Vector, read_outside_call_message
+
+
+def split_module(module: nn.Module, vector: Vector, pieces: Sequence[Piece]) -> list[nn.Parameter]:
+    """Make ``pieces`` of the vector the only entries of ``module`` that train. Return their leaves."""
+    is_mixed = any(spec.dtype != vector.specs.dtype for spec in vector.specs.by_name.values())
+    plan = SplitPlan(module, vector.layout, pieces, vector.specs.dtype if is_mixed else None, keep_leaves=False)
+    plan.apply()
+    return cast(list[nn.Parameter], plan.leaves)
+
+
+def check_whole_tensors(layout: Layout, pieces: Sequence[Piece]) -> None:
+    """Raise unless ``pieces`` can be selected in a module that was split before ``flatten``."""
+    for piece in pieces:
+        if piece.shape != layout.shapes[piece.name] or not isinstance(piece.where, slice):
+            raise ValueError(
+                f"the model was split before flatten, so net.split can only select whole tensors, and not a part of "
+                f"{piece.name!r}. Select those entries in fp.split itself, or use net.mask_grad."
+            )
+
+
+class SplitVector:
+    """Stands in for ``vector`` while the module has the weights, which ``layers`` finds.
+
+    Args:
+        is_own_split: False if the module was split before ``flatten``. Then ``net.split`` only freezes tensors.
+    """
+
+    def __init__(self, vector: Vector, layers: Layers, is_own_split: bool) -> None:
+        self._vector = vector
+        self._layers = layers
+        self.is_own_split = is_own_split
+        # The weights by name. They stay here while a call with a supplied vector has put others into the layers.
+        self.weights: dict[str, Tensor] = {}
+        self._addresses: list[int] = []
+        # While the user holds a flat_param: its memory, and the values and version that ``_fill`` last gave that.
+        self._memory: Tensor | None = None
+        self._filled: Tensor
+        self._filled_version = 0
+        self._last_result: Tensor | None = None  # the user may assign to its .data
+        # Each leaf with its checksum, in the order of the selectors, for ``_translate_saved_optimizer``.
+        self.leaf_checksums: dict[Tensor, int] = {}
+        self.sync()
+        _split_vectors.add(self)
+        patches.translate_optimizer_states(_translate_saved_optimizer)
+
+    def note_leaves(self, pieces: Sequence[Piece], leaves: Sequence[Tensor]) -> None:
+        layout = self._vector.layout
+        self.leaf_checksums = {}
+        for piece, leaf in zip(pieces, leaves, strict=True):
+            where = piece.relative_to(start_of(layout, piece.name)).where
+            self.leaf_checksums[leaf] = leaf_checksum(piece.name, region_of(where, layout.shapes[piece.name]))
+        self._addresses = []  # so that the next sync listens to the new leaves
+
+    def module_parameters(self) -> Iterator[Tensor]:
+        return self._layers.slots.module.parameters()
+
+    def freeze_all_but(self, names: Collection[str]) -> list[nn.Parameter]:
+        """Have only the weights ``names`` train, and return them."""
+        for name, weight in self.weights.items():
+            weight.requires_grad_(name in names)
+        return [cast(nn.Parameter, self.weights[name]) for name in names]
+
+    def end(self) -> None:
+        """Leave the module with plain weights that have the present values, and that train as they did before."""
+        self.sync()
+        if self.is_own_split:
+            end_splits(self._layers.slots.module)
+        else:
+            self.freeze_all_but(self.weights.keys() - self._vector.frozen)
+
+    @property
+    def needs_sync(self) -> bool:
+        """Whether the user may have written to a ``flat_param`` since the last sync. Compiled code cannot compare."""
+        return self._memory is not None
+
+    def flat_param(self) -> Tensor:
+        """Return the weights as one vector, which is a function of the leaves."""
+        layout = self._vector.layout
+        if under_transform() or in_vmap_or_forward_mode() or not self._has_own_tensors():
+            return layout.pack(self._tensors_in_layers())
+        with _for_writing():
+            if self._memory is None:
+                self._memory = self._vector.parameter.new_empty(layout.numel)
+            self._fill(self._memory)
+        with without_overrides():  # or an OwnWeightGuard would refuse this read
+            sources = {
+                name: as_function_of_leaves(weight) if type(weight) is SlicedParameter else weight
+                for name, weight in self.weights.items()
+            }
+        training = [name for name, source in sources.items() if source.requires_grad]
+        places = [whole(layout, name) for name in training]
+        self._last_result = Attach.apply(self._memory, places, *[sources[name] for name in training])
+        return self._last_result
+
+    def is_flat_param(self, tensor: object) -> bool:
+        return isinstance(tensor, Tensor) and self._memory is not None and is_alias_of(tensor, self._memory)
+
+    def _tensors_in_layers(self) -> dict[str, Tensor]:
+        if not self._is_supplied():
+            return dict(zip(self._layers.paths.values(), self._layers.read_slots(), strict=True))
+        return self.weights
+
+    def _is_supplied(self) -> bool:
+        return any(call.key is self._vector.key and call.vector is not None for call in running_calls())
+
+    def _has_own_tensors(self) -> bool:
+        """Whether no ``functional_call`` around the model has put plain tensors in place of its parameters."""
+        slots = self._layers.slots
+        tensors = [*self._layers.read_slots(), *map(slots.read, self._layers.leaf_paths)]
+        return self._is_supplied() or all(isinstance(tensor, nn.Parameter) for tensor in tensors)
+
+    def sync(self) -> None:
+        """Copy the writes to ``flat_param`` into the weights, and follow a conversion of those."""
+        if self._memory is not None:
+            with _for_writing():
+                self._write_back(self._memory)
+        self.follow_weights()
+
+    def follow_weights(self) -> None:
+        """Give the vector the dtype and device that the weights have now. ``to()`` does not come here."""
+        tensors = self._layers.read_slots()
+        if not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
+            return  # they are there only for a while
+        with no_subclasses():
+            addresses = [*map(id, tensors), *map(address_of, tensors)]
+        if addresses == self._addresses:
+            return
+        vector = self._vector
+        weights = dict(zip(self._layers.paths.values(), tensors, strict=True))
+        for name, weight in weights.items():
+            if is_dtensor(weight):
+                raise ValueError(
+                    f"{name!r} is part of net.flat_param, so it cannot be sharded. For FSDP2, use fp.split on the "
+                    "ordinary model."
+                )
+            if weight.shape != vector.layout.shapes[name]:
+                raise ValueError(
+                    f"{name!r} is part of net.flat_param, so it must keep its shape, got {describe(weight)}. Resize "
+                    "layers between net.unflatten() and a new fp.flatten(...)."
+                )
+        self.weights = {name: weights[name] for name in vector.layout.shapes}
+        vector.specs = WeightSpecs.of(vector.layout, self.weights)
+        empty = torch.empty(0, dtype=vector.specs.dtype, device=tensors[0].device)
+        if (empty.dtype, empty.device) != (vector.parameter.dtype, vector.parameter.device):
+            vector.parameter = replace_values(vector.parameter, empty, None)
+            self._memory = self._last_result = None
+        leaves = map(self._layers.slots.read, self._layers.leaf_paths)
+        listen_to_steps(self, [vector.parameter, *tensors, *leaves])
+        self._addresses = addresses
+
+    def _fill(self, memory: Tensor) -> None:
+        for name, part in self._vector.layout.unpack(memory.data).items():
+            part.copy_(_reconciled(self.weights[name]))
+        self._filled = memory.clone()
+        self._filled_version = version(memory)
+
+    def _write_back(self, memory: Tensor) -> None:
+        """Give the weights the entries of ``memory`` that have changed since ``_fill``. The others keep their own."""
+        layout = self._vector.layout
+        result, self._last_result = self._last_result, None
+        if result is not None and result.data_ptr() != memory.data_ptr():  # as after net.flat_param.data = ...
+            if result.shape != memory.shape:
+                raise ValueError(
+                    f"flat_param.data was given {describe(result)}, but must have shape ({layout.numel},)."
+                )
+            memory.copy_(result)
+        del result
+        # Only the CPU compares values to skip the work. A GPU would make the host wait.
+        if not (memory.is_meta or (memory.is_cpu and are_identical(memory, self._filled))):
+            is_unchanged = layout.unpack(same_entries(memory, self._filled))
+            for name, part in layout.unpack(memory.data).items():
+                weight = self.weights[name]
+                _overwrite(weight, torch.where(is_unchanged[name], _reconciled(weight), part))
+            del is_unchanged, part
+        if version(memory) != self._filled_version:  # the graphs that have saved a weight must raise
+            increment_version(list(self.weights.values()))
+        if has_views(memory):
+            self._fill(memory)
+        else:  # nobody holds it any more
+            self._memory = None
+            del self._filled
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self.sync()
+        stepped = ids_in(optimizer)
+        # A MaskedOptimizer raises instead.
+        if id(self._vector.parameter) in stepped and not isinstance(optimizer, SharedGradOptimizer):
+            warnings.warn(
+                "the optimizer holds flat_param, but after net.split the leaves train in its place. Make the optimizer "
+                "after the split, or use fp.MaskedOptimizer to change the selection during training.",
+                stacklevel=4,
+            )
+
+    def after_step(self) -> None:
+        self.sync()
+
+
+def _reconciled(weight: Tensor) -> Tensor:
+    """Return a plain alias of ``weight`` that has its leaves' values, if it is sliced."""
+    if type(weight) is SlicedParameter:
+        sliced_weight_of(weight).reconcile(weight)
+    return plain_alias(weight)
+
+
+def _overwrite(weight: Tensor, values: Tensor) -> None:
+    """Give ``weight``, which is reconciled, and its leaves the ``values``. Graphs that have saved it stay valid."""
+    if type(weight) is SlicedParameter:
+        sliced_weight_of(weight).copies.expect_edits(weight.dtype)
+    plain_alias(weight).data.copy_(values)
+    _reconciled(weight)
+
+
+def _for_writing() -> AbstractContextManager[object]:
+    stack = ExitStack()
+    stack.enter_context(untransformed())
+    stack.enter_context(torch.inference_mode(False))  # or the memory could not be written to outside that mode
+    stack.enter_context(torch.no_grad())
+    return stack
+
+
+class OwnWeightGuard:
+    """The ``Handler`` of a split model's own weight during ``fp.call``. It refuses a use in the vector's place."""
+
+    def __init__(self, name: str, weight: Tensor) -> None:
+        self._name = name
+        self.tensor = weight
+
+    def apply(self, layer_call: LayerCall) -> NoReturn:
+        raise RuntimeError(read_outside_call_message(self._name))
+
+    def check_other_use(self, func: TorchFunction, args: Args, result: object) -> None:
+        if uses_values(self.tensor, operation_name(func), args, result):
+            raise RuntimeError(read_outside_call_message(self._name))
+
+
+# Optimizer states from releases before 0.4.0.
+
+_split_vectors: weakref.WeakSet[SplitVector] = weakref.WeakSet()
+
+
+def _translate_saved_optimizer(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
+    """Return ``state_dict`` with each group's tensors in today's order, if it is for a split flat model of 0.3.0.
+
+    torch matches a saved state to tensors by their order. In those releases, ``net.parameters()`` listed the leaves
+    in the selectors' order, then some frozen stretches of the vector, and then the parameters outside the vector.
+    """
+    if not _split_vectors or "param_groups" not in state_dict:
+        return state_dict
+    groups = list(state_dict["param_groups"])
+    # Numbers for the tensors that the saved optimizer did not have.
+    unused = count(max((index for group in groups for index in group["params"]), default=0) + 1)
+    for split in list(_split_vectors):
+        for position, (group, saved) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
+            order = _saved_order(split, group["params"], saved)
+            if order is not None:
+                indices = {id(tensor): index for tensor, index in zip(order, saved["params"], strict=True)}
+                params = [indices[id(p)] if id(p) in indices else next(unused) for p in group["params"]]
+                groups[position] = {key: value for key, value in saved.items() if key != "param_names"}
+                groups[position]["params"] = params
+                drop_checksums(groups[position])
+    return {**state_dict, "param_groups": groups}
+
+
+def _saved_order(split: SplitVector, tensors: list[Tensor], saved: Options) -> Sequence[Tensor | None] | None:
+    """Return the tensors that the ``saved`` group had, with None for a frozen stretch; or None if it is not old."""
+    held = set(tensors)
+    leaves = [leaf for leaf in split.leaf_checksums if leaf in held]
+    if not leaves:
+        return None
+    of_module = [parameter for parameter in split.module_parameters() if parameter in held]
+    start = next(position for position, tensor in enumerate(tensors) if tensor is of_module[0])
+    is_as_listed = all(map(is_, of_module, tensors[start:]))  # as from net.parameters()
+    in_vector = {*split.weights.values(), *leaves}
+    after = [tensor for tensor in tensors[start:] if tensor not in in_vector]
+    stretches = [None] * (len(saved["params"]) - start - len(leaves) - len(after))
+    listed = [*tensors[:start], *leaves, *stretches, *after]
+    if SELECTION_KEY not in saved:  # release 0.2.0 wrote no checksum. Today, only a selection of whole tensors has none
+        is_sliced = not set(leaves) <= set(split.weights.values())
+        is_old = is_sliced or len(saved["params"]) != len(tensors)
+        return listed if is_old and is_as_listed and len(listed) == len(saved["params"]) else None
+    for order in (tensors, listed):
+        checksums = [None if tensor is None else split.leaf_checksums.get(tensor) for tensor in order]
+        if group_checksum(checksums) == saved[SELECTION_KEY]:
+            return order
+    return None

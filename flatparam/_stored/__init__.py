@@ -1,1 +1,0 @@
-"""Keep users' pickles loadable when the package's private modules and classes change."""
