@@ -1,8 +1,7 @@
-"""Phrases that error messages share.
+"""Phrases that error messages share, warnings, and explanations for errors of torch's that name no way out."""
 
-Errors of torch's that users meet through flatparam, and that name no way out.
-"""
-
+import sys
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -20,6 +19,18 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests close names, with a space before it, or nothing."""
     close = get_close_matches(name, list(known), n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line: the innermost one on the stack that is not in flatparam, torch or contextlib."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "flatparam",
+        "torch",
+        "contextlib",
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 # By a phrase of torch's message: what to say instead. None of these contains such a phrase itself.

@@ -19,7 +19,6 @@ Kinds and keys are in users' files, and never change. ``tests/stored`` has files
 
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from functools import partial
@@ -36,14 +35,17 @@ from ._backward.direct import DirectFeedback
 from ._backward.forward_override import ForwardOverride, attach, set_attachments
 from ._backward.handle import Handle, handle_recipe, restore_handle
 from ._backward.weight_rules import BackwardWeights, CustomBackward, ForwardWeights, WeightRule
+from ._errors import warn
 from ._flat.module import FlatModule
 from ._flat.runner import Runner
 from ._flat.specs import WeightSpec, WeightSpecs
 from ._flat.split import SplitVector
 from ._flat.vector import GradMask, Vector, WeightView, name_and_vector, user_attributes
-from ._optim.grouped import Grouped
+from ._optim.base import Rule, as_given, as_update_rule
+from ._optim.grouped import Grouped, GroupedPart
 from ._optim.optimizers import SGD, Adam, Muon, RMSprop
 from ._optim.other_optimizers import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
+from ._optim.schedules import Hyperparameter
 from ._optim.wrappers import Clip
 from ._selection.layout import Layout, Piece, aliases, start_of
 from ._selection.regions import region_of
@@ -144,17 +146,30 @@ _store_value(ASGD, "asgd", "lr lambd alpha t0 weight_decay maximize")
 _store_value(NAdam, "nadam", "lr beta1 beta2 eps weight_decay decoupled maximize eps_root momentum_decay")
 _store_value(RAdam, "radam", "lr beta1 beta2 eps weight_decay decoupled maximize eps_root")
 _store_value(Rprop, "rprop", "lr shrink grow smallest largest maximize")
-_store_value(Clip, "clip", "rule max_norm")
-_store_value(Grouped, "grouped", "numel parts")
 _store_value(Unrolled, "Unrolled", "vector state losses aux")
 _store_value(Selection, "Selection", "_pattern _indices", lambda selection: (selection.pattern, selection.indices))
 _store_as_call(Progress, "Progress", Progress, tuple)
+
+
+def _load_clip(clip: Clip, rule: Rule, max_norm: Hyperparameter) -> None:
+    Clip.__init__(clip, as_update_rule(rule), max_norm)
+
+
+def _grouped_arguments(grouped: Grouped) -> Args:
+    return grouped.numel, [(part.label, part.shape, part.where, as_given(part.rule)) for part in grouped.parts]
+
+
+def _load_grouped(grouped: Grouped, numel: int, parts: list[tuple[str, torch.Size, slice | Tensor, Rule]]) -> None:
+    loaded = [GroupedPart(label, shape, where, as_update_rule(rule)) for label, shape, where, rule in parts]
+    Grouped.__init__(grouped, numel, loaded)
 
 
 def _load_layout(layout: Layout, shapes: dict[str, torch.Size], first_names: dict[str, str]) -> None:
     Layout.__init__(layout, shapes, _aliases=first_names)
 
 
+_store_value(Clip, "clip", "rule max_norm", lambda clip: (as_given(clip.rule), clip.max_norm), _load_clip)
+_store_value(Grouped, "grouped", "numel parts", _grouped_arguments, _load_grouped)
 _store_value(Layout, "Layout", "_shapes _aliases", lambda each: (dict(each.shapes), aliases(each)), _load_layout)
 
 # Models. A recipe is applied in the order in which a user would have made the calls.
@@ -480,10 +495,9 @@ def _split_as_today(net: FlatModule, recipe: State) -> None:
             _load_slices(layer, key, name, positions)
             places.append((layer, key))
         else:
-            warnings.warn(
+            warn(
                 f"the model has its saved values, but a part of the leaf {name!r} can no longer train, so that is "
-                "frozen. Select those entries with fp.split itself.",
-                stacklevel=1,
+                "frozen. Select those entries with fp.split itself."
             )
     if is_own_split:
         _load_split(module, whole, places, trainable_before, None, ())

@@ -44,8 +44,8 @@ def test_nothing_is_public_by_accident():
 
 
 # Each may import only what comes before it.
-ORDER = ["_errors", "_changes", "_torch", "_selection", "_ops", "_call", "_split", "_backward", "_flat", "_optim"]
-ORDER += ["_recompute", "_unroll", "compat", "_formats"]
+ORDER = ["_errors", "_changes", "_torch", "_selection", "_ops", "_call", "_split", "_backward", "_flat", "_ranks"]
+ORDER += ["_optim", "_unroll.step", "_recompute", "_unroll", "compat", "_formats"]
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
@@ -62,8 +62,7 @@ def imports(name):
 
 
 def layer_of(name):
-    (layer,) = [layer for layer in ORDER if (name + ".").startswith(layer + ".")]
-    return layer
+    return next(layer for layer in ORDER if (name + ".").startswith(layer + "."))
 
 
 def test_imports_point_one_way():
@@ -75,7 +74,16 @@ def test_imports_point_one_way():
 
 
 # Python's own, and those names of torch's that are so well known that a wrapper would only hide them.
-STABLE = {"_replace", "_is_owned", "_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_cls"}
+STABLE = {
+    "_replace",
+    "_getframe",
+    "_is_owned",
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_forward_pre_hooks",
+    "_forward_cls",
+}
 STABLE |= {"_weight_norm", "_safe_softmax", "_scaled_dot_product_attention_math"}
 
 

@@ -13,7 +13,6 @@ Direct feedback alignment: the error at the model's output goes straight to each
 This file has the call hook and its matrices. direct_call.py connects the layers to the output in one call.
 """
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -23,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .._call.step_context import StepContext
-from .._errors import describe, did_you_mean
+from .._errors import describe, did_you_mean, warn
 from .._ops.handlers import refuse_backward
 from .._torch.autograd import after_this_pass
 from .._torch.modules import join, with_forward_hook
@@ -91,10 +90,9 @@ class FeedbackCall:
         self._hidden_outputs = None
         logits = _logits_in(output)
         for name in set(self._names) - {name for name, _ in hidden_outputs}:
-            warnings.warn(
+            warn(
                 f"{name!r} was not called in this forward pass, so it gets no direct feedback. If its parent uses its "
-                "weights directly, name the parent.",
-                stacklevel=1,
+                "weights directly, name the parent."
             )
         is_mapping = isinstance(output, Mapping)
         for name, hidden in hidden_outputs:

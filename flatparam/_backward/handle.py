@@ -1,6 +1,5 @@
 """Add backward rules and their buffers to a model, and remove them again."""
 
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._call.call import bind_to_scope
 from .._call.switches import Switch, note_switch
 from .._changes import run_to_completion
-from .._errors import describe
+from .._errors import describe, warn
 from .._torch import patches
 from .._torch.modules import key_of, place_of
 from .._torch.types import Args
@@ -206,9 +205,8 @@ def warn_if_redrawn(
         if seed == last.seed and not torch.equal(last.first_values, draw.first_values):
             changed.append(path)
     if changed:
-        warnings.warn(
+        warn(
             f"fp.{function} has drawn {changed[0]!r} anew, but a model learns only while its feedback stays fixed. "
             "Call it once, before the training loop. To switch it on and off, keep the handle, and write 'with "
-            "handle:' each time. To draw anew on purpose, pass a generator with another seed.",
-            stacklevel=3,
+            "handle:' each time. To draw anew on purpose, pass a generator with another seed."
         )

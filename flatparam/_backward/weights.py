@@ -4,14 +4,13 @@ Find the weights that a substitute or a backward rule applies to.
 """
 
 import re
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import describe
+from .._errors import describe, warn
 from .._selection.selectors import NameIndex
 from .._split.sliced_weight import SlicedParameter, sliced_weight_of
 from .._torch.modules import join, place_of
@@ -139,10 +138,9 @@ def feedback_alignment(net: nn.Module, *selectors: str, generator: torch.Generat
     if not selectors:
         selectors = tuple(finder.linear_and_conv_weights())
         if advice := finder.advice_on_left_out(selectors):
-            warnings.warn(
+            warn(
                 f"without selectors, feedback_alignment covers only the nn.Linear and nn.Conv* modules. {advice} With "
-                "any selectors, this warning is not given.",
-                stacklevel=2,
+                "any selectors, this warning is not given."
             )
     paths = finder.select(selectors, direction="backward")
     hook = BackwardWeights(paths, source=None)

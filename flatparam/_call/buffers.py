@@ -1,6 +1,5 @@
 """Keep a call away from the module's buffers, and bring the caller's own up to date."""
 
-import warnings
 from collections.abc import Collection, Mapping, MutableMapping
 
 import torch
@@ -9,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._errors import describe, did_you_mean
+from .._errors import describe, did_you_mean, warn
 from .._torch.transforms import batch_levels, constant_copy, in_vmap_or_forward_mode, outside_grad, under_transform
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
@@ -109,12 +108,11 @@ def warn_if_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
     """Warn if a layer in eval mode is about to use such statistics."""
     for path, layer in _statistics(slots, buffers):
         if not layer.training and buffers[path] in _adapted:
-            warnings.warn(
+            warn(
                 f"{path!r} holds running statistics that an unroll has updated, and torch keeps no gradient through "
                 "those updates. So the meta-gradient lacks their terms. Evaluate in training mode, or pass clones of "
                 "the buffers to treat them as constants on purpose.",
                 RuntimeWarning,
-                stacklevel=1,
             )
             return
 

@@ -14,7 +14,6 @@ run drew random numbers: those must not be drawn again. A tensor in an attribute
 may. That is a guess, so there is a warning where it proves doubtful.
 """
 
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,6 +27,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._changes import Assignment, Attributes
+from .._errors import warn
 from .._torch.copying import Addition
 from .._torch.modules import INTERNALS, OVERRIDDEN
 from .._torch.settings import RandomState
@@ -203,7 +203,7 @@ class CacheTracker:
     def issue_warnings(self) -> None:
         """Warn of doubtful guesses. ``track`` cannot: a warning may be an exception, and would stop the unwinding."""
         while self._warnings:
-            warnings.warn(self._warnings.pop(), RuntimeWarning, stacklevel=1)
+            warn(self._warnings.pop(), RuntimeWarning)
 
     def _is_last_vector(self, vector: Tensor | None) -> bool:
         if vector is None or self._last_vector is None or self._last_vector() is not vector:

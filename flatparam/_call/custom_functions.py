@@ -1,6 +1,5 @@
 """Guards around the ``backward`` of a user's custom Function, which can drop terms of a derivative silently."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,6 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from .._errors import warn
 from .._ops.handlers import refuse_backward
 from .._torch.autograd import (
     in_plain_backward,
@@ -125,7 +125,7 @@ class GuardedBackward:
     def _warn_of_no_graph(self) -> None:
         name = self._function.__name__
         message = f"unless {name} is linear, a meta-gradient through it is wrong: {_NO_GRAPH.format(name)}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn(message, RuntimeWarning)
 
     def _warn_if_made_in_forward(self, gradients: Sequence[Tensor]) -> None:
         """Warn of a Function that computes its gradient in ``forward`` and keeps it, as fused losses do.
@@ -136,12 +136,11 @@ class GuardedBackward:
         for kept in tensors_kept_by(self._node):
             if kept.is_floating_point() and not kept.requires_grad and kept.shape in shapes and _varies(kept):
                 name = self._function.__name__
-                warnings.warn(
+                warn(
                     f"{name}.backward makes its gradient from a tensor that {name}.forward kept, which has no graph. "
                     "If that tensor depends on the input, as in a fused loss, the second derivative lacks its terms. "
                     "Use the unfused operation, or compute that tensor in backward from the saved inputs.",
                     RuntimeWarning,
-                    stacklevel=1,
                 )
                 return
 

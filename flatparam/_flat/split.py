@@ -4,7 +4,6 @@ The model then has no vector. ``net.flat_param`` is put together from the weight
 leaves. Writes to it are copied back into the weights at the next use of ``net``.
 """
 
-import warnings
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -19,7 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from .._call.call import running_calls
-from .._errors import describe
+from .._errors import describe, warn
 from .._ops.handlers import operation_name, uses_values
 from .._ops.layer_calls import LayerCall
 from .._selection.layout import Layout, Piece, start_of, whole
@@ -235,10 +234,9 @@ class SplitVector:
         stepped = ids_in(optimizer)
         # A MaskedOptimizer raises instead.
         if id(self._vector.parameter) in stepped and not isinstance(optimizer, SharedGradOptimizer):
-            warnings.warn(
+            warn(
                 "the optimizer holds flat_param, but after net.split the leaves train in its place. Make the optimizer "
-                "after the split, or use fp.MaskedOptimizer to change the selection during training.",
-                stacklevel=4,
+                "after the split, or use fp.MaskedOptimizer to change the selection during training."
             )
 
     def after_step(self) -> None:

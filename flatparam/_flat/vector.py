@@ -9,7 +9,6 @@ call, save and optimizer step.
 """
 
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -26,7 +25,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .._call.call import bypasses_call
 from .._changes import run_to_completion
-from .._errors import describe
+from .._errors import describe, warn
 from .._ops.handlers import is_metadata_access, operation_name, refuse_backward, replaced, uses_values
 from .._ops.layer_calls import PARSERS
 from .._selection.layout import Layout, start_of, whole
@@ -225,10 +224,9 @@ class Vector:
         duplicates = [name for name, weight in self.weights.items() if id(weight) in stepped] if steps_vector else []
         if duplicates and not self._has_warned_of_duplicates:
             self._has_warned_of_duplicates = True
-            warnings.warn(
+            warn(
                 f"the optimizer holds {duplicates[0]!r} twice: as a layer's weight, and within net.parameters(). "
-                "Only the second is stepped. Pass net.parameters() alone.",
-                stacklevel=4,
+                "Only the second is stepped. Pass net.parameters() alone."
             )
         self._duplicates_in_step = set(duplicates)
 

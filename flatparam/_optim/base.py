@@ -1,107 +1,33 @@
-"""The state of a built-in rule. It is a dict with ``torch.optim``'s keys and two of our own, and users store it.
+"""``Rule``, which users implement, and ``UpdateRule``, which is all that the loop knows of a rule.
 
-``Rule``, which users implement, and ``UpdateRule``, which is all that masks, shards and groups know of a rule.
+An ``UpdateRule`` is a tree of frozen dataclasses. Each field is a hyperparameter, another rule or a fixed setting, so
+``clip(adam(0.1), 1.0)`` is ``Clip(rule=Adam(lr=0.1, ...), max_norm=1.0)``. The walks of that tree are written once,
+here, and serve masks, shards and the compiler. A rule holds no state. That is a second tree (``state.py``), which
+``step`` gets and returns.
 """
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, runtime_checkable
 
-import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map_with_path
 
 from .._errors import describe
+from .._ranks import Shard
 from .._torch.types import PyTree
-
-RuleState = dict[str, Any]
-
-# The number of steps taken, if the rule has a schedule. It is kept as the number of rows of an empty tensor: a shape
-# stays a Python int under vmap and the compiler, where a value does not.
-COUNT = "steps_taken"
-# Under a mask: the indices of the entries that the state is for.
-SELECTED = "selected"
-
-
-def is_counting(state: PyTree) -> bool:
-    return isinstance(state, Mapping) and COUNT in state
-
-
-def steps_taken(state: Mapping[str, Any]) -> int:
-    if COUNT in state:
-        count = state[COUNT]
-        return count if isinstance(count, int) else count.shape[-2]
-    if "step" in state:  # Adam's own count
-        return int(state["step"])
-    if not is_dynamo_compiling():
-        warnings.warn(
-            "state comes from a rule with no schedule, which counts no steps, so the schedule starts at 0. To count "
-            "from the beginning, give the earlier rule a function too, such as lambda step: 0.1.",
-            stacklevel=1,
-        )
-    return 0
-
-
-def with_count(state: Mapping[str, Any], count: int) -> RuleState:
-    return {**state, COUNT: torch.empty(count, 0, device="cpu")}
-
-
-def with_int_count(state: PyTree) -> PyTree:
-    """Return ``state`` with its count as an int. A distributed checkpoint cannot load a tensor of another shape."""
-    return {**state, COUNT: steps_taken(state)} if is_counting(state) else state
-
-
-def is_per_entry(value: object) -> bool:
-    """Whether ``value``, from a state, has a number for each entry of the vector, as a moment does."""
-    return isinstance(value, Tensor) and value.dim() == 1
-
-
-def with_selection(state: PyTree, selected: Tensor) -> PyTree:
-    """Return ``state``, marked as being for the ``selected`` entries alone."""
-    return {**state, SELECTED: selected} if state and any(map(is_per_entry, state.values())) else state
-
-
-def without_selection(state: PyTree) -> PyTree:
-    return state if state is None else {key: value for key, value in state.items() if key != SELECTED}
-
-
-def for_whole_vector(state: PyTree, vector: Tensor) -> PyTree:
-    """Return ``state`` for all of ``vector``, with zeros for the entries that a mask has left out."""
-    if not isinstance(state, Mapping) or SELECTED not in state:
-        return state
-    selected = state[SELECTED].long()
-    zeros = torch.zeros_like(vector)
-    return {
-        key: zeros.index_copy(0, selected, value) if is_per_entry(value) else value
-        for key, value in without_selection(state).items()
-    }
-
-
-def map_differentiable(function: Callable[[Tensor], Tensor], state: PyTree) -> PyTree:
-    """Apply ``function`` to each tensor of any rule's ``state`` through which a gradient may pass. Counters are not."""
-
-    def apply(path: Sequence[object], leaf: object) -> object:
-        if not (isinstance(leaf, Tensor) and leaf.numel() and (leaf.is_floating_point() or leaf.is_complex())):
-            return leaf
-        return leaf if path and getattr(path[-1], "key", None) == "step" else function(leaf)
-
-    return tree_map_with_path(apply, state)
-
-
-# The counts that have been taken out of a state, in dicts that are nested as that is.
-Counts = dict[str, Any]
-
-
-def without_count(state: Mapping[str, Any]) -> RuleState:
-    return {key: value for key, value in state.items() if key != COUNT}
-
-
-def with_counts(state: PyTree, counts: Counts) -> PyTree:
-    for key, value in counts.items():
-        state = with_count(state, value) if key == COUNT else {**state, key: with_counts(state[key], value)}
-    return state
+from .schedules import FieldT, HyperparameterMap, Value, as_graph_input, is_limit, is_used, map_hyperparameter, value_at
+from .state import (
+    COUNT,
+    Counts,
+    RuleState,
+    for_whole_vector,
+    is_counting,
+    is_per_entry,
+    steps_taken,
+    with_count,
+    with_int_count,
+    without_count,
+)
 
 
 @runtime_checkable
@@ -125,29 +51,8 @@ class Rule(Protocol):
         """The next vector and the next state."""
 
 
-class Sharding(Protocol):
-    """How a tensor's rows are dealt to the ranks of ``unroll(group=...)``. ``Shard`` implements and documents it."""
-
-    shape: torch.Size
-    rank: int
-
-    def with_shape(self, shape: torch.Size) -> "Sharding": ...
-
-    def local_rows(self, whole: Tensor) -> Tensor: ...
-
-    def pad_to_whole(self, local: Tensor) -> Tensor: ...
-
-    def all_gather(self, local: Tensor) -> Tensor: ...
-
-    def reduce_scatter(self, whole: Tensor) -> Tensor: ...
-
-    def all_reduce(self, tensor: Tensor, description: str) -> Tensor: ...
-
-
-# Gets a hyperparameter's name and tensor, and returns the tensor to use instead.
-HyperparameterMap = Callable[[str, Tensor], Tensor]
 # Gets a tensor of a state that has one entry for each weight, and its sharding.
-StateMap = Callable[[Tensor, Sharding], Tensor]
+StateMap = Callable[[Tensor, Shard], Tensor]
 
 
 class RuleForCompiler(NamedTuple):
@@ -160,6 +65,8 @@ class RuleForCompiler(NamedTuple):
 
 class UpdateRule:
     """A rule as the loop sees it. The defaults assume nothing about what it does."""
+
+    __match_args__: ClassVar[tuple[str, ...]]  # the dataclass's field names, in a form that the compiler can read
 
     # These three are asked only of rules that wrap no others.
     is_built_in: ClassVar[bool] = False  # it is one of flatparam's optimizers
@@ -177,6 +84,13 @@ class UpdateRule:
         """
         raise NotImplementedError
 
+    def check_state(self, state: PyTree) -> None:
+        """Raise if this rule cannot go on from ``state``."""
+
+    def count_in(self, state: PyTree) -> int | None:
+        """Return the number of steps taken, or None if this rule does not count them."""
+        return steps_taken(state) if self.has_schedule() or (self.is_built_in and is_counting(state)) else None
+
     @property
     def elementwise(self) -> bool:
         """Whether the rule can run on a mask's entries alone, and give them the same values as on the whole vector."""
@@ -185,17 +99,37 @@ class UpdateRule:
     def with_schedules_evaluated(self, state: PyTree) -> "UpdateRule | None":
         """Return this rule with each schedule replaced by its value for this step, or None if it is not elementwise.
 
-        Several tensors can then be joined into one vector for it (``joined.py``).
+        Several tensors can then be joined into one vector for it, as ``grouped`` does.
         """
         return None
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
-        """Return the step from ``state`` in a form for ``compile=True``. It reads no value of ``vector``."""
-        return RuleForCompiler(self, state, {})
+    def state_kind(self) -> object:
+        """Return a value that is equal for rules which can take over each other's state."""
+        return type(self)
+
+    def sharded(self, shard: Shard) -> "UpdateRule":
+        """Return a rule that takes the same steps, given only this rank's rows of the vector and the gradient."""
+        return _GatheredRule(self, shard)
+
+    def map_state(self, state: PyTree, shard: Shard, convert: StateMap) -> PyTree:
+        """Return ``state`` with ``convert`` applied to each tensor of which ``sharded`` keeps only this rank's rows."""
+        return with_int_count(state)
+
+    # The tree.
+
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__}
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """Return the values that the user has chosen for this rule, without those of its children."""
+        return {}
+
+    def has_schedule(self) -> bool:
+        return any(callable(value) for value in self.hyperparameters().values())
 
     def children(self) -> list["UpdateRule"]:
         """Return the rules that this one wraps."""
-        return []
+        return [value for value in self.fields().values() if isinstance(value, UpdateRule)]
 
     def innermost_rules(self) -> Iterator["UpdateRule"]:
         """Yield the rules within this one that wrap no others."""
@@ -205,29 +139,36 @@ class UpdateRule:
         for child in children:
             yield from child.innermost_rules()
 
-    def hyperparameters(self) -> dict[str, object]:
-        """Return all that must be equal on every rank, by name, without the settings of this rule's children."""
-        return {}
+    def map_tensors(self, convert: HyperparameterMap) -> Self:
+        """Return this ``elementwise`` rule with each tensor hyperparameter converted, also in its children."""
+        fields = self.fields()
+        fields |= {name: rule.map_tensors(convert) for name, rule in fields.items() if isinstance(rule, UpdateRule)}
+        fields |= {name: map_hyperparameter(convert, name, value) for name, value in self.hyperparameters().items()}
+        return type(self)(**fields)
 
-    def map_tensors(self, convert: HyperparameterMap) -> "UpdateRule":
-        """Return this rule with each tensor hyperparameter converted. An ``elementwise`` rule must have it."""
-        raise NotImplementedError
-
-    def state_kind(self) -> object:
-        """Return a value that is equal for rules which can take over each other's state."""
-        return type(self)
-
-    def sharded(self, shard: Sharding) -> "UpdateRule":
-        """Return a rule that takes the same steps, given only this rank's rows of the vector and the gradient."""
-        return _GatheredRule(self, shard)
-
-    def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
-        """Return ``state`` with ``convert`` applied to each tensor of which ``sharded`` keeps only this rank's rows."""
-        return with_int_count(state)
+    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
+        """Return the step from ``state`` in a form for ``compile=True``. It reads no value of ``vector``."""
+        self.check_state(state)
+        count = self.count_in(state)
+        fields = self.fields()
+        next_counts: Counts = {}
+        for name, rule in fields.items():
+            if isinstance(rule, UpdateRule):  # it shares this rule's state
+                fields[name], state, next_counts = rule.for_compiler(state, vector)
+        for name, given in self.hyperparameters().items():
+            value = value_at(name, given, count or 0)
+            # A momentum of 0, or a max_norm of inf, stays a number, because it turns its part of the step off.
+            may_change = name == "lr" or (callable(given) and is_used(value) and is_limit(value))
+            fields[name] = as_graph_input(value, vector) if may_change else value
+        if count is not None:
+            state, next_counts = without_count(state), next_counts | {COUNT: count + 1}
+        return RuleForCompiler(type(self)(**fields), state, next_counts)
 
 
 @dataclass(frozen=True, eq=False)
-class _UserRule(UpdateRule):
+class UserRule(UpdateRule):
+    """A ``Rule`` of the user's. The walks of the tree do not look into it."""
+
     rule: Rule
 
     def init(self, vector: Tensor) -> PyTree:
@@ -235,9 +176,6 @@ class _UserRule(UpdateRule):
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
         return self.rule.step(vector, grad, state)
-
-    def hyperparameters(self) -> dict[str, object]:
-        return getattr(self.rule, "__dict__", {})
 
     def state_kind(self) -> object:
         return type(self.rule)
@@ -248,7 +186,7 @@ class _GatheredRule(UpdateRule):
     """Runs ``rule`` on the whole vector on every rank, because it may look at any entry."""
 
     rule: UpdateRule
-    shard: Sharding
+    shard: Shard
 
     def init(self, vector: Tensor) -> PyTree:
         return self.rule.init(self.shard.all_gather(vector))
@@ -261,7 +199,12 @@ class _GatheredRule(UpdateRule):
 
 
 def as_update_rule(rule: Rule) -> UpdateRule:
-    return rule if isinstance(rule, UpdateRule) else _UserRule(rule)
+    return rule if isinstance(rule, UpdateRule) else UserRule(rule)
+
+
+def as_given(rule: UpdateRule) -> Rule:
+    """The inverse of ``as_update_rule``."""
+    return rule.rule if isinstance(rule, UserRule) else rule
 
 
 def is_rule(rule: object) -> bool:
@@ -280,3 +223,103 @@ def check_moved(vector: Tensor, moved: Tensor) -> None:
             f"rule turned the vector, {describe(vector)}, into {describe(moved)}. Give each tensor "
             "hyperparameter the vector's dtype, and a shape that broadcasts to the vector's."
         )
+
+
+class ScheduledRule(UpdateRule, Generic[FieldT]):
+    """The base of the built-in optimizers. Each is a dataclass of hyperparameters."""
+
+    is_built_in = True
+    is_adaptive = True
+    state_keys: ClassVar[tuple[str, ...]] = ()  # those that ``update`` needs
+
+    def initial_state(self, vector: Tensor) -> RuleState:
+        raise NotImplementedError
+
+    def update(
+        self: "ScheduledRule[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+    ) -> tuple[Tensor, RuleState]:
+        """Take a step. It runs on a copy of the rule in which each schedule has been replaced by its value."""
+        raise NotImplementedError
+
+    def init(self, vector: Tensor) -> RuleState:
+        state = self.initial_state(vector)
+        return with_count(state, 0) if self.has_schedule() else state
+
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, RuleState]:
+        self.check_state(state)
+        state = for_whole_vector(state, vector)
+        count = self.count_in(state)
+        rule = self.at_step(count)
+        rule._check_hyperparameters(vector)
+        _check_state_device(state, vector)
+        moved, state = rule.update(vector, grad, state, inplace)
+        return moved, state if count is None else with_count(state, count + 1)
+
+    @property
+    def elementwise(self) -> bool:
+        return True
+
+    def with_schedules_evaluated(self, state: PyTree) -> UpdateRule | None:
+        if not self.elementwise or not isinstance(state, Mapping):
+            return None
+        if not self.has_schedule():
+            return self
+        # The result has no schedule, so it counts steps only if the state has a count already.
+        return self.at_step(steps_taken(state)) if is_counting(state) else None
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return self.fields()
+
+    def sharded(self, shard: Shard) -> Self:
+        return self.map_tensors(lambda name, value: _local_rows(name, value, shard))
+
+    def map_state(self, state: PyTree, shard: Shard, convert: StateMap) -> PyTree:
+        if not isinstance(state, Mapping):
+            return state
+        items = with_int_count(state).items()
+        return {key: convert(t, shard) if isinstance(t, Tensor) and t.dim() else t for key, t in items}
+
+    def at_step(self, count: int | None) -> "ScheduledRule[Value]":
+        """Return this rule with each schedule replaced by its value. With None, there must be no schedule."""
+        if count is None:
+            return self  # type: ignore[return-value]
+        values = {name: value_at(name, value, count) for name, value in self.hyperparameters().items()}
+        return type(self)(**values)  # type: ignore[return-value]
+
+    def check_state(self, state: PyTree) -> None:
+        if self.state_keys and not (isinstance(state, Mapping) and all(key in state for key in self.state_keys)):
+            found = f"the keys {list(state)}" if isinstance(state, Mapping) else describe(state)
+            raise ValueError(
+                f"state must be a dict with {list(self.state_keys)}, got {found}. It is another kind of rule's."
+            )
+
+    def _check_hyperparameters(self, vector: Tensor) -> None:
+        for name, value in self.hyperparameters().items():
+            if isinstance(value, Tensor) and value.dim():
+                if value.device != vector.device:
+                    raise ValueError(
+                        f"{name} is on {value.device}, but the vector is on {vector.device}. Move it there."
+                    )
+                sizes = zip(reversed(value.shape), reversed(vector.shape), strict=False)
+                if any(own != size and own != 1 and size != 1 for own, size in sizes):
+                    raise ValueError(
+                        f"{name} must broadcast against the shape {tuple(vector.shape)}, got {describe(value)}. For "
+                        "a value per tensor, use fp.grouped; for one per step, write lambda step: values[step]."
+                    )
+
+
+def _check_state_device(state: PyTree, vector: Tensor) -> None:
+    for key, value in state.items() if isinstance(state, Mapping) else ():
+        if is_per_entry(value) and value.device != vector.device:
+            raise ValueError(
+                f"state has its {key!r} on {value.device}, but the vector is on {vector.device}. Move its tensors "
+                "there, or load it with map_location."
+            )
+
+
+def _local_rows(name: str, value: Tensor, shard: Shard) -> Tensor:
+    if value.dim() < len(shard.shape) or len(value) == 1:  # it broadcasts over the rows
+        return value
+    if value.dim() > len(shard.shape) or len(value) != shard.shape[0]:
+        raise ValueError(f"{name} must broadcast to the whole shape, {tuple(shard.shape)}, got {describe(value)}.")
+    return shard.local_rows(value)

@@ -4,7 +4,6 @@
 """
 
 import inspect
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
@@ -16,17 +15,18 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
-from .._errors import describe
+from .._errors import describe, warn
 from .._flat.module import FlatModule, runner_of
 from .._selection.layout import Piece, whole
 from .._torch.optimizers import SCALAR_STATE_KEYS, Options, copy_without_parameters, has_step_hooks
 from .._torch.transforms import untransformed
 from .._torch.types import PyTree
-from .base import Rule, RuleState, with_count
+from .base import Rule, ScheduledRule
 from .grouped import grouped_by_pieces, label_of
 from .optimizers import SGD, Adam, Muon, RMSprop
 from .other_optimizers import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
-from .schedules import Hyperparameter, ScheduledRule, check_hyperparameters
+from .schedules import Hyperparameter, check_hyperparameters
+from .state import RuleState, with_count
 
 
 def group_options(optimizer: Optimizer) -> list[Options]:
@@ -198,10 +198,9 @@ def _rules_by_group(
     rule_class = _RULE_CLASSES[type(optimizer)]
     schedule = Schedule(optimizer, schedulers) if schedulers else None
     if schedule is None and any("initial_lr" in group for group in optimizer.param_groups):
-        warnings.warn(
+        warn(
             f"optimizer has had a scheduler, but none was given, so its lr stays {optimizer.param_groups[0]['lr']}. "
-            "Pass the scheduler too.",
-            stacklevel=3,
+            "Pass the scheduler too."
         )
     rules = []
     for index, options in enumerate(group_options(optimizer)):

@@ -1,44 +1,22 @@
-"""A rule for each tensor or slice of the vector, as ``torch.optim`` has parameter groups.
+"""A rule for each tensor or slice of the vector, as ``torch.optim`` has parameter groups."""
 
-Step many tensors as one vector, where their rules allow it.
-
-A step of Adam and its derivative are some forty operations, whatever the size of the tensor. For the hundreds of
-tensors of a ``grouped`` rule, launching those takes longer than the arithmetic.
-"""
-
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from .._errors import describe
 from .._flat.module import FlatModule, runner_of
+from .._ranks import Shard
 from .._selection.layout import Piece, check_disjoint
 from .._selection.selectors import Resolver, Selector
-from .._torch.long_vectors import is_launch_bound
-from .._torch.optimizers import SCALAR_STATE_KEYS
-from .._torch.transforms import batch_levels
 from .._torch.types import PyTree
-from .base import (
-    COUNT,
-    Counts,
-    Rule,
-    RuleForCompiler,
-    RuleState,
-    Sharding,
-    StateMap,
-    UpdateRule,
-    as_update_rule,
-    check_rule,
-    is_counting,
-    steps_taken,
-    with_count,
-    with_int_count,
-)
+from .base import Rule, RuleForCompiler, StateMap, UpdateRule, as_update_rule, check_rule
+from .joined import TensorUpdate, broadcasts_to, update_all
+from .state import COUNT, Counts, RuleState, is_counting, steps_taken, with_count, with_int_count
 
 
 def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector], Rule]]) -> Rule:
@@ -73,7 +51,9 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
 
 def grouped_by_pieces(net: FlatModule, pairs: Sequence[tuple[Piece, Rule]]) -> Rule:
     device = runner_of(net).vector.parameter.device
-    parts = [(label_of(piece), piece.shape, piece.to(device).where, rule) for piece, rule in pairs]
+    parts = [
+        GroupedPart(label_of(piece), piece.shape, piece.to(device).where, as_update_rule(rule)) for piece, rule in pairs
+    ]
     return Grouped(net.layout.numel, parts)
 
 
@@ -102,7 +82,7 @@ def label_of(piece: Piece) -> str:
     return f"{piece.name}@{first}"
 
 
-class _RuleTarget(NamedTuple):
+class GroupedPart(NamedTuple):
     """One tensor or slice, and its rule."""
 
     label: str
@@ -116,14 +96,10 @@ class Grouped(UpdateRule):
     """The vector is split once and joined once. A slice for each part would make a whole vector in its backward."""
 
     numel: int
-    # Plain tuples, so that pickles do not name ``_RuleTarget``.
-    parts: list[tuple[str, torch.Size, slice | Tensor, Rule]]
-
-    def _parts(self) -> list[_RuleTarget]:
-        return [_RuleTarget(label, shape, where, as_update_rule(rule)) for label, shape, where, rule in self.parts]
+    parts: list[GroupedPart]
 
     def init(self, vector: Tensor) -> RuleState:
-        pairs = zip(self._parts(), self._read_parts(vector, self._segments(vector)), strict=True)
+        pairs = zip(self.parts, self._read_parts(vector, self._segments(vector)), strict=True)
         return {"parts": {part.label: part.rule.init(values) for part, values in pairs}}
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, RuleState]:
@@ -136,12 +112,12 @@ class Grouped(UpdateRule):
 
         Under sharding it is zero outside this rank's entries, so that the sum over the ranks counts each entry once.
         """
-        parts = self._parts()
+        parts = self.parts
         segments = self._segments(vector)
         inputs = zip(
             parts, self._read_parts(vector, segments), self._read_parts(grad, self._segments(grad)), strict=True
         )
-        self._check_state(state)
+        self.check_state(state)
         updates = [TensorUpdate(part.rule, values, g, state["parts"][part.label]) for part, values, g in inputs]
         moved_parts = []
         states = {}
@@ -157,17 +133,18 @@ class Grouped(UpdateRule):
         new_state = {"parts": states}
         return vector, with_count(new_state, steps_taken(state) + 1) if is_counting(state) else new_state
 
-    def _check_state(self, state: PyTree) -> None:
+    def check_state(self, state: PyTree) -> None:
         if "parts" not in state or sorted(state["parts"]) != sorted([label for label, *_ in self.parts]):
             raise ValueError(f"state must come from a grouped rule with the same {len(self.parts)} tensors or slices.")
 
     def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
-        self._check_state(state)
+        """Unlike the other wrappers, this one gives each child a state of its own."""
+        self.check_state(state)
         steps = {  # vector[0] stands for a 0-D part
             part.label: part.rule.for_compiler(state["parts"][part.label], vector if part.shape else vector[0])
-            for part in self._parts()
+            for part in self.parts
         }
-        rule = Grouped(self.numel, [(label, shape, where, steps[label].rule) for label, shape, where, _ in self.parts])
+        rule = Grouped(self.numel, [part._replace(rule=steps[part.label].rule) for part in self.parts])
         counts: Counts = {"parts": {label: step.next_counts for label, step in steps.items() if step.next_counts}}
         if is_counting(state):
             counts[COUNT] = steps_taken(state) + 1
@@ -209,24 +186,24 @@ class Grouped(UpdateRule):
         return vector.index_put((torch.cat(self._scattered_indices(vector.device)),), torch.cat(scattered))
 
     def children(self) -> list[UpdateRule]:
-        return [part.rule for part in self._parts()]
+        return [part.rule for part in self.parts]
 
-    def hyperparameters(self) -> dict[str, object]:
+    def hyperparameters(self) -> dict[str, Any]:
         return {label: shape for label, shape, _, _ in self.parts}
 
     def state_kind(self) -> object:
-        return {part.label: (part.shape, part.rule.state_kind()) for part in self._parts()}
+        return {part.label: (part.shape, part.rule.state_kind()) for part in self.parts}
 
-    def sharded(self, shard: Sharding) -> UpdateRule:
-        parts = [(part.label, part.shape, part.where, _ShardedPart(part, shard)) for part in self._parts()]
-        return _ShardedGroups(Grouped(self.numel, list(parts)), shard)
+    def sharded(self, shard: Shard) -> UpdateRule:
+        parts = [part._replace(rule=_sharded_part(part, shard)) for part in self.parts]
+        return _ShardedGroups(Grouped(self.numel, parts), shard)
 
-    def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
+    def map_state(self, state: PyTree, shard: Shard, convert: StateMap) -> PyTree:
         state = with_int_count(state)
         if not isinstance(state, Mapping) or "parts" not in state:
             return state
         states = dict(state["parts"])
-        for part in self._parts():
+        for part in self.parts:
             if part.label in states and part.shape:
                 states[part.label] = part.rule.map_state(states[part.label], shard.with_shape(part.shape), convert)
         return {**state, "parts": states}
@@ -240,7 +217,7 @@ class _ShardedGroups(UpdateRule):
     """
 
     rule: Grouped
-    shard: Sharding
+    shard: Shard
 
     def init(self, vector: Tensor) -> RuleState:
         return self.rule.init(self.shard.all_gather(vector))
@@ -251,156 +228,27 @@ class _ShardedGroups(UpdateRule):
         moved, state = self.rule.step_onto(self.shard.pad_to_whole(vector), whole, whole_grad, state, inplace)
         return self.shard.reduce_scatter(moved), state
 
-    def children(self) -> list[UpdateRule]:
-        return [self.rule]
+
+def _sharded_part(part: GroupedPart, shard: Shard) -> UpdateRule:
+    rows = shard.with_shape(part.shape) if part.shape else None
+    return _ShardedPart(part.rule if rows is None else part.rule.sharded(rows), rows, shard.rank == 0)
 
 
+@dataclass(frozen=True, eq=False)
 class _ShardedPart(UpdateRule):
-    """Takes a whole part, and returns it with zeros in the other ranks' rows. A scalar counts as rank 0's."""
-
-    def __init__(self, part: _RuleTarget, shard: Sharding) -> None:
-        self._is_first_rank = shard.rank == 0
-        self._shard = shard.with_shape(part.shape) if part.shape else None
-        self._rule = part.rule if self._shard is None else part.rule.sharded(self._shard)
-
-    def init(self, vector: Tensor) -> PyTree:
-        return self._rule.init(vector if self._shard is None else self._shard.local_rows(vector))
-
-    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
-        if self._shard is None:
-            moved, state = self._rule.step(vector, grad, state, inplace=inplace)
-            return moved * self._is_first_rank, state
-        rows = self._shard.local_rows
-        moved, state = self._rule.step(rows(vector), rows(grad), state, inplace=inplace)
-        return self._shard.pad_to_whole(moved), state
-
-    def children(self) -> list[UpdateRule]:
-        return [self._rule]
-
-
-# The entries of a built-in rule's state that are for a whole tensor. All the others have a number for each weight.
-_COUNTERS = {*SCALAR_STATE_KEYS, COUNT}
-# Joining copies the values, the gradient and the state, so it is done for about this many entries at a time.
-_MAX_JOINED_NUMEL = 2**24
-
-
-class TensorUpdate(NamedTuple):
-    """A rule, and what its ``step`` gets for one tensor."""
+    """Takes a whole part, and returns it with zeros in the other ranks' rows."""
 
     rule: UpdateRule
-    values: Tensor
-    grad: Tensor
-    state: PyTree
+    shard: Shard | None  # None for a scalar, which counts as the first rank's
+    is_first_rank: bool
 
+    def init(self, vector: Tensor) -> PyTree:
+        return self.rule.init(vector if self.shard is None else self.shard.local_rows(vector))
 
-def update_all(updates: Sequence[TensorUpdate], inplace: bool) -> Iterator[tuple[Tensor, PyTree]]:
-    """Yield what each of ``updates`` gives, in their order."""
-    updates = list(updates)
-    batches: list[list[int]] = []  # for each update: the positions of those that are joined with it
-    open_batches: dict[Hashable, list[int]] = {}
-    numel_so_far: dict[Hashable, int] = {}
-    for position, update in enumerate(updates):
-        # The compiler fuses the operations itself. Joining a long tensor would cost more in copies than it saves.
-        can_join = not is_dynamo_compiling() and is_launch_bound(update.values)
-        rule = update.rule.with_schedules_evaluated(update.state) if can_join else None
-        key = None
-        if rule is not None:
-            updates[position] = update._replace(rule=rule)
-            key = _join_key(updates[position])
-        batch = []
-        if key is not None:
-            start = numel_so_far.get(key, 0)
-            numel_so_far[key] = start + update.values.numel()
-            batch = open_batches.setdefault((key, start // _MAX_JOINED_NUMEL), [])
-        batch.append(position)
-        batches.append(batch)
-
-    results: dict[int, tuple[Tensor, PyTree]] = {}
-    for position, batch in enumerate(batches):
-        if position not in results:
-            results.update(zip(batch, _update_as_one([updates[i] for i in batch], inplace), strict=True))
-        yield results.pop(position)
-
-
-def _join_key(update: TensorUpdate) -> Hashable | None:
-    """Return a value that is equal for updates that can be joined, or None if this one must be taken alone."""
-    key: list[Hashable] = [type(update.rule)]
-    for name, value in update.rule.hyperparameters().items():
-        if not isinstance(value, Tensor):
-            key.append(value)
-        elif name == "lr" and _can_expand(value, update.values):  # each tensor may have a learned rate of its own
-            key.append("lr to expand")
-        elif value.dim() == 0:
-            key.append(("same tensor", id(value)))
-        else:
-            return None
-    for name, value in sorted(update.state.items()):
-        if name == COUNT:
-            key.append((name, steps_taken(update.state)))
-        elif name in _COUNTERS and _is_plain_cpu_scalar(value):
-            key.append((name, float(value)))
-        elif name not in _COUNTERS and isinstance(value, Tensor) and _have_same_metadata(value, update.values):
-            key.append(name)
-        else:
-            return None
-    return tuple(key)
-
-
-def broadcasts_to(shape: torch.Size, target: torch.Size) -> bool:
-    """Whether each of the last dimensions that both shapes have is 1 in ``shape``, or that of ``target``."""
-    return all(size in (1, full) for size, full in zip(reversed(shape), reversed(target), strict=False))
-
-
-def _can_expand(rate: Tensor, values: Tensor) -> bool:
-    fits = rate.dim() <= values.dim() and broadcasts_to(rate.shape, values.shape)
-    return fits and (rate.dtype, rate.device) == (values.dtype, values.device)
-
-
-def _is_plain_cpu_scalar(count: object) -> bool:
-    """Whether ``count`` is one number, which can be had without waiting for a device."""
-    return (
-        isinstance(count, Tensor) and count.is_cpu and not (count.dim() or count.requires_grad or batch_levels(count))
-    )
-
-
-def _have_same_metadata(a: Tensor, b: Tensor) -> bool:
-    return (a.shape, a.dtype, a.device, a.layout) == (b.shape, b.dtype, b.device, b.layout)
-
-
-def _update_as_one(updates: list[TensorUpdate], inplace: bool) -> list[tuple[Tensor, PyTree]]:
-    first = updates[0]
-    if len(updates) == 1:
-        return [first.rule.step(first.values, first.grad, first.state, inplace=inplace)]
-    shapes = [update.values.shape for update in updates]
-    rule = first.rule.map_tensors(lambda name, value: _joined_rate(updates) if name == "lr" else value)
-    state = {
-        name: value if name in _COUNTERS else _join([update.state[name] for update in updates])
-        for name, value in first.state.items()
-    }
-    vector = _join([update.values for update in updates])
-    moved, state = rule.step(vector, _join([update.grad for update in updates]), state, inplace=inplace)
-    return list(zip(_split(moved, shapes), _split_state(state, shapes), strict=True))
-
-
-def _joined_rate(updates: list[TensorUpdate]) -> Tensor:
-    rates = [update.rule.hyperparameters()["lr"] for update in updates]
-    tensors = [rate for rate in rates if isinstance(rate, Tensor)]  # all are, if the first is
-    if tensors[0].dim() == 0 and all(rate is tensors[0] for rate in tensors):
-        return tensors[0]
-    return _join([rate.expand_as(update.values) for rate, update in zip(tensors, updates, strict=True)])
-
-
-def _join(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-def _split(vector: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
-    parts = vector.split([shape.numel() for shape in shapes])
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def _split_state(state: Mapping[str, Tensor], shapes: list[torch.Size]) -> list[dict[str, Tensor]]:
-    columns = {
-        name: [value] * len(shapes) if name in _COUNTERS else _split(value, shapes) for name, value in state.items()
-    }
-    return [{name: column[i] for name, column in columns.items()} for i in range(len(shapes))]
+    def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
+        if self.shard is None:
+            moved, state = self.rule.step(vector, grad, state, inplace=inplace)
+            return moved * self.is_first_rank, state
+        rows = self.shard.local_rows
+        moved, state = self.rule.step(rows(vector), rows(grad), state, inplace=inplace)
+        return self.shard.pad_to_whole(moved), state

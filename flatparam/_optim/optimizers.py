@@ -1,10 +1,6 @@
-"""SGD, Adam and RMSprop as pure, differentiable rules that follow ``torch.optim``.
-
-Muon: momentum whose matrices are made nearly orthogonal before each step.
-"""
+"""SGD, Adam, RMSprop and Muon as pure, differentiable rules that follow ``torch.optim``."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._errors import describe
+from .._errors import describe, warn
+from .._ranks import Shard
 from .._torch.long_vectors import are_long_and_plain
 from .._torch.transforms import batch_levels
 from .._torch.types import PyTree
-from .base import COUNT, Rule, RuleState, Sharding
+from .base import Rule, ScheduledRule
 from .chunked_adam import AdamStep, Coefficients, safe_norm, safe_sqrt
-from .schedules import FieldT, Hyperparameter, ScheduledRule, Value, check_hyperparameters, is_used
+from .schedules import FieldT, Hyperparameter, Value, check_hyperparameters, is_used
+from .state import COUNT, RuleState
 
 
 def sgd(
@@ -293,9 +291,7 @@ def _report_foreign_state(state: PyTree) -> None:
             "optimizer, use fp.from_optimizer."
         )
     if not is_dynamo_compiling():
-        warnings.warn(
-            f"state has {found}, so it is another kind of rule's, and sgd starts a new momentum.", stacklevel=1
-        )
+        warn(f"state has {found}, so it is another kind of rule's, and sgd starts a new momentum.")
 
 
 def _bias_correction(beta: Value, step: Tensor) -> Tensor:
@@ -390,7 +386,7 @@ class Muon(ScheduledRule[FieldT]):
     eps: FieldT
     ns_steps: int
     adjust_lr_fn: str | None
-    shard: Sharding | None = None  # if it is given only this rank's rows of the matrix
+    shard: Shard | None = None  # if it is given only this rank's rows of the matrix
     state_keys = ("momentum_buffer",)
     needs_matrix = True
 
@@ -398,7 +394,7 @@ class Muon(ScheduledRule[FieldT]):
     def elementwise(self) -> bool:
         return False
 
-    def sharded(self, shard: Sharding) -> Self:
+    def sharded(self, shard: Shard) -> Self:
         return replace(super().sharded(shard), shard=shard)
 
     def initial_state(self, vector: Tensor) -> RuleState:

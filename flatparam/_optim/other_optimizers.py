@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .base import RuleState
+from .base import ScheduledRule
 from .chunked_adam import safe_sqrt
 from .optimizers import descend, descent_gradient, step_zero, zeros_for
-from .schedules import FieldT, ScheduledRule, Value, is_used
+from .schedules import FieldT, Value, is_used
+from .state import RuleState
 
 
 @dataclass(frozen=True, eq=False)

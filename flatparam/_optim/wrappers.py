@@ -1,36 +1,19 @@
-"""Clipping the gradient's norm before another rule's step.
-
-Any rule, made to move only the entries of a mask.
-"""
+"""Rules that wrap another: one clips the gradient, and two move only the entries of a mask."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._errors import describe
+from .._ranks import Shard
 from .._torch.types import PyTree
-from .base import (
-    COUNT,
-    SELECTED,
-    HyperparameterMap,
-    Rule,
-    RuleForCompiler,
-    Sharding,
-    StateMap,
-    UpdateRule,
-    as_update_rule,
-    check_moved,
-    check_rule,
-    is_per_entry,
-    steps_taken,
-    with_count,
-    without_count,
-)
+from .base import Rule, StateMap, UpdateRule, as_update_rule, check_moved, check_rule
 from .chunked_adam import safe_norm
-from .schedules import Hyperparameter, Value, as_graph_input, check_hyperparameters, value_at
+from .schedules import Hyperparameter, check_hyperparameters, is_limit, value_at
+from .state import SELECTED, is_per_entry, with_count
 
 
 def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
@@ -45,78 +28,55 @@ def clip(rule: Rule, max_norm: Hyperparameter) -> Rule:
     check_rule(rule, "rule")
     if not (isinstance(max_norm, float) and max_norm == torch.inf):
         check_hyperparameters(max_norm=max_norm)
-    return Clip(rule, max_norm)
+    return Clip(as_update_rule(rule), max_norm)
 
 
 @dataclass(frozen=True, eq=False)
 class Clip(UpdateRule):
-    rule: Rule
+    rule: UpdateRule
     max_norm: Hyperparameter
-    shard: Sharding | None = None  # if the gradient is only this rank's rows
-
-    @property
-    def _inner(self) -> UpdateRule:
-        return as_update_rule(self.rule)
+    shard: Shard | None = None  # if the gradient is only this rank's rows
 
     def init(self, vector: Tensor) -> PyTree:
         state = self.rule.init(vector)
-        return with_count(_as_mapping(state), 0) if callable(self.max_norm) else state
+        self.check_state(state)
+        return with_count(state, 0) if callable(self.max_norm) else state
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
-        count = steps_taken(_as_mapping(state)) if callable(self.max_norm) else 0
-        limit = value_at("max_norm", self.max_norm, count)
+        self.check_state(state)
+        count = self.count_in(state)
+        limit = value_at("max_norm", self.max_norm, count or 0)
         norm = safe_norm(grad, self._sum_over_ranks) + 1e-6  # as in clip_grad_norm_
-        if _is_limit(limit):
+        if is_limit(limit):
             grad = (grad * (limit / norm).clamp(max=1)).to(grad.dtype)
-        moved, state = self._inner.step(vector, grad, state, inplace=inplace)
-        return moved, with_count(state, count + 1) if callable(self.max_norm) else state
+        moved, state = self.rule.step(vector, grad, state, inplace=inplace)
+        return moved, state if count is None else with_count(state, count + 1)
+
+    def check_state(self, state: PyTree) -> None:
+        if callable(self.max_norm) and not isinstance(state, Mapping):
+            raise TypeError(
+                "max_norm is a function of the step, which is counted in the rule's state, but that is "
+                f"{describe(state)}. Give the rule a dict as its state."
+            )
 
     def _sum_over_ranks(self, total: Tensor) -> Tensor:
         return total if self.shard is None else self.shard.all_reduce(total, "a norm")
 
     @property
     def elementwise(self) -> bool:
-        return self._inner.elementwise  # entries without a gradient add nothing to the norm
+        return self.rule.elementwise  # entries without a gradient add nothing to the norm
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
-        inner = self._inner.for_compiler(state, vector)
-        if not callable(self.max_norm):
-            return inner._replace(rule=Clip(inner.rule, self.max_norm))
-        count = steps_taken(_as_mapping(state))
-        limit = value_at("max_norm", self.max_norm, count)
-        rule = Clip(inner.rule, as_graph_input(limit, vector) if _is_limit(limit) else limit)
-        return RuleForCompiler(rule, without_count(inner.state), inner.next_counts | {COUNT: count + 1})
-
-    def children(self) -> list[UpdateRule]:
-        return [self._inner]
-
-    def hyperparameters(self) -> dict[str, object]:
+    def hyperparameters(self) -> dict[str, Any]:
         return {"max_norm": self.max_norm}
 
-    def map_tensors(self, convert: HyperparameterMap) -> UpdateRule:
-        return replace(self, rule=self._inner.map_tensors(convert))
-
     def state_kind(self) -> object:
-        return self._inner.state_kind()
+        return self.rule.state_kind()
 
-    def sharded(self, shard: Sharding) -> UpdateRule:
-        return Clip(self._inner.sharded(shard), self.max_norm, shard)
+    def sharded(self, shard: Shard) -> UpdateRule:
+        return Clip(self.rule.sharded(shard), self.max_norm, shard)
 
-    def map_state(self, state: PyTree, shard: Sharding, convert: StateMap) -> PyTree:
-        return self._inner.map_state(state, shard, convert)
-
-
-def _is_limit(max_norm: Value) -> bool:
-    return isinstance(max_norm, Tensor) or max_norm != torch.inf
-
-
-def _as_mapping(state: PyTree) -> Mapping[str, Any]:
-    if not isinstance(state, Mapping):
-        raise TypeError(
-            f"max_norm is a function of the step, which is counted in the rule's state, but that is {describe(state)}. "
-            "Give the rule a dict as its state."
-        )
-    return state
+    def map_state(self, state: PyTree, shard: Shard, convert: StateMap) -> PyTree:
+        return self.rule.map_state(state, shard, convert)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,41 +97,33 @@ class MaskedRule(UpdateRule):
         check_moved(vector, moved)
         return torch.where(self.mask, moved, vector), state
 
-    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
-        inner = self.rule.for_compiler(state, vector)
-        return inner._replace(rule=MaskedRule(inner.rule, self.mask))
 
-
+@dataclass(frozen=True, eq=False)
 class CompactRule(UpdateRule):
     """Runs an elementwise ``rule`` on the ``selected`` entries of a vector of this ``shape``. Only those have state."""
 
-    def __init__(self, rule: UpdateRule, selected: Tensor, shape: torch.Size) -> None:
-        self._selected = selected
-        self._shape = shape
-        self._rule = rule
+    rule: UpdateRule
+    selected: Tensor
+    shape: torch.Size
 
     def init(self, vector: Tensor) -> PyTree:
-        return self._rule.init(self._select(vector))
+        return self.rule.init(self._select(vector))
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
-        rule = self._rule.map_tensors(self._select_hyperparameter)
+        rule = self.rule.map_tensors(self._select_hyperparameter)
         moved, state = rule.step(self._select(vector), self._select(grad), state, inplace=inplace)
         # The cast keeps a wrong dtype in the result, for ``check_moved`` to report.
-        return vector.to(moved.dtype).index_copy(0, self._selected, moved), state
-
-    def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
-        inner = self._rule.for_compiler(state, vector)
-        return inner._replace(rule=CompactRule(inner.rule, self._selected, self._shape))
+        return vector.to(moved.dtype).index_copy(0, self.selected, moved), state
 
     def _select(self, vector: Tensor) -> Tensor:
-        return vector.index_select(0, self._selected)
+        return vector.index_select(0, self.selected)
 
     def _select_hyperparameter(self, name: str, value: Tensor) -> Tensor:
         if value.shape in ((), (1,)):
             return value
-        if value.shape != self._shape:
+        if value.shape != self.shape:
             raise ValueError(
-                f"{name} must broadcast to the whole vector's shape, {tuple(self._shape)}, got {describe(value)}."
+                f"{name} must broadcast to the whole vector's shape, {tuple(self.shape)}, got {describe(value)}."
             )
         return self._select(value)
 

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from .._call.step_context import DeferredChecks, ReplayLog, StepContext
+from .._ranks import RankGroup
 from .._torch.autograd import after_this_pass, is_last_pass, pass_number, without_saved_tensor_hooks
 from .._torch.long_vectors import Pool, pooling
 from .._torch.memory import trim_heap
 from .._torch.settings import deterministic_kernels
 from .._torch.trees import copy_batch, map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
-from .._unroll.ranks import RankGroup
 from .._unroll.step import Carry, Microstep, MicrostepResult, Update, add_gradient, run_microstep
 from .fingerprint import GraphFingerprint, fingerprint, fingerprints_agree, graph_fingerprint, step_differs
 from .forward_context import ForwardContext, on_copies_of_buffers

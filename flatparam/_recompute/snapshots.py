@@ -8,7 +8,6 @@ A step is named by its index, and its snapshot is what it starts from.
 
 import gc
 import sys
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import count, islice
@@ -18,9 +17,10 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from .._errors import warn
+from .._ranks import RankGroup
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
-from .._unroll.ranks import RankGroup
 from .offload import InFile, InMemory, Offload, Snapshot, snapshot_class
 
 # The default number of snapshots is as many as fit in these bytes, but within these bounds.
@@ -83,7 +83,7 @@ class Snapshots:
         advice = "Hold them in tuples, lists and dicts."
         if self._requested_limit is not None:
             raise TypeError(f"snapshots={self._requested_limit} cannot be met: {problem}. {advice}")
-        warnings.warn(f"{problem} in memory. {advice}", RuntimeWarning, stacklevel=1)
+        warn(f"{problem} in memory. {advice}", RuntimeWarning)
 
     def shares_memory(self, step: int) -> bool:
         """Whether overwriting the tensors that ``step`` starts from would change a snapshot."""

@@ -1,6 +1,5 @@
 """The forward pass of a recomputed loop. The package's docstring has the algorithm."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from .._call.step_context import StepContext
+from .._errors import warn
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Context, Gradients, PyTree
 from .._unroll.step import Carry, Microstep, MicrostepResult
@@ -106,12 +106,11 @@ class Tape:
     def _warn_of_kept_graph(self, step: int) -> None:
         if not self._has_kept_a_graph:
             self._has_kept_a_graph = True
-            warnings.warn(
+            warn(
                 f"mode='recompute' keeps the activations of step {step}, and of any like it. The gradient is exact, "
                 "but memory grows. The loss has a reentrant checkpoint, or hands a computed tensor that it captures "
                 "straight to TorchScript or an extension. Pass use_reentrant=False, or write tensor.view_as(tensor).",
                 RuntimeWarning,
-                stacklevel=1,
             )
 
     def attach_to(self, results: PyTree, *, copy_gradients: bool = False) -> PyTree:

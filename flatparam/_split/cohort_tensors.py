@@ -6,7 +6,6 @@ The inner optimizer has one tensor for each cohort. ``gather`` gives those tenso
 gradients, and ``scatter`` writes their values back. Both classes here have the same methods.
 """
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
+from .._errors import warn
 from .._selection.layout import Layout, Piece, layout_of, start_of
 from .._selection.selectors import Resolver
 from .._torch.distributed import all_unsharded, copy_into, is_dtensor, reshard, unsharded
@@ -272,10 +272,9 @@ class LeafCohorts:
     def check_gradients(self) -> None:
         lacking, self._leaves_with_dropped_grads = self._leaves_with_dropped_grads, []
         if lacking and all(leaf.grad is None for leaf in lacking):
-            warnings.warn(
+            warn(
                 "reselect came between a backward pass and its step, so the tensors whose selection changed had no "
-                "gradient, and have skipped this step. Call reselect after the step.",
-                stacklevel=4,
+                "gradient, and have skipped this step. Call reselect after the step."
             )
 
     def save(self, stored: StoredSelection) -> None:

@@ -1,10 +1,10 @@
 """Save only what training has changed in a model, and load it into another copy of the base."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from .._errors import warn
 from .._selection.regions import Region, whole_region
 from .._torch.distributed import reshard
 from .._torch.modules import join, place_of
@@ -74,10 +74,9 @@ def load_delta(model: nn.Module, delta: Mapping[str, Tensor]) -> dict[str, Tenso
     targets = _tensors_of(module)
     contents = decode_delta(delta, targets)
     if name := first_difference(contents.base_samples, parameters_without_leaves(module)):
-        warnings.warn(
+        warn(
             f"delta was trained on another base: the model's {name!r} differs where delta has no values. Load it into "
-            "the model that training started from, or first undo the delta that is loaded.",
-            stacklevel=2,
+            "the model that training started from, or first undo the delta that is loaded."
         )
     parts: dict[str, list[Part]] = {}
     for part in contents.parts:

@@ -4,7 +4,6 @@ An inner optimizer holds one tensor per cohort (see ``cohorts.py``). Each step g
 gradients from the model, steps the inner optimizer, and scatters the values back (see ``cohort_tensors.py``).
 """
 
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from .._errors import describe
+from .._errors import describe, warn
 from .._selection.layout import Piece, check_disjoint
 from .._selection.selectors import Selector
 from .._torch.optimizers import (
@@ -121,10 +120,9 @@ class MaskedOptimizer(SharedGradOptimizer):
         check_disjoint(piece for group in resolved for piece in group.pieces)
         has_scheduler = "initial_lr" in self.param_groups[0]
         if has_scheduler and len(resolved) != len(self.param_groups) and self._parameter is None:
-            warnings.warn(
+            warn(
                 f"groups has {len(resolved)} items, each a parameter group, but the scheduler has a rate for "
-                f"{len(self.param_groups)}. Put a group's selectors in one list, as in [[a, b]], or make a new one.",
-                stacklevel=2,
+                f"{len(self.param_groups)}. Put a group's selectors in one list, as in [[a, b]], or make a new one."
             )
         self._select(resolved)
 

@@ -1,6 +1,5 @@
 """What one ``split`` has selected in a model, and the checks that need the whole model and not one weight."""
 
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from .._call.ddp import check_known_to_ddp, check_same_selection_in_ddp, watch_ddp
+from .._errors import warn
 from .._selection.regions import Region, selection_checksum, whole_region
 from .._torch.copying import LayerHook, drop_layer_hooks, watch_custom_copies
 from .._torch.distributed import is_dtensor
@@ -238,16 +238,14 @@ class Split:
         holds_sliced_weight = any(id(sliced.weight()) in stepped for sliced in self.sliced_weights)
         holds_leaf = any(id(leaf) in stepped for sliced in self.sliced_weights for leaf in sliced.leaves)
         if holds_leaf and self._has_changed_regions and not isinstance(optimizer, SharedGradOptimizer):
-            warnings.warn(
+            warn(
                 "a MaskedOptimizer has changed the selection, but another optimizer steps on it, and would use the old "
-                "entries' state. Step the MaskedOptimizer. In Trainer, pass optimizers=(optimizer, None).",
-                stacklevel=4,
+                "entries' state. Step the MaskedOptimizer. In Trainer, pass optimizers=(optimizer, None)."
             )
         elif held and ((holds_sliced_weight and not holds_leaf) or not any(p.requires_grad for p in held)):
-            warnings.warn(
+            warn(
                 "the optimizer lacks parameters that fp.split has selected, so they do not train. Make it after the "
-                "split. To change the selection during training, use fp.MaskedOptimizer and its reselect.",
-                stacklevel=4,
+                "split. To change the selection during training, use fp.MaskedOptimizer and its reselect."
             )
 
     def after_step(self) -> None:

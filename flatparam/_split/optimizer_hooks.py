@@ -4,7 +4,6 @@ torch matches a saved state to tensors by their order alone, and a leaf does not
 saved parameter group gets checksums of its leaves, and the first step after loading compares them.
 """
 
-import warnings
 import weakref
 import zlib
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .._errors import warn
 from .._selection.regions import Region, region_checksum
 from .._torch import patches
 from .._torch.distributed import is_dtensor
@@ -69,7 +69,7 @@ class _StepWarning:
         self._message = message
 
     def before_step(self, optimizer: Optimizer) -> None:
-        warnings.warn(self._message, stacklevel=4)
+        warn(self._message)
 
     def after_step(self) -> None:
         pass

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._errors import describe
 from .._optim.schedules import Value
+from .._ranks import Shard
 from .._torch.transforms import compiling_or_transformed
 from .._torch.types import PyTree
-from .ranks import Shard
 
 # The number of batches in every step, or in each step in turn.
 Accumulate = int | Iterable[int]

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from .._call.step_context import DeferredChecks, StepContext
-from .._optim.base import map_differentiable, with_counts
+from .._optim.state import map_differentiable, with_counts
 from .._recompute.replayer import Replayer, outputs_of
 from .._recompute.subgraph import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors
 from .._recompute.tape import Tape

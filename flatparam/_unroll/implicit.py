@@ -5,7 +5,6 @@ Each row of ``targets`` is one ``b``, of norm 1. The rows share the products, an
 ``implicit``: differentiate a minimiser without the steps that found it.
 """
 
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from numbers import Real
@@ -15,15 +14,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._errors import describe
+from .._errors import describe, warn
 from .._ops.handlers import refuse_backward
+from .._ranks import GroupLike, RankGroup, all_reduce
 from .._torch.settings import RandomState
 from .._torch.transforms import in_forward_mode, is_legacy_batched, map_batched_gradient, under_transform
 from .._torch.types import Context, Gradients, PyTree
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
 from .loop import unroll
 from .options import check_batches
-from .ranks import GroupLike, RankGroup, all_reduce
 from .sharded import check_same_tensor
 
 Product = Callable[[Tensor], Tensor]  # of ``A`` with each row
@@ -164,11 +163,10 @@ def _implicit(
         else:
             grad = _mean_gradient(loss_fn, minimiser, batches)
     if random_state.has_advanced():
-        warnings.warn(
+        warn(
             "loss_fn draws random numbers, as dropout does. The gradient is wrong unless vector minimises the loss for "
             "this very draw. Call net.eval() first.",
             RuntimeWarning,
-            stacklevel=3,
         )
     if ranks is not None:
         solver, damping, tolerance, max_steps, lr = options
@@ -229,11 +227,10 @@ def _solve(hessian_product: Product, targets: Tensor, options: _SolverOptions) -
     else:
         solution, residual = neumann(product, units, options.tolerance, options.max_steps, options.lr)
     if residual > options.tolerance:
-        warnings.warn(
+        warn(
             f"implicit did not converge: the relative residual is {residual:.2g} after {options.max_steps} steps, "
             f"above tolerance={options.tolerance}, so the gradient is approximate. Raise max_steps or damping.",
             RuntimeWarning,
-            stacklevel=1,
         )
     return targets.index_copy(0, rows, solution * norms[rows])
 

@@ -1,7 +1,6 @@
 """``unroll``: gradient steps that can themselves be differentiated."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -14,8 +13,11 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from .._call.call import current_scope
 from .._call.step_context import DeferredChecks, StepContext
-from .._optim.base import Rule, UpdateRule, for_whole_vector, with_selection, without_selection
+from .._errors import warn
+from .._optim.base import Rule, UpdateRule
+from .._optim.state import for_whole_vector, with_selection, without_selection
 from .._optim.wrappers import CompactRule, MaskedRule, compact_selection
+from .._ranks import GroupLike, RankGroup, Shard
 from .._recompute.offload import Offload
 from .._recompute.replayer import Replayer
 from .._recompute.snapshots import Snapshots
@@ -29,7 +31,6 @@ from .batches import Accumulate, BatchWeight, batches_by_step, count_steps, is_c
 from .compiled import CompiledStep, CompiledTape, like_later_steps
 from .gradient import LossFunction, Objective, check_loss_and_vector, names_in_mask
 from .options import LoopOptions, Progress, RulePerStep, UnrollMode, check_batches, check_options
-from .ranks import GroupLike, RankGroup, Shard
 from .recompute.dry_run import DryRun
 from .sharded import check_same_state, check_same_tensor, checked_steps, refuse_sharded, to_dtensor, to_local
 from .step import Carry, Microstep, MicrostepRunner, Update, add_gradient, run_microstep
@@ -338,9 +339,6 @@ def _stack_aux(auxes: list[PyTree]) -> PyTree:
     return tree_map(lambda *tensors: torch.stack(tensors), *auxes)
 
 
-_USERS_FRAME = 7  # the stack level of unroll's caller, from the two functions below
-
-
 def _needs_new_state(previous: UpdateRule, rule: UpdateRule, state: PyTree, index: int) -> bool:
     """Whether ``rule`` cannot take over the ``state`` of the ``previous`` one. Warn if that may be a surprise."""
     if rule is previous or rule.state_kind() == previous.state_kind():
@@ -352,10 +350,9 @@ def _needs_new_state(previous: UpdateRule, rule: UpdateRule, state: PyTree, inde
         inner.state_kind() for inner in rule.innermost_rules()
     }
     if same_kinds or not all(inner.is_built_in for inner in (*previous.innermost_rules(), *rule.innermost_rules())):
-        warnings.warn(
+        warn(
             f"the rule for step {index} is of another kind than the one before, so it starts with a new state. To "
-            "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself.",
-            stacklevel=_USERS_FRAME,
+            "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself."
         )
     return True
 
@@ -367,9 +364,8 @@ def _warn_of_half_precision(rules: RulePerStep, vector: Tensor, step_context: St
         problem = "an adaptive rule magnifies the rounding errors of half-precision layers, even with an eps_root"
     else:
         return
-    warnings.warn(
+    warn(
         f"{problem}, so the meta-gradient may be mostly noise. Run the model in float32, without autocast. If no "
         "meta-gradient is needed, use torch.no_grad().",
         RuntimeWarning,
-        stacklevel=_USERS_FRAME,
     )

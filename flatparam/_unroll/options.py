@@ -10,11 +10,11 @@ from torch import Tensor
 
 from .._errors import describe, did_you_mean
 from .._optim.base import Rule, UpdateRule, as_update_rule, is_rule
+from .._ranks import GroupLike
 from .._recompute.offload import Offload
 from .._selection.selectors import check_mask
 from .._torch.transforms import in_forward_mode, under_transform
 from .batches import Accumulate, BatchWeight, count_steps, is_count
-from .ranks import GroupLike
 
 UnrollMode = Literal["full", "recompute", "first_order"]
 _MODES = get_args(UnrollMode)

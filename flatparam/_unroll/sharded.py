@@ -24,12 +24,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_flatten
 
 from .._errors import describe
-from .._optim.base import Rule, Sharding, UpdateRule, as_update_rule
+from .._optim.base import Rule, UpdateRule, UserRule, as_update_rule
+from .._ranks import RankGroup, Shard
 from .._torch.distributed import is_dtensor
 from .._torch.transforms import version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
-from .ranks import RankGroup, Shard
 
 
 def check_same_tensor(ranks: RankGroup, name: str, tensor: Tensor | None) -> None:
@@ -90,7 +90,8 @@ def _summary(value: object) -> object:
         return int(value.detach().real.double().view(torch.int64).sum()), value.requires_grad
     if isinstance(value, Rule):
         rule = as_update_rule(value)
-        hyperparameters = {name: _summary(each) for name, each in rule.hyperparameters().items()}
+        settings = getattr(rule.rule, "__dict__", {}) if isinstance(rule, UserRule) else rule.hyperparameters()
+        hyperparameters = {name: _summary(each) for name, each in settings.items()}
         return repr(rule.state_kind()), hyperparameters, [_summary(child) for child in rule.children()]
     return value if isinstance(value, int | float | torch.Size) else type(value).__name__
 
@@ -117,7 +118,7 @@ def to_dtensor(state: PyTree, rule: UpdateRule, shard: Shard) -> PyTree:
     return rule.map_state(state, shard, partial(_as_dtensor, mesh))
 
 
-def _own_rows(ranks: RankGroup, tensor: Tensor, shard: Sharding) -> Tensor:
+def _own_rows(ranks: RankGroup, tensor: Tensor, shard: Shard) -> Tensor:
     if tensor.shape != shard.shape:
         raise ValueError(f"state must hold tensors of shape {tuple(shard.shape)}, got {describe(tensor)}.")
     if not is_dtensor(tensor):
@@ -143,7 +144,7 @@ def _own_rows(ranks: RankGroup, tensor: Tensor, shard: Sharding) -> Tensor:
     return local if version(local) == version_then else local.detach()
 
 
-def _as_dtensor(mesh: DeviceMesh, local: Tensor, shard: Sharding) -> Tensor:
+def _as_dtensor(mesh: DeviceMesh, local: Tensor, shard: Shard) -> Tensor:
     from torch.distributed import tensor  # importing it takes a second
 
     stride = torch.empty(shard.shape, device="meta").stride()

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from .._call.step_context import StepContext
 from .._optim.base import UpdateRule, check_moved
+from .._ranks import Shard
 from .._torch.long_vectors import fork
 from .._torch.types import PyTree
 from .gradient import Objective, loss_and_gradient
-from .ranks import Shard
 
 
 class Update(NamedTuple):

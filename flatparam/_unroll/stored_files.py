@@ -187,10 +187,8 @@ def rule_checksum(rule_at: Callable[[int], UpdateRule], steps: int) -> int:
 
 
 def _hyperparameters(rule: UpdateRule) -> Iterator[object]:
-    children = list(dict.fromkeys(rule.children()))
-    if children or rule.is_built_in:  # a user's rule may hold anything
-        yield from rule.hyperparameters().values()
-    for child in children:
+    yield from rule.hyperparameters().values()
+    for child in dict.fromkeys(rule.children()):
         yield from _hyperparameters(child)
 
 

@@ -25,6 +25,7 @@ from torch import Tensor
 from .._call.call import higher_order
 from .._errors import describe
 from .._optim.base import Rule
+from .._ranks import RankGroup, Shard
 from .._recompute.fingerprint import fingerprint
 from .._recompute.forward_context import ForwardContext
 from .._recompute.subgraph import differentiable_tensors
@@ -33,7 +34,6 @@ from .._torch.trees import map_tensors
 from .._torch.types import PyTree
 from .gradient import LossFunction, check_loss_and_vector
 from .options import Progress
-from .ranks import RankGroup, Shard
 from .stored_files import (
     Backward,
     Folder,

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._errors import describe, did_you_mean
-from .._optim.base import Rule, for_whole_vector, map_differentiable
+from .._optim.base import Rule
+from .._optim.state import for_whole_vector, map_differentiable
+from .._ranks import Shard
 from .._recompute.subgraph import with_history_of
 from .._torch.settings import RandomState
 from .._torch.types import PyTree
@@ -16,7 +18,6 @@ from .batches import batches_by_step, is_count
 from .gradient import LossFunction
 from .loop import asks_to_stop, run_loop
 from .options import LoopOptions, Progress, RulePerStep, check_accumulate
-from .ranks import Shard
 from .sharded import to_dtensor, to_local
 from .stored_files import Start
 

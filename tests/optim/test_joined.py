@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import flatparam as fp
-from flatparam._optim import grouped
+from flatparam._optim import joined
 from tests.helpers import elsewhere, mlp, probe, randn
 
 SHARED_ADAM = fp.adam(0.01, amsgrad=True)
@@ -47,9 +47,9 @@ def test_it_equals_each_tensor_alone(case, mode, monkeypatch):
             vector = torch.cat([each.flatten() for each in moved])
         return results(vector, list(states))
 
-    sizes, step_as_one = [], grouped._update_as_one
+    sizes, step_as_one = [], joined._update_as_one
     monkeypatch.setattr(
-        grouped, "_update_as_one", lambda steps, *rest: sizes.append(len(steps)) or step_as_one(steps, *rest)
+        joined, "_update_as_one", lambda steps, *rest: sizes.append(len(steps)) or step_as_one(steps, *rest)
     )
     rule = fp.grouped(net, [(name, make_rule(i, rates)) for i, name in enumerate(net.layout.shapes)])
     result = fp.unroll(loss, start, range(3), rule, mode=mode)
@@ -80,10 +80,10 @@ def test_a_joined_vector_that_is_long_enough_for_chunks(snapshots):
 
 
 def test_only_so_many_entries_are_joined_at_a_time(monkeypatch):
-    sizes, update_as_one = [], grouped._update_as_one
-    monkeypatch.setattr(grouped, "_MAX_JOINED_NUMEL", 20)
+    sizes, update_as_one = [], joined._update_as_one
+    monkeypatch.setattr(joined, "_MAX_JOINED_NUMEL", 20)
     monkeypatch.setattr(
-        grouped, "_update_as_one", lambda each, *rest: sizes.append(len(each)) or update_as_one(each, *rest)
+        joined, "_update_as_one", lambda each, *rest: sizes.append(len(each)) or update_as_one(each, *rest)
     )
     adam, vector, grad = fp.adam(0.1), randn(32), randn(32)
     rule = fp.grouped(fp.flatten(mlp()), [("*", adam)])

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 import flatparam as fp
-from flatparam._unroll import ranks
+from flatparam import _ranks as ranks
 from tests.helpers import elsewhere, mlp, probe, randn
 
 

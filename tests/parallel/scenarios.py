@@ -248,6 +248,6 @@ def sharding():
     net = fp.flatten(mlp())
     net.split("*")
     fully_shard(net.module[0], mesh=mesh)
-    with pytest.raises(ValueError, match="'0.weight' is part of net.flat_param, so it cannot be sharded"):
+    with pytest.raises(ValueError, match="so it cannot be sharded"):
         net(x)
     return gradients, refusals

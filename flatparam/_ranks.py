@@ -1,9 +1,7 @@
-"""Keep the ranks of a loop in step.
+"""The ranks of ``group=``: keeping them in step, and differentiable collectives between a tensor and their rows of it.
 
 A collective that only some ranks reach waits for good, or pairs up with another and mixes their data. So before each
 one, the ranks exchange a few words that say where they are. If those differ, every rank raises.
-
-One rank's rows of a tensor, and the differentiable collectives between those and the whole.
 
 Each collective is linear, and its backward is another of them. So derivatives of any order are exact.
 """
@@ -19,13 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._call.step_context import DeferredChecks
-from .._errors import describe
-from .._torch.autograd import after_this_pass, pass_keeps_graph, pass_number
-from .._torch.distributed import all_gather_into, reduce_scatter_into
-from .._torch.long_vectors import empty
-from .._torch.transforms import backward_is_transformed, in_forward_mode, under_transform
-from .._torch.types import Context, Gradients
+from ._call.step_context import DeferredChecks
+from ._errors import describe
+from ._torch.autograd import after_this_pass, pass_keeps_graph, pass_number
+from ._torch.distributed import all_gather_into, reduce_scatter_into
+from ._torch.long_vectors import empty
+from ._torch.transforms import backward_is_transformed, in_forward_mode, under_transform
+from ._torch.types import Context, Gradients
 
 GroupLike = dist.ProcessGroup | DeviceMesh | None
 
