@@ -18,8 +18,9 @@ from ._split.delta import delta, load_delta
 from ._split.masked_optimizer import MaskedOptimizer
 from ._split.split import merge, split
 from ._unroll.implicit import implicit
-from ._unroll.loop import Unrolled, unroll
+from ._unroll.loop import Unrolled
 from ._unroll.stored_run import StoredRun
+from ._unroll.unroll import unroll
 
 __all__ = [
     "FlatModule",

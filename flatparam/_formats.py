@@ -59,8 +59,7 @@ from ._split.sliced_weight import SlicedParameter, SlicedWeight
 from ._torch.copying import Addition, Leftover, drop_leftovers, when_whole
 from ._torch.modules import drop_hooks, place_of
 from ._torch.types import Args, TorchFunction
-from ._unroll.loop import Unrolled
-from ._unroll.options import Progress
+from ._unroll.loop import Progress, Unrolled
 from .compat import LayerContainer, ReparamModule
 
 _FORMAT = 4

@@ -199,7 +199,6 @@ class CallWithRules(Call):
     ) -> None:
         super().__init__(_SHARED_KEY, Slots(module, layers), lock, paths={}, weights={}, vector=None)
         self.other_tensors = {}  # a computed weight stays on its layer, as without hooks
-        self.path_of = {layer: path for path, layer in layers.items()}
         self._names: dict[int, str] = {}  # by the id of the tensor in a slot
         self._paths_by_layer: dict[nn.Module, list[str]] = {}
 
@@ -212,7 +211,7 @@ class CallWithRules(Call):
 
     def add_weight(self, layer: nn.Module, key: str) -> str:
         """Take the slot ``key`` of ``layer`` into the call, and return its weight's name. Tied weights get one name."""
-        path = join(self.path_of[layer], key)
+        path = join(self.slots.path_of[layer], key)
         if not has_member(layer, key):
             raise RuntimeError(
                 f"{path!r} has a substitute or a backward rule, but is no longer a parameter, as after pruning or a "
@@ -228,7 +227,7 @@ class CallWithRules(Call):
                 is_sliced = type(weight) is SlicedParameter
                 self.originals[name] = self.weights[name] = as_function_of_leaves(weight) if is_sliced else weight
             # That tensor stands for a sliced weight's leaves too, so they leave the layer for this call.
-            self.other_tensors |= {join(self.path_of[layer], each): None for each in leaf_keys_of(layer, key)}
+            self.other_tensors |= {join(self.slots.path_of[layer], each): None for each in leaf_keys_of(layer, key)}
         return self.paths[path]
 
     def run(self, forward: Callable[[], PyTree]) -> PyTree:
@@ -280,7 +279,7 @@ def _address(weight: Tensor) -> int:
 def covering_call(layer: nn.Module) -> CallWithRules | None:
     """Return the running call that has bound the hooks of ``layer``, if there is one."""
     for call in reversed(running_calls()):
-        if not isinstance(call, CallWithRules) or layer not in call.path_of:
+        if not isinstance(call, CallWithRules) or layer not in call.slots.path_of:
             continue
         # A worker thread that runs a sublayer joins the call. Another thread that calls the same module needs its own.
         if layer is not call.slots.module or call in current_scope().calls:

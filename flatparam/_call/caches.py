@@ -323,7 +323,7 @@ class _SuppliedCache(Addition):
     def __call__(self, layer: nn.Module, args: object) -> None:
         if is_dynamo_compiling():
             return
-        if not any(call.vector is not None and layer in call.slots.layers.values() for call in running_calls()):
+        if not any(call.vector is not None and layer in call.slots.path_of for call in running_calls()):
             self.revert(layer)
 
 

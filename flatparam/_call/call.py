@@ -10,7 +10,7 @@ Backward hooks are not bound in that way. ``bypasses_call`` notices one that rea
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -33,17 +33,21 @@ from .._torch.autograd import (
     transformed_once_differentiable,
 )
 from .._torch.modes import in_autograd_function, is_mode_active, mode_on_top
-from .._torch.modules import recurrent_weights, without_cached_weights
+from .._torch.modules import join, recurrent_weights, without_cached_weights
 from .._torch.transforms import in_vmap_or_forward_mode, under_transform, version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree, TorchFunction
 from .buffers import copy_buffers, note_adapted, warn_if_adapted, write_back
 from .custom_functions import GuardedBackward, refuse_once_differentiable
+from .reachable import reachable_layers
 from .slots import ModuleLock, Slots
 from .step_context import StepContext
 from .switches import with_present_rules
 
 T = TypeVar("T")
+
+# ``reachable_layers`` looks at about so many objects in the time that ``functional_call`` takes to swap one tensor.
+_OBJECTS_PER_SWAP = 4
 
 
 class Call:
@@ -80,6 +84,10 @@ class Call:
         self.layers_with_changed_buffers: set[nn.Module] = set()
         self._training_modes: dict[str, bool] | None = None
         self.handlers: dict[str, Handler] = {}  # by name: who computes the layer calls of a weight
+        # Whether a recomputation may leave the weights out that its function cannot reach. That is safe only if the
+        # module's own raise when they are used.
+        self.may_swap_a_part = False
+        self._has_swapped_all = False
 
     def use_buffers(
         self,
@@ -154,13 +162,25 @@ class Call:
             if before != after:
                 self.layers_with_changed_buffers.add(layer)
 
-    def with_tensors(self, function: Callable[[], T]) -> T:
-        """Return ``function()``, run while the module holds this call's tensors."""
-        if not is_dynamo_compiling() and self is latest_call(self.key, self.slots.module):
+    def with_tensors(self, function: Callable[[], T], paths: Iterable[str] | None = None) -> T:
+        """Return ``function()``, run while the module holds this call's tensors: of its weights, all or ``paths``."""
+        if not is_dynamo_compiling() and self._has_swapped_all and self is latest_call(self.key, self.slots.module):
             return function()  # they are there already: the model takes a gradient inside its own forward pass
-        tensors = self._tensors()
-        with self._occupying_module(tensors):
+        tensors = self._tensors(paths)
+        with self._occupying_module(tensors, has_all=paths is None):
             return self.slots.functional_call(tensors, function)
+
+    def paths_for(self, function: TorchFunction, arguments: object) -> list[str] | None:
+        """Return the paths of the weights that ``function`` can use with these ``arguments``, or None for all."""
+        if not self.may_swap_a_part:
+            return None
+        layers = reachable_layers([function, arguments], limit=_OBJECTS_PER_SWAP * len(self.paths))
+        if layers is None:
+            self.may_swap_a_part = False  # the model's other blocks would most likely take as long
+            return None
+        path_of = self.slots.path_of
+        paths = [join(path_of[layer], key) for layer in layers if layer in path_of for key in layer._parameters]
+        return [path for path in paths if path in self.paths] or None
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -168,28 +188,32 @@ class Call:
 
         This is for ReparamModule's context managers alone: a ``with`` block is no function for ``functional_call``.
         """
-        tensors = self._tensors()
+        tensors = self._tensors(None)
         assignments = [(*self.slots.places[path], tensor) for path, tensor in tensors.items()]
-        with self._occupying_module(tensors), temporarily(assignments), self.in_scope():
+        with self._occupying_module(tensors, has_all=True), temporarily(assignments), self.in_scope():
             yield
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _tensors(self, paths: Iterable[str] | None) -> dict[str, Tensor]:
         """Return the tensor for each slot, by path."""
-        return {path: self.weights[name] for path, name in self.paths.items()} | self.other_tensors
+        weights = {path: self.weights[self.paths[path]] for path in (self.paths if paths is None else paths)}
+        return weights | self.other_tensors
 
     @contextmanager
-    def _occupying_module(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    def _occupying_module(self, tensors: Mapping[str, Tensor], *, has_all: bool) -> Iterator[None]:
         """A context that locks the module, counts this call as running, and sets what lies outside the slots."""
         with self._lock.held(), temporarily(self._assignments_outside_slots(tensors)):
             if is_dynamo_compiling():
                 yield
                 return
             token = object()
+            had_all = self._has_swapped_all
             try:
                 _running[token] = self
+                self._has_swapped_all = has_all
                 yield
             finally:
                 _running.pop(token, None)
+                self._has_swapped_all = had_all
 
     def _assignments_outside_slots(self, tensors: Mapping[str, Tensor]) -> list[Assignment]:
         assignments = []
@@ -323,7 +347,8 @@ def bind_to_scope(function: TorchFunction, *, is_recomputation: bool = True) -> 
                 stack.enter_context(call.in_scope())
             run = partial(function, *args, **kwargs)
             for call in reversed(calls):
-                run = partial(call.with_tensors, run)
+                paths = call.paths_for(function, (args, kwargs)) if is_recomputation and scope.calls else None
+                run = partial(call.with_tensors, run, paths)
             return run()
 
     return with_present_rules(resume)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -53,6 +53,10 @@ class Slots:
     def _add(self, layer_path: str, namespace: Namespace, key: str) -> None:
         self.places[join(layer_path, key)] = namespace, key
         self._parent_paths[join(layer_path, key)] = join(self._parent.names[layer_path], key)
+
+    @cached_property
+    def path_of(self) -> dict[nn.Module, str]:
+        return {layer: path for path, layer in self.layers.items()}
 
     def read(self, path: str) -> Tensor:
         """Return what the slot holds now. That is None for a buffer that was registered empty."""

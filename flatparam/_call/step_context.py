@@ -94,7 +94,7 @@ class StepContext:
     # Until then, the vector that the loss was given.
     vector: Tensor | None = None
     # With a mask: replaces the usual unpacking of that vector, so that the weights which lie wholly outside the mask
-    # get no inner gradient (_unroll/mask_shortcut.py).
+    # get no inner gradient (``MaskShortcut``).
     unpack: Callable[[Layout, Unpack], dict[str, Tensor]] | None = None
     # Set by a call that computes in half precision.
     half_precision: bool = False

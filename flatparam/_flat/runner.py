@@ -376,6 +376,7 @@ class Runner:
         # flat_param. That counts as a supplied vector.
         is_own = supplied is None and vector is self.vector.parameter
         call = Call(key, slots, self.lock, paths, weights, None if is_own else vector)
+        call.may_swap_a_part = self.split is None and self.replica_scope is None and not self.vector.sliced_weights
         if self.split is not None:
             call.other_tensors |= {path: None for path in self.layers.leaf_paths if path in slots.places}
             if not is_dynamo_compiling():

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.modes import FunctionMode
+from .._torch.modes import FunctionMode, materialize_causal_bias
 from .._torch.transforms import are_constant, in_forward_mode
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
@@ -72,11 +72,6 @@ def _needs_replacement(tensors: list[Tensor]) -> bool:
 def _run_replacement(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     if func is _ATTENTION:
         device = (args[0] if args else kwargs["query"]).device
-        args = tuple(_materialize_causal_bias(value, device) for value in args)
-        kwargs = {key: _materialize_causal_bias(value, device) for key, value in kwargs.items()}
+        args = tuple(materialize_causal_bias(value, device) for value in args)
+        kwargs = {key: materialize_causal_bias(value, device) for key, value in kwargs.items()}
     return match_original(func, args, kwargs, lambda: _REPLACEMENTS[func](*args, **kwargs))
-
-
-def _materialize_causal_bias(value: Any, device: torch.device) -> object:
-    """Return the bool mask that a ``CausalBias`` describes, since its own entries mean nothing; or else ``value``."""
-    return value._materialize(device) if type(value).__name__ == "CausalBias" else value

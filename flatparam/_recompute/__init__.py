@@ -2,16 +2,17 @@
 
 The algorithm
 -------------
-Forward (``Tape.begin_step`` for each step, and then ``Tape.record`` for each of its microsteps, in ``tape.py``):
+Forward (``Tape`` in ``tape.py``, which wraps a ``Step``):
 
 1. At the start of a step, store a snapshot of the vector and the state if the schedule wants one (``snapshots.py``).
-2. Note the random generators, autocast, torch's defaults and the modules' modes (``forward_context.py``).
-3. Run the microstep as ``mode="full"`` does, and trace its subgraph: the nodes that it makes, and the tensors that it
-   *captures*, which are those that require grad and are neither the vector nor the state (``subgraph.py``).
-4. Keep a fingerprint, which is a few sums of the results (``fingerprint.py``), and of what the nodes have saved on
-   the way to the captured tensors (``graph_fingerprint.py``).
+2. For each microstep, note the random generators, autocast, torch's defaults and the modules' train or eval modes
+   (``forward_context.py``).
+3. Run the microstep as ``mode="full"`` does, and trace its *subgraph*: the graph nodes that it makes, and the tensors
+   that it *captures*, which are those that require grad and are neither the vector nor the state (``subgraph.py``).
+4. Keep a *fingerprint*: a few sums of the results, and of what the nodes have saved on the way to the captured tensors
+   (``fingerprint.py``).
 5. Drop the subgraph. In its place put one ``RecomputeFunction`` node, which has an edge to each input and each captured
-   tensor, and holds no activations (``function.py``). In the rare case that it cannot, keep the subgraph.
+   tensor, and holds no activations. In the rare case that it cannot, keep the subgraph.
 
 Backward, when autograd reaches that node (``Replayer.vjp`` in ``replayer.py``):
 
@@ -21,13 +22,13 @@ Backward, when autograd reaches that node (``Replayer.vjp`` in ``replayer.py``):
 3. Raise if the fingerprint differs, for the gradient would be wrong.
 4. Return the vector-Jacobian product (VJP) of the new subgraph. autograd takes it on from there.
 
-Both runs use deterministic kernels (``_torch/determinism.py``), or a GPU's rounding alone would make them differ.
-With ``create_graph=True``, the new subgraph is joined to the real inputs and kept, so higher derivatives are exact too.
-``checkpoint.py`` uses the same node for activation checkpoints inside a step.
+Both runs use deterministic kernels, or a GPU's rounding alone would make them differ. With ``create_graph=True``, the
+new subgraph is joined to the real inputs and kept, so higher derivatives are exact too. ``checkpoint.py`` uses the same
+node for activation checkpoints inside a step.
 
 Sources
 -------
-The snapshots follow a schedule that repeats the fewest steps (``revolve.py``):
+The snapshots follow a schedule that repeats the fewest steps:
 
 - Griewank and Walther (2000), "Algorithm 799: Revolve", if the number of steps is known.
 - Wang, Moin and Iaccarino (2009), "Minimal repetition dynamic checkpointing algorithm for unsteady adjoint

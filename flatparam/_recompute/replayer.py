@@ -1,7 +1,4 @@
-"""One microstep as the tape keeps it: how to run it, and how to tell whether a second run was the same.
-
-The backward pass of a recomputed loop. The package's docstring has the algorithm.
-"""
+"""The backward pass of a recomputed loop: what is kept of each microstep, and running it again from a snapshot."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,10 +19,10 @@ from .._torch.memory import trim_heap
 from .._torch.settings import deterministic_kernels
 from .._torch.trees import copy_batch, map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
-from .._unroll.step import Carry, Microstep, MicrostepResult, Update, add_gradient, run_microstep
+from .._unroll.step import LoopState, Microstep, MicrostepResult, Update, add_gradient, run_microstep
 from .fingerprint import GraphFingerprint, fingerprint, fingerprints_agree, graph_fingerprint, step_differs
 from .forward_context import ForwardContext, on_copies_of_buffers
-from .snapshots import Snapshots, StepStart
+from .snapshots import Snapshots
 from .subgraph import (
     ReplayMismatch,
     Subgraph,
@@ -38,19 +35,19 @@ from .subgraph import (
 )
 
 
-def outputs_of(result: MicrostepResult) -> tuple[Carry | Tensor, PyTree]:
+def outputs_of(result: MicrostepResult) -> tuple[LoopState | Tensor, PyTree]:
     """Return what the rest of the loop uses of ``result``, and so may send gradients to."""
-    return result.grad if result.carry is None else result.carry, result.aux
+    return result.grad if result.end is None else result.end, result.aux
 
 
 class MicrostepRecord:
-    """All that is needed to run ``microstep`` again. It is part of step number ``step``, and starts from ``carry``."""
+    """All that is needed to run ``microstep`` again. It is part of step number ``step``, and starts from ``start``."""
 
     _fingerprint: Tensor
     _graph_fingerprint: GraphFingerprint | None  # if it captures anything
 
     def __init__(
-        self, microstep: Microstep, step: int, carry: Carry, forward_context: ForwardContext, checks: DeferredChecks
+        self, microstep: Microstep, step: int, start: LoopState, forward_context: ForwardContext, checks: DeferredChecks
     ) -> None:
         self.step = step
         self.update = microstep.update
@@ -58,8 +55,8 @@ class MicrostepRecord:
         self._checks = checks
         self._nondeterministic: tuple[str, ...] = ()  # its operations that have no deterministic kernel
         self._replay_log: ReplayLog = {}
-        # The inputs are the tensors of the carry that require grad now. In a snapshot, none does.
-        self._is_input = [tensor.requires_grad for tensor in tensors_in(carry)]
+        # The inputs are the tensors of ``start`` that require grad now. In a snapshot, none does.
+        self._is_input = [tensor.requires_grad for tensor in tensors_in(start)]
         # The loss may change its batch: pop the labels, or call requires_grad_() on the images.
         self._batch_requires_grad: list[bool] = []
         self._microstep = microstep._replace(batch=copy_batch(microstep.batch, self._note_requires_grad))
@@ -71,7 +68,7 @@ class MicrostepRecord:
     def run_first(
         self,
         microstep: Microstep,
-        carry: Carry,
+        start: LoopState,
         step_context: StepContext,
         outside: Iterable[Node],
         *,
@@ -86,18 +83,18 @@ class MicrostepRecord:
         tracer = self._new_tracer(outside)
         tracer.add_captured(tensors_in(microstep.batch))
         with self.forward_context.noting_training_modes(), tracer if watch_operations else nullcontext():
-            result = self._run(microstep, tracer, carry, differentiable_tensors(carry), step_context, inplace)
+            result = self._run(microstep, tracer, start, differentiable_tensors(start), step_context, inplace)
         subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
-        self._fingerprint = _fingerprint_result(carry.vector, result)
+        self._fingerprint = _fingerprint_result(start.vector, result)
         self._graph_fingerprint = graph_fingerprint(subgraph) if subgraph.captured else None
         return result, subgraph
 
-    def replay_values(self, carry: Carry, inplace: bool) -> MicrostepResult:
+    def replay_values(self, start: LoopState, inplace: bool) -> MicrostepResult:
         """Run it again for its values. It still builds a graph, or torch would pick kernels that round otherwise."""
         with self._replaying() as (microstep, step_context):
-            return self._run(microstep, SubgraphTracer(), carry, None, step_context, inplace)
+            return self._run(microstep, SubgraphTracer(), start, None, step_context, inplace)
 
-    def replay(self, carry: Carry, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]:
+    def replay(self, start: LoopState, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]:
         """Run and trace it again, and return a function that takes the VJP. Raise ``ReplayMismatch`` if it differs.
 
         If its values differ, ``RuntimeError`` is raised: at once on the CPU, and later on a GPU.
@@ -107,9 +104,9 @@ class MicrostepRecord:
             tracer = self._new_tracer(request.next_nodes)
             # A replay needs no tensors for the edges, so it watches operations only to leave the same nodes out.
             with tracer if tracer.exclude_independent else nullcontext():
-                result = self._run(microstep, tracer, carry, sources, step_context, inplace)
+                result = self._run(microstep, tracer, start, sources, step_context, inplace)
             subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
-        vector = carry.vector
+        vector = start.vector
         conditions = [fingerprints_agree(_fingerprint_result(vector, result), self._fingerprint, vector.dtype)]
         if self._graph_fingerprint is not None:
             conditions += graph_fingerprint(subgraph).compare(self._graph_fingerprint, vector.dtype)
@@ -129,18 +126,18 @@ class MicrostepRecord:
         self,
         microstep: Microstep,
         tracer: SubgraphTracer,
-        carry: Carry,
+        start: LoopState,
         sources: Sequence[Tensor] | None,
         step_context: StepContext,
         inplace: bool,
     ) -> MicrostepResult:
-        tensors = tensors_in(carry)
+        tensors = tensors_in(start)
         if len(tensors) != len(self._is_input):
             raise ReplayMismatch
         inputs = tracer.add_inputs(list(compress(tensors, self._is_input)), sources)
         torch.clear_autocast_cache()  # or this run would use the casts of another
         with in_this_thread(), without_saved_tensor_hooks(), deterministic_kernels() as nondeterministic:
-            result = run_microstep(microstep, replace_where(self._is_input, inputs, carry), step_context, inplace)
+            result = run_microstep(microstep, replace_where(self._is_input, inputs, start), step_context, inplace)
         self._nondeterministic = tuple({*self._nondeterministic, *nondeterministic})
         return result
 
@@ -165,8 +162,8 @@ class MicrostepRecord:
 def _fingerprint_result(start: Tensor, result: MicrostepResult) -> Tensor:
     """Return a fingerprint each for the gradient, the change of the vector, the loss and each tensor of aux."""
     rows = [fingerprint(result.grad)]
-    if result.carry is not None:
-        rows.append(fingerprint(result.carry.vector, start))
+    if result.end is not None:
+        rows.append(fingerprint(result.end.vector, start))
     rows += [fingerprint(tensor).to(rows[0]) for tensor in (result.loss, *differentiable_tensors(result.aux))]
     return torch.stack(rows)
 
@@ -181,9 +178,9 @@ class Record(Protocol):
     step: int
     update: Update | None
 
-    def replay_values(self, carry: Carry, inplace: bool) -> MicrostepResult: ...
+    def replay_values(self, start: LoopState, inplace: bool) -> MicrostepResult: ...
 
-    def replay(self, carry: Carry, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]: ...
+    def replay(self, start: LoopState, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]: ...
 
     def mismatch_message(self) -> str: ...
 
@@ -218,10 +215,10 @@ class Replayer:
             if record.step == 0:  # it allocates the rule's first state outside the pool, so idle blocks go first
                 self.pool.clear()
             try:
-                carry = self._carry_for(record)
+                start = self._start_of(record)
                 inplace = not create_graph and not self.snapshots.shares_memory(record.step)
-                take_vjp = record.replay(carry, request, inplace)
-                del carry
+                take_vjp = record.replay(start, request, inplace)
+                del start
                 gradients = take_vjp()
             except ReplayMismatch:
                 raise RuntimeError(record.mismatch_message()) from None
@@ -230,34 +227,34 @@ class Replayer:
                 self.checks.raise_if_failed()
             return gradients
 
-    def _carry_for(self, record: Record) -> Carry:
+    def _start_of(self, record: Record) -> LoopState:
         """Return what the microstep started from."""
         step = record.step
         if record.update is None and self._step_vector is not None and self._step_vector[0] == step:
-            return Carry(self._step_vector[1])
+            return LoopState(self._step_vector[1])
         self._step_vector = None
         start = self.snapshots.reach(step, self._advance, is_last_pass())
         self.count_step(start.vector)
         if len(self.records[step]) > 1:  # backward comes to the others next
             self._step_vector = step, start.vector
-        return Carry(start.vector) if record.update is None else self._carry_for_update(step, start)
+        return LoopState(start.vector) if record.update is None else self._start_of_update(step, start)
 
-    def _carry_for_update(self, step: int, start: StepStart) -> Carry:
+    def _start_of_update(self, step: int, start: LoopState) -> LoopState:
         """Run all but the last microstep of ``step``, and return what the last starts from."""
         *earlier, last = self.records[step]
         grad_sum = None
         for record in earlier:
-            grad_sum = add_gradient(grad_sum, record.replay_values(Carry(start.vector), False).grad.detach())
+            grad_sum = add_gradient(grad_sum, record.replay_values(LoopState(start.vector), False).grad.detach())
         assert last.update is not None
-        return Carry(start.vector, None if last.update.restart else start.state, grad_sum)
+        return LoopState(start.vector, None if last.update.restart else start.state, grad_sum)
 
-    def _advance(self, step: int, start: StepStart) -> StepStart:
+    def _advance(self, step: int, start: LoopState) -> LoopState:
         """Run ``step`` from its ``start``, and return the start of the next."""
         self.count_step(start.vector)
         inplace = not self.snapshots.shares_memory(step)
-        carry = self.records[step][-1].replay_values(self._carry_for_update(step, start), inplace).carry
-        assert carry is not None
-        return map_tensors(Tensor.detach, StepStart(carry.vector, carry.state))
+        end = self.records[step][-1].replay_values(self._start_of_update(step, start), inplace).end
+        assert end is not None
+        return map_tensors(Tensor.detach, end)
 
     def count_step(self, vector: Tensor) -> None:
         """Call this before each run of a step, in either pass. Every so often, it trims the heap."""

@@ -1,9 +1,6 @@
-"""A bounded set of snapshots, from which the start of any step can be reached.
+"""A bounded set of snapshots, from which the start of any step can be reached with the fewest repeated steps.
 
-Which steps to keep snapshots of, so that going backwards runs the fewest steps again.
-
-The ``capacity`` counts the snapshot at the start too.
-A step is named by its index, and its snapshot is what it starts from.
+A step is named by its index, and its snapshot is what it starts from. A ``capacity`` counts the snapshot of step 0 too.
 """
 
 import gc
@@ -12,7 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import count, islice
 from math import comb, inf
-from typing import NamedTuple
 
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
@@ -21,6 +17,7 @@ from .._errors import warn
 from .._ranks import RankGroup
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
+from .._unroll.step import LoopState
 from .offload import InFile, InMemory, Offload, Snapshot, snapshot_class
 
 # The default number of snapshots is as many as fit in these bytes, but within these bounds.
@@ -29,13 +26,8 @@ _DEFAULT_FEWEST = 8
 _DEFAULT_MOST = 128
 
 
-class StepStart(NamedTuple):
-    vector: Tensor
-    state: PyTree
-
-
 class Snapshots:
-    """At most ``limit`` starts of steps, kept where ``offload`` says. ``revolve.py`` chooses the steps."""
+    """At most ``limit`` starts of steps, kept where ``offload`` says."""
 
     def __init__(
         self, limit: int | None, expected_steps: int, offload: Offload, ranks: RankGroup | None = None
@@ -49,7 +41,7 @@ class Snapshots:
         self._schedule: Iterator[set[int]] | None = None
         self._last_reached = inf
 
-    def offer(self, step: int, start: StepStart) -> None:
+    def offer(self, step: int, start: LoopState) -> None:
         """In the forward pass, store the ``start`` of ``step`` if the schedule wants it."""
         start = map_tensors(Tensor.detach, start)
         if step == 0:
@@ -62,15 +54,14 @@ class Snapshots:
         if step in wanted:
             self._snapshots[step] = self._store(start)
 
-    def _make_schedule(self, start: StepStart) -> Iterator[set[int]]:
+    def _make_schedule(self, start: LoopState) -> Iterator[set[int]]:
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(start))
         expected_steps = self._expected_steps
         if self._ranks is not None:  # all must run the same steps again
             size = max(self._ranks.check_in_sync("measures a snapshot", size))
             expected_steps = max(self._ranks.check_in_sync("counts its batches", expected_steps))
         self._limit = self._requested_limit or max(_DEFAULT_FEWEST, min(_DEFAULT_BYTES // max(size, 1), _DEFAULT_MOST))
-        _, state = start
-        opaque = _object_with_tensors(state)
+        opaque = _object_with_tensors(start.state)
         if opaque is not None:
             # Such tensors cannot be detached from their graph, and a replay's would not be joined to the loop's.
             self._report_opaque_state(opaque)
@@ -89,7 +80,7 @@ class Snapshots:
         """Whether overwriting the tensors that ``step`` starts from would change a snapshot."""
         return step in self._snapshots and self._snapshots[step].shares_memory
 
-    def reach(self, step: int, advance: Callable[[int, StepStart], StepStart], is_last_use: bool) -> StepStart:
+    def reach(self, step: int, advance: Callable[[int, LoopState], LoopState], is_last_use: bool) -> LoopState:
         """In a backward pass, return the start of ``step``. ``advance`` runs one step and returns the next start."""
         if step > self._last_reached and step not in self._snapshots:
             # This is a new pass, and the one before has left no room for another snapshot.

@@ -11,62 +11,71 @@ from torch.autograd.graph import Node
 
 from .._call.step_context import StepContext
 from .._errors import warn
+from .._torch.long_vectors import pooling
+from .._torch.settings import deterministic_kernels
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Context, Gradients, PyTree
-from .._unroll.step import Carry, Microstep, MicrostepResult
+from .._unroll.step import LoopState, Microstep, MicrostepResult, Step
 from .forward_context import ForwardContext
 from .replayer import MicrostepRecord, Replayer, outputs_of
-from .snapshots import StepStart
 from .subgraph import DetachedOutputs, Subgraph, VJPFunction, VJPRequest, differentiable_tensors
 
 
 class Tape:
-    """Runs the microsteps of one loop, and leaves a ``Replayer`` all that it needs to run them again."""
+    """Runs the microsteps of one loop, drops their graphs, and leaves the ``replayer`` what it needs to redo them."""
 
     def __init__(self, replayer: Replayer) -> None:
         self.replayer = replayer
-        self._link = _ReplayerLink(self.replayer)
-        self._forward_context: ForwardContext | None = None  # the latest
-        self._must_watch = False  # whether a microstep has captured a tensor that only watching its operations finds
-        self._has_kept_a_graph = False
-        # Nodes from before the loop. Step 0 finds them because they do not depend on its inputs. Later steps go by
-        # sequence numbers, which can collide with another thread's, so they are given this set.
+        self._link = _ReplayerLink(replayer)
+        self._forward_context: ForwardContext | None = None  # the latest microstep's
+        # Whether the loss has been seen to capture a computed tensor, which only watching its operations can find.
+        self._must_watch = False
+        self._has_warned = False
+        # The graph nodes from before the loop that step 0 has met. A later step tells old nodes from its own by their
+        # sequence numbers. But each thread counts for itself, so an old node from another thread could pass for new.
         self._outside_nodes: set[Node] = set()
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        """A context for the whole forward pass."""
+    def recording(self, step: Step) -> Iterator[Step]:
+        """A context for the whole forward pass. It gives ``step``, made to record on this tape."""
         with self.replayer.running():
-            yield
+            yield step._replace(
+                begin=lambda index, start: self._begin_step(index, step.begin(index, start)),
+                run=self.record,
+                finish=lambda end, aux: self._kept_alive_by(*step.finish(end, aux)),
+            )
         self.replayer.pool.clear()
         self._outside_nodes.clear()
 
-    def begin_step(self, vector: Tensor, state: PyTree) -> StepStart:
-        """Offer the step's start as a snapshot. Return the vector and the state for the step to use."""
-        vector = vector if vector.requires_grad else vector.detach().requires_grad_()  # a subgraph needs an input
-        start = StepStart(vector, state)
-        if not self.replayer.records:
-            # The caller may go on to change its tensors in place. A replay would also have other strides than they do.
+    def _begin_step(self, index: int, start: LoopState) -> LoopState:
+        """Offer the step's ``start`` as a snapshot, and return the start for the step to use."""
+        start = _with_differentiable_vector(start)
+        if index == 0:
+            # The first snapshot must not change when the caller edits its own tensors. The copy is contiguous, because
+            # a snapshot from a file is, and other strides could make a replay round differently.
             start = map_tensors(_contiguous_copy, start)
-        self.replayer.count_step(vector)
-        self.replayer.snapshots.offer(len(self.replayer.records), start)
+        self.replayer.count_step(start.vector)
+        self.replayer.snapshots.offer(index, start)
         self.replayer.records.append([])
         return start
 
-    def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> MicrostepResult:
-        """``run_microstep``, after which one node stands for all that it has added to the graph."""
+    def record(
+        self, microstep: Microstep, start: LoopState, step_context: StepContext, inplace: bool
+    ) -> MicrostepResult:
+        """``run_microstep``, after which one node stands for all that the microstep has added to the graph."""
         step = len(self.replayer.records) - 1
-        self._forward_context = ForwardContext(carry.vector.device, self._forward_context)
-        record = MicrostepRecord(microstep, step, carry, self._forward_context, self.replayer.checks)
+        self._forward_context = ForwardContext(start.vector.device, self._forward_context)
+        record = MicrostepRecord(microstep, step, start, self._forward_context, self.replayer.checks)
         self.replayer.records[step].append(record)
 
-        # Watching every operation is slow, and is needed only to find captured tensors that are not leaves. Step 0
-        # always has those (see MicrostepRecord), so step 1 shows whether the later steps must be watched. If such a
-        # tensor first comes after that, one microstep keeps its graph, which is too little to warn of.
+        # The new node needs each captured tensor as an input. A graph holds the tensors of its leaves, but not those
+        # that were computed, such as ``rate.exp()``. To find these, the tracer must watch every operation, which is
+        # slow. So it watches steps 0 and 1, and the later ones only if step 1 had such a tensor. Step 0 cannot tell,
+        # because there all that does not depend on the vector counts as captured (``MicrostepRecord._new_tracer``).
         watch_operations = step < 2 or self._must_watch
-        inplace = not self.replayer.snapshots.shares_memory(step)
+        inplace = not self.replayer.snapshots.shares_memory(step)  # only a snapshot can still need the old state
         result, subgraph = record.run_first(
-            microstep, carry, step_context, self._outside_nodes, inplace=inplace, watch_operations=watch_operations
+            microstep, start, step_context, self._outside_nodes, inplace=inplace, watch_operations=watch_operations
         )
         if step == 0:
             self._outside_nodes |= subgraph.outside_nodes
@@ -75,37 +84,42 @@ class Tape:
         loss = result.loss
         if self._on_all_ranks(DetachedOutputs.can_replace(subgraph)):
             detached = DetachedOutputs.of(outputs_of(result), subgraph)
-            del result, subgraph
-            output, aux = detached.attach(differentiable_tensors(carry), self.vjp_of_last_record())
+            del result, subgraph  # this frees the activations
+            output, aux = detached.attach(differentiable_tensors(start), self.vjp_of_last_record())
         else:
+            # The microstep keeps its graph, which gives the same gradient. If it was not watched, the next ones will
+            # be, so memory does not grow and there is nothing to warn of.
             if subgraph.outputs and watch_operations:
                 self._warn_of_kept_graph(step)
-            # The next step may overwrite its state, which this graph has saved.
+            # The next step may overwrite its state in place. It gets a copy, because this graph has saved the state.
             output, aux = map_tensors(Tensor.clone, outputs_of(result))
         return self.finish_record(output, aux, grad, loss)
 
     def vjp_of_last_record(self) -> VJPFunction:
+        """Return the backward function for the node that stands for the latest microstep."""
         records = self.replayer.records
         return partial(self._link.vjp, len(records) - 1, len(records[-1]) - 1)
 
-    def finish_record(self, output: Carry | Tensor, aux: PyTree, grad: Tensor, loss: Tensor) -> MicrostepResult:
-        """Have the replayer told when a backward pass reaches ``output`` or ``aux``, and return them to the loop."""
+    def finish_record(self, output: LoopState | Tensor, aux: PyTree, grad: Tensor, loss: Tensor) -> MicrostepResult:
+        """Return the latest microstep's result. ``output`` is its end, or its gradient if it made no update."""
         step = len(self.replayer.records) - 1
+        # These hooks tell the replayer how far a backward pass has come, for ``on_backward`` and for freeing snapshots.
         for node in {tensor.grad_fn for tensor in differentiable_tensors((output, aux))}:
             if node is not None:
                 node.register_prehook(partial(self._link.note_reached, step))
-        aux = map_tensors(Tensor.clone, aux)  # a view would hold all of its base, at every step
-        if isinstance(output, Carry):
+        aux = map_tensors(Tensor.clone, aux)  # a view, such as logits[0], would keep all of its base for every step
+        if isinstance(output, LoopState):
             return MicrostepResult(output, grad, loss, aux)
         return MicrostepResult(None, output, loss, aux)
 
     def _on_all_ranks(self, condition: bool) -> bool:
+        """A replay has collectives, so either all ranks replay a microstep, or none does."""
         ranks = self.replayer.ranks
         return condition if ranks is None else not ranks.any("has recorded a microstep", not condition)
 
     def _warn_of_kept_graph(self, step: int) -> None:
-        if not self._has_kept_a_graph:
-            self._has_kept_a_graph = True
+        if not self._has_warned:
+            self._has_warned = True
             warn(
                 f"mode='recompute' keeps the activations of step {step}, and of any like it. The gradient is exact, "
                 "but memory grows. The loss has a reentrant checkpoint, or hands a computed tensor that it captures "
@@ -113,16 +127,15 @@ class Tape:
                 RuntimeWarning,
             )
 
-    def attach_to(self, results: PyTree, *, copy_gradients: bool = False) -> PyTree:
-        """Return ``results``, made to keep this tape alive.
+    def _kept_alive_by(self, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
+        """Return the loop's results, each with a node that holds this tape. ``_ReplayerLink`` says why."""
 
-        ``copy_gradients`` is for the state. The rule's backward overwrites its gradients, which the user may hold.
-        """
+        def hold(tensor: Tensor, copy_gradient: bool = False) -> Tensor:
+            return tensor if tensor.grad_fn is None else _HoldTape.apply(tensor, self, copy_gradient)
 
-        def attach(tensor: Tensor) -> Tensor:
-            return tensor if tensor.grad_fn is None else _HoldTape.apply(tensor, self, copy_gradients)
-
-        return map_tensors(attach, results)
+        # Adam's backward overwrites the gradients of its state. The user may have passed those in, so it gets copies.
+        state = map_tensors(partial(hold, copy_gradient=True), end.state)
+        return LoopState(hold(end.vector), state), map_tensors(hold, aux)
 
     def __del__(self) -> None:
         # The results have gone, but a tensor that loss_fn put aside may still lead into the graph.
@@ -132,16 +145,16 @@ class Tape:
 class _ReplayerLink:
     """The graph's reference to the replayer. It is weak for as long as the loop's results exist.
 
-    The replayer holds the user's loss function, which may hold those results. Python's collector cannot see a cycle
-    that passes through the inside of a graph. It follows a tensor to its own ``grad_fn`` and no deeper. So the strong
-    reference is on each result's ``grad_fn``, a ``_HoldTape``.
+    The replayer holds the user's loss function, which may hold the loop's results, whose graph would hold the replayer.
+    Python's collector could never free that cycle: it follows a tensor to its own ``grad_fn``, but no deeper into the
+    graph. So the strong reference sits where the collector sees it, on each result's own ``grad_fn``, a ``_HoldTape``.
     """
 
     def __init__(self, replayer: Replayer) -> None:
         self._get: Callable[[], Replayer | None] = weakref.ref(replayer)
 
     def make_strong(self) -> None:
-        replayer = self._get()  # None if the collector has found such a cycle
+        replayer = self._get()  # None if the collector is freeing such a cycle
         self._get = lambda: replayer
 
     def vjp(self, step: int, position: int, request: VJPRequest) -> Gradients:
@@ -157,6 +170,8 @@ class _ReplayerLink:
 
 
 class _HoldTape(torch.autograd.Function):
+    """The identity, with a node that keeps ``tape`` alive."""
+
     @staticmethod
     def forward(ctx: Context, result: Tensor, tape: Tape, copy_gradient: bool) -> Tensor:
         ctx.tape = tape
@@ -167,6 +182,31 @@ class _HoldTape(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         return grad.clone() if ctx.copy_gradient and grad is not None else grad, None, None
+
+
+@contextmanager
+def without_history(step: Step) -> Iterator[Step]:
+    """Like ``Tape.recording``, and the step gives the same bits, but nothing is kept for a backward pass.
+
+    ``no_grad`` would not do: without a graph, torch picks kernels that round differently.
+    """
+    owns_state = False  # until the first update, the state is the caller's and must not be overwritten
+
+    def run(microstep: Microstep, start: LoopState, step_context: StepContext, inplace: bool) -> MicrostepResult:
+        nonlocal owns_state
+        torch.clear_autocast_cache()
+        with deterministic_kernels():
+            result = step.run(microstep, start, step_context, owns_state)
+        owns_state |= result.end is not None
+        return map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), result)
+
+    with pooling({}):
+        yield step._replace(begin=lambda index, start: _with_differentiable_vector(step.begin(index, start)), run=run)
+
+
+def _with_differentiable_vector(start: LoopState) -> LoopState:
+    """A subgraph is traced from its inputs, and a vector that does not require grad would be none."""
+    return start if start.vector.requires_grad else start._replace(vector=start.vector.detach().requires_grad_())
 
 
 def _captures_computed_tensor(subgraph: Subgraph, batch: PyTree) -> bool:

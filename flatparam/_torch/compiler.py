@@ -23,7 +23,9 @@ set_compiler: Callable[[object], object] = _eval_frame.set_eval_frame
 
 def compiling() -> bool:
     """Whether the compiler is tracing, or is reading real tensors to make fake ones from them."""
-    return is_dynamo_compiling() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    if is_dynamo_compiling() or torch._guards.TracingContext.try_get() is not None:
+        return True
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def outside_fake_mode() -> AbstractContextManager[object]:

@@ -142,3 +142,8 @@ class LazyTensor(Tensor):
 
     # For the uses that ``__torch_function__`` does not see, such as ``torch.as_tensor`` and TorchScript.
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def materialize_causal_bias(value: Any, device: torch.device) -> object:
+    """Return the bool mask that a ``CausalBias`` describes, since its own entries mean nothing; or else ``value``."""
+    return value._materialize(device) if type(value).__name__ == "CausalBias" else value

@@ -1,7 +1,7 @@
 """Differentiable inner loops.
 
-``loop.py`` has ``unroll``. Each of its steps is one or more microsteps (``microstep.py``), one for each batch, and each
-of those takes a gradient (``gradient.py``). ``recompute`` bounds a loop's memory, ``compiled`` compiles its step,
-``distributed`` shares it among ranks, and ``stored`` keeps it in a folder. ``implicit.py`` differentiates a minimiser
-without any loop.
+``unroll.py`` turns the user's arguments into a ``Step`` (``step.py``), and ``loop.py`` takes that step again and again.
+``gradient.py`` takes one batch's gradient. ``compiled.py``, ``sharded.py`` and ``masked.py`` each wrap a step, and so
+does the package ``_recompute``. ``stored_run.py`` keeps a run in a folder, and ``implicit.py`` differentiates a
+minimiser without any loop.
 """

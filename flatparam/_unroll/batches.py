@@ -1,7 +1,4 @@
-"""Working with the user's batches, which can be anything.
-
-``unroll(weight=)``: each batch's share of its step's loss.
-"""
+"""The user's batches, which can be anything: which of them make up each step, and each one's share of its loss."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from numbers import Integral, Real
@@ -11,7 +8,7 @@ from torch import Tensor
 
 from .._errors import describe
 from .._optim.schedules import Value
-from .._ranks import Shard
+from .._ranks import RankGroup, all_reduce
 from .._torch.transforms import compiling_or_transformed
 from .._torch.types import PyTree
 
@@ -56,21 +53,26 @@ def count_steps(batch_count: int, accumulate: Accumulate) -> int:
     return sum(1 for _ in batches_by_step(range(batch_count), accumulate)) if isinstance(accumulate, Sized) else 0
 
 
+def check_batches(batches: object) -> None:
+    if batches is None or isinstance(batches, int | dict):
+        raise TypeError(f"batches must hold one batch per step, got {describe(batches)}. Write [batch] * steps.")
+
+
 BatchWeight = Callable[[PyTree], Value]
 
 
 def relative_weights(
-    weight: BatchWeight, batches: Sequence[PyTree], vector: Tensor, shard: Shard | None, step: int
+    weight: BatchWeight, ranks: RankGroup | None, step: int, batches: Sequence[PyTree], vector: Tensor
 ) -> list[Value]:
-    """Return each batch's weight over the mean weight in the step, on all ranks.
+    """Return each batch's weight over the mean weight in the step, on all ``ranks``.
 
     The plain mean of the losses times these is their weighted mean, so the rest of the loop need not know of weights.
     """
     weights = [_as_value(weight(batch), vector, step) for batch in batches]
     mean = sum(weights) / len(weights)
-    if shard is not None:
+    if ranks is not None:
         own = torch.as_tensor(mean, dtype=None if isinstance(mean, Tensor) else torch.float64, device=vector.device)
-        mean = _as_value(shard.all_reduce(own, "the batches' weights") / shard.ranks.count, vector, step)
+        mean = _as_value(all_reduce(ranks, own, "the batches' weights") / ranks.count, vector, step)
     if not isinstance(mean, Tensor) and mean == 0:
         raise ValueError(
             f"weight gives 0 for every batch of step {step}, so its loss has no mean. Leave that step out."
@@ -87,3 +89,11 @@ def _as_value(weight: object, vector: Tensor, step: int) -> Value:
     if not isinstance(weight, int | float | Real) or not 0 <= float(weight) < torch.inf:
         raise ValueError(f"weight must give one number of at least 0, got {describe(weight)} in step {step}.")
     return float(weight)
+
+
+def check_accumulate(accumulate: object) -> None:
+    if not (is_count(accumulate) or (isinstance(accumulate, Iterable) and getattr(accumulate, "ndim", 1) == 1)):
+        raise ValueError(
+            f"accumulate must be a whole number of batches, at least 1, or one for each step, got "
+            f"{describe(accumulate)}."
+        )

@@ -1,19 +1,16 @@
 """``unroll(compile=True)``: the same loop, with ``torch.compile`` around ``run_microstep``.
 
-1. ``step.py`` has the compiler trace a microstep. Its guards run at every step of the forward pass, so a change in the
-   loss, the model or the batch's shape gets a graph of its own. A schedule's values go in as tensors.
-2. ``graph.py`` is the compiler's backend. It compiles that graph twice: as it is, and together with its VJP. So the
-   backward pass needs a microstep's arguments, and none of its activations.
-3. In ``"full"`` mode an autograd node saves those arguments. In ``"recompute"`` mode the tape keeps all but the vector
-   and the state, which come from the snapshots as usual (``tape.py``).
-
-Run a microstep as one compiled graph.
-
-Record compiled microsteps for a ``Replayer``.
+1. ``CompiledMicrostep`` has the compiler trace a microstep. Its guards run at every step of the forward pass, so a
+   change in the loss, the model or the batch's shape gets a graph of its own. A schedule's values go in as tensors.
+2. The compiler's backend (``compiled_graph.py``) compiles that graph twice: as it is, and together with its VJP. So
+   the backward pass needs a microstep's arguments, and none of its activations.
+3. In ``"full"`` mode an autograd node saves those arguments. In ``"recompute"`` mode a ``CompiledTape`` keeps all but
+   the vector and the state, which come from the snapshots as usual.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -26,14 +23,26 @@ from .._optim.state import map_differentiable, with_counts
 from .._recompute.replayer import Replayer, outputs_of
 from .._recompute.subgraph import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors
 from .._recompute.tape import Tape
-from .._torch.compiler import compiler_error, has_checkpoint
+from .._torch.compiler import compiler_error, has_checkpoint, without_recompile_limit
 from .._torch.transforms import version
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
 from .compiled_graph import Graph, GraphCall, loss_and_norm
-from .step import Carry, Microstep, MicrostepResult, Update, run_microstep
+from .step import LoopState, Microstep, MicrostepResult, Step, Update, run_microstep
 
 _MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
+
+
+@contextmanager
+def compiled(step: Step, device: torch.device) -> Iterator[Step]:
+    """A context for the whole forward pass. It gives ``step``, made to run each microstep as one compiled graph."""
+
+    def begin(index: int, start: LoopState) -> LoopState:
+        start = step.begin(index, start)
+        return _like_later_steps(start) if index == 0 else start
+
+    with without_recompile_limit():
+        yield step._replace(begin=begin, run=CompiledMicrostep(device, step.checks))
 
 
 class CompiledResult(NamedTuple):
@@ -44,13 +53,14 @@ class CompiledResult(NamedTuple):
 
 
 class _ThisThread(threading.local):
-    step: "CompiledStep"  # the one that is running. The compiler calls the backend, so it cannot be an argument
+    # The one that is running. Only the compiler calls ``_Backend``, so this cannot be passed to it as an argument.
+    step: "CompiledMicrostep"
 
 
 _thread = _ThisThread()
 
 
-class CompiledStep:
+class CompiledMicrostep:
     """Takes the place of ``run_microstep`` in one loop. All loops share the compiled graphs."""
 
     def __init__(self, device: torch.device, checks: DeferredChecks) -> None:
@@ -62,36 +72,37 @@ class CompiledStep:
         self._calls: list[tuple[GraphCall, Sequence[Tensor], Sequence[Tensor]]] = []
 
     def __call__(
-        self, microstep: Microstep, carry: Carry, step_context: StepContext, inplace: bool = False
+        self, microstep: Microstep, start: LoopState, step_context: StepContext, inplace: bool
     ) -> MicrostepResult:
-        return self.run(microstep, carry, step_context).result
+        return self.run(microstep, start, step_context).result
 
-    def run(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> CompiledResult:
-        objective, update = microstep.objective, microstep.update
-        # A number would be compiled in. 0 stays one, because such a batch's loss may be NaN and is not multiplied.
-        if isinstance(objective.scale, float) and objective.scale != 0:
-            scale = torch.tensor(objective.scale, dtype=torch.promote_types(carry.vector.real.dtype, torch.float32))
-            microstep = microstep._replace(objective=objective._replace(scale=scale))
+    def run(self, microstep: Microstep, start: LoopState, step_context: StepContext) -> CompiledResult:
+        weight, update = microstep.weight, microstep.update
+        # A weight that is a number would be compiled in, so it becomes a tensor. But 0 stays a number: that batch's
+        # loss may be NaN, and must be left out, not multiplied.
+        if isinstance(weight, float) and weight != 0:
+            dtype = torch.promote_types(start.vector.real.dtype, torch.float32)
+            microstep = microstep._replace(weight=torch.tensor(weight, dtype=dtype))
         if update is not None:
-            state = carry.state
+            state = start.state
             if update.restart:
-                state = like_later_steps(update.rule.init(carry.vector))
-            rule, state, counts = update.rule.for_compiler(state, carry.vector)
+                state = _like_later_steps(update.rule.init(start.vector))
+            rule, state, counts = update.rule.for_compiler(state, start.vector)
             microstep = microstep._replace(update=Update(rule, False, update.batch_count))
-            carry = carry._replace(state=state)
+            start = start._replace(state=state)
 
-        result = self._call_compiled(microstep, carry)
+        result = self._call_compiled(microstep, start)
         call, arguments, outputs = self._calls.pop()
         step_context.half_precision |= call.graph.has_half_precision
-        if result.carry is not None:
+        if result.end is not None:
             self._step += 1
-            result = result._replace(carry=Carry(result.carry.vector, with_counts(result.carry.state, counts)))
+            result = result._replace(end=LoopState(result.end.vector, with_counts(result.end.state, counts)))
         return CompiledResult(result, call, arguments, outputs)
 
-    def _call_compiled(self, microstep: Microstep, carry: Carry) -> MicrostepResult:
+    def _call_compiled(self, microstep: Microstep, start: LoopState) -> MicrostepResult:
         _thread.step = self
         try:
-            return _compiled_microstep()(microstep, carry)[0]
+            return _compiled_microstep()(microstep, start)[0]
         except compiler_error() as error:
             raise self._cannot_compile(error) from error
         finally:
@@ -132,7 +143,7 @@ class CompiledStep:
             )
 
 
-def like_later_steps(start: PyTree) -> PyTree:
+def _like_later_steps(start: PyTree) -> PyTree:
     """Return plain copies that require grad, as a vector and a state are from step 1 on. One graph then serves all."""
 
     def convert(tensor: Tensor) -> Tensor:
@@ -142,17 +153,17 @@ def like_later_steps(start: PyTree) -> PyTree:
     return map_differentiable(convert, start)
 
 
-def _microstep(microstep: Microstep, carry: Carry) -> tuple[MicrostepResult, Tensor]:
-    result = run_microstep(microstep, carry, None)
+def _microstep(microstep: Microstep, start: LoopState) -> tuple[MicrostepResult, Tensor]:
+    result = run_microstep(microstep, start, None)
     fingerprint = loss_and_norm(result.loss, result.grad)
     # After an update nothing reads the gradient, and as an output it would cost a vector of zeros in the backward pass.
-    grad = result.grad if result.carry is None else result.grad.new_empty(0)
+    grad = result.grad if result.end is None else result.grad.new_empty(0)
     # The clones make each result a distinct output, which the tape finds by its id. The compiler drops needless copies.
-    return map_tensors(Tensor.clone, MicrostepResult(result.carry, grad, result.loss, result.aux)), fingerprint
+    return map_tensors(Tensor.clone, MicrostepResult(result.end, grad, result.loss, result.aux)), fingerprint
 
 
 @cache
-def _compiled_microstep() -> Callable[[Microstep, Carry], tuple[MicrostepResult, Tensor]]:
+def _compiled_microstep() -> Callable[[Microstep, LoopState], tuple[MicrostepResult, Tensor]]:
     torch.compiler.allow_in_graph(loss_and_norm)  # so that it is one node, which Graph can find
     return torch.compile(_microstep, backend=_Backend, fullgraph=True, dynamic=False)
 
@@ -177,38 +188,40 @@ _PLACEHOLDER = torch.empty(0, device="cpu")
 class CompiledTape(Tape):
     """A graph's arguments include the tensors that it captures, so unlike ``Tape`` it need not search for them."""
 
-    def __init__(self, replayer: Replayer, compiled_step: CompiledStep) -> None:
+    def __init__(self, replayer: Replayer, runner: CompiledMicrostep) -> None:
         super().__init__(replayer)
-        self._compiled_step = compiled_step
+        self._runner = runner
 
-    def record(self, microstep: Microstep, carry: Carry, step_context: StepContext) -> MicrostepResult:
+    def record(
+        self, microstep: Microstep, start: LoopState, step_context: StepContext, inplace: bool
+    ) -> MicrostepResult:
         records = self.replayer.records
-        compiled = self._compiled_step.run(microstep, carry, step_context)
-        records[-1].append(CompiledRecord(microstep, len(records) - 1, carry, compiled))
-        inputs = [tensor for tensor in compiled.arguments if tensor.requires_grad]
-        result = compiled.result
+        outcome = self._runner.run(microstep, start, step_context)
+        records[-1].append(CompiledRecord(microstep, len(records) - 1, start, outcome))
+        inputs = [tensor for tensor in outcome.arguments if tensor.requires_grad]
+        result = outcome.result
         detached = DetachedOutputs(outputs_of(result), captured=[], node_count=0)
         output, aux = detached.attach(inputs, self.vjp_of_last_record())
         return self.finish_record(output, aux, result.grad.detach(), result.loss)
 
 
 class CompiledRecord:
-    """A graph's call and its arguments, but for the carry's tensors. It is a ``Record``."""
+    """A graph's call and its arguments, but for the tensors of ``start``. It is a ``Record``."""
 
-    def __init__(self, microstep: Microstep, step: int, carry: Carry, compiled: CompiledResult) -> None:
+    def __init__(self, microstep: Microstep, step: int, start: LoopState, outcome: CompiledResult) -> None:
         self.step = step
         self.update = microstep.update
-        self._call = compiled.call
-        self.mismatch_message = compiled.call.mismatch_message
+        self._call = outcome.call
+        self.mismatch_message = outcome.call.mismatch_message
 
-        # For each argument: the tensor itself, or its index among the carry's tensors.
-        in_carry = {id(tensor): i for i, tensor in enumerate(tensors_in(carry))}
-        self._arguments = [in_carry[id(t)] if id(t) in in_carry else _kept(t) for t in compiled.arguments]
+        # For each argument: the tensor itself, or its index among the start's tensors.
+        in_start = {id(tensor): i for i, tensor in enumerate(tensors_in(start))}
+        self._arguments = [in_start[id(t)] if id(t) in in_start else _kept(t) for t in outcome.arguments]
         self._versions = self._present_versions()
 
         # Where the results lie among the graph's outputs. A state's step counts are not there, and get None.
-        in_outputs = {id(tensor): i for i, tensor in enumerate(compiled.outputs)}
-        output, aux = outputs_of(compiled.result)
+        in_outputs = {id(tensor): i for i, tensor in enumerate(outcome.outputs)}
+        output, aux = outputs_of(outcome.result)
         self._differentiable_positions = [in_outputs[id(tensor)] for tensor in differentiable_tensors((output, aux))]
         self._output_positions = [in_outputs.get(id(tensor)) for tensor in tensors_in(output)]
         self._output = map_tensors(lambda tensor: _PLACEHOLDER if id(tensor) in in_outputs else tensor, output)
@@ -216,24 +229,24 @@ class CompiledRecord:
     def _present_versions(self) -> list[int]:
         return [version(each) for each in self._arguments if isinstance(each, Tensor)]
 
-    def _arguments_from(self, carry: Carry) -> list[Tensor]:
-        carried = tensors_in(carry)
-        return [each if isinstance(each, Tensor) else carried[each] for each in self._arguments]
+    def _arguments_from(self, start: LoopState) -> list[Tensor]:
+        start_tensors = tensors_in(start)
+        return [each if isinstance(each, Tensor) else start_tensors[each] for each in self._arguments]
 
-    def replay_values(self, carry: Carry, inplace: bool) -> MicrostepResult:
-        outputs = self._call.run_again(self._arguments_from(carry))
+    def replay_values(self, start: LoopState, inplace: bool) -> MicrostepResult:
+        outputs = self._call.run_again(self._arguments_from(start))
         positions = iter(self._output_positions)
         output = map_tensors(lambda tensor: tensor if (i := next(positions)) is None else outputs[i], self._output)
-        if isinstance(output, Carry):
+        if isinstance(output, LoopState):
             return MicrostepResult(output, _PLACEHOLDER, _PLACEHOLDER, None)
         return MicrostepResult(None, output, _PLACEHOLDER, None)
 
-    def replay(self, carry: Carry, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]:
+    def replay(self, start: LoopState, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]:
         if self._present_versions() != self._versions:
             raise ReplayMismatch
         by_position = dict(zip(self._differentiable_positions, request.grad_outputs, strict=True))
         grad_outputs = tuple(by_position.get(i) for i in range(len(self._call.graph.is_differentiable)))
-        return partial(self._call.vjp, self._arguments_from(carry), grad_outputs)
+        return partial(self._call.vjp, self._arguments_from(start), grad_outputs)
 
 
 def _kept(argument: Tensor) -> Tensor:

@@ -1,11 +1,4 @@
-"""Under a mask, keep the inner gradient out of the layers that have no trainable entry.
-
-All of a call's weights are normally views from one graph node, so asking for any gradient computes them all. Here the
-tensors that the mask touches are cut from one alias of the vector, and the others from a second. The inner gradient
-is then asked of the first alias alone. The meta-gradient still goes through both.
-
-The gradient of an inner loss: by ``torch.func.grad`` under a transform or the compiler, and else by autograd.
-"""
+"""The gradient of an inner loss: by ``torch.func.grad`` under a transform or the compiler, and else by autograd."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -21,6 +14,7 @@ from torch.utils._pytree import tree_map
 from .._call.call import Scope, current_scope
 from .._call.step_context import StepContext, Unpack
 from .._errors import describe, raise_with_explanation
+from .._optim.schedules import Value
 from .._recompute.checkpoint import choose_checkpoint
 from .._selection.layout import Layout
 from .._torch import patches
@@ -29,6 +23,7 @@ from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
 from .._torch.transforms import compiling_or_transformed, in_forward_mode
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
+from .step import LossAndGradient
 
 # Gives the names of a layout's tensors that have an entry in the mask.
 NamesInMask = Callable[[Layout], Collection[str]]
@@ -49,7 +44,12 @@ class _Aliases(NamedTuple):
 
 
 class MaskShortcut:
-    """The shortcut for one evaluation of the loss at ``vector``."""
+    """Keeps the inner gradient of one loss at ``vector`` out of the layers that have no entry in the mask.
+
+    All of a call's weights are normally views from one graph node, so asking for any gradient computes them all. Here
+    the tensors that the mask touches are cut from one alias of the vector, and the others from a second. The inner
+    gradient is then asked of the first alias alone. The meta-gradient still goes through both.
+    """
 
     def __init__(self, vector: Tensor, in_mask: NamesInMask) -> None:
         self._vector = vector
@@ -90,13 +90,6 @@ class Objective(NamedTuple):
     differentiable: bool  # whether the gradient will itself be differentiated
     has_aux: bool = False
     in_mask: NamesInMask | None = None  # under a mask: the tensors that need a gradient
-    scale: float | Tensor | None = None  # a factor for the loss
-
-
-class LossAndGradient(NamedTuple):
-    loss: Tensor  # detached
-    grad: Tensor
-    aux: PyTree
 
 
 def check_loss_and_vector(loss_fn: object, vector: object) -> None:
@@ -107,17 +100,17 @@ def check_loss_and_vector(loss_fn: object, vector: object) -> None:
 
 
 def loss_and_gradient(
-    objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
+    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
 ) -> LossAndGradient:
-    """Return the loss at ``vector``, and its gradient with respect to the loss function's first argument alone."""
+    """Return the loss at ``vector``, times any ``scale``, and its gradient by the loss's first argument alone."""
     # Plain autograd is used where it can be, because torch.func refuses saved-tensor hooks, and so checkpoints.
     needs_func = compiling_or_transformed() or (in_forward_mode() and (objective.differentiable or objective.has_aux))
     take_gradient = _with_func_grad if needs_func else _with_autograd
     if is_dynamo_compiling():
-        loss, grad, aux = take_gradient(objective, vector, batch, step_context)
+        loss, grad, aux = take_gradient(objective, vector, batch, scale, step_context)
     else:
         try:
-            loss, grad, aux = take_gradient(objective, vector, batch, step_context)
+            loss, grad, aux = take_gradient(objective, vector, batch, scale, step_context)
         except RuntimeError as error:
             raise_with_explanation(error)
             raise
@@ -128,11 +121,11 @@ def loss_and_gradient(
 
 
 def _with_func_grad(
-    objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
+    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
 ) -> LossAndGradient:
     def evaluate(w: Tensor) -> tuple[Tensor, PyTree]:
         # The compiler takes w itself for a constant, and would skip the backward of a custom Function that gets it.
-        return _evaluate(objective, w.view_as(w) if is_dynamo_compiling() else w, batch, step_context)
+        return _evaluate(objective, w.view_as(w) if is_dynamo_compiling() else w, batch, scale, step_context)
 
     node_count = traced_node_count() if is_dynamo_compiling() else 0
     grad, (loss, aux) = torch.func.grad_and_value(evaluate, has_aux=True)(vector)
@@ -142,7 +135,7 @@ def _with_func_grad(
 
 
 def _with_autograd(
-    objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
+    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
 ) -> LossAndGradient:
     keeps_graph = objective.differentiable or (objective.has_aux and torch.is_grad_enabled())
     if step_context is not None and step_context.differentiable:
@@ -159,7 +152,7 @@ def _with_autograd(
             step_context.vector = vector
             step_context.unpack = None if shortcut is None else shortcut.unpack
         with _stopping_gradients_at(vector):
-            loss, aux = _evaluate(objective, vector, batch, step_context)
+            loss, aux = _evaluate(objective, vector, batch, scale, step_context)
         if step_context is not None:
             step_context.unpack = None
         patches.check_checkpoint_patches()
@@ -176,7 +169,7 @@ def _with_autograd(
 
 
 def _evaluate(
-    objective: Objective, vector: Tensor, batch: PyTree, step_context: StepContext | None
+    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
 ) -> tuple[Tensor, PyTree]:
     """Return the scalar loss and ``aux``, computed in the scope of this step."""
     outer = current_scope()
@@ -186,7 +179,7 @@ def _evaluate(
         raise ValueError(_IGNORES_VECTOR)
     if loss.dim():
         loss = loss.reshape(())
-    return loss if objective.scale is None else _scaled(loss, objective.scale, vector), aux
+    return loss if scale is None else _scaled(loss, scale, vector), aux
 
 
 def _scaled(loss: Tensor, scale: float | Tensor, vector: Tensor) -> Tensor:

@@ -20,10 +20,10 @@ from .._ranks import GroupLike, RankGroup, all_reduce
 from .._torch.settings import RandomState
 from .._torch.transforms import in_forward_mode, is_legacy_batched, map_batched_gradient, under_transform
 from .._torch.types import Context, Gradients, PyTree
+from .batches import check_batches
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
-from .loop import unroll
-from .options import check_batches
 from .sharded import check_same_tensor
+from .unroll import unroll
 
 Product = Callable[[Tensor], Tensor]  # of ``A`` with each row
 
@@ -159,7 +159,7 @@ def _implicit(
     random_state = RandomState(vector.device)
     with nullcontext() if ranks is None else ranks.sharing_errors():
         if batches is None:
-            grad = loss_and_gradient(Objective(loss_fn, differentiable=True), minimiser, batch, None).grad
+            grad = loss_and_gradient(Objective(loss_fn, differentiable=True), minimiser, batch, None, None).grad
         else:
             grad = _mean_gradient(loss_fn, minimiser, batches)
     if random_state.has_advanced():

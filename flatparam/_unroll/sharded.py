@@ -4,15 +4,12 @@ The loop runs on this rank's ``Shard`` of the vector and of the state. Each micr
 loss, and reduce-scatters the mean gradient. Those two collectives are each other's backward, so the rest of the loop,
 recomputation included, need not know of them.
 
-Check that all ranks run the same loop. Each check raises on every rank, or on none.
-
-Convert a sharded state between the loop's form, with local rows, and the user's, with DTensors.
-
-The user's has the shapes of one process's state, so ``torch.distributed.checkpoint`` can save and reshard it.
+Each check in this file raises on every rank, or on none.
 """
 
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
@@ -23,13 +20,65 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_flatten
 
+from .._call.step_context import StepContext
 from .._errors import describe
 from .._optim.base import Rule, UpdateRule, UserRule, as_update_rule
+from .._optim.schedules import Value
+from .._optim.state import for_whole_vector
 from .._ranks import RankGroup, Shard
 from .._torch.distributed import is_dtensor
 from .._torch.transforms import version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
+from .loop import LoopPlan, Progress, Unrolled, asks_to_stop, run_loop
+from .masked import masked
+from .step import LoopState, LossAndGradient, Step
+
+
+def sharded(step: Step, shard: Shard) -> Step:
+    """Return ``step``, made to work on this rank's rows of the vector. The loop's result has the whole vector."""
+
+    def gradient(rows: Tensor, batch: PyTree, scale: Value | None, context: StepContext | None) -> LossAndGradient:
+        loss, grad, aux = step.gradient(shard.all_gather(rows), batch, scale, context)
+        return LossAndGradient(loss, shard.reduce_scatter(grad, mean=True), aux)
+
+    return step._replace(
+        gradient=gradient,
+        wrap_rule=lambda rule: step.wrap_rule(rule).sharded(shard),
+        finish=lambda end, aux: step.finish(end._replace(vector=shard.all_gather(end.vector)), aux),
+    )
+
+
+def run_sharded(step: Step, start: LoopState, plan: LoopPlan, mask: Tensor | None, ranks: RankGroup) -> Unrolled:
+    """``run_loop`` on all ``ranks``. The user passes and gets a whole vector, mean losses and a state of DTensors."""
+    vector, state, _ = start
+    check_same_tensor(ranks, "vector", vector)
+    check_same_tensor(ranks, "mask", mask)
+    _check_same_state(ranks, state)
+    shard = Shard(ranks, vector.shape)
+    local_state = None if state is None else to_local(for_whole_vector(state, vector), plan.rules.at(0), shard)
+    step = sharded(step, shard)
+    if mask is not None:
+        step = masked(step, shard.local_rows(mask))
+
+    def mean_over_ranks(losses: Tensor) -> Tensor:
+        return shard.all_reduce(losses.to(ranks.device, torch.float64) / ranks.count, "the losses").to(losses)
+
+    def on_step(local: Progress) -> bool:
+        """All ranks take part if one has a callback, and all stop if one asks to."""
+        progress = Progress(local.index, mean_over_ranks(local.loss), shard.all_gather(local.vector))
+        should_stop = plan.on_step is not None and asks_to_stop(plan.on_step(progress))
+        return ranks.any(f"has finished step {local.index}", should_stop)
+
+    local_plan = plan._replace(
+        batches=_checked_steps(ranks, plan.batches, plan.rules.at),
+        on_step=on_step if ranks.any("asks who has on_step", plan.on_step is not None) else None,
+    )
+    result = run_loop(step, LoopState(shard.local_rows(vector), local_state), local_plan)
+    if not len(result.losses):
+        return Unrolled(vector, state, result.losses)
+    state = to_dtensor(result.state, plan.rules.at(len(result.losses) - 1), shard)
+    return replace(result, state=state, losses=mean_over_ranks(result.losses))
 
 
 def check_same_tensor(ranks: RankGroup, name: str, tensor: Tensor | None) -> None:
@@ -53,7 +102,7 @@ def check_same_tensor(ranks: RankGroup, name: str, tensor: Tensor | None) -> Non
         )
 
 
-def check_same_state(ranks: RankGroup, state: PyTree) -> None:
+def _check_same_state(ranks: RankGroup, state: PyTree) -> None:
     unsharded = [leaf for leaf in tree_flatten(state)[0] if not is_dtensor(leaf)]
     if len(set(ranks.check_in_sync("compares the state", _checksum(*unsharded)))) > 1:
         raise ValueError(
@@ -62,7 +111,7 @@ def check_same_state(ranks: RankGroup, state: PyTree) -> None:
         )
 
 
-def checked_steps(
+def _checked_steps(
     ranks: RankGroup, steps: Iterator[list[PyTree]], rule_at: Callable[[int], UpdateRule]
 ) -> Iterator[list[PyTree]]:
     """Yield each step's batches, after a check that every rank has as many, and the same rule for them."""
@@ -95,6 +144,9 @@ def _summary(value: object) -> object:
         return repr(rule.state_kind()), hyperparameters, [_summary(child) for child in rule.children()]
     return value if isinstance(value, int | float | torch.Size) else type(value).__name__
 
+
+# In the loop, a sharded state has plain tensors with this rank's rows. The user's has DTensors with the shapes of one
+# process's state, so that ``torch.distributed.checkpoint`` can save and reshard it.
 
 _NOT_DIFFERENTIABLE = (
     "a sharded state carries gradients only when it is passed, as it is, to the next unroll as state=. DTensor's own "

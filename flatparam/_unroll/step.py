@@ -1,15 +1,47 @@
-"""One batch's share of a step. With ``accumulate=1``, a step is one microstep."""
+"""One step of the loop, as a value that others wrap.
 
-from typing import NamedTuple, Protocol
+A step takes a gradient for each of its batches, and gives their mean to the rule. One batch's share of that is a
+*microstep*, and the last microstep also holds the update. With ``accumulate=1``, a step is one microstep.
 
+A ``Step`` is a record of functions. Each feature of ``unroll`` returns a copy in which some of them are wrapped:
+
+| Feature | Wraps | In |
+|---|---|---|
+| ``compile=True`` | ``begin``, ``run`` | ``compiled.py`` |
+| ``mode="recompute"`` | ``begin``, ``run``, ``finish`` | ``_recompute/tape.py`` |
+| ``group=`` | ``gradient``, ``wrap_rule``, ``finish`` | ``sharded.py`` |
+| ``mask=`` | ``wrap_rule`` | ``masked.py`` |
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from .._call.step_context import StepContext
+from .._call.step_context import DeferredChecks, StepContext
 from .._optim.base import UpdateRule, check_moved
-from .._ranks import Shard
+from .._optim.schedules import Value
 from .._torch.long_vectors import fork
 from .._torch.types import PyTree
-from .gradient import Objective, loss_and_gradient
+
+
+class LoopState(NamedTuple):
+    """What a step or a microstep starts from. A microstep without an update gets the vector alone."""
+
+    vector: Tensor
+    state: PyTree = None  # the rule's
+    grad_sum: Tensor | None = None  # of the step's earlier microsteps
+
+
+class LossAndGradient(NamedTuple):
+    loss: Tensor  # detached
+    grad: Tensor
+    aux: PyTree
+
+
+# Its arguments are the vector, the batch, a factor for the loss or None, and the context for the loss's calls.
+GradientFunction = Callable[[Tensor, PyTree, Value | None, StepContext | None], LossAndGradient]
 
 
 class Update(NamedTuple):
@@ -21,57 +53,86 @@ class Update(NamedTuple):
 
 
 class Microstep(NamedTuple):
-    objective: Objective
+    """All that ``run_microstep`` needs but its start. A tape keeps this, to run it again."""
+
+    gradient: GradientFunction
     batch: PyTree
+    weight: Value | None  # the batch's, relative to the step's mean
     update: Update | None  # None for all but the last of a step
-    shard: Shard | None  # with it, the vector, the gradients and the state are this rank's rows
-
-
-class Carry(NamedTuple):
-    """What a microstep starts from. One without an update gets the vector alone."""
-
-    vector: Tensor
-    state: PyTree = None
-    grad_sum: Tensor | None = None  # of the step's earlier microsteps
 
 
 class MicrostepResult(NamedTuple):
-    carry: Carry | None  # for the next step, after an update
+    end: LoopState | None  # what the next step starts from, after an update
     grad: Tensor
     loss: Tensor
     aux: PyTree
 
 
 def run_microstep(
-    microstep: Microstep, carry: Carry, step_context: StepContext | None, inplace: bool = False
+    microstep: Microstep, start: LoopState, step_context: StepContext | None, inplace: bool = False
 ) -> MicrostepResult:
-    """Take the batch's gradient and, if there is an update, a step. With ``inplace``, it may overwrite the state."""
+    """Take the batch's gradient, and make the update if there is one. With ``inplace``, it may overwrite the state."""
     update = microstep.update
-    shard = microstep.shard
-    state = update.rule.init(carry.vector) if update is not None and update.restart else carry.state
-
-    for_loss, vector = fork(carry.vector)
-    if shard is not None:
-        for_loss = shard.all_gather(for_loss)
-    loss, grad, aux = loss_and_gradient(microstep.objective, for_loss, microstep.batch, step_context)
-    del for_loss  # it may be a whole gathered vector
-    if shard is not None:
-        grad = shard.reduce_scatter(grad, mean=True)
+    state = update.rule.init(start.vector) if update is not None and update.restart else start.state
+    for_loss, for_rule = fork(start.vector)
+    loss, grad, aux = microstep.gradient(for_loss, microstep.batch, microstep.weight, step_context)
     if update is None:
         return MicrostepResult(None, grad, loss, aux)
+    mean_grad = grad if start.grad_sum is None else (start.grad_sum + grad) / update.batch_count
+    moved, state = update.rule.step(for_rule, mean_grad, state, inplace=inplace)
+    check_moved(for_rule, moved)
+    return MicrostepResult(LoopState(moved, state), grad, loss, aux)
 
-    mean_grad = grad if carry.grad_sum is None else (carry.grad_sum + grad) / update.batch_count
-    moved, state = update.rule.step(vector, mean_grad, state, inplace=inplace)
-    check_moved(vector, moved)
-    return MicrostepResult(Carry(moved, state), grad, loss, aux)
+
+class Step(NamedTuple):
+    """How a loop takes each of its steps. The defaults are those of a plain loop."""
+
+    gradient: GradientFunction
+    # Whether ``gradient``'s result will itself be differentiated.
+    differentiable: bool
+    checks: DeferredChecks
+    # Gets a step's index, batches and vector, and returns each batch's weight. With None, all count the same.
+    weights: Callable[[int, Sequence[PyTree], Tensor], list[Value]] | None = None
+    # Gets the user's rule for a step, and returns the rule to run.
+    wrap_rule: Callable[[UpdateRule], UpdateRule] = lambda rule: rule
+    # Runs first in each step. It gets the step's index and start, and returns the start to use.
+    begin: Callable[[int, LoopState], LoopState] = lambda index, start: start
+    # Runs one microstep, as ``run_microstep`` does.
+    run: Callable[[Microstep, LoopState, StepContext, bool], MicrostepResult] = run_microstep
+    # Runs once, after the last step. It gets that step's end and the loop's aux, and returns them for the user.
+    finish: Callable[[LoopState, PyTree], tuple[LoopState, PyTree]] = lambda end, aux: (end, aux)
 
 
-class MicrostepRunner(Protocol):
-    """``run_microstep``, or its compiled form."""
+class StepResult(NamedTuple):
+    end: LoopState
+    loss: Tensor  # the mean over the batches
+    auxes: list[PyTree]  # one for each batch
+    half_precision: bool  # whether a model computed in it
 
-    def __call__(
-        self, microstep: Microstep, carry: Carry, step_context: StepContext, inplace: bool = False
-    ) -> MicrostepResult: ...
+
+def take_step(
+    step: Step, index: int, start: LoopState, batches: Sequence[PyTree], rule: UpdateRule, restart: bool
+) -> StepResult:
+    """Take the step number ``index``. With ``restart``, the ``rule`` makes a new state."""
+    vector, state, _ = step.begin(index, start)
+    weights = [None] * len(batches) if step.weights is None else step.weights(index, batches, vector)
+    grad_sum = None
+    losses, auxes = [], []
+    for position, batch in enumerate(batches):
+        is_last = position == len(batches) - 1
+        update = Update(step.wrap_rule(rule), restart, len(batches)) if is_last else None
+        microstep = Microstep(step.gradient, batch, weights[position], update)
+        step_context = StepContext(step.differentiable, step.checks)
+        start = LoopState(vector, state, grad_sum) if is_last else LoopState(vector)
+        end, grad, loss, aux = step.run(microstep, start, step_context, False)
+        if not is_last:
+            grad_sum = add_gradient(grad_sum, grad)
+        del grad  # or its memory would stay in use through the next microstep
+        losses.append(loss)
+        auxes.append(aux)
+    assert end is not None
+    mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+    return StepResult(end, mean_loss, auxes, step_context.half_precision)
 
 
 def add_gradient(grad_sum: Tensor | None, grad: Tensor) -> Tensor:

@@ -1,15 +1,12 @@
 """``StoredRun``: a run of ``unroll`` that outlives its process.
 
-The run is cut into *stretches* of ``every`` steps, and each is one call of ``unroll``. A ``Start`` is all that a
-stretch begins from: the vector, the rule's state and the random generators. Each is written to a file (``folder.py``).
+The run is cut into *stretches* of ``every`` steps, and each is one call of ``unroll`` (``stretches.py``). A ``Start``
+is all that a stretch begins from: the vector, the rule's state and the random generators. Each is written to a file
+(``stored_files.py``).
 
 The gradient is taken a stretch at a time, from the last to the first. Each runs again from its ``Start``, and must end
 at the next one. Its backward pass turns the *cotangents*, which are the outer loss's gradients for the vector and the
 state at its end, into those at its start. They are written to a file too, with the inputs' gradients so far.
-
-``StoredRun``. The package's docstring has the method.
-
-Carry the gradients of several queries from the end of a stretch to its start.
 """
 
 import os
@@ -33,7 +30,7 @@ from .._torch.settings import RandomState
 from .._torch.trees import map_tensors
 from .._torch.types import PyTree
 from .gradient import LossFunction, check_loss_and_vector
-from .options import Progress
+from .loop import Progress
 from .stored_files import (
     Backward,
     Folder,

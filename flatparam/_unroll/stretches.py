@@ -14,12 +14,12 @@ from .._ranks import Shard
 from .._recompute.subgraph import with_history_of
 from .._torch.settings import RandomState
 from .._torch.types import PyTree
-from .batches import batches_by_step, is_count
+from .batches import batches_by_step, check_accumulate, is_count
 from .gradient import LossFunction
-from .loop import asks_to_stop, run_loop
-from .options import LoopOptions, Progress, RulePerStep, check_accumulate
+from .loop import Progress, RulePerStep, asks_to_stop
 from .sharded import to_dtensor, to_local
 from .stored_files import Start
+from .unroll import LoopOptions, unroll_with
 
 
 class StretchResult(NamedTuple):
@@ -107,7 +107,7 @@ class Stretches:
             on_step=None if on_step is None else report_step,
             on_backward=None if on_backward is None else lambda index: on_backward(steps[index]),
         )
-        result = run_loop(self._loss_fn, vector, batches, rules, state, options, dry_run=dry_run)
+        result = unroll_with(self._loss_fn, vector, batches, rules, state, options, dry_run=dry_run)
         end_state = self.to_local_state(result.state, result.vector, steps.start + len(result.losses))
         return StretchResult(leaves, result.vector, end_state, result.losses, was_stopped)
 

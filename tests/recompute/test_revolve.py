@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from flatparam._recompute.snapshots import Snapshots
+from flatparam._unroll.step import LoopState
 
 
 @cache
@@ -22,10 +23,10 @@ def reverse(steps, slots, expected, passes=1):
     def advance(index, start):
         assert start[0] == index
         runs.append(1)
-        return start[0] + 1, None
+        return LoopState(start.vector + 1)
 
     for index in range(steps):
-        snapshots.offer(index, (torch.tensor(index), None))
+        snapshots.offer(index, LoopState(torch.tensor(index)))
         most = max(most, len(snapshots._snapshots))
     for index in [*reversed(range(steps))] * passes:
         assert snapshots.reach(index, advance, is_last_use=False)[0] == index

@@ -1,0 +1,251 @@
+"""``unroll``: check the arguments, wrap a ``Step`` as they ask, and run the loop with it."""
+
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._call.call import current_scope
+from .._call.step_context import DeferredChecks
+from .._errors import describe, did_you_mean
+from .._optim.base import Rule
+from .._ranks import GroupLike, RankGroup
+from .._recompute.offload import Offload
+from .._recompute.replayer import Replayer
+from .._recompute.snapshots import Snapshots
+from .._recompute.tape import Tape, without_history
+from .._selection.selectors import check_mask
+from .._torch.transforms import compiling_or_transformed, in_forward_mode, under_transform
+from .._torch.trees import copy_batch
+from .._torch.types import PyTree
+from .batches import (
+    Accumulate,
+    BatchWeight,
+    batches_by_step,
+    check_accumulate,
+    check_batches,
+    count_steps,
+    is_count,
+    relative_weights,
+)
+from .compiled import CompiledMicrostep, CompiledTape, compiled
+from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient, names_in_mask
+from .loop import LoopPlan, Progress, RulePerStep, Unrolled, run_loop
+from .masked import run_masked
+from .sharded import refuse_sharded, run_sharded
+from .step import LoopState, Step
+
+UnrollMode = Literal["full", "recompute", "first_order"]
+
+
+_MODES = get_args(UnrollMode)
+
+
+class LoopOptions(NamedTuple):
+    """The keyword arguments of ``unroll``, but for the state."""
+
+    mask: Tensor | None = None
+    mode: UnrollMode = "full"
+    has_aux: bool = False
+    accumulate: Accumulate = 1
+    weight: BatchWeight | None = None
+    on_step: Callable[[Progress], object] | None = None
+    snapshots: int | None = None
+    offload: Offload = None
+    on_backward: Callable[[int], object] | None = None
+    group: GroupLike = None
+    compile: bool = False
+
+
+def unroll(
+    loss_fn: LossFunction,
+    vector: Tensor,
+    batches: Iterable[PyTree],
+    rule: Rule | Sequence[Rule],
+    *,
+    mask: Tensor | None = None,
+    state: PyTree = None,
+    mode: UnrollMode = "full",
+    has_aux: bool = False,
+    accumulate: Accumulate = 1,
+    weight: BatchWeight | None = None,
+    on_step: Callable[[Progress], object] | None = None,
+    snapshots: int | None = None,
+    offload: Offload = None,
+    on_backward: Callable[[int], object] | None = None,
+    group: GroupLike = None,
+    compile: bool = False,
+) -> Unrolled:
+    """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
+
+    Gradients of the result reach the vector, the batches, the rule's tensors, the state and whatever
+    ``loss_fn`` captures. Under ``torch.no_grad()`` it adapts all the same, and keeps no history.
+
+    Args:
+        loss_fn: Returns a scalar. It runs under ``higher_order()`` when its gradient is to be differentiated.
+        vector: Where to start.
+        batches: Anything, one item per step. It is read lazily, so it may be endless if ``on_step`` ends the loop.
+        rule: One rule, or one per step. A rule of another kind than the one before starts a new state.
+        mask: A bool vector. Entries where it is False do not move, and still get their meta-gradient.
+        state: An earlier result's ``state``.
+        mode: ``"full"`` keeps every step's activations. ``"recompute"`` gives the same gradients while holding
+            one step's, by running ``loss_fn`` again in the backward pass. ``"first_order"`` treats the inner
+            gradients as constants.
+        has_aux: ``loss_fn`` returns ``(loss, aux)``. The result's ``aux`` is differentiable.
+        accumulate: The number of batches in a step, which uses the mean of their losses. The last takes what is left.
+            It may be an iterable with the number for each step, so that a step can end with its epoch.
+        weight: Gives a batch's weight in that mean, such as its number of tokens. With ``group``, the mean is over the
+            batches of all ranks.
+        on_step: Runs once after each step, and never in a replay. Its argument has the step's ``index`` and
+            ``loss`` and the new ``vector``, detached. Returning True ends the loop.
+        snapshots: With ``"recompute"``: how many steps' vectors and states to store at most. The other steps are
+            reached by running forward again. The default is as many as fit in 256 MiB, but from 8 to 128.
+        offload: With ``"recompute"``: ``"cpu"``, or a folder, to hold the snapshots.
+        on_backward: With ``"recompute"``: runs with a step's index when a backward pass has finished that step.
+        group: A process group, or a mesh of one dimension, to share the loop. Each rank passes the same vector and
+            its own part of each batch, and a step uses the mean of their losses. The state is sharded.
+        compile: Run each step as one graph from ``torch.compile``. That graph serves both passes, and later calls too.
+
+    >>> def loss(w, target):
+    ...     return (w - target).square().sum()
+    >>> w = torch.tensor([0.5], requires_grad=True)
+    >>> adapted = fp.unroll(loss, w, [1.0], fp.sgd(0.1)).vector
+    >>> torch.autograd.grad(loss(adapted, 1.0), w)
+    (tensor([-0.6400]),)
+    """
+    options = LoopOptions(
+        mask, mode, has_aux, accumulate, weight, on_step, snapshots, offload, on_backward, group, compile
+    )
+    # The compiler has no hooks, and cannot wait for other ranks.
+    if is_dynamo_compiling() and (group is not None or compile or (mode == "recompute" and torch.is_grad_enabled())):
+        return torch.compiler.disable(unroll_with)(loss_fn, vector, batches, rule, state, options)
+    return unroll_with(loss_fn, vector, batches, rule, state, options)
+
+
+def unroll_with(
+    loss_fn: LossFunction,
+    vector: Tensor,
+    batches: Iterable[PyTree],
+    rule: Rule | Sequence[Rule],
+    state: PyTree,
+    options: LoopOptions,
+    *,
+    dry_run: bool = False,
+) -> Unrolled:
+    """``unroll``. After a ``dry_run``, a result of ``mode="recompute"`` has the same values but no history."""
+    check_loss_and_vector(loss_fn, vector)
+    if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
+        check_batches(batches)
+        with torch.inference_mode(False), torch.no_grad():  # autograd cannot save tensors made in that mode
+            vector, mask, state = copy_batch((vector, options.mask, state), Tensor.clone)
+            batches = (copy_batch(batch, Tensor.clone) for batch in batches)
+            return unroll_with(loss_fn, vector, batches, rule, state, options._replace(mask=mask))
+
+    # A loop inside another loop's loss shares that one's checks. Its own would be read at the end of a backward pass,
+    # and a replay stops its passes before they end.
+    outer_step = current_scope().step_context
+    checks = DeferredChecks() if outer_step is None else outer_step.checks
+    with ExitStack() as stack:
+        ranks = None if options.group is None else RankGroup(options.group, vector.device, checks)
+        if ranks is not None:
+            stack.enter_context(ranks.sharing_errors())
+        rules = RulePerStep(rule)
+        _check_options(options, vector, batches, rules)
+        mask = None if options.mask is None else options.mask.to(vector.device)
+
+        step = _plain_step(loss_fn, mask, options, checks, ranks)
+        if options.compile:
+            step = stack.enter_context(compiled(step, vector.device))
+        if options.mode == "recompute" and step.differentiable and not in_forward_mode():
+            wrapped = without_history(step) if dry_run else _new_tape(step, batches, options, ranks).recording(step)
+            step = stack.enter_context(wrapped)
+
+        start = LoopState(vector, state)
+        plan = LoopPlan(batches_by_step(batches, options.accumulate), rules, options.on_step, options.has_aux)
+        if ranks is not None:
+            ranks.check_in_sync(_summary_for_ranks(options, state))
+            return run_sharded(step, start, plan, mask, ranks)
+        refuse_sharded(state, vector)
+        return run_loop(step, start, plan) if mask is None else run_masked(step, start, plan, mask)
+
+
+def _plain_step(
+    loss_fn: LossFunction, mask: Tensor | None, options: LoopOptions, checks: DeferredChecks, ranks: RankGroup | None
+) -> Step:
+    differentiable = options.mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
+    in_mask = None
+    if mask is not None and not (options.compile or compiling_or_transformed() or in_forward_mode()):
+        in_mask = names_in_mask(mask)
+    objective = Objective(loss_fn, differentiable, options.has_aux, in_mask)
+    weights = None if options.weight is None else partial(relative_weights, options.weight, ranks)
+    return Step(partial(loss_and_gradient, objective), differentiable, checks, weights)
+
+
+def _new_tape(step: Step, batches: Iterable[PyTree], options: LoopOptions, ranks: RankGroup | None) -> Tape:
+    expected_steps = count_steps(operator.length_hint(batches), options.accumulate)
+    snapshots = Snapshots(options.snapshots, expected_steps, options.offload, ranks)
+    replayer = Replayer(snapshots, step.checks, options.on_backward, ranks)
+    return CompiledTape(replayer, step.run) if isinstance(step.run, CompiledMicrostep) else Tape(replayer)
+
+
+def _summary_for_ranks(options: LoopOptions, state: PyTree) -> str:
+    """Return the options that all ranks must share, as the end of a sentence that starts with "rank 0"."""
+    mode, snapshots = options.mode, options.snapshots
+    accumulate = options.accumulate if is_count(options.accumulate) else "counts"  # each step compares its own count
+    given = f"{'no' if options.weight is None else 'a'} weight and {'no' if state is None else 'a'} state"
+    return f"has {mode=}, {accumulate=}, {snapshots=}, {given}"
+
+
+def _check_options(options: LoopOptions, vector: Tensor, batches: object, rules: RulePerStep) -> None:
+    mode = options.mode
+    check_accumulate(options.accumulate)
+    if options.weight is not None and not callable(options.weight):
+        raise TypeError(f"weight must be a function of a batch, got {describe(options.weight)}.")
+    if options.on_step is not None and not callable(options.on_step):
+        raise TypeError(f"on_step must be a function of one argument, got {describe(options.on_step)}.")
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {_MODES}, got {mode!r}.{did_you_mean(str(mode), _MODES)}")
+    if mode == "recompute" and under_transform() and torch.is_grad_enabled():
+        raise RuntimeError(
+            "mode='recompute' needs plain autograd, and cannot run under vmap or torch.func. "
+            "Use mode='full' there, or loop over the tasks."
+        )
+    check_batches(batches)
+    if isinstance(batches, list | tuple) and batches and options.on_step is None:
+        # Too few rules or counts raise now, and not after hours.
+        rules.at(max(count_steps(len(batches), options.accumulate) - 1, 0))
+    if options.mask is not None:
+        check_mask(options.mask, vector.numel(), "mask")
+    _check_recompute_options(options)
+    if not isinstance(options.compile, bool):
+        raise TypeError(f"compile must be True or False, got {describe(options.compile)}.")
+    if options.compile and options.group is not None:
+        raise ValueError("compile=True cannot wait for the other ranks of group= within a step. Leave one of them out.")
+    if options.compile and (under_transform() or in_forward_mode()):
+        raise RuntimeError(
+            "compile=True needs plain autograd, and cannot run under vmap, torch.func or forward mode. Leave it out, "
+            "and put torch.compile around the transformed function."
+        )
+
+
+def _check_recompute_options(options: LoopOptions) -> None:
+    mode = options.mode
+    snapshots = options.snapshots
+    offload = options.offload
+    for name, value in {"snapshots": snapshots, "offload": offload, "on_backward": options.on_backward}.items():
+        if value is not None and mode != "recompute":
+            raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
+    if snapshots is not None and not is_count(snapshots):
+        raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
+    is_cpu_or_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(r"(cuda(:\d+)?)?", str(offload))
+    if not (offload is None or is_cpu_or_folder or offload == torch.device("cpu")):
+        raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
+    if options.on_backward is not None and not callable(options.on_backward):
+        raise TypeError(f"on_backward must be a function of a step's index, got {describe(options.on_backward)}.")
