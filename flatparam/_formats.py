@@ -445,7 +445,7 @@ def _flatten_format_2(net: FlatModule, state: State) -> None:
     buffers = dict(module.named_buffers(remove_duplicate=False))
     for rule in state["overlays"]:
         rule.ends_with_unflatten = True
-        if rule not in [attachment.hook for attachment in attachments_of(module)]:
+        if rule not in [attachment.rule for attachment in attachments_of(module)]:
             for layer, attachment in make_attachments(module, rule):
                 attach(layer, attachment, buffers)
     if recipe["split"] is not None:

@@ -1,15 +1,10 @@
-"""Drop-in replacements for the classes of other projects, so that existing code can switch in one line.
-
-Support for a FlatModule subclass that builds its own layers and defines its own ``forward``.
-
-A FlatModule wraps one module. Such a subclass has none to wrap, so it gets an empty ``LayerContainer``, and every
-layer, tensor and attribute that it assigns to itself is stored there.
-
-One replacement for two classes called ``ReparamModule``.
+"""One drop-in replacement for two classes called ``ReparamModule``, so that existing code can switch in one line.
 
 "The wrapper" is that of SsnL/PyTorch-Reparam-Module. The other is the base class of SsnL/dataset-distillation.
 
-The weight initialisations that dataset-distillation's ``--init`` option names.
+A subclass of the second builds its own layers and defines its own ``forward``. A FlatModule wraps one module, and such
+a subclass has none to wrap. So it gets an empty ``LayerContainer``, and every layer, tensor and attribute that it
+assigns to itself is stored there.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

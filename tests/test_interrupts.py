@@ -3,6 +3,8 @@
 import copy
 import itertools
 import linecache
+import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -152,3 +154,33 @@ def test_an_ordinary_model_with_a_rule_survives(slow):
         handle.remove()
         assert "forward" not in vars(module)
     assert lines > 100
+
+
+REAL_SIGNALS = """
+import copy, random, signal
+import torch
+import flatparam as fp
+from tests.test_interrupts import ACTIONS, model
+
+random.seed(0)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+net = fp.flatten(model())
+expected, weights = copy.deepcopy(net.state_dict()), list(net.module.parameters())
+ACTIONS["unroll"](net)
+for _ in range(300):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 3e-3))
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            ACTIONS["unroll"](net).vector.sum().backward()
+        sum(range(100))  # the signal is on its way
+    except KeyboardInterrupt:
+        pass
+    assert list(map(id, net.module.parameters())) == list(map(id, weights))
+    torch.testing.assert_close(net.state_dict(), expected, rtol=0, atol=0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer that sends a signal")
+def test_real_signals_leave_the_weights_and_the_buffers():
+    """In a process of its own, because a signal can leave one of torch's own modes on."""
+    subprocess.run([sys.executable, "-c", REAL_SIGNALS], check=True, cwd=Path(__file__).parents[1], timeout=120)

@@ -84,7 +84,7 @@ STABLE = {
     "_forward_pre_hooks",
     "_forward_cls",
 }
-STABLE |= {"_save_to_state_dict", "_weight_norm", "_safe_softmax", "_scaled_dot_product_attention_math"}
+STABLE |= {"_apply", "_save_to_state_dict", "_weight_norm", "_safe_softmax", "_scaled_dot_product_attention_math"}
 
 
 def test_no_file_reads_private_attributes_that_it_does_not_own():

@@ -1,1 +1,7 @@
-"""Change a model's backward pass: substitute weights, custom gradient rules and feedback alignment."""
+"""Backward rules: substitute weights, custom gradients, and feedback alignment.
+
+A *backward rule* changes every call of a model until it is removed. ``weights.py`` and ``direct.py`` have the public
+functions that make one, and return a ``Handle`` (``handle.py``). The layers keep the rule (``attachments.py``), and
+their ``forward`` runs with it (``forward_override.py``). A rule for a weight gives that weight a ``Handler``
+(``weight_rules.py``). ``straight_through.py`` stands alone.
+"""

@@ -1,19 +1,12 @@
-"""Call hooks, which backward rules are made of, and how a model's layers keep them.
+"""How a model's layers keep their backward rules, and one run of a module with them.
 
-A call hook is flatparam's own, and none of torch's hooks. The module that it is added to is its *root*. Each layer
-that it acts on, and each of their ancestors up to the root, keeps an ``Attachment``. So whichever of them runs, also
-as a copy or under a new parent, a walk of its submodules finds the call hooks again.
+The module that a rule is added to is its *root*. Each layer that the rule acts on, and each of their ancestors up to
+the root, keeps an ``Attachment``. So whichever of them runs, also as a copy or under a new parent, a walk of its
+submodules finds the rules again. A ``CallWithRules`` then *binds* each: it lets the rule replace weights and give them
+handlers. On a flat model, that call runs inside the ``Call`` that supplies the weights.
 
-There are two kinds of path. A hook, an ``Attachment`` and a ``Binding`` have paths from the hook's root, as they were
+There are two kinds of path. A rule, an ``Attachment`` and a ``Binding`` have paths from the rule's root, as they were
 when it was added. A call has paths from the module that is being called.
-
-One run of a module with its call hooks. On a flat model it runs inside the ``Call`` that supplies the weights.
-
-Decide what happens when a gradient that a backward rule made is differentiated again.
-
-In ``unroll``, the rule computes only the inner step's gradient. Any later backward pass differentiates that step, so
-it uses the layer's true derivative. Outside ``unroll`` the two kinds of pass cannot be told apart, so the second
-derivative raises an error.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,7 +22,7 @@ from .._call.call import Call, current_scope, running_calls
 from .._call.slots import ModuleLock, Slots
 from .._call.step_context import StepContext
 from .._changes import Assignment
-from .._ops.handlers import Handler, refuse_backward
+from .._ops.handlers import refuse_backward
 from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, leaf_keys_of
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_fsdp_module
@@ -42,38 +35,25 @@ from .._torch.wrapper import ModuleWrapper
 ATTACHMENTS = "_flatparam_rules"
 
 
-class EditableCall(Protocol):
-    """What a hook may change in a call. ``CallWithRules`` documents these members."""
-
-    step_context: StepContext | None
-    originals: dict[str, Tensor]
-    weights: dict[str, Tensor]
-    handlers: dict[str, Handler]
-    extra_assignments: list[Callable[[], Assignment]]
-    finishers: list[Callable[[PyTree], PyTree]]
-
-    def add_weight(self, layer: nn.Module, key: str) -> str: ...
-
-
 class BackwardRule(Protocol):
     """Changes every call of a model until it is removed."""
 
-    priority: int  # hooks are bound from the lowest to the highest
+    priority: int  # rules are bound from the lowest to the highest
     needs_output: bool  # whether it works on the output of its root
     ends_with_unflatten: bool  # whether it was added to a flat model, and not to an ordinary module
 
     def buffers_by_layer(self) -> dict[str, list[str]]:
         """Map the path of each layer that it acts on to the paths of the buffers that this layer needs."""
 
-    def bind(self, call: EditableCall, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
-        """Change ``call``, which has not run yet. ``layers`` are the hook's layers that it includes, by path."""
+    def bind(self, call: "CallWithRules", layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
+        """Change ``call``, which has not run yet. ``layers`` are the rule's layers that it includes, by path."""
 
 
 @dataclass(eq=False)
 class Attachment:
-    """A hook, as one layer keeps it. Paths are from the hook's root."""
+    """A rule, as one layer keeps it. Paths are from the rule's root."""
 
-    hook: BackwardRule
+    rule: BackwardRule
     path: str  # of this layer
     own_buffers: list[str]
     # A tied weight's buffer is on just one of its layers. On the others, this maps the buffer's path to that layer.
@@ -84,7 +64,7 @@ class Attachment:
         return not self.path
 
     def arguments(self) -> Args:
-        return self.hook, self.path, self.own_buffers, self.other_buffers
+        return self.rule, self.path, self.own_buffers, self.other_buffers
 
 
 def attachments_of(layer: nn.Module) -> tuple[Attachment, ...]:
@@ -95,11 +75,11 @@ def attachments_in(module: nn.Module) -> list[tuple[nn.Module, Attachment]]:
     return [(layer, attachment) for layer in module.modules() for attachment in attachments_of(layer)]
 
 
-def make_attachments(module: nn.Module, hook: BackwardRule) -> list[tuple[nn.Module, Attachment]]:
-    """Return the attachment that each layer needs if ``hook`` is added to ``module``."""
+def make_attachments(module: nn.Module, rule: BackwardRule) -> list[tuple[nn.Module, Attachment]]:
+    """Return the attachment that each layer needs if ``rule`` is added to ``module``."""
     attachments: dict[nn.Module, Attachment] = {}
-    for path, buffer_paths in hook.buffers_by_layer().items():
-        attachment = attachments[module.get_submodule(path)] = Attachment(hook, path, [])
+    for path, buffer_paths in rule.buffers_by_layer().items():
+        attachment = attachments[module.get_submodule(path)] = Attachment(rule, path, [])
         for buffer_path in buffer_paths:
             owner_path, _ = split_path(buffer_path)
             if owner_path == path:
@@ -109,12 +89,12 @@ def make_attachments(module: nn.Module, hook: BackwardRule) -> list[tuple[nn.Mod
     # Now the ancestors. In reverse, children come before parents. With duplicates, a shared layer marks all of those.
     for path, layer in reversed(list(module.named_modules(remove_duplicate=False))):
         if layer not in attachments and any(child in attachments for child in layer.children()):
-            attachments[layer] = Attachment(hook, path, [])
+            attachments[layer] = Attachment(rule, path, [])
     return list(attachments.items())
 
 
 def rule_buffer_paths(layers: Mapping[str, nn.Module]) -> list[str]:
-    """Return the paths of the buffers that hooks have added to ``layers``, which are given by path."""
+    """Return the paths of the buffers that rules have added to ``layers``, which are given by path."""
     return [
         join(path, key_of(buffer_path))
         for path, layer in layers.items()
@@ -124,7 +104,7 @@ def rule_buffer_paths(layers: Mapping[str, nn.Module]) -> list[str]:
 
 
 def layers_with_rules(module: nn.Module) -> dict[str, nn.Module]:
-    """Return the layers whose hooks a call of ``module`` binds, by their paths from ``module``."""
+    """Return the layers whose rules a call of ``module`` binds, by their paths from ``module``."""
     paths: dict[nn.Module, str] = {}
     for path, layer in _walk(module, ""):
         if attachments_of(layer):
@@ -142,40 +122,40 @@ def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 def _binds_for_itself(module: nn.Module) -> bool:
     """Whether an outer call must leave ``module`` to start a call of its own.
 
-    A wrapper supplies its weights only when it is called. And a hook that needs its root's output gets that of a call.
+    A wrapper supplies its weights only when it is called. And a rule that needs its root's output gets that of a call.
     """
     if isinstance(module, (ModuleWrapper, nn.DataParallel, DistributedDataParallel)) or is_fsdp_module(module):
         return True
-    return any(attachment.hook.needs_output and attachment.is_root for attachment in attachments_of(module))
+    return any(attachment.rule.needs_output and attachment.is_root for attachment in attachments_of(module))
 
 
 class Binding(NamedTuple):
-    """A hook, and the arguments for its ``bind``."""
+    """A rule, and the arguments for its ``bind``."""
 
-    hook: BackwardRule
+    rule: BackwardRule
     layers: dict[str, nn.Module]
     buffers: dict[str, Tensor]
 
 
 def bindings_of(layers: Mapping[str, nn.Module]) -> list[Binding]:
-    """Return the hooks of ``layers`` in order, each with the buffers as they are now."""
+    """Return the rules of ``layers`` in order, each with the buffers as they are now."""
     bindings: dict[BackwardRule, Binding] = {}
     for layer in layers.values():
         for attachment in attachments_of(layer):
-            if attachment.hook not in bindings:
-                bindings[attachment.hook] = Binding(attachment.hook, {}, {})
-            binding = bindings[attachment.hook]
+            if attachment.rule not in bindings:
+                bindings[attachment.rule] = Binding(attachment.rule, {}, {})
+            binding = bindings[attachment.rule]
             binding.layers[attachment.path] = layer
             for path in attachment.own_buffers:
                 binding.buffers[path] = buffer_at(layer, path)
             for path, owner in attachment.other_buffers.items():
                 # In a replica, ``owner`` is still the original layer, so the replica's own buffer comes first.
                 binding.buffers.setdefault(path, buffer_at(owner, path))
-    return sorted(bindings.values(), key=lambda binding: binding.hook.priority)
+    return sorted(bindings.values(), key=lambda binding: binding.rule.priority)
 
 
 def buffer_at(owner: nn.Module, path: str) -> Tensor:
-    """Return the buffer that a hook knows by ``path``, from the layer that has it."""
+    """Return the buffer that a rule knows by ``path``, from the layer that has it."""
     buffer = owner._buffers[key_of(path)]
     assert buffer is not None
     return buffer
@@ -187,27 +167,27 @@ _SHARED_KEY = object()  # the ``key`` of every CallWithRules, so ``latest_call``
 
 
 class CallWithRules(Call):
-    """Reads weights from their slots, lets the call hooks replace them, and runs ``module`` with the result.
+    """Reads weights from their slots, lets the backward rules replace them, and runs ``module`` with the result.
 
     Args:
-        layers: The layers whose hooks it binds, by their paths from ``module``.
-        bindings: Those hooks.
+        layers: The layers whose rules it binds, by their paths from ``module``.
+        bindings: Those rules.
     """
 
     def __init__(
         self, module: nn.Module, lock: ModuleLock, layers: Mapping[str, nn.Module], bindings: Sequence[Binding]
     ) -> None:
         super().__init__(_SHARED_KEY, Slots(module, layers), lock, paths={}, weights={}, vector=None)
-        self.other_tensors = {}  # a computed weight stays on its layer, as without hooks
+        self.other_tensors = {}  # a computed weight stays on its layer, as without rules
         self._names: dict[int, str] = {}  # by the id of the tensor in a slot
         self._paths_by_layer: dict[nn.Module, list[str]] = {}
 
-        # These are for the hooks to use, along with ``weights`` and ``handlers``.
-        self.originals: dict[str, Tensor] = {}  # by name: each weight before any hook
+        # These are for the rules to use, along with ``weights`` and ``handlers``.
+        self.originals: dict[str, Tensor] = {}  # by name: each weight before any rule
         self.extra_assignments: list[Callable[[], Assignment]] = []  # made whenever the tensors are put in
         self.finishers: list[Callable[[PyTree], PyTree]] = []  # functions of the output
         for binding in bindings:
-            binding.hook.bind(self, binding.layers, binding.buffers)
+            binding.rule.bind(self, binding.layers, binding.buffers)
 
     def add_weight(self, layer: nn.Module, key: str) -> str:
         """Take the slot ``key`` of ``layer`` into the call, and return its weight's name. Tied weights get one name."""
@@ -277,7 +257,7 @@ def _address(weight: Tensor) -> int:
 
 
 def covering_call(layer: nn.Module) -> CallWithRules | None:
-    """Return the running call that has bound the hooks of ``layer``, if there is one."""
+    """Return the running call that has bound the rules of ``layer``, if there is one."""
     for call in reversed(running_calls()):
         if not isinstance(call, CallWithRules) or layer not in call.slots.path_of:
             continue
@@ -285,6 +265,11 @@ def covering_call(layer: nn.Module) -> CallWithRules | None:
         if layer is not call.slots.module or call in current_scope().calls:
             return call
     return None
+
+
+# A gradient that a rule has made may be differentiated again. In ``unroll``, the rule computes only the inner step's
+# gradient. Any later backward pass differentiates that step, so it uses the layer's true derivative. Outside ``unroll``
+# the two kinds of pass cannot be told apart, so the second derivative raises an error.
 
 
 _MESSAGE = (

@@ -1,4 +1,6 @@
-"""Direct feedback in one call of the model.
+"""Direct feedback alignment: the error at the model's output goes straight to each chosen layer.
+
+``DirectFeedback`` is the backward rule, and draws the matrices. For each call of the model it makes a ``FeedbackCall``.
 
 A forward hook on each chosen layer blocks the gradient that backpropagation would bring to its output, the *hidden*
 tensor. The error then gets there in one of two ways:
@@ -7,10 +9,6 @@ tensor. The error then gets there in one of two ways:
   the hidden tensor ``error @ matrix``.
 - A ``transformers`` model has already computed its loss from the logits, so no node can be put between them. A tensor
   hook on the logits notes the error, and each ``_BlockGradient`` projects it when the backward pass gets there.
-
-Direct feedback alignment: the error at the model's output goes straight to each chosen layer.
-
-This file has the call hook and its matrices. direct_call.py connects the layers to the output in one call.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +27,7 @@ from .._torch.modules import join, with_forward_hook
 from .._torch.transforms import untransformed, version
 from .._torch.types import Args, Context, Gradients, PyTree
 from .._torch.wrapper import ModuleWrapper
-from .attachments import EditableCall, backward_rule_applies, refuse_second_derivative
+from .attachments import CallWithRules, backward_rule_applies, refuse_second_derivative
 from .handle import Handle, check_generator, device_of, module_of, warn_if_redrawn
 
 # The entries of a mapping that count as the model's output, in order of preference.
@@ -326,7 +324,7 @@ class DirectFeedback:
     def buffers_by_layer(self) -> dict[str, list[str]]:
         return {name: [join(name, _SEED_BUFFER)] for name in self.names}
 
-    def bind(self, call: EditableCall, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
+    def bind(self, call: CallWithRules, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
         if not torch.is_grad_enabled():
             return
         root_is_running = "" in layers

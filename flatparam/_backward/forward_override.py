@@ -1,7 +1,10 @@
-"""Attach call hooks to a model's layers, so that any call of the model or of a part of it binds them.
+"""Have any call of a model, or of a part of it, run with the model's backward rules.
 
-Each such layer gets an instance attribute ``forward``. torch's forward hooks will not do: they cannot wrap the run in
-``functional_call``, and after Ctrl-C, torch skips the forward hook that would restore the weights.
+Each layer that has an ``Attachment`` gets an instance attribute ``forward``, a ``ForwardOverride``. The outermost one
+that runs starts a ``CallWithRules``, and those below it join that call.
+
+torch's forward hooks will not do. They cannot wrap the run in ``functional_call``, and after Ctrl-C, torch skips the
+forward hook that would put the weights back.
 """
 
 import inspect
@@ -38,10 +41,11 @@ from .attachments import (
 
 def attach(layer: nn.Module, attachment: Attachment, buffers: Mapping[str, Tensor]) -> None:
     """Give ``layer`` the ``attachment``, and register those of ``buffers`` that it owns. This is safe to repeat."""
-    # As buffers, the tensors are saved, moved, replicated and broadcast with the model.
+    # As buffers, a rule's tensors are saved, moved, replicated and broadcast with the model.
     for path in attachment.own_buffers:
         layer.register_buffer(key_of(path), buffers[path])
-    # A layer with attachments has an override, if perhaps inside another library's wrapper. So has an interrupted one.
+    # The layer must get only one override. If it has attachments, it has one, even where another library has wrapped
+    # that out of sight. If it has an override but no attachments, Ctrl-C has stopped an earlier attempt.
     if not attachments_of(layer) and _override_of(layer) is None:
         vars(layer)["forward"] = ForwardOverride(layer, vars(layer).get("forward"))
     if attachment not in attachments_of(layer):
@@ -56,10 +60,10 @@ def set_attachments(layer: nn.Module, attachments: tuple[Attachment, ...]) -> No
     watch_custom_copies(layer)
 
 
-def detach(module: nn.Module, hooks: Collection[BackwardRule]) -> None:
-    """Take ``hooks`` and their buffers from the layers of ``module``. This is safe to repeat."""
+def detach(module: nn.Module, rules: Collection[BackwardRule]) -> None:
+    """Take ``rules`` and their buffers from the layers of ``module``. This is safe to repeat."""
     for layer in module.modules():
-        remaining = tuple(attachment for attachment in attachments_of(layer) if attachment.hook not in hooks)
+        remaining = tuple(attachment for attachment in attachments_of(layer) if attachment.rule not in rules)
         for attachment in set(attachments_of(layer)) - set(remaining):
             for path in attachment.own_buffers:
                 layer._buffers.pop(key_of(path), None)
@@ -89,12 +93,13 @@ def _restore_forward(layer: nn.Module) -> None:
 def make_call_with_rules(
     module: nn.Module, lock: ModuleLock, *, has_rules: bool, records_for_replay: bool
 ) -> CallWithRules | None:
-    """Return the call that binds the hooks in ``module`` to the weights that it holds now, or None if it has none.
+    """Return the call that binds the rules in ``module`` to the weights that it holds now, or None if it has none.
 
     Args:
         has_rules: False if the caller knows that there are none, which saves a walk of the module.
-        records_for_replay: Have a replay in ``unroll`` get the hooks of the first run, even if they have been removed
-            since. Only a flat model can: an ordinary one whose hooks have been removed never comes here.
+        records_for_replay: When ``mode="recompute"`` runs this step again, give it the rules of the first run, even if
+            the user has removed them since. Only a flat model can ask for that. An ordinary model without rules has no
+            override, so its second run never comes here.
     """
     layers = layers_with_rules(module) if has_rules else {}
     for layer in layers.values():
@@ -103,13 +108,13 @@ def make_call_with_rules(
     bindings = bindings_of(layers)
     step_context = current_scope().step_context
     if records_for_replay and step_context is not None:
-        first_layers, bindings = step_context.record_or_replay("hooks", (layers, bindings))
+        first_layers, bindings = step_context.record_or_replay("backward rules", (layers, bindings))
         layers = layers | first_layers
     return CallWithRules(module, lock, layers, bindings) if layers else None
 
 
 class ForwardOverride:
-    """Stands in for the bound method ``layer.forward``. The outermost one that is called starts a ``CallWithRules``.
+    """Stands in for the bound method ``layer.forward``, and runs it inside a ``CallWithRules``.
 
     Args:
         previous: The instance attribute ``forward`` that the layer had before, if any.
@@ -122,36 +127,40 @@ class ForwardOverride:
         self._redirected = threading.local()
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
-        if is_dynamo_compiling():  # the compiler would drop the backward rules
+        if is_dynamo_compiling():  # compiled code would use the layers' own gradients, so the graph breaks here
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         layer = vars(self._redirected).pop("layer", None)
         if layer is None:
             layer = self.__self__
         forward = partial(self._original(layer), *args, **kwargs)
-        if (call := covering_call(layer)) is not None:  # a module above has started it
+        if (call := covering_call(layer)) is not None:  # the override of a module above has started a call
             return call.run_layer(layer, forward)
         return self._start_call(layer, forward)
 
     __call__ = never_compiled(__call__, including_callees=True)
 
     def _start_call(self, layer: nn.Module, forward: Callable[[], PyTree]) -> PyTree:
-        with self._lock.held():  # before the slots are read, which may hold another thread's substitutes
+        # Binding reads the weights from the layers. Without the lock, it could read those of another thread's call.
+        with self._lock.held():
             call = make_call_with_rules(
                 layer, self._lock, has_rules=bool(attachments_of(layer)), records_for_replay=False
             )
             return forward() if call is None else call.run(partial(call.run_layer, layer, forward))
 
     def _original(self, layer: nn.Module) -> TorchFunction:
+        """Return what ``layer.forward`` would be without this override."""
         return MethodType(type(layer).forward, layer) if self.previous is None else self.previous
 
-    # A shallow copy of a layer, such as a DataParallel replica, shares the original's override. For the outermost copy,
-    # a pre-hook tells the override which layer to run (``redirect``). Those below it get their own (``for_layer``).
+    # A shallow copy of a layer, such as a DataParallel replica, has the same override object as the original. Calling
+    # that would run the original layer, with the original's weights. So for the outermost copy, ``_RedirectCopies``
+    # tells the override which layer is meant. The call that it starts gives the copies below it overrides of their own.
 
     def redirect(self, layer: nn.Module) -> None:
         """Have this thread's next call run ``layer``."""
         self._redirected.layer = None if layer is self._layer() else layer
 
     def for_layer(self, layer: nn.Module) -> "ForwardOverride":
+        """Return an override like this one that runs ``layer``."""
         return self if layer is self._layer() else ForwardOverride(layer, self.previous)
 
     # The attributes of a bound method. Trainer reads the signature, and Accelerate wraps ``__func__`` in autocast.
@@ -189,7 +198,10 @@ class ForwardOverride:
 
 
 class _RedirectCopies(Addition):
-    """A forward pre-hook. torch has looked ``forward`` up by then, so it is too late to replace the attribute."""
+    """A forward pre-hook that tells the layer's override which layer is being called, the original or a copy.
+
+    It cannot just give a copy a new override, because torch has looked ``forward`` up before it runs the hooks.
+    """
 
     def __call__(self, layer: nn.Module, args: Args) -> None:
         if not is_dynamo_compiling() and (override := _override_of(layer)) is not None:
@@ -199,12 +211,13 @@ class _RedirectCopies(Addition):
 
 
 def _give_own_override(layer: nn.Module) -> None:
+    """If ``layer`` is a shallow copy that shares the original's override, give it one that runs the copy."""
     if (override := _override_of(layer)) is not None:
         vars(layer)["forward"] = override.for_layer(layer)
 
 
 def _check_buffers_known_to_ddp(layers: Collection[nn.Module]) -> None:
-    """Raise if the running DDP wrapper was built before a call hook added a buffer to one of ``layers``."""
+    """Raise if the running DDP wrapper was built before a backward rule added a buffer to one of ``layers``."""
     ddp = running_ddp()
     if ddp is None or not layers:
         return

@@ -36,9 +36,9 @@ class Handle:
     _removed_attachments: Sequence[tuple[nn.Module, Attachment]]
     _removed_buffers: Mapping[str, Tensor]
 
-    def __init__(self, net: nn.Module, hooks: Sequence[BackwardRule], buffers: Mapping[str, Tensor]) -> None:
-        restore_handle(self, net, hooks)
-        self._attach([pair for hook in hooks for pair in make_attachments(module_of(net), hook)], buffers)
+    def __init__(self, net: nn.Module, rules: Sequence[BackwardRule], buffers: Mapping[str, Tensor]) -> None:
+        restore_handle(self, net, rules)
+        self._attach([pair for rule in rules for pair in make_attachments(module_of(net), rule)], buffers)
 
     def _attach(self, attachments: Sequence[tuple[nn.Module, Attachment]], buffers: Mapping[str, Tensor]) -> None:
         module = module_of(self._net)
@@ -60,7 +60,7 @@ class Handle:
         self._open_blocks = 0
         # Not module_of, which raises after unflatten.
         module = self._net.module if isinstance(self._net, ModuleWrapper) else self._net
-        attachments = [pair for pair in attachments_in(module) if pair[1].hook in self._rules]
+        attachments = [pair for pair in attachments_in(module) if pair[1].rule in self._rules]
         if not attachments:
             return
         buffers = {path: buffer_at(layer, path) for layer, each in attachments for path in each.own_buffers}
@@ -77,7 +77,7 @@ class Handle:
         module = module_of(self._net)
         if self._removed_attachments:
             self._attach(self._removed_attachments, self._buffers_to_restore(module))
-        elif not any(attachment.hook in self._rules for _, attachment in attachments_in(module)):
+        elif not any(attachment.rule in self._rules for _, attachment in attachments_in(module)):
             raise RuntimeError(
                 "this handle cannot bring its rule back: its layers have been replaced, or it was removed and saved by "
                 "an earlier release. Add the rule anew."
@@ -158,7 +158,7 @@ def device_of(layer: nn.Module, model: nn.Module) -> torch.device:
 
 
 def module_of(net: object) -> nn.Module:
-    """Return the module whose layers keep the hooks of ``net``. Raise if ``net`` cannot take any."""
+    """Return the module whose layers keep the rules of ``net``. Raise if ``net`` cannot take any."""
     if isinstance(net, ModuleWrapper):
         check_usable(net, "change the backward pass")
         return net.module

@@ -1,8 +1,7 @@
-"""Run the user's rule of ``custom_backward`` for one layer call.
+"""The backward rules behind ``substitute``, ``custom_backward`` and ``feedback_alignment``.
 
-Run a linear or convolution call with a backward weight or a custom rule in place of its own backward pass.
-
-The call hooks behind ``substitute``, ``custom_backward`` and ``feedback_alignment``.
+In each call, ``ForwardWeights`` puts another tensor in a weight's place. ``BackwardWeights`` and ``CustomBackward``
+give the weight a ``BackwardHandler``, which runs its linear and convolution calls with another backward pass.
 """
 
 import weakref
@@ -23,7 +22,7 @@ from .._torch.modes import LazyTensor
 from .._torch.modules import split_path
 from .._torch.transforms import backward_is_transformed, version, with_cached_signature
 from .._torch.types import Args, Context, TorchFunction
-from .attachments import Attachment, EditableCall, backward_rule_applies, refuse_second_derivative
+from .attachments import Attachment, CallWithRules, backward_rule_applies, refuse_second_derivative
 from .straight_through import straight_through
 
 # native(grad_output, input, weight) and rule(native, grad_output, input, weight), as in ``custom_backward``.
@@ -219,7 +218,7 @@ class RuledSlot(NamedTuple):
 
 
 class WeightRule:
-    """Base class of the call hooks that act on chosen weights.
+    """Base class of the backward rules that act on chosen weights.
 
     Args:
         paths: For each weight's name, the paths of all the slots that hold it.
@@ -254,14 +253,14 @@ class WeightRule:
         """Return the layer and the key of each slot of the weight ``name`` that is in one of ``layers``."""
         return [(layers[path], key) for path, key in map(split_path, self.paths[name]) if path in layers]
 
-    def bind(self, call: EditableCall, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
+    def bind(self, call: CallWithRules, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
         for name in self.paths:
             slots = self.slots_among(layers, name)
             # The call names weights by its own paths. Tied slots share a name, and slots untied since get one each.
             for name_in_call in dict.fromkeys(call.add_weight(layer, key) for layer, key in slots):
                 self._apply(call, name_in_call, buffers.get(self.buffer_path(name)))
 
-    def _apply(self, call: EditableCall, name: str, buffer: Tensor | None) -> None:
+    def _apply(self, call: CallWithRules, name: str, buffer: Tensor | None) -> None:
         """Change the weight that ``call`` knows as ``name``."""
         raise NotImplementedError
 
@@ -282,7 +281,7 @@ class ForwardWeights(WeightRule):
     direction: Direction = "forward"
     priority = 0
 
-    def _apply(self, call: EditableCall, name: str, buffer: Tensor | None) -> None:
+    def _apply(self, call: CallWithRules, name: str, buffer: Tensor | None) -> None:
         weight = call.originals[name]
         value = self._substitute_for(name, weight.detach(), buffer).to(weight.dtype)
         call.weights[name] = straight_through(value, weight)
@@ -294,12 +293,12 @@ class BackwardWeights(WeightRule):
     direction: Direction = "backward"
     priority = 1  # after ForwardWeights, whose result it wraps
 
-    def _apply(self, call: EditableCall, name: str, buffer: Tensor | None) -> None:
+    def _apply(self, call: CallWithRules, name: str, buffer: Tensor | None) -> None:
         handler = self._make_handler(call, name, buffer)
         call.handlers[name] = handler
         call.weights[name] = handler.tensor
 
-    def _make_handler(self, call: EditableCall, name: str, buffer: Tensor | None) -> BackwardHandler:
+    def _make_handler(self, call: CallWithRules, name: str, buffer: Tensor | None) -> BackwardHandler:
         backward_weight = self._substitute_for(name, call.originals[name], buffer)
         return BackwardHandler(name, call.weights[name], call.step_context, backward_weight=backward_weight)
 
@@ -309,7 +308,7 @@ class CustomBackward(BackwardWeights):
 
     source: CustomBackwardFunction
 
-    def _make_handler(self, call: EditableCall, name: str, buffer: Tensor | None) -> BackwardHandler:
+    def _make_handler(self, call: CallWithRules, name: str, buffer: Tensor | None) -> BackwardHandler:
         return BackwardHandler(name, call.weights[name], call.step_context, rule=self.source)
 
 
@@ -317,13 +316,13 @@ def ruled_slots(attachments: Iterable[tuple[nn.Module, Attachment]]) -> dict[Rul
     """Return the slots that these attachments of layers act on, each with its weight's name."""
     layers: dict[WeightRule, dict[str, nn.Module]] = {}
     for layer, attachment in attachments:
-        if isinstance(attachment.hook, WeightRule):
-            layers.setdefault(attachment.hook, {})[attachment.path] = layer
+        if isinstance(attachment.rule, WeightRule):
+            layers.setdefault(attachment.rule, {})[attachment.path] = layer
     return {
-        RuledSlot(layer, key, hook.direction): name
-        for hook, by_path in layers.items()
-        for name in hook.paths
-        for layer, key in hook.slots_among(by_path, name)
+        RuledSlot(layer, key, rule.direction): name
+        for rule, by_path in layers.items()
+        for name in rule.paths
+        for layer, key in rule.slots_among(by_path, name)
     }
 
 

@@ -1,7 +1,4 @@
-"""The public functions that give a model's existing layers substitute weights or custom gradients.
-
-Find the weights that a substitute or a backward rule applies to.
-"""
+"""The public functions that give a model's layers substitute weights or custom gradients, and finding those weights."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -61,23 +58,23 @@ def substitute(
     finder = WeightFinder(module_of(net))
     if forward is None and backward is None:
         raise ValueError("forward and backward are both None. Give at least one.")
-    hooks: list[BackwardRule] = []
+    rules: list[BackwardRule] = []
     buffers = {}
-    for hook_class, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
+    for rule_class, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
         if source is None:
             continue
-        direction = hook_class.direction
+        direction = rule_class.direction
         if not (isinstance(source, Tensor) or callable(source)):
             raise TypeError(f"{direction} must be a tensor or a function of the weight, got {describe(source)}.")
         paths = finder.select(selectors, direction=direction)
-        hook = hook_class(paths, None if isinstance(source, Tensor) else source)
-        hooks.append(hook)
+        rule = rule_class(paths, None if isinstance(source, Tensor) else source)
+        rules.append(rule)
         if isinstance(source, Tensor):
             for name in paths:
                 weight = finder.weights[name]
                 check_shape(source, weight.shape, direction, name)
-                buffers[hook.buffer_path(name)] = source.detach().to(weight.device, weight.dtype, copy=True)
-    return Handle(net, hooks, buffers)
+                buffers[rule.buffer_path(name)] = source.detach().to(weight.device, weight.dtype, copy=True)
+    return Handle(net, rules, buffers)
 
 
 def custom_backward(net: nn.Module, *selectors: str, rule: CustomBackwardFunction) -> Handle:
@@ -143,9 +140,9 @@ def feedback_alignment(net: nn.Module, *selectors: str, generator: torch.Generat
                 "any selectors, this warning is not given."
             )
     paths = finder.select(selectors, direction="backward")
-    hook = BackwardWeights(paths, source=None)
-    buffers = {hook.buffer_path(name): _draw_feedback(finder.weights[name], generator) for name in paths}
-    handle = Handle(net, [hook], buffers)
+    rule = BackwardWeights(paths, source=None)
+    buffers = {rule.buffer_path(name): _draw_feedback(finder.weights[name], generator) for name in paths}
+    handle = Handle(net, [rule], buffers)
     warn_if_redrawn("feedback_alignment", module, buffers, generator)
     return handle
 

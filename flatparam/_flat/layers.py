@@ -82,7 +82,7 @@ class Layers:
         return slots.layers[layer_path] is not self.slots.layers[layer_path]
 
     def has_rules(self) -> bool:
-        """Return whether any layer has a call hook. Every forward pass comes here, so the loop runs in C."""
+        """Return whether any layer has a backward rule. Every forward pass comes here, so the loop runs in C."""
         return any(map(contains, self._layer_vars, repeat(ATTACHMENTS)))
 
     def _refuse_replaced(self, slots: Slots, replaced: Mapping[str, str]) -> NoReturn:

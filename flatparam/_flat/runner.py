@@ -32,7 +32,7 @@ from .._torch.transforms import compiling_or_transformed, version
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .layers import Layers, copy_user_attributes, show_weights
 from .specs import WeightSpecs
-from .split import OwnWeightGuard, SplitVector, check_whole_tensors, split_module
+from .split import OwnWeightGuard, SplitVector, check_whole_tensors, split_module, with_bound_hooks
 from .vector import Vector, gather
 
 
@@ -111,7 +111,7 @@ class Runner:
             self.split.end()
             self.split = None
         self.layers.caches.revert_supplied()
-        rules = [each.hook for each in attachments_of(self.module) if each.hook.ends_with_unflatten]
+        rules = [each.rule for each in attachments_of(self.module) if each.rule.ends_with_unflatten]
         run_to_completion(detach, self.module, rules)
         run_to_completion(self._release_for_good)
 
@@ -281,6 +281,8 @@ class Runner:
 
     def _forward(self, call: Call, function: Callable[[], PyTree], compiler: object) -> PyTree:
         """Run the model's own code, with its backward rules if it has any, and else under the user's ``compiler``."""
+        if self.split is not None and call.vector is not None:
+            function = partial(with_bound_hooks, call.slots.layers.values(), function)
         if (call_with_rules := self.make_call_with_rules()) is not None:
             return call_with_rules.run(function)
         if compiler is None or call.handlers:
@@ -401,11 +403,11 @@ class Runner:
     # Backward rules.
 
     def make_call_with_rules(self) -> CallWithRules | None:
-        """Return the call that applies the module's call hooks, if any. A ``Call`` must have its tensors there."""
+        """Return the call that applies the module's backward rules, if any. A ``Call`` must have its tensors there."""
         return make_call_with_rules(self.module, self.lock, has_rules=self.layers.has_rules(), records_for_replay=True)
 
     def _has_rules(self) -> bool:
-        if is_dynamo_compiling():  # it must see each layer, to compile again when one gets a hook
+        if is_dynamo_compiling():  # it must see each layer, to compile again when one gets a backward rule
             return any(hasattr(layer, ATTACHMENTS) for layer in self.module.modules())
         return self.layers.has_rules()
 

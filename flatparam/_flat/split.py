@@ -5,7 +5,7 @@ leaves. Writes to it are copied back into the weights at the next use of ``net``
 """
 
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import count
 from operator import is_
@@ -17,7 +17,8 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from .._call.call import running_calls
+from .._call.call import bind_to_scope, running_calls
+from .._changes import temporarily
 from .._errors import describe, warn
 from .._ops.handlers import operation_name, uses_values
 from .._ops.layer_calls import LayerCall
@@ -39,11 +40,11 @@ from .._torch import patches
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_dtensor
 from .._torch.memory import address_of, has_views, is_alias_of
-from .._torch.modes import no_subclasses, plain_alias
-from .._torch.modules import replace_values
+from .._torch.modes import FunctionMode, mode_on_top, no_subclasses, plain_alias
+from .._torch.modules import replace_values, wrapped_backward_hooks
 from .._torch.optimizers import Options, SharedGradOptimizer
 from .._torch.transforms import in_vmap_or_forward_mode, under_transform, untransformed, version
-from .._torch.types import Args, TorchFunction
+from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .layers import Layers
 from .specs import WeightSpecs
 from .vector import Vector, read_outside_call_message
@@ -279,6 +280,28 @@ class OwnWeightGuard:
     def check_other_use(self, func: TorchFunction, args: Args, result: object) -> None:
         if uses_values(self.tensor, operation_name(func), args, result):
             raise RuntimeError(read_outside_call_message(self._name))
+
+
+def with_bound_hooks(layers: Iterable[nn.Module], forward: Callable[[], PyTree]) -> PyTree:
+    """Return ``forward()``, whose backward hooks then run with the weights of the present call.
+
+    During a split the layers hold ordinary Parameters. Unlike a ``WeightView``, those could not raise if a hook read
+    them in the place of a supplied vector's.
+    """
+    with temporarily(wrapped_backward_hooks(layers, _bind_hook)), mode_on_top(_TensorHookMode()):
+        return forward()
+
+
+def _bind_hook(hook: TorchFunction) -> TorchFunction:
+    return bind_to_scope(hook, is_recomputation=False)
+
+
+class _TensorHookMode(FunctionMode):
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        if func is not Tensor.register_hook:
+            return func(*args, **kwargs)
+        tensor, hook = (*args, *kwargs.values())
+        return func(tensor, _bind_hook(hook))
 
 
 # Optimizer states from releases before 0.4.0.

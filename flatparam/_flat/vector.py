@@ -631,7 +631,7 @@ def read_outside_call_message(name: str) -> str:
     return (
         f"{name!r} was read outside net.flat_param, and so missed this call's weights. In forward, take it from its "
         "layer each time, as self.weight, and not from a closure or a saved reference. For a backward hook, keep the "
-        "one that forward had."
+        "one that forward had. For a checkpoint, pass the layer as an argument."
     )
 
 

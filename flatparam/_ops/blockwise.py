@@ -1,14 +1,7 @@
-"""Twice-differentiable operations that never hold their largest intermediate, such as attention's scores.
+"""Attention and the vocabulary loss, twice differentiable, without holding their largest intermediate.
 
 A ``BlockwiseKernel`` computes an operation and its first two derivatives, a block of rows at a time. The two Functions
 here give those to autograd. Any higher derivative comes from the kernel's ``reference``, which holds everything.
-
-``scaled_dot_product_attention`` with a second derivative, which its fused kernels lack.
-
-Short sequences run on the math backend, which keeps every score. Long ones run on whichever fused kernel the device
-has, and their second derivative computes the scores again, a block of queries at a time.
-
-The chunked form of ``F.linear_cross_entropy``, with a second derivative. torch's own silently has none.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -118,6 +111,12 @@ def _vjp(
 
 
 MIN_KEYS = 256  # with fewer, the math backend is as fast, and its scores are no larger than the other activations
+# ``scaled_dot_product_attention`` with a second derivative, which its fused kernels lack.
+#
+# Short sequences run on the math backend, which keeps every score. Long ones run on whichever fused kernel the device
+# has, and their second derivative computes the scores again, a block of queries at a time.
+
+
 _MIN_ROWS = 64
 _CPU_BLOCK_SCORES = 2**18  # so that the cache holds them
 _DEVICE_BLOCK_SCORES = 2**26  # so that there are few launches
@@ -263,6 +262,9 @@ def _through_softmax_(product: Tensor, p: Tensor) -> Tensor:
 
 # torch 2.11 has no such function.
 LINEAR_CROSS_ENTROPY: TorchFunction = getattr(F, "linear_cross_entropy", None)  # type: ignore[assignment]
+# The chunked form of ``F.linear_cross_entropy``, with a second derivative. torch's own silently has none.
+
+
 _MIN_TOKENS = 128
 _CPU_BLOCK_LOGITS = 2**22
 _DEVICE_BLOCK_LOGITS = 2**26

@@ -1,8 +1,7 @@
 """Send the linear, convolution and embedding calls that use chosen weights to those weights' handlers.
 
-The helpers at the end are for any ``__torch_function__`` that must tell what an operation does with a weight.
-
-Let a tensor's values be used, but raise an error if a backward pass reaches it.
+The helpers at the end are for any ``__torch_function__`` that must tell what an operation does with a weight, or must
+refuse a gradient for it.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -1,10 +1,8 @@
-"""Linear, convolution and embedding operations, with their options bound and their gradients written out.
+"""Linear, convolution and embedding calls, with their arguments parsed and their gradients written out.
 
 Besides the usual backward pass, each can differentiate by one region of its weight at the cost of that region alone.
 There are two ways: ``region_gradient`` is for the backward pass of a custom Function, and ``add_region_change`` leaves
-the derivative to autograd. _slices/gradients.py chooses between them.
-
-Turn the arguments of torch's linear, convolution and embedding functions into a ``LayerCall``.
+the derivative to autograd. ``SliceHandler`` chooses between them.
 """
 
 from collections.abc import Callable, Sequence

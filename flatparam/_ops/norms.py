@@ -2,14 +2,9 @@
 
 The fused kernels save their mean and variance as constants. Double backward makes up for that, but third derivatives
 and the rules for ``vmap`` and forward mode do not, and are silently wrong. Third derivatives are not rare: unrolling a
-loss with a gradient penalty takes one. So these functions use plain operations, except where fused_norm.py applies.
+loss with a gradient penalty takes one. So these functions use plain operations, except where ``fused_norm`` applies.
 
 Upstream: pytorch/pytorch#186256 and #176234.
-
-Batch and layer norm on torch's fused kernels, with a second derivative that can itself be differentiated.
-
-Throughout, ``rstd`` is the reciprocal standard deviation, and ``z = (x - mean) * rstd`` is the normalised input. The
-Jacobian of ``z`` is the symmetric map ``project(v) = rstd * (v - mean(v) - z * mean(v * z))``.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -223,6 +218,12 @@ NORM_REPLACEMENTS: dict[TorchFunction, TorchFunction] = {
 
 
 aten = torch.ops.aten
+
+# Batch and layer norm on torch's fused kernels, with a second derivative that can itself be differentiated.
+#
+# From here on, ``rstd`` is the reciprocal standard deviation, and ``z = (x - mean) * rstd`` is the normalised input.
+# The Jacobian of ``z`` is the symmetric map ``project(v) = rstd * (v - mean(v) - z * mean(v * z))``.
+
 
 # What a forward kernel returns: the output, the mean and rstd.
 _Outputs = tuple[Tensor, Tensor, Tensor]

@@ -2,10 +2,6 @@
 
 Those differ between devices, kernels and releases. So the original runs on zeros, once for each signature: the
 tensors' shapes, strides, dtypes and devices, the other arguments, and the autocast dtype.
-
-Helpers for ``vmap`` rules that run a layer for all tasks at once, as one layer with that many times the channels.
-
-A task is one index of the mapped dimension.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -102,6 +98,10 @@ def _convert(tensor: Tensor, format: _Format) -> Tensor:
         return tensor.contiguous()
     inverse = [order.index(dim) for dim in range(len(order))]
     return tensor.permute(order).contiguous().permute(inverse)
+
+
+# Helpers for ``vmap`` rules that run a layer for all tasks at once, as one layer with that many times the channels.
+# A task is one index of the mapped dimension.
 
 
 # The mapped dimension of each argument or result, or None for one that is not mapped.

@@ -1,1 +1,1 @@
-"""Pure, differentiable update rules, and the rules that wrap other rules. ``base.py`` has their protocol."""
+"""Update rules: pure, differentiable optimizers, and the rules that wrap others. ``base.py`` has their protocol."""

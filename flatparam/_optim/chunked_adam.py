@@ -1,8 +1,6 @@
 """Adam's step and its derivative for long vectors, computed on chunks that fit in the cache.
 
 Written as whole-vector operations, the two take some forty passes through memory and a dozen temporary vectors.
-
-Square roots whose derivatives stay finite at zero.
 """
 
 from collections.abc import Callable
@@ -129,6 +127,9 @@ def _initialised(target: Tensor | None, values: Tensor | None, like: Tensor) -> 
     """Return ``target``, or a new chunk if that is None, filled with ``values``, or with zeros if those are None."""
     target = torch.empty_like(like) if target is None else target
     return target.zero_() if values is None else target.copy_(values)
+
+
+# Square roots whose derivatives stay finite at zero.
 
 
 def safe_sqrt(value: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""The options of a ``torch.optim`` optimizer's groups at each later step, as its schedulers would set them.
+"""``from_optimizer``: a rule and a state with which ``unroll`` takes a ``torch.optim`` optimizer's next steps.
 
-``from_optimizer``: a rule and a state with which ``unroll`` takes a ``torch.optim`` optimizer's next steps.
+A ``Schedule`` gives the options of the optimizer's groups at each later step, as its schedulers would set them.
 """
 
 import inspect

@@ -1,12 +1,4 @@
-"""A few numbers that stand for a tensor, so that a replay can be compared with a first run that is long gone.
-
-A fingerprint of how a microstep uses what it captures, which its results cannot show.
-
-``loss_scales[epoch]`` has the same value at any epoch while all scales are 1, and yet its gradient goes elsewhere. So
-this looks at what the nodes have saved, on every path from the vector's own computation to a captured tensor.
-
-What the user is told when a step or a checkpointed block gives another result the second time.
-"""
+"""A few numbers that stand for a tensor or a graph, so that a replay can be compared with a first run that is gone."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -62,6 +54,12 @@ def fingerprints_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> T
     close = (found - expected).abs() <= tolerance * expected_norms.abs()
     diverged = ~(found_norms.isfinite() | expected_norms.isfinite())  # such a pair cannot be compared
     return (close | diverged).all()
+
+
+# A fingerprint of how a microstep uses what it captures, which its results cannot show.
+#
+# ``loss_scales[epoch]`` has the same value at any epoch while all scales are 1, and yet its gradient goes elsewhere. So
+# this looks at what the nodes have saved, on every path from the vector's own computation to a captured tensor.
 
 
 _MAX_NUMEL_TO_JOIN = 2**16  # smaller tensors share one fingerprint, which saves many small operations
@@ -157,6 +155,9 @@ def _fingerprint_values(tensors: list[Tensor], device: torch.device) -> Tensor:
         if tensor.numel() > _MAX_NUMEL_TO_JOIN:
             rows.append(torch.stack([compressed(chunk) for (chunk,) in chunks(tensor)]).sum(0))
     return torch.stack(rows)
+
+
+# What the user is told when a step or a checkpointed block gives another result the second time.
 
 
 def step_differs(step: int, nondeterministic: Collection[str]) -> str:

@@ -1,6 +1,6 @@
 """Find the part of the autograd graph that some code builds, and the tensors from outside that it captures.
 
-One autograd node in the place of a whole subgraph, which gets its gradients from a recomputed one.
+``DetachedOutputs`` then puts one node in the place of that subgraph. The node gets its gradients from a recomputed one.
 """
 
 import weakref

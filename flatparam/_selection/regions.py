@@ -1,8 +1,7 @@
 """Selected entries of one weight, described so that their gradient can be computed without the rest.
 
 A region is a ``Block`` of rows and columns where possible, and ``Scattered`` otherwise. Both have the same methods.
-
-Chosen entries of a matrix product, at the cost of those entries alone. It gives a scattered slice its gradient.
+A scattered region gets its gradient from a *sampled product*, which computes only chosen entries of a matrix product.
 """
 
 import warnings

@@ -1,9 +1,7 @@
-"""Convert a MaskedOptimizer's selection to and from its ``state_dict``, in values that ``weights_only`` can load.
-
-Where a MaskedOptimizer's cohorts live: in a flat model's vector, or in the leaves of an ordinary model.
+"""Where a MaskedOptimizer's cohorts live: in a flat model's vector, or in the leaves of an ordinary model.
 
 The inner optimizer has one tensor for each cohort. ``gather`` gives those tensors the model's present values and
-gradients, and ``scatter`` writes their values back. Both classes here have the same methods.
+gradients, and ``scatter`` writes their values back. ``VectorCohorts`` and ``LeafCohorts`` have the same methods.
 """
 
 import weakref
@@ -27,6 +25,9 @@ from .history import LayerHistory
 from .model_split import Split, split_on
 from .sliced_weight import SlicedWeight
 from .split import SplitPlan, check_ordinary_module, selectable_weights
+
+# The selection as a ``state_dict`` holds it, in values that ``weights_only`` can load.
+
 
 _FORMAT = 1
 

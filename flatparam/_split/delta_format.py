@@ -9,11 +9,7 @@ overlap, the lower number wins. The fields are:
 - ``positions``: in place of those two, the row-major positions of scattered entries.
 
 ``"flatparam_delta"`` is the header, a vector of integers: the format, the number of other tensors, their checksum, a
-checksum of their dtypes, and then the samples of the base model (``base_samples.py``). Format 1 has only the first two.
-
-A few frozen entries of each parameter, by which a delta can tell whether it is being loaded into its own base.
-
-They are stored as a vector of integers: for each parameter, a checksum of its name and then the bits of its samples.
+checksum of their dtypes, and then the samples of the base model. Format 1 has only the first two.
 """
 
 import zlib
@@ -222,6 +218,10 @@ def _decode_indices(name: str, field: str, differences: Tensor, limit: int) -> T
 
 def _damaged(name: str, problem: str) -> ValueError:
     return ValueError(f"delta is damaged: its part for {name!r} {problem}. Save it again.")
+
+
+# Samples: a few frozen entries of each parameter, by which a delta can tell whether it is being loaded into its base.
+# They are stored as integers: for each parameter, a checksum of its name and then the bits of its samples.
 
 
 _SAMPLES = 8  # of each parameter, in float32, so two to an integer

@@ -1,13 +1,9 @@
-"""Reading and writing tensors that may be sharded, as FSDP2's parameters are.
+"""What flatparam must know of DTensor, FSDP2 and DDP.
 
 DTensor and FSDP2 are slow to import, so they are looked up in ``sys.modules``.
 Each function that gives values which another rank holds is a collective: all ranks of the mesh must call it.
 
-Two collectives that torch 2.13 has renamed. It warns at their older names.
-
-What the running DistributedDataParallel keeps in sync. It decides once, when it wraps the model.
-
-Upstream: pytorch/pytorch#12603 (parameters are fixed at construction) and #43690 (ignoring some).
+Upstream: pytorch/pytorch#12603 (DDP's parameters are fixed at construction) and #43690 (ignoring some).
 """
 
 import sys
@@ -115,12 +111,18 @@ def sum_over_ranks(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> list[Te
     return sums
 
 
+# Two collectives that torch 2.13 has renamed. It warns at their older names.
+
+
 def all_gather_into(whole: Tensor, own: Tensor, group: "dist.ProcessGroup") -> None:
     getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, own, group=group)
 
 
 def reduce_scatter_into(own: Tensor, whole: Tensor, group: "dist.ProcessGroup") -> None:
     getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(own, whole, group=group)
+
+
+# What the running DistributedDataParallel keeps in sync. It decides once, when it wraps the model.
 
 
 def running_ddp() -> DistributedDataParallel | None:

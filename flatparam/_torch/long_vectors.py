@@ -1,14 +1,6 @@
-"""Work through long vectors in chunks that fit in the cache, writing the results with ``out=``.
+"""Work on vectors as long as a model, with few passes through memory, few allocations and few graph nodes.
 
-Reuse the memory of long CPU vectors, as torch's caching allocator does on a GPU.
-
-malloc takes each block of over 32 MB from the system and gives it straight back. Writing a new vector then costs a page
-fault for every 4 KB, which is many times the cost of the arithmetic. Smaller blocks fragment the heap: see heap.py.
-No upstream request for a cache is known.
-
-Cut a vector into shaped views with one autograd node. ``split`` and ``view`` would make a node for each tensor.
-
-Upstream: pytorch/pytorch#66923.
+They are worked through in chunks that fit in the cache, and the results are written with ``out=``.
 """
 
 import threading
@@ -61,6 +53,12 @@ def can_use_out(gradients: list[Tensor]) -> bool:
 def _is_plain(tensor: Tensor) -> bool:
     dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return dense and not backward_is_transformed(tensor) and tensor.is_contiguous()
+
+
+# Reuse the memory of long CPU vectors, as torch's caching allocator does on a GPU.
+#
+# malloc takes each block of over 32 MB from the system and gives it straight back. Writing a new vector then costs a
+# page fault for every 4 KB, which is many times the cost of the arithmetic. No upstream request for a cache is known.
 
 
 Pool = dict[tuple[torch.Size, torch.dtype], list[Tensor]]
@@ -126,6 +124,10 @@ class _Fork(torch.autograd.Function):
         if first is None or second is None:
             return second if first is None else first
         return torch.add(first, second, out=empty_like(first)) if can_use_out([first, second]) else first + second
+
+
+# Cut a vector into shaped views with one autograd node. ``split`` and ``view`` would make a node for each tensor.
+# Upstream: pytorch/pytorch#66923.
 
 
 def unpack_views(vector: Tensor, templates: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,10 +1,6 @@
-"""Torch function modes that also see the operations inside multi-head attention, and queries of other thread state.
+"""Torch function modes that also see the operations inside multi-head attention, and tensor subclasses.
 
-Upstream: pytorch/pytorch#131947.
-
-A tensor that is computed only if something reads it.
-
-It needs the private ``Tensor._make_wrapper_subclass``. No upstream request to make that public is known.
+Upstream: pytorch/pytorch#131947 (modes). No request to make ``Tensor._make_wrapper_subclass`` public is known.
 """
 
 import inspect

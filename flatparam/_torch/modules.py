@@ -22,6 +22,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._changes import Assignment, Attributes, assign
 from .memory import can_assign_data
+from .types import TorchFunction
 
 # A module's _parameters. While the module runs with other weights, it holds plain tensors too.
 ParameterSlots = dict[str, Tensor | None]
@@ -201,3 +202,15 @@ def without_cached_weights(layers: Iterable[nn.Module]) -> list[Assignment]:
     ids = {id(layer) for layer in layers}
     others = {key: weight for key, weight in parametrize._cache.items() if key[0] not in ids}
     return [(Attributes(parametrize), "_cache", others)]
+
+
+def wrapped_backward_hooks(
+    layers: Iterable[nn.Module], wrap: Callable[[TorchFunction], TorchFunction]
+) -> list[Assignment]:
+    """Return the assignments that put ``wrap(hook)`` in the place of each backward hook of ``layers``."""
+    return [
+        (vars(layer), name, OrderedDict((key, wrap(hook)) for key, hook in hooks.items()))
+        for layer in layers
+        for name in ("_backward_hooks", "_backward_pre_hooks")
+        if (hooks := vars(layer)[name])
+    ]

@@ -1,10 +1,8 @@
-"""The private protocols that torch expects of an optimizer, and workarounds for torch's own optimizers.
+"""The private protocols that torch expects of an optimizer, and workarounds for torch's own optimizers and schedulers.
+
+``MaskedOptimizer`` needs the first three parts, and ``from_optimizer`` the last.
 
 Upstream: pytorch/pytorch#75224 (loading casts the state). No report of the others is known.
-
-Run a learning-rate scheduler without touching it or its optimizer.
-
-A scheduler has no public way to tell a later step's values. Upstream: no request for one is known.
 """
 
 import copy
@@ -28,11 +26,20 @@ Options = dict[str, Any]
 SCALAR_STATE_KEYS = {"step", "mu_product", "eta", "mu"}
 
 
+# Two optimizers on one gradient, under a GradScaler.
+#
+# Two MaskedOptimizers may train different entries of ``flat_param``, and so share its ``.grad``. ``scaler.step(a)``
+# divides that whole gradient by the scale, in place. ``scaler.step(b)`` would divide it again, and ``b`` would silently
+# take far too small a step. So each gradient gets a record of who has stepped on it, and an optimizer that finds
+# another's record tells the scaler not to divide.
+
+
 class _StepRecord:
     """The optimizers that have stepped on a parameter's current gradient.
 
-    It is kept as a post-accumulate-grad hook of the parameter, and removes itself in the next backward pass. The
-    gradient's identity is not enough: ``zero_grad(set_to_none=False)`` and DDP's bucket views reuse the tensor.
+    The record must end when the next backward pass writes a new, scaled gradient. Comparing the tensor's identity would
+    not show that, because ``zero_grad(set_to_none=False)`` and DDP's bucket views reuse the tensor. So the record is a
+    post-accumulate-grad hook of the parameter, which removes itself when it runs.
     """
 
     def __init__(self, parameter: Tensor) -> None:
@@ -52,9 +59,9 @@ class _StepRecord:
 class SharedGradOptimizer(Optimizer):
     """An optimizer of one parameter, whose ``.grad`` it can share with others of its class under one ``GradScaler``.
 
-    ``GradScaler.step`` unscales the gradient in place for each optimizer, which would divide a shared one twice. So
-    only the first optimizer to step on a gradient lets it do that. Later ones claim to unscale it themselves, and
-    then use it as it is. They cannot all claim that, because Lightning refuses to clip for such an optimizer.
+    The first one to step on a gradient lets the scaler unscale it. Later ones claim to unscale it themselves, as fused
+    optimizers do, and then use it as it is. The first cannot claim that too, because Lightning refuses to clip the
+    gradients of such an optimizer.
 
     A subclass's ``step`` starts with ``_should_skip_step`` and ends with ``_record_step``.
     """
@@ -75,7 +82,8 @@ class SharedGradOptimizer(Optimizer):
         record = _StepRecord.find(self._parameter)
         if grad is None or record is None or record.grad() is not grad:
             return None
-        # A scaler steps each optimizer once per gradient, so a second step means that it was overwritten by hand.
+        # A scaler steps each optimizer once per gradient. If this one is in the record already, the user has written a
+        # new gradient without a backward pass, and that one is still scaled.
         return None if weakref.ref(self) in record.optimizers else record
 
     def _should_skip_step(self) -> bool:
@@ -83,8 +91,9 @@ class SharedGradOptimizer(Optimizer):
         attributes = vars(self)
         if "found_inf" not in attributes:
             return False
-        if attributes.get("grad_scale") is None:  # unscale_ was called for this optimizer too
-            # The scaler removes these only if the step returns, and they would break the next one.
+        # The scaler passes no scale if the user has called scaler.unscale_ for this optimizer as well as for the first.
+        if attributes.get("grad_scale") is None:
+            # The scaler deletes its two attributes only if the step returns. Left here, they would break the next step.
             attributes.pop("grad_scale", None)
             del attributes["found_inf"]
             raise RuntimeError(
@@ -94,6 +103,7 @@ class SharedGradOptimizer(Optimizer):
         return bool(attributes["found_inf"])
 
     def _record_step(self) -> None:
+        """Note that this optimizer has stepped on the current gradient, which is therefore unscaled."""
         if self._parameter is None or self._parameter.grad is None:
             return
         record = self._record_of_others()
@@ -111,7 +121,7 @@ class SharedGradOptimizer(Optimizer):
         super().zero_grad(set_to_none)
 
 
-# An optimizer that overrides state_dict and load_state_dict must run the registered hooks itself.
+# Hooks. An optimizer that overrides state_dict and load_state_dict must run the user's hooks for those itself.
 
 
 def run_state_dict_pre_hooks(optimizer: Optimizer) -> None:
@@ -136,17 +146,24 @@ def run_load_post_hooks(optimizer: Optimizer) -> None:
         hook(optimizer)
 
 
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def step_without_global_hooks(optimizer: Optimizer, closure: Callable[[], Loss] | None) -> Loss | None:
     """Run ``optimizer.step`` inside another optimizer's step, which already runs the global step hooks.
 
-    If ``optimizer`` has hooks of its own, or its ``step`` has been patched, it is called as usual.
+    torch wraps each class's ``step`` in a function that runs all hooks, and marks that wrapper as ``hooked``. This goes
+    round the wrapper, unless ``optimizer`` has hooks of its own, or a scheduler has patched its ``step``.
     """
     args = () if closure is None else (closure,)
     step: Callable[..., Loss | None] = optimizer.step
-    has_own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if getattr(step, "hooked", False) and not has_own_hooks and "step" not in vars(optimizer):
+    if getattr(step, "hooked", False) and not has_step_hooks(optimizer) and "step" not in vars(optimizer):
         return step.__wrapped__(optimizer, *args)  # type: ignore[attr-defined]
     return step(*args)
+
+
+# Workarounds for torch's own optimizers.
 
 
 @contextmanager
@@ -177,7 +194,8 @@ def load_state_exactly(optimizer: Optimizer, state: Mapping[int, dict[str, Tenso
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     parameter_at = dict(zip(indices, parameters, strict=True))
     cast_keys = SCALAR_STATE_KEYS - {"step"}
-    # Newer releases warn when they cast, so the scalars go in already cast, and are overwritten afterwards.
+    # Newer releases of torch warn when they cast a scalar. So the scalars go in already cast, and get their exact
+    # values back afterwards.
     cast_state = {index: dict(saved) for index, saved in state.items()}
     for index, saved in state.items():
         for key in cast_keys & saved.keys():
@@ -194,7 +212,8 @@ def build_with_disjoint_groups(
 ) -> Optimizer:
     """Return ``optimizer_class(groups, **defaults)``, for groups that are known to share no tensor.
 
-    ``add_param_group`` compares each group with all earlier ones, which takes quadratic time. This skips that.
+    ``add_param_group`` compares each group with all earlier ones, which takes quadratic time. So while the constructor
+    runs, that method is shown an optimizer with no groups yet.
     """
     if not isinstance(optimizer_class, type):
         return optimizer_class(groups, **defaults)
@@ -211,6 +230,9 @@ def build_with_disjoint_groups(
     type(optimizer).__init__(optimizer, groups, **defaults)
     del vars(optimizer)["add_param_group"]
     return optimizer
+
+
+# Schedulers. They have no public way to tell a later step's values, so copies of them are stepped ahead.
 
 
 def copy_without_parameters(
@@ -234,7 +256,3 @@ class _GroupsOnly:
         pass
 
     vars(step)["_wrapped_by_lr_sched"] = True
-
-
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

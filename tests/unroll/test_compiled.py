@@ -234,3 +234,16 @@ def test_other_refusals_and_the_warning_of_half_precision():
             gradient(run(start.requires_grad_(), mode=mode).vector.sum(), start, create_graph=True)
     with torch.autocast("cpu"), pytest.warns(RuntimeWarning, match="half-precision layers"):
         fp.unroll(lambda w, x: (x @ w).sum(), torch.ones(2, 2), torch.ones(1, 2, 2), fp.adam(), compile=True)
+
+
+def test_a_model_that_was_split_and_then_flattened():
+    model = mlp()
+    fp.split(model, fp.select("0.weight")[:2])
+    net, x = fp.flatten(model), randn(4, 3)
+    w = elsewhere(net)
+
+    def meta_gradient(**options):
+        result = fp.unroll(lambda w, x: fp.call(net, w, x).sin().sum(), w, [x, x], fp.sgd(0.1), **options)
+        return result.vector, gradient(probe(result.vector), w)
+
+    assert_close(meta_gradient(compile=True), meta_gradient())

@@ -1,7 +1,9 @@
-"""``kinds_3.pt`` has the models of release 0.3.0 in each combination of features, and what each computed there."""
+"""``kinds_3.pt`` and ``kinds_4.pt`` have the models of releases 0.3.0 and 0.4.0, and what each computed there."""
 
 import copy
+import pickle
 from pathlib import Path
+from pickletools import genops
 
 import pytest
 import torch
@@ -21,19 +23,31 @@ SELECTORS = (
 COPIES = {"as released": lambda stored: stored, "saved again": through_torch_save, "copied": copy.deepcopy}
 
 
+@pytest.fixture(params=["kinds_3.pt", "kinds_4.pt"])
+def file(request):
+    return Path(__file__).with_name(request.param)
+
+
 @pytest.fixture(params=COPIES)
-def stored(request):
-    return COPIES[request.param](torch.load(Path(__file__).with_name("kinds_3.pt"), weights_only=False))
+def stored(request, file):
+    return COPIES[request.param](torch.load(file, weights_only=False))
 
 
-def test_models(stored):
+def test_a_new_pickle_names_no_module_of_the_package():
+    stored = torch.load(Path(__file__).with_name("kinds_4.pt"), weights_only=False)
+    del stored["public"]  # the classes themselves
+    strings = {argument for _, argument, _ in genops(pickle.dumps(stored, protocol=2)) if isinstance(argument, str)}
+    assert {string for string in strings if string.startswith("flatparam") and " " in string} == {"flatparam _restore"}
+
+
+def test_models(stored, file):
     for name, net in stored["models"].items():
         found = {"state": copy.deepcopy(dict(net.state_dict())), "output": net(stored["x"]), "delta": None}
         found["output"].sin().sum().backward()
         torch.optim.SGD(trainable(net), 1).step()
         found["after_a_step"] = dict(net.state_dict())
         expected = stored["expected"][name]
-        if name == "split, flat and split":  # that release's delta lacked the slices
+        if name == "split, flat and split" and file.name == "kinds_3.pt":  # that release's delta lacked the slices
             assert expected.pop("delta").keys() < fp.delta(net).keys()
             del found["delta"]
         elif expected["delta"] is not None:  # the header has a checksum of the exact bits
