@@ -336,13 +336,15 @@ def _new_record(piece: Piece, cohorts: list[Piece], values: Tensor, find: Callab
     return _LeafRecord(piece.name, find, [nn.Parameter(part) for part in parts], order)
 
 
-def _finder(model: nn.Module, name: str, parameter: Tensor, splits: Mapping[str, SlicedWeight]) -> Callable[[], Tensor]:
+def _finder(
+    model: nn.Module, name: str, parameter: Tensor, sliced_weights: Mapping[str, SlicedWeight]
+) -> Callable[[], Tensor]:
     """Return a function that gives the tensor which has taken the place of ``parameter``."""
-    if name not in splits:
+    if name not in sliced_weights:
         return partial(getattr, *place_of(model, name))
-    split = splits[name]
-    index = next(index for index, leaf in enumerate(split.leaves) if leaf is parameter)
-    return lambda: split.leaves[index]
+    sliced = sliced_weights[name]
+    index = next(index for index, leaf in enumerate(sliced.leaves) if leaf is parameter)
+    return lambda: sliced.leaves[index]
 
 
 def _by_cohort(values: Tensor, order: Tensor | None, shapes: list[torch.Size]) -> list[Tensor]:

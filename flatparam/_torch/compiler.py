@@ -92,8 +92,9 @@ def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Calla
     from torch._inductor import compile
 
     _replace_views_with_reshapes(module)
-    # Inductor would compute a scalar such as Adam's beta**step again for each entry of the vector. It computes
-    # an output only once, so these become outputs.
+    # Inductor would fuse a scalar power, such as Adam's beta**step, into the loop over the vector, and so compute it
+    # again for each entry. An output of the graph is computed only once. So each scalar power is made an extra output,
+    # which the returned function drops.
     output = module.graph.output_node()
     results = list(cast(Sequence[Node], output.args[0]))
     powers = [node for node in module.graph.nodes if node.name.startswith("pow") and not node.meta["val"].dim()]
