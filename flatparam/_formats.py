@@ -6,9 +6,11 @@ a *kind* from this file. So any class can move or change its fields, as long as 
 - A value, such as an update rule or a layout, is stored as its constructor's arguments.
 - A model is stored as the plain module and a *recipe*: the arguments of ``split``, of the backward rules and of
   ``flatten``. Each layer has its own part of the recipe, so that a layer can be copied alone. The hooks and methods
-  that flatparam has put on the layers are left out. Loading applies the recipe, once the module is whole.
+  that flatparam has put on the layers are left out. Loading applies the recipe, once the module is complete.
 
-Kinds and keys are in users' files, and never change. ``tests/stored`` has files of each format:
+Kinds and keys are in users' files, and never change, so some have older words: ``forms`` for weight specs, ``released``
+for unflattened, ``overlays`` and ``hook`` for backward rules, ``flat`` for ``ends_with_unflatten``, and ``Body`` for a
+``LayerContainer``. ``tests/stored`` has files of each format:
 
 | Format | Release | A model was stored as |
 |---|---|---|
@@ -51,12 +53,12 @@ from ._selection.layout import Layout, Piece, aliases, start_of
 from ._selection.regions import region_of
 from ._selection.selectors import Selection
 from ._split import history
-from ._split.copies import SharedSelection
+from ._split.copies import CopyLink
 from ._split.layer_hooks import install_slices, sliced_weights_in, sliced_weights_of
 from ._split.masked_optimizer import MaskedOptimizer, optimizer_recipe, rebuild_optimizer
 from ._split.model_split import Split, splits_in
 from ._split.sliced_weight import SlicedParameter, SlicedWeight
-from ._torch.copying import Addition, Leftover, drop_leftovers, when_whole
+from ._torch.copying import Addition, Leftover, drop_leftovers, when_complete
 from ._torch.modules import drop_hooks, place_of
 from ._torch.types import Args, TorchFunction
 from ._unroll.loop import Progress, Unrolled
@@ -115,8 +117,9 @@ def _store_value(
     """Store an instance of ``cls`` as its ``arguments``, under these ``keys``. They default to a dataclass's fields."""
 
     def dump(value: Any) -> State:
-        values = arguments(value) if arguments else [getattr(value, field.name) for field in fields(value)]
-        return dict(zip(keys.split(), values, strict=False))
+        # Only the loop makes a rule that has a shard, and no user gets hold of one.
+        values = arguments(value) if arguments else [getattr(value, f.name) for f in fields(value) if f.name != "shard"]
+        return dict(zip(keys.split(), values, strict=True))
 
     def fill(value: Any, state: State) -> None:
         state = _ADDED_LATER.get(kind, {}) | state
@@ -177,9 +180,9 @@ _LEFTOVERS, _SLICES, _SPLIT, _RULES, _FLATTEN, _OPTIMIZER = range(6)
 
 
 def _leftover(layer: nn.Module | None) -> Leftover:
-    """Return what stands in the copy of ``layer`` for something of flatparam's, until that copy is whole."""
+    """Return what stands in the copy of ``layer`` for something of flatparam's, until that copy is complete."""
     if layer is not None:
-        when_whole(layer, partial(drop_leftovers, layer), _LEFTOVERS, with_descendants=False)
+        when_complete(layer, partial(drop_leftovers, layer), _LEFTOVERS, with_descendants=False)
     return Leftover()
 
 
@@ -191,11 +194,11 @@ def _dump_slices(sliced: SlicedWeight) -> Args:
     sliced.reconcile_in_layer()
     regions = zip(sliced.leaf_keys, sliced.regions, strict=True)
     positions = {key: region.positions(sliced.shape) for key, region in regions}
-    return sliced.layer(), sliced.key, sliced.name, positions, sliced.copies.selection
+    return sliced.layer(), sliced.key, sliced.name, positions, sliced.copies.link
 
 
 def _load_slices(
-    layer: nn.Module, key: str, name: str, positions: Mapping[str, slice | Tensor], selection: object = None
+    layer: nn.Module, key: str, name: str, positions: Mapping[str, slice | Tensor], link: object = None
 ) -> Leftover:
     """Slice the weight ``key`` of ``layer``. Its leaves are in the layer, and ``positions`` has them by their keys."""
 
@@ -205,12 +208,12 @@ def _load_slices(
             return
         regions = [region_of(where, weight.shape) for where in positions.values()]
         sliced = SlicedWeight(layer, key, name, weight, regions, {each: getattr(layer, each) for each in positions})
-        if isinstance(selection, SharedSelection):  # as in a deep copy, and not in a pickle
-            sliced.copies.selection = selection
+        if isinstance(link, CopyLink):  # as in a deep copy, and not in a pickle
+            sliced.copies.link = link
         install_slices(sliced)
 
     leftover = _leftover(layer)
-    when_whole(layer, apply, _SLICES, with_descendants=False)
+    when_complete(layer, apply, _SLICES, with_descendants=False)
     return leftover
 
 
@@ -238,7 +241,7 @@ def _load_split(
         Split(model, was_trainable, dtype).take_effect(whole, sliced_weights)
 
     leftover = _leftover(model)
-    when_whole(model, apply, _SPLIT, with_descendants=True)
+    when_complete(model, apply, _SPLIT, with_descendants=True)
     return leftover
 
 
@@ -272,7 +275,7 @@ def _load_rules(layer: nn.Module, previous: TorchFunction | None, attachments: l
     _leftover(layer)
     if attachments:
         apply = partial(set_attachments, layer, tuple(Attachment(*each) for each in attachments))
-        when_whole(layer, apply, _RULES, with_descendants=False)
+        when_complete(layer, apply, _RULES, with_descendants=False)
     return ForwardOverride(layer, previous)
 
 
@@ -328,7 +331,7 @@ def _dump_flat_model(net: FlatModule) -> State:
             "frozen": sorted(vector.frozen),
             "grad_mask": None if vector.grad_mask is None else vector.grad_mask.frozen,
             "released": runner.is_unflattened,
-            "is_own_split": None if runner.split is None else runner.split.is_own_split,
+            "is_own_split": None if runner.split is None else runner.split.is_made_by_net,
             "history": [] if runner.is_unflattened else history.by_layer(runner.module),
         }
     # The recipe comes first, so that the layers' weights can refer to the vector and are not stored again.
@@ -346,7 +349,7 @@ def _load_flat_model(net: FlatModule, state: State) -> None:
         apply = partial(_flatten_format_1, net)
     else:
         return
-    when_whole(net, apply, _FLATTEN, with_descendants=True)
+    when_complete(net, apply, _FLATTEN, with_descendants=True)
 
 
 def _flatten(net: FlatModule, recipe: State) -> None:
@@ -385,7 +388,7 @@ _set_methods(FlatModule, __copy__=_shallow_copy)
 
 
 def _load_optimizer(optimizer: MaskedOptimizer, net: nn.Module, *arguments: Any) -> None:
-    when_whole(net, partial(rebuild_optimizer, optimizer, net, *arguments), _OPTIMIZER, with_descendants=True)
+    when_complete(net, partial(rebuild_optimizer, optimizer, net, *arguments), _OPTIMIZER, with_descendants=True)
 
 
 _store_value(MaskedOptimizer, "MaskedOptimizer", "net make_inner state_dict", optimizer_recipe, _load_optimizer)
@@ -431,7 +434,7 @@ def _load_old_forward(forward: ForwardOverride, state: tuple[nn.Module, TorchFun
         if old:
             set_attachments(layer, tuple(Attachment(*each.arguments) for each in old))
 
-    when_whole(layer, apply, _LEFTOVERS - 1, with_descendants=False)
+    when_complete(layer, apply, _LEFTOVERS - 1, with_descendants=False)
 
 
 _set_methods(ForwardOverride, __setstate__=_load_old_forward)
@@ -469,10 +472,10 @@ def _split_as_today(net: FlatModule, recipe: State) -> None:
         weight = module.get_parameter(name).requires_grad_(name not in recipe["frozen"])
         weight.data = WeightSpec(*recipe["forms"][name]).copy_of(weight.data)
     recipe["vector"].requires_grad_(was_trainable).data = recipe["vector"].data.new_empty(0)
-    recipe["is_own_split"] = is_own_split = not (splits_in(module) or any(sliced_weights_in(module)))
+    recipe["is_own_split"] = is_made_by_net = not (splits_in(module) or any(sliced_weights_in(module)))
     trainable_before = {name: weight.requires_grad for name, weight in module.named_parameters()}
     for name, weight in module.named_parameters():
-        if is_own_split or name in layout.shapes:
+        if is_made_by_net or name in layout.shapes:
             weight.requires_grad_(False)
     whole, places = [], []
     for name, group in leaves.items():
@@ -485,7 +488,7 @@ def _split_as_today(net: FlatModule, recipe: State) -> None:
             for alias in [alias for alias, first_name in aliases(layout).items() if first_name == name]:
                 setattr(*place_of(module, alias), first)
             whole.append(name)
-        elif is_own_split:
+        elif is_made_by_net:
             positions = {}
             for number, (piece, leaf) in enumerate(group):
                 leaf.data = leaf.data.clone()
@@ -498,7 +501,7 @@ def _split_as_today(net: FlatModule, recipe: State) -> None:
                 f"the model has its saved values, but a part of the leaf {name!r} can no longer train, so that is "
                 "frozen. Select those entries with fp.split itself."
             )
-    if is_own_split:
+    if is_made_by_net:
         _load_split(module, whole, places, trainable_before, None, ())
     else:
         for _, sliced in sliced_weights_in(module):

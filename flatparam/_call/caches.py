@@ -10,7 +10,7 @@ weights, a layer's edits are reverted if:
 - the run stored a tensor on that layer where there was none, and it may come from the weights, or
 - the run changed its copy of one of that layer's buffers, which an attribute such as a length may describe.
 
-A tensor may come from the weights if it has a gradient. If the run recorded no gradients, any tensor may, unless the
+A tensor may come from the weights if it requires grad. If the run recorded no gradients, any tensor may, unless the
 run drew random numbers: those must not be drawn again. A tensor in an attribute with "cache" in its name always
 may. That is a guess, so there is a warning where it proves doubtful.
 
@@ -54,8 +54,8 @@ class CacheTracker:
     def __init__(self) -> None:
         self._own_caches: dict[nn.Module, Edits] = {}  # filled by runs with the model's own weights
         self._supplied_caches: dict[nn.Module, _SuppliedCache] = {}  # filled by runs with a supplied vector
-        self._last_vector: weakref.ref[Tensor] | None = None  # the latest supplied one, and its ``_settings``
-        self._last_settings = 0, False, False
+        self._last_vector: weakref.ref[Tensor] | None = None  # the latest supplied one, and its ``_reuse_key``
+        self._last_reuse_key = 0, False, False
         # The last value of each attribute that was taken for a cache by its name alone.
         self._guessed: dict[tuple[nn.Module, Location], Tensor] = {}
         self.watch([])
@@ -78,7 +78,7 @@ class CacheTracker:
         hidden = {}
         if call.vector is not None:
             self._last_vector = weakref.ref(call.vector)
-            self._last_settings = _settings(call.vector)
+            self._last_reuse_key = _reuse_key(call.vector)
             hidden = self._caches_of_own_weights()
         vector = own_vector if call.vector is None else call.vector
         records_gradients = torch.is_grad_enabled() and vector.requires_grad
@@ -100,7 +100,7 @@ class CacheTracker:
     def _is_last_vector(self, vector: Tensor | None) -> bool:
         if vector is None or self._last_vector is None or self._last_vector() is not vector:
             return False
-        return self._last_settings == _settings(vector)
+        return self._last_reuse_key == _reuse_key(vector)
 
     def _caches_of_own_weights(self) -> dict[nn.Module, Edits]:
         """Return what a run with a supplied vector must not see."""
@@ -191,7 +191,7 @@ class CacheTracker:
         return doubts
 
 
-def _settings(vector: Tensor) -> tuple[int, bool, bool]:
+def _reuse_key(vector: Tensor) -> tuple[int, bool, bool]:
     """Return what must not change between two runs with ``vector``, if the second is to use the caches of the first."""
     return version(vector), vector.requires_grad, torch.is_grad_enabled()
 
@@ -235,7 +235,7 @@ def _expire(reference: weakref.ref[_SuppliedCache], grads: object) -> None:
 
 def revert_supplied_caches(layer: nn.Module) -> None:
     """Leave ``layer`` as if no call with a supplied vector had run."""
-    for hook in layer._forward_pre_hooks.values():
+    for hook in list(layer._forward_pre_hooks.values()):  # reverting removes the hook
         if isinstance(hook, _SuppliedCache):
             hook.revert(layer)
 

@@ -57,7 +57,7 @@ class Call:
         key: Identifies the model, and is the same for its DataParallel replicas.
         paths: The name of the weight that goes into each slot.
         weights: The weights by name.
-        vector: What the weights were cut from, or None if they are the model's own.
+        vector: The supplied vector that the weights were cut from, or None in a run with the model's own weights.
     """
 
     def __init__(
@@ -76,7 +76,8 @@ class Call:
         self.weights = weights
         self.vector = vector
         self.step_context = current_scope().step_context
-        # By slot path: what else goes into the module, which is buffers, computed weights, and None for leaves.
+        # By slot path: what else goes into the module. That is buffers, the weights that a hook such as weight_norm's
+        # computes, and None in the place of a split's leaves.
         self.other_tensors: dict[str, Any] = {path: slots.read(path) for path in slots.computed}
         self.copies_buffers = False  # whether it works on copies of all the module's buffers
         self._given_buffers: MutableMapping[str, Tensor] = {}
@@ -84,10 +85,10 @@ class Call:
         self.layers_with_changed_buffers: set[nn.Module] = set()
         self._training_modes: dict[str, bool] | None = None
         self.handlers: dict[str, Handler] = {}  # by name: who computes the layer calls of a weight
-        # Whether a recomputation may leave the weights out that its function cannot reach. That is safe only if the
-        # module's own raise when they are used.
-        self.may_swap_a_part = False
-        self._has_swapped_all = False
+        # Whether a checkpoint's recomputation may swap in only the weights that its function can reach. That is safe
+        # only if the other layers hold WeightViews, which raise if they are used after all.
+        self.may_skip_unreachable = False
+        self._all_are_in_module = False  # whether the module holds all of this call's tensors right now
 
     def use_buffers(
         self,
@@ -113,7 +114,7 @@ class Call:
         self.other_tensors.update(copy_buffers(self.slots, start, constants, (self.vector, inputs)))
 
     def representative_weights(self) -> list[Tensor]:
-        """Return one weight that requires grad for each distinct ``grad_fn``, and each weight that is a leaf."""
+        """Return one weight that requires grad for each distinct ``grad_fn``, and each that has no ``grad_fn``."""
         return list({w.grad_fn or id(w): w for w in self.weights.values() if w.requires_grad}.values())
 
     def training_modes(self) -> dict[str, bool]:
@@ -164,7 +165,7 @@ class Call:
 
     def with_tensors(self, function: Callable[[], T], paths: Iterable[str] | None = None) -> T:
         """Return ``function()``, run while the module holds this call's tensors: of its weights, all or ``paths``."""
-        if not is_dynamo_compiling() and self._has_swapped_all and self is latest_call(self.key, self.slots.module):
+        if not is_dynamo_compiling() and self._all_are_in_module and self is latest_call(self.key, self.slots.module):
             return function()  # they are there already: the model takes a gradient inside its own forward pass
         tensors = self._tensors(paths)
         with self._occupying_module(tensors, has_all=paths is None):
@@ -172,11 +173,11 @@ class Call:
 
     def paths_for(self, function: TorchFunction, arguments: object) -> list[str] | None:
         """Return the paths of the weights that ``function`` can use with these ``arguments``, or None for all."""
-        if not self.may_swap_a_part:
+        if not self.may_skip_unreachable:
             return None
         layers = reachable_layers([function, arguments], limit=_OBJECTS_PER_SWAP * len(self.paths))
         if layers is None:
-            self.may_swap_a_part = False  # the model's other blocks would most likely take as long
+            self.may_skip_unreachable = False  # the model's other blocks would most likely take as long
             return None
         path_of = self.slots.path_of
         paths = [join(path_of[layer], key) for layer in layers if layer in path_of for key in layer._parameters]
@@ -206,14 +207,14 @@ class Call:
                 yield
                 return
             token = object()
-            had_all = self._has_swapped_all
+            had_all = self._all_are_in_module
             try:
                 _running[token] = self
-                self._has_swapped_all = has_all
+                self._all_are_in_module = has_all
                 yield
             finally:
                 _running.pop(token, None)
-                self._has_swapped_all = had_all
+                self._all_are_in_module = had_all
 
     def _assignments_outside_slots(self, tensors: Mapping[str, Tensor]) -> list[Assignment]:
         assignments = []

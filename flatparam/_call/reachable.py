@@ -4,7 +4,8 @@ With a full swap for each block, a model of n blocks would take time in proporti
 
 The search follows references as the garbage collector does. Of a function's globals, it follows only those that the
 code names. So it can miss a layer that is looked up in some other way, as by ``globals()[name]``. That layer then
-holds its ``WeightView``s, which raise when they are used, so a miss never gives a wrong result.
+holds its ``WeightView``s. They raise when they are used in a call with a supplied vector (``bypasses_call``), or when a
+gradient reaches them, so a miss never gives a wrong result.
 """
 
 import gc

@@ -50,7 +50,7 @@ class _Requests:
 
     def __init__(self) -> None:
         self.pending: CallRequest | None = None  # until the FlatModule is called
-        self.claimed: CallRequest | None = None  # from then until it runs
+        self.claimed: CallRequest | None = None  # from then until it runs, so that a hook's own call does not take it
         self.broadcasting = False  # whether its tensors are registered as the model's, for DataParallel
 
     def holding(self, *, pending: CallRequest | None, claimed: CallRequest | None) -> AbstractContextManager[None]:
@@ -127,14 +127,14 @@ class Runner:
         """Train ``pieces`` of the vector alone, and return their leaves. An error leaves the model as it was."""
         with self.synced(), torch.inference_mode(False):  # or the leaves could not train
             old = self.split
-            is_own_split = old.is_own_split if old else not (splits_in(self.module) or self.vector.sliced_weights)
-            if not is_own_split:
+            is_made_by_net = old.is_made_by_net if old else not (splits_in(self.module) or self.vector.sliced_weights)
+            if not is_made_by_net:
                 check_whole_tensors(self.vector.layout, pieces)
             try:
                 if old is None:
-                    run_to_completion(self.hand_back, is_own_split)
+                    run_to_completion(self.hand_back, is_made_by_net)
                 assert self.split is not None
-                if is_own_split:
+                if is_made_by_net:
                     leaves = split_module(self.module, self.vector, pieces)
                 else:
                     leaves = self.split.freeze_all_but([piece.name for piece in pieces])
@@ -147,13 +147,13 @@ class Runner:
             self.split.sync()
         return leaves
 
-    def hand_back(self, is_own_split: bool) -> None:
+    def hand_back(self, is_made_by_net: bool) -> None:
         """Give the module its weights back, for a split. This is safe to repeat."""
         self.layers.caches.revert_supplied()
         self.vector.release(for_split=True)
         show_weights(self.module)
         self.layers.index(self.module)
-        self.split = SplitVector(self.vector, self.layers, is_own_split)
+        self.split = SplitVector(self.vector, self.layers, is_made_by_net)
 
     def merge(self) -> None:
         """End a split, if there is one, and move the weights into the vector again."""
@@ -173,7 +173,7 @@ class Runner:
         self.split = None
 
     def selection_checksum(self) -> int:
-        return 0  # for DDP. The module's own Split has that of a split
+        return 0  # DDP's check asks every model. During a split, the module's ``Split`` answers with the real checksum
 
     # Checks.
 
@@ -252,14 +252,17 @@ class Runner:
     # Running.
 
     def run(self, default: CallRequest, runnable: nn.Module, args: Args, kwargs: Kwargs) -> PyTree:
-        """Run ``runnable`` as ``fp.call`` has requested, or else as ``default`` says."""
+        """Run the wrapped module as ``fp.call`` has requested, or else as ``default`` says.
+
+        ``runnable`` is that module, or a ReparamModule whose own ``forward`` is to run in its place.
+        """
         if is_dynamo_compiling():
             if self._has_rules():  # the compiler would drop the backward rules
                 return torch.compiler.disable(self.run)(default, runnable, args, kwargs)
             return self._run(default, runnable, args, kwargs, None)
         # After a graph break the compiler would take on each function below by itself, and so skip half the set-up.
         # So it is switched off here, and on again for the model's own code.
-        compiler = set_compiler(None)
+        compiler = set_compiler(None)  # torch.compile's callback for new frames, or None outside compiled code
         try:
             with self.lock.held():
                 return self._run(default, runnable, args, kwargs, compiler)
@@ -334,7 +337,8 @@ class Runner:
         """A context that gives the ``Call`` for ``request``, which must run inside it. The caller holds the lock."""
         self.check_usable("run")
         is_replica = self.replica_scope is not None
-        # Otherwise the model is calling itself, or the layers are not the ones that ``self.layers`` knows.
+        # Only the outermost call checks the layers and tracks their caches. In a call that the model makes of itself,
+        # they hold another call's tensors. The compiler and a replica see other layers than ``self.layers`` knows.
         is_outermost = not is_dynamo_compiling() and not is_replica and self.running() is None
         with ExitStack() as stack:
             if is_outermost:
@@ -367,10 +371,11 @@ class Runner:
         slots = self._slots()
         key, paths = self.vector.key, self.layers.paths
         if supplied is None and self.split is not None:
-            # The module has its weights, so none is swapped in. The guards of a custom backward need what trains.
+            # The module has its weights, so none is swapped in. The call still lists them, because the guard around a
+            # custom Function's backward looks for gradients that reach them.
             can_read = not is_dynamo_compiling() and self.replica_scope is None
-            trained = {path: slots.read(path) for path in self.layers.unsliced_paths} if can_read else {}
-            return Call(key, slots, self.lock, {}, trained, None)
+            in_module = {path: slots.read(path) for path in self.layers.unsliced_paths} if can_read else {}
+            return Call(key, slots, self.lock, {}, in_module, None)
         vector = self.registry["flat_param"] if supplied is None else supplied
         weights = self._unpack(vector)
         copy_user_attributes(self.vector, weights)
@@ -378,7 +383,7 @@ class Runner:
         # flat_param. That counts as a supplied vector.
         is_own = supplied is None and vector is self.vector.parameter
         call = Call(key, slots, self.lock, paths, weights, None if is_own else vector)
-        call.may_swap_a_part = self.split is None and self.replica_scope is None and not self.vector.sliced_weights
+        call.may_skip_unreachable = self.split is None and self.replica_scope is None and not self.vector.sliced_weights
         if self.split is not None:
             call.other_tensors |= {path: None for path in self.layers.leaf_paths if path in slots.places}
             if not is_dynamo_compiling():

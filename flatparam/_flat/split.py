@@ -1,6 +1,6 @@
 """``net.split``: the vector hands the weights back to the module, which is split as any other (``_split``).
 
-The model then has no vector. ``net.flat_param`` is put together from the weights when it is read, as a function of the
+The ``Vector`` is then empty. ``net.flat_param`` is put together from the weights when it is read, as a function of the
 leaves. Writes to it are copied back into the weights at the next use of ``net``.
 """
 
@@ -22,7 +22,7 @@ from .._changes import temporarily
 from .._errors import describe, warn
 from .._ops.handlers import operation_name, uses_values
 from .._ops.layer_calls import LayerCall
-from .._selection.layout import Layout, Piece, start_of, whole
+from .._selection.layout import Layout, Piece, start_of, whole_piece
 from .._selection.regions import region_of
 from .._split.copies import are_identical, same_entries
 from .._split.gradients import Attach
@@ -72,13 +72,14 @@ class SplitVector:
     """Stands in for ``vector`` while the module has the weights, which ``layers`` finds.
 
     Args:
-        is_own_split: False if the module was split before ``flatten``. Then ``net.split`` only freezes tensors.
+        is_made_by_net: Whether ``net.split`` has made the module's split. It is False if the module was split before
+            ``flatten``. Then ``net.split`` only freezes tensors.
     """
 
-    def __init__(self, vector: Vector, layers: Layers, is_own_split: bool) -> None:
+    def __init__(self, vector: Vector, layers: Layers, is_made_by_net: bool) -> None:
         self._vector = vector
         self._layers = layers
-        self.is_own_split = is_own_split
+        self.is_made_by_net = is_made_by_net
         # The weights by name. They stay here while a call with a supplied vector has put others into the layers.
         self.weights: dict[str, Tensor] = {}
         self._addresses: list[int] = []
@@ -113,7 +114,7 @@ class SplitVector:
     def end(self) -> None:
         """Leave the module with plain weights that have the present values, and that train as they did before."""
         self.sync()
-        if self.is_own_split:
+        if self.is_made_by_net:
             end_splits(self._layers.slots.module)
         else:
             self.freeze_all_but(self.weights.keys() - self._vector.frozen)
@@ -138,7 +139,7 @@ class SplitVector:
                 for name, weight in self.weights.items()
             }
         training = [name for name, source in sources.items() if source.requires_grad]
-        places = [whole(layout, name) for name in training]
+        places = [whole_piece(layout, name) for name in training]
         self._last_result = Attach.apply(self._memory, places, *[sources[name] for name in training])
         return self._last_result
 
@@ -310,10 +311,10 @@ _split_vectors: weakref.WeakSet[SplitVector] = weakref.WeakSet()
 
 
 def _translate_saved_optimizer(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
-    """Return ``state_dict`` with each group's tensors in today's order, if it is for a split flat model of 0.3.0.
+    """Return ``state_dict`` with each group's tensors in today's order, if an older release saved it for a net.split.
 
-    torch matches a saved state to tensors by their order. In those releases, ``net.parameters()`` listed the leaves
-    in the selectors' order, then some frozen stretches of the vector, and then the parameters outside the vector.
+    torch matches a saved state to tensors by their order. Before 0.4.0, ``net.parameters()`` listed the leaves
+    in the selectors' order, then some frozen views of the vector, and then the parameters outside the vector.
     """
     if not _split_vectors or "param_groups" not in state_dict:
         return state_dict
@@ -333,7 +334,7 @@ def _translate_saved_optimizer(optimizer: Optimizer, state_dict: StateDict) -> S
 
 
 def _saved_order(split: SplitVector, tensors: list[Tensor], saved: Options) -> Sequence[Tensor | None] | None:
-    """Return the tensors that the ``saved`` group had, with None for a frozen stretch; or None if it is not old."""
+    """Return the tensors that the ``saved`` group had, with None for a frozen view; or None if it is not old."""
     held = set(tensors)
     leaves = [leaf for leaf in split.leaf_checksums if leaf in held]
     if not leaves:

@@ -28,7 +28,7 @@ from .._changes import run_to_completion
 from .._errors import describe, warn
 from .._ops.handlers import is_metadata_access, operation_name, refuse_backward, replaced, uses_values
 from .._ops.layer_calls import PARSERS
-from .._selection.layout import Layout, start_of, whole
+from .._selection.layout import Layout, start_of, whole_piece
 from .._split.optimizer_hooks import ids_in, listen_to_steps
 from .._split.sliced_weight import SlicedWeight
 from .._torch.autograd import register_post_accumulate_hook, remove_gradient_hooks
@@ -72,13 +72,13 @@ class Vector:
         # The attributes that the user has set on each weight. The compiler can read them here without making the
         # weights inputs of its graph.
         self.attributes: dict[str, dict[str, object]] = {}
-        # The weights that fp.split sliced before flatten. Their leaves are in the vector, and they are not.
+        # The weights that fp.split sliced before flatten. The vector holds their leaves, and not these weights.
         self.sliced_weights: list[SlicedWeight] = []
         # Whether a weight's data has been assigned since the last sync. Compiled code cannot compare addresses.
         self.needs_sync = False
         self.is_converting = False  # whether ``to()`` has converted it, and is now recursing into the layers
         self._registry = registry
-        self._pieces = {name: whole(layout, name) for name in layout.shapes}
+        self._pieces = {name: whole_piece(layout, name) for name in layout.shapes}
         self._duplicates_in_step: set[str] = set()
         self._has_warned_of_duplicates = False
         self._pickle_token: weakref.ref[set[object]] | None = None
@@ -94,8 +94,9 @@ class Vector:
     def link(self, parameter: nn.Parameter, *, exclusively_owned: bool = True) -> None:
         """Make ``parameter`` the model's memory, and point the weights at it.
 
-        If no other tensor uses that memory, it is ``exclusively_owned``, and each weight gets a storage slice. If one
-        does, it could free the memory under those slices, so the weights are ordinary views.
+        If no other tensor uses that memory, it is ``exclusively_owned``, and each weight gets a storage of its own
+        over its part of it (a *storage slice*, see ``_torch/memory.py``). If another tensor does, it could free the
+        memory under those storages, so the weights are ordinary views.
         """
         self._address = -1  # after an interrupt, the next sync links again
         self.parameter = parameter
@@ -365,7 +366,7 @@ def gather(parameters: Mapping[str, Tensor], layout: Layout, dtype: torch.dtype)
     try:
         for name, parameter in parameters.items():
             nbytes = parameter.nbytes
-            parameter.data = whole(layout, name).read(vector).copy_(parameter.detach())
+            parameter.data = whole_piece(layout, name).read(vector).copy_(parameter.detach())
             parameter.grad = None
             trimmer.freed(nbytes)
         return vector.to(device)

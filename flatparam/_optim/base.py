@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from .._errors import describe
 from .._ranks import Shard
 from .._torch.types import PyTree
-from .schedules import FieldT, HyperparameterMap, Value, as_graph_input, is_limit, is_used, map_hyperparameter, value_at
+from .schedules import FieldT, HyperparameterMap, Value, as_graph_input, map_hyperparameter, value_at
 from .state import (
     COUNT,
     Counts,
@@ -70,7 +71,7 @@ class UpdateRule:
 
     # These three are asked only of rules that wrap no others.
     is_built_in: ClassVar[bool] = False  # it is one of flatparam's optimizers
-    needs_matrix: ClassVar[bool] = False
+    needs_matrix: ClassVar[bool] = False  # it cannot step a 1-D tensor, as Muon cannot
     is_adaptive: ClassVar[bool] = False  # it divides by the gradient's size, and so magnifies rounding errors
 
     def init(self, vector: Tensor) -> PyTree:
@@ -112,7 +113,7 @@ class UpdateRule:
         return _GatheredRule(self, shard)
 
     def map_state(self, state: PyTree, shard: Shard, convert: StateMap) -> PyTree:
-        """Return ``state`` with ``convert`` applied to each tensor of which ``sharded`` keeps only this rank's rows."""
+        """Return ``state`` with ``convert`` applied to each tensor that is sharded. By default, none is."""
         return with_int_count(state)
 
     # The tree.
@@ -158,7 +159,7 @@ class UpdateRule:
         for name, given in self.hyperparameters().items():
             value = value_at(name, given, count or 0)
             # A momentum of 0, or a max_norm of inf, stays a number, because it turns its part of the step off.
-            may_change = name == "lr" or (callable(given) and is_used(value) and is_limit(value))
+            may_change = name == "lr" or (callable(given) and (isinstance(value, Tensor) or 0 < value < torch.inf))
             fields[name] = as_graph_input(value, vector) if may_change else value
         if count is not None:
             state, next_counts = without_count(state), next_counts | {COUNT: count + 1}
@@ -225,7 +226,7 @@ def check_moved(vector: Tensor, moved: Tensor) -> None:
         )
 
 
-class ScheduledRule(UpdateRule, Generic[FieldT]):
+class BuiltInRule(UpdateRule, Generic[FieldT]):
     """The base of the built-in optimizers. Each is a dataclass of hyperparameters."""
 
     is_built_in = True
@@ -236,7 +237,7 @@ class ScheduledRule(UpdateRule, Generic[FieldT]):
         raise NotImplementedError
 
     def update(
-        self: "ScheduledRule[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
+        self: "BuiltInRule[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
         """Take a step. It runs on a copy of the rule in which each schedule has been replaced by its value."""
         raise NotImplementedError
@@ -279,7 +280,7 @@ class ScheduledRule(UpdateRule, Generic[FieldT]):
         items = with_int_count(state).items()
         return {key: convert(t, shard) if isinstance(t, Tensor) and t.dim() else t for key, t in items}
 
-    def at_step(self, count: int | None) -> "ScheduledRule[Value]":
+    def at_step(self, count: int | None) -> "BuiltInRule[Value]":
         """Return this rule with each schedule replaced by its value. With None, there must be no schedule."""
         if count is None:
             return self  # type: ignore[return-value]

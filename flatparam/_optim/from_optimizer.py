@@ -17,11 +17,11 @@ from torch.utils._pytree import tree_map_only
 
 from .._errors import describe, warn
 from .._flat.module import FlatModule, runner_of
-from .._selection.layout import Piece, whole
+from .._selection.layout import Piece, whole_piece
 from .._torch.optimizers import SCALAR_STATE_KEYS, Options, copy_without_parameters, has_step_hooks
 from .._torch.transforms import untransformed
 from .._torch.types import PyTree
-from .base import Rule, ScheduledRule
+from .base import BuiltInRule, Rule
 from .grouped import grouped_by_pieces, label_of
 from .optimizers import SGD, Adam, Muon, RMSprop
 from .other_optimizers import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
@@ -96,7 +96,7 @@ def scheduled_value(schedule: Schedule, group: int, key: OptionKey, step: int) -
     return key.read(schedule.options_at(step)[group])
 
 
-_RULE_CLASSES: dict[type[Optimizer], type[ScheduledRule[Any]]] = {
+_RULE_CLASSES: dict[type[Optimizer], type[BuiltInRule[Any]]] = {
     torch.optim.Adadelta: Adadelta,
     torch.optim.Adagrad: Adagrad,
     torch.optim.Adam: Adam,
@@ -194,7 +194,7 @@ def _check_arguments(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> No
 
 def _rules_by_group(
     optimizer: Optimizer, schedulers: Sequence[LRScheduler], eps_root: Hyperparameter
-) -> list[ScheduledRule[Any]]:
+) -> list[BuiltInRule[Any]]:
     rule_class = _RULE_CLASSES[type(optimizer)]
     schedule = Schedule(optimizer, schedulers) if schedulers else None
     if schedule is None and any("initial_lr" in group for group in optimizer.param_groups):
@@ -219,15 +219,15 @@ class _Part(NamedTuple):
     """Adjacent entries of the vector, with their rule and its state for them."""
 
     piece: Piece
-    rule: ScheduledRule[Any]
+    rule: BuiltInRule[Any]
     state: RuleState
 
 
-def _parts_of(net: FlatModule, optimizer: Optimizer, rules: Sequence[ScheduledRule[Any]]) -> Iterator[_Part]:
+def _parts_of(net: FlatModule, optimizer: Optimizer, rules: Sequence[BuiltInRule[Any]]) -> Iterator[_Part]:
     """Yield a part for each tensor that ``optimizer`` trains. Its state is torch's, and is empty before a step."""
     runner, numel = runner_of(net), net.layout.numel
     weights = (runner.split or runner.vector).weights
-    pieces = {id(weight): whole(net.layout, name) for name, weight in weights.items()}
+    pieces = {id(weight): whole_piece(net.layout, name) for name, weight in weights.items()}
     pieces[id(runner.vector.parameter)] = Piece("flat_param", torch.Size([numel]), slice(0, numel))
     for group, rule in zip(optimizer.param_groups, rules, strict=True):
         for parameter in group["params"]:

@@ -14,7 +14,7 @@ from .._ranks import Shard
 from .._torch.long_vectors import are_long_and_plain
 from .._torch.transforms import batch_levels
 from .._torch.types import PyTree
-from .base import Rule, ScheduledRule
+from .base import BuiltInRule, Rule
 from .chunked_adam import AdamStep, Coefficients, safe_norm, safe_sqrt
 from .schedules import FieldT, Hyperparameter, Value, check_hyperparameters, is_used
 from .state import COUNT, RuleState
@@ -154,7 +154,7 @@ def rmsprop(
 
 
 @dataclass(frozen=True, eq=False)
-class SGD(ScheduledRule[FieldT]):
+class SGD(BuiltInRule[FieldT]):
     lr: FieldT
     momentum: FieldT
     dampening: FieldT
@@ -182,7 +182,7 @@ class SGD(ScheduledRule[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class Adam(ScheduledRule[FieldT]):
+class Adam(BuiltInRule[FieldT]):
     lr: FieldT
     beta1: FieldT
     beta2: FieldT
@@ -251,7 +251,7 @@ class Adam(ScheduledRule[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class RMSprop(ScheduledRule[FieldT]):
+class RMSprop(BuiltInRule[FieldT]):
     lr: FieldT
     alpha: FieldT
     eps: FieldT
@@ -375,7 +375,7 @@ def muon(
 
 
 @dataclass(frozen=True, eq=False)
-class Muon(ScheduledRule[FieldT]):
+class Muon(BuiltInRule[FieldT]):
     lr: FieldT
     weight_decay: FieldT
     momentum: FieldT

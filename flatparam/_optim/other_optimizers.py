@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .base import ScheduledRule
+from .base import BuiltInRule
 from .chunked_adam import safe_sqrt
 from .optimizers import descend, descent_gradient, step_zero, zeros_for
 from .schedules import FieldT, Value, is_used
@@ -18,7 +18,7 @@ from .state import RuleState
 
 
 @dataclass(frozen=True, eq=False)
-class Adadelta(ScheduledRule[FieldT]):
+class Adadelta(BuiltInRule[FieldT]):
     lr: FieldT
     rho: FieldT
     eps: FieldT
@@ -40,7 +40,7 @@ class Adadelta(ScheduledRule[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class Adagrad(ScheduledRule[FieldT]):
+class Adagrad(BuiltInRule[FieldT]):
     lr: FieldT
     lr_decay: FieldT
     weight_decay: FieldT
@@ -65,7 +65,7 @@ class Adagrad(ScheduledRule[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class Adamax(ScheduledRule[FieldT]):
+class Adamax(BuiltInRule[FieldT]):
     lr: FieldT
     beta1: FieldT
     beta2: FieldT
@@ -89,7 +89,7 @@ class Adamax(ScheduledRule[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class ASGD(ScheduledRule[FieldT]):
+class ASGD(BuiltInRule[FieldT]):
     """``eta`` is the rate for the next step, and ``mu`` the next vector's share in the average ``ax``."""
 
     lr: FieldT
@@ -120,7 +120,7 @@ class ASGD(ScheduledRule[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class _AdamVariant(ScheduledRule[FieldT]):
+class _AdamVariant(BuiltInRule[FieldT]):
     lr: FieldT
     beta1: FieldT
     beta2: FieldT
@@ -185,7 +185,7 @@ class RAdam(_AdamVariant[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class Rprop(ScheduledRule[FieldT]):
+class Rprop(BuiltInRule[FieldT]):
     """It uses only the gradient's signs, so no meta-gradient passes through the loss."""
 
     lr: FieldT

@@ -35,10 +35,6 @@ def is_used(hyperparameter: object) -> bool:
     return not isinstance(hyperparameter, int | float) or hyperparameter != 0
 
 
-def is_limit(max_norm: Value) -> bool:
-    return isinstance(max_norm, Tensor) or max_norm != torch.inf
-
-
 def value_at(name: str, hyperparameter: Hyperparameter, count: int) -> Value:
     if not callable(hyperparameter):
         return hyperparameter

@@ -12,7 +12,7 @@ from .._ranks import Shard
 from .._torch.types import PyTree
 from .base import Rule, StateMap, UpdateRule, as_update_rule, check_moved, check_rule
 from .chunked_adam import safe_norm
-from .schedules import Hyperparameter, check_hyperparameters, is_limit, value_at
+from .schedules import Hyperparameter, Value, check_hyperparameters, value_at
 from .state import SELECTED, is_per_entry, with_count
 
 
@@ -47,7 +47,7 @@ class Clip(UpdateRule):
         count = self.count_in(state)
         limit = value_at("max_norm", self.max_norm, count or 0)
         norm = safe_norm(grad, self._sum_over_ranks) + 1e-6  # as in clip_grad_norm_
-        if is_limit(limit):
+        if _is_limit(limit):
             grad = (grad * (limit / norm).clamp(max=1)).to(grad.dtype)
         moved, state = self.rule.step(vector, grad, state, inplace=inplace)
         return moved, state if count is None else with_count(state, count + 1)
@@ -77,6 +77,10 @@ class Clip(UpdateRule):
 
     def map_state(self, state: PyTree, shard: Shard, convert: StateMap) -> PyTree:
         return self.rule.map_state(state, shard, convert)
+
+
+def _is_limit(max_norm: Value) -> bool:
+    return isinstance(max_norm, Tensor) or max_norm != torch.inf
 
 
 @dataclass(frozen=True, eq=False)

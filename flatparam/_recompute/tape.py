@@ -62,24 +62,28 @@ class Tape:
     def record(
         self, microstep: Microstep, start: LoopState, step_context: StepContext, inplace: bool
     ) -> MicrostepResult:
-        """``run_microstep``, after which one node stands for all that the microstep has added to the graph."""
-        step = len(self.replayer.records) - 1
-        self._forward_context = ForwardContext(start.vector.device, self._forward_context)
-        record = MicrostepRecord(microstep, step, start, self._forward_context, self.replayer.checks)
-        self.replayer.records[step].append(record)
+        """``run_microstep``, after which one node stands for all that the microstep has added to the graph.
 
-        # The new node needs each captured tensor as an input. A graph holds the tensors of its leaves, but not those
-        # that were computed, such as ``rate.exp()``. To find these, the tracer must watch every operation, which is
-        # slow. So it watches steps 0 and 1, and the later ones only if step 1 had such a tensor. Step 0 cannot tell,
-        # because there all that does not depend on the vector counts as captured (``MicrostepRecord._new_tracer``).
-        watch_operations = step < 2 or self._must_watch
-        inplace = not self.replayer.snapshots.shares_memory(step)  # only a snapshot can still need the old state
+        The loop's ``inplace`` is ignored, because only the tape knows whether a snapshot still needs the state.
+        """
+        index = len(self.replayer.records) - 1
+        self._forward_context = ForwardContext(start.vector.device, self._forward_context)
+        record = MicrostepRecord(microstep, index, start, self._forward_context, self.replayer.checks)
+        self.replayer.records[index].append(record)
+
+        # The new node needs each captured tensor as an input. A graph holds the tensors that have no history, but not
+        # computed ones, such as ``rate.exp()``. To find these, the tracer must see every operation's arguments, which
+        # is slow. So it watches steps 0 and 1, and the later ones only if step 1 had such a tensor. Step 0 is no
+        # guide: it may fill caches that no replay fills again, so it counts all that it computes without the vector
+        # as captured.
+        watch_operations = index < 2 or self._must_watch
+        inplace = not self.replayer.snapshots.shares_memory(index)
         result, subgraph = record.run_first(
             microstep, start, step_context, self._outside_nodes, inplace=inplace, watch_operations=watch_operations
         )
-        if step == 0:
+        if index == 0:
             self._outside_nodes |= subgraph.outside_nodes
-        self._must_watch |= step > 0 and _captures_computed_tensor(subgraph, microstep.batch)
+        self._must_watch |= index > 0 and _captures_computed_tensor(subgraph, microstep.batch)
         grad = result.grad.detach()
         loss = result.loss
         if self._on_all_ranks(DetachedOutputs.can_replace(subgraph)):
@@ -90,7 +94,7 @@ class Tape:
             # The microstep keeps its graph, which gives the same gradient. If it was not watched, the next ones will
             # be, so memory does not grow and there is nothing to warn of.
             if subgraph.outputs and watch_operations:
-                self._warn_of_kept_graph(step)
+                self._warn_of_kept_graph(index)
             # The next step may overwrite its state in place. It gets a copy, because this graph has saved the state.
             output, aux = map_tensors(Tensor.clone, outputs_of(result))
         return self.finish_record(output, aux, grad, loss)
@@ -102,11 +106,11 @@ class Tape:
 
     def finish_record(self, output: LoopState | Tensor, aux: PyTree, grad: Tensor, loss: Tensor) -> MicrostepResult:
         """Return the latest microstep's result. ``output`` is its end, or its gradient if it made no update."""
-        step = len(self.replayer.records) - 1
+        index = len(self.replayer.records) - 1
         # These hooks tell the replayer how far a backward pass has come, for ``on_backward`` and for freeing snapshots.
         for node in {tensor.grad_fn for tensor in differentiable_tensors((output, aux))}:
             if node is not None:
-                node.register_prehook(partial(self._link.note_reached, step))
+                node.register_prehook(partial(self._link.note_reached, index))
         aux = map_tensors(Tensor.clone, aux)  # a view, such as logits[0], would keep all of its base for every step
         if isinstance(output, LoopState):
             return MicrostepResult(output, grad, loss, aux)
@@ -117,11 +121,11 @@ class Tape:
         ranks = self.replayer.ranks
         return condition if ranks is None else not ranks.any("has recorded a microstep", not condition)
 
-    def _warn_of_kept_graph(self, step: int) -> None:
+    def _warn_of_kept_graph(self, index: int) -> None:
         if not self._has_warned:
             self._has_warned = True
             warn(
-                f"mode='recompute' keeps the activations of step {step}, and of any like it. The gradient is exact, "
+                f"mode='recompute' keeps the activations of step {index}, and of any like it. The gradient is exact, "
                 "but memory grows. The loss has a reentrant checkpoint, or hands a computed tensor that it captures "
                 "straight to TorchScript or an extension. Pass use_reentrant=False, or write tensor.view_as(tensor).",
                 RuntimeWarning,
@@ -210,7 +214,7 @@ def _with_differentiable_vector(start: LoopState) -> LoopState:
 
 
 def _captures_computed_tensor(subgraph: Subgraph, batch: PyTree) -> bool:
-    """Whether ``subgraph`` captures anything but leaves and the tensors of ``batch``."""
+    """Whether ``subgraph`` captures a computed tensor that is not in ``batch``. None is one that it did not see."""
     in_batch = set(map(id, tensors_in(batch)))
     return any(tensor is None or not (tensor.is_leaf or id(tensor) in in_batch) for tensor in subgraph.captured)
 

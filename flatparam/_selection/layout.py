@@ -201,7 +201,7 @@ def start_of(layout: Layout, name: str) -> int:
     return layout._starts[name]
 
 
-def whole(layout: Layout, name: str) -> Piece:
+def whole_piece(layout: Layout, name: str) -> Piece:
     """Return the piece that has all the entries of the parameter ``name``."""
     start = layout._starts[name]
     shape = layout._shapes[name]

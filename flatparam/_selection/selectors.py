@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import describe, did_you_mean
-from .layout import Layout, Piece, aliases, piece_at, start_of, whole
+from .layout import Layout, Piece, aliases, piece_at, start_of, whole_piece
 
 
 class NameIndex:
@@ -147,7 +147,7 @@ class Resolver:
 def _pieces_of_selection(selection: Selection, layout: Layout, names: NameIndex) -> Iterator[Piece]:
     for name in names.matching(selection.pattern):
         if not selection.indices:
-            yield whole(layout, name)
+            yield whole_piece(layout, name)
             continue
         shape = layout.shapes[name]
         try:

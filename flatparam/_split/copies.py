@@ -1,16 +1,20 @@
-"""Keep a sliced weight and its leaves equal. The user may write to either, and the later write wins.
+"""Keep a sliced weight and its leaves equal. The user may change either, and the later change wins.
 
-In ordinary training only the leaves change, so each use of the weight just copies them into it: one kernel for each.
+In this file, to *write* is to copy the leaves into the weight, and an *edit* is the user's change of the weight. In
+ordinary training only the leaves change, so each use of the weight just writes: one kernel for each leaf.
 
-But the weight can be edited too, by an in-place operation or through an alias such as ``weight.data``. No hook sees a
-write through an alias. So whenever a use could lead to an edit, the leaves' values are kept as they were *last
-written* into the weight. Comparing with those tells later who has changed what, as in a three-way merge:
+An edit comes by an in-place operation or through an alias such as ``weight.data``, which no hook sees. So whenever a
+use could lead to an edit, the leaves' values are kept as they were *last written*. Comparing with those tells later who
+has changed what, as in a three-way merge:
 
 | The leaf's entry | The weight's entry | Both become |
 |---|---|---|
 | As last written | As last written | The same |
 | As last written | Different | The weight's |
-| Different | Either | The leaf's. Each use renews the last written values, so the leaf was written after the weight |
+| Different | Either | The leaf's |
+
+In the last row the leaf's change is the later one, because an edit uses the weight, and each use writes. The exception
+is an edit through an older alias, which is no use of the weight. There the leaf wins too.
 """
 
 from collections.abc import Sequence
@@ -25,7 +29,7 @@ from .._torch.modes import no_subclasses, plain_alias
 from .._torch.transforms import version
 
 
-class SharedSelection:
+class CopyLink:
     """Links the leaves of a weight with those of its deep copies, until one of them gets other regions.
 
     ``AveragedModel`` pairs a copy's parameters with the model's by position, which is wrong from then on.
@@ -33,7 +37,7 @@ class SharedSelection:
 
     has_changed = False
 
-    def __deepcopy__(self, memo: object) -> "SharedSelection":
+    def __deepcopy__(self, memo: object) -> "CopyLink":
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -47,22 +51,22 @@ class LeafCopies:
         self.regions = list(regions)
         self.leaves = list(leaves)
         self._regions_by_device = {torch.device("cpu"): self.regions}
-        self.selection = SharedSelection()
+        self.link = CopyLink()
         # Whether the weight may have edits that the leaves lack. It starts True: an alias may be older than the split.
         self.may_be_edited = True
         # For each leaf, the values that were last written into the weight, and the dtype that they were rounded to.
         # They are NaN while no edit is possible, so that ``latest`` finds the leaf different, and picks it.
         self.last_written = self.copy_leaves()
         self._written_dtype = dtype
-        self._written_versions = self._leaf_versions()
+        self._versions_at_write = self._leaf_versions()
 
     def set_regions(self, regions: Sequence[Region], values: list[Tensor]) -> None:
         """Go on with other ``regions``. The leaves have been given their ``values``."""
         self.regions = list(regions)
         self._regions_by_device = {torch.device("cpu"): self.regions}
         self.expect_edits(self._written_dtype, values)
-        self.selection.has_changed = True
-        self.selection = SharedSelection()
+        self.link.has_changed = True
+        self.link = CopyLink()
 
     def regions_on(self, device: torch.device) -> list[Region]:
         if device not in self._regions_by_device:
@@ -78,13 +82,13 @@ class LeafCopies:
         with no_subclasses():
             return [version(leaf) for leaf in self.leaves]
 
-    def leaves_were_written(self) -> bool:
+    def leaves_have_changed(self) -> bool:
         """Whether a leaf has changed since ``write``. A change through ``.data`` is not seen."""
-        return self._leaf_versions() != self._written_versions
+        return self._leaf_versions() != self._versions_at_write
 
-    def mark_written(self) -> None:
+    def note_leaf_change(self) -> None:
         """Note a change of the leaves that their versions may not show, as a fused optimizer's does not."""
-        self._written_versions = []
+        self._versions_at_write = []
 
     def expect_edits(self, dtype: torch.dtype, last_written: list[Tensor] | None = None) -> None:
         """Expect edits of the weight, which has this ``dtype``. By default, it holds the leaves' present values."""
@@ -112,8 +116,9 @@ class LeafCopies:
     def write(self, weight: Tensor, *, read_back: bool) -> bool:
         """Write the leaves' changes into the plain tensor ``weight``. Return False if that is not possible now.
 
-        With ``read_back``, the leaves get the weight's edits too. That is for a forward pass, a step or a save. In a
-        loop that halves all parameters, it would halve the leaves' entries twice: in the weight, and then in the leaf.
+        With ``read_back``, the leaves get the weight's edits too. That is for a forward pass, a step or a save. Other
+        uses must not read back. A loop that halves all parameters would halve the weight, that would reach the leaf,
+        and the loop would then halve the leaf again.
         """
         base = weight.data  # writing equal values must not invalidate the graphs that have saved the weight
         device = base.device
@@ -121,15 +126,15 @@ class LeafCopies:
         if base.is_meta or any(leaf.device != device for leaf in leaves):  # the model is halfway to another device
             return False
         versions = [version(leaf) for leaf in leaves]
-        was_written = versions != self._written_versions
-        has_changed = was_written
+        has_new_versions = versions != self._versions_at_write
+        has_changed = has_new_versions
         for index, (region, values) in enumerate(zip(self.regions_on(device), leaves, strict=True)):
             if self.may_be_edited:
                 values = self._merge(index, region.read(base), values, read_back)
             if values.shape != region.shape:
                 values = values.reshape(region.shape)
             # Only the CPU can compare values, and so see a change through .data. A GPU would make the host wait.
-            if base.is_cpu and not was_written:
+            if base.is_cpu and not has_new_versions:
                 if are_identical(region.read(base), values.to(base.dtype)):
                     continue
                 has_changed = True
@@ -137,7 +142,7 @@ class LeafCopies:
         if has_changed:
             # A compiled graph computes layer(weight) + layer(leaf - weight), so its backward must raise from now on.
             increment_version(weight)
-        self._written_versions = versions
+        self._versions_at_write = versions
         if self.may_be_edited:
             self.expect_edits(base.dtype)
         return True
@@ -145,7 +150,7 @@ class LeafCopies:
     def _merge(self, index: int, in_weight: Tensor, leaf: Tensor, read_back: bool) -> Tensor:
         if leaf.is_cpu and are_identical(in_weight.reshape(leaf.shape), leaf.to(in_weight.dtype)):
             return leaf
-        if self.selection.has_changed:
+        if self.link.has_changed:
             self._check_not_paired(index, in_weight, leaf)
         values = self.latest(index, in_weight, leaf)
         if read_back:
@@ -154,8 +159,8 @@ class LeafCopies:
 
     def _check_not_paired(self, index: int, in_weight: Tensor, leaf: Tensor) -> None:
         """Raise if the leaf has got values that are neither the weight's nor from training, as from another model."""
-        is_written = self.leaves[index].grad is None and not are_identical(leaf, self.last_written[index].to(leaf))
-        if is_written and not are_identical(in_weight.reshape(leaf.shape), leaf.to(in_weight.dtype)):
+        was_overwritten = self.leaves[index].grad is None and not are_identical(leaf, self.last_written[index].to(leaf))
+        if was_overwritten and not are_identical(in_weight.reshape(leaf.shape), leaf.to(in_weight.dtype)):
             raise RuntimeError(
                 "this model is a copy of one whose selection has changed since, so their parameters() hold different "
                 "entries, and it has been given wrong values. For an average, call fp.merge on the copy when you make "

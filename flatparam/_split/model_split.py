@@ -184,7 +184,7 @@ class Split:
 
     def _update_addresses(self) -> list[Tensor]:
         """Note where the selected weights' memory is, and return the weights for which that has changed."""
-        if self.sharding.has_compared_ranks:  # FSDP2 moves the memory all the time
+        if self.sharding.has_compared_ranks:  # only a model under FSDP2 does that, and FSDP2 keeps moving its memory
             return []
         moved: list[Tensor] = []
         with no_subclasses():

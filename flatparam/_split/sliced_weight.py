@@ -136,7 +136,8 @@ class SlicedWeight:
         if self.shards is not None:
             self.adopt_shards(self.shards.weight, self.leaves)
 
-    # Keeping the weight and the leaves equal.
+    # Keeping the weight and the leaves equal. ``reconcile`` does the work, and the next three methods choose the weight
+    # for it, or decide that it can be skipped.
 
     def reconcile(self, weight: Tensor) -> None:
         """Make ``weight`` and the leaves agree. The caller must hold no alias of it.
@@ -167,7 +168,7 @@ class SlicedWeight:
         if weight is None or not self._are_own(self._leaves_in_layer()):
             return
         may_be_edited = self.copies.may_be_edited
-        if may_be_edited or self.has_unseen_use or self.copies.leaves_were_written():
+        if may_be_edited or self.has_unseen_use or self.copies.leaves_have_changed():
             self.reconcile(weight)
         if may_be_edited:  # model.to() may have changed its dtype or device too
             self.attach(weight, self.leaves)
@@ -178,7 +179,7 @@ class SlicedWeight:
 
     def after_step(self) -> None:
         if self.shards is None and any(leaf.grad is not None for leaf in self.leaves):
-            self.copies.mark_written()
+            self.copies.note_leaf_change()
         self.reconcile_in_layer()  # for compiled code and for aliases, whose reads do not reconcile
 
     # Gradients.
@@ -188,16 +189,16 @@ class SlicedWeight:
 
         They default to what the layer holds now, which in ``functional_call`` are other tensors.
         """
-        is_routine = leaves is None
+        may_skip = leaves is None  # as before each forward pass, when usually nothing has changed
         leaves = self._leaves_in_layer() if leaves is None else leaves
         are_own = self._are_own(leaves)
         attached = [leaf.requires_grad for leaf in leaves] if are_own else None
         # On a GPU it is done for every pass, because a leaf's accumulator node belongs to the stream that made it.
-        if is_routine and are_own and attached == self._attached and leaves[0].is_cpu:
+        if may_skip and are_own and attached == self._attached and leaves[0].is_cpu:
             return True
         with _attaching, no_subclasses(), torch.inference_mode(False), torch.enable_grad():
             if not (weight.is_inference() or weight.is_meta):
-                weight.detach_()  # which frees those nodes
+                weight.detach_()  # this drops the old grad_fn, and with it the leaves' old accumulator nodes
                 holds_leaves = are_own and all(type(leaf) is nn.Parameter for leaf in leaves)
                 _AttachInPlace.apply([weight], self, holds_leaves, *leaves)
                 if are_own and weight.grad_fn is not None:
@@ -216,7 +217,7 @@ class SlicedWeight:
         return all(leaf is own for leaf, own in zip(leaves, self.leaves, strict=True))
 
     def _weight_can_hold(self, leaves: Sequence[Tensor]) -> bool:
-        """Whether the values of ``leaves`` are plain numbers that belong in the weight's memory."""
+        """Whether ``leaves`` may be copied into the weight: they are the split's own, and not traced or batched."""
         return not (compiling_or_transformed() or in_vmap_or_forward_mode()) and self._are_own(leaves)
 
     def can_write(self) -> bool:
@@ -229,13 +230,14 @@ class SlicedWeight:
     def handler(self, weight: Tensor) -> SliceHandler | None:
         """Return the handler for one use of ``weight``, or None if no leaf needs a gradient and its values will do.
 
-        If ``can_write``, the caller must have written the leaves.
+        If ``can_write``, the caller must have copied the leaves into the weight.
         """
         base = plain_alias(weight)
         regions = self.copies.regions_on(base.device)
         leaves = self._leaves_in_layer()
         if not self._weight_can_hold(leaves):
-            # Nothing is written, and each of its own leaves has the values that reconciling would give it.
+            # The weight and the leaves must stay as they are. So the handler gets, for each of the split's own leaves,
+            # a new tensor with the values that reconciling would have given that leaf.
             needs_latest = is_dynamo_compiling() or self.copies.may_be_edited
             for index, own in enumerate(self.leaves):
                 if needs_latest and leaves[index] is own:
@@ -271,7 +273,7 @@ class _AttachInPlace(torch.autograd.Function):
         ctx.sliced = weakref.ref(sliced)
         ctx.name = sliced.name
         ctx.holds_leaves = holds_leaves
-        ctx.selection = sliced.copies.selection
+        ctx.link = sliced.copies.link
         ctx.regions = sliced.copies.regions_on(weight[0].device)
         ctx.shapes = [leaf.shape for leaf in leaves]
         ctx.set_materialize_grads(False)
@@ -281,7 +283,7 @@ class _AttachInPlace(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         if grad is None:
             return None, None, None, *[None] * len(ctx.shapes)
-        use = f"{ctx.name!r} is split, and went into vmap, TorchScript or an alias of a Function's apply"
+        use = f"{ctx.name!r} is split, and went into vmap, TorchScript or an apply bound before the split"
         if not ctx.holds_leaves:
             raise RuntimeError(
                 f"{use} while other tensors took the place of its leaves, as in functional_call or a flat model. That "
@@ -289,7 +291,7 @@ class _AttachInPlace(torch.autograd.Function):
             )
         if (sliced := ctx.sliced()) is not None:
             sliced.has_unseen_use = True
-            if ctx.selection is not sliced.copies.selection or sliced.copies.leaves_were_written():
+            if ctx.link is not sliced.copies.link or sliced.copies.leaves_have_changed():
                 raise RuntimeError(
                     f"{use}, but its leaves have been changed inplace, or reselected, since it last got their values. "
                     "Make such changes after the backward pass. If you update by hand, pass weight.clone() there."
@@ -456,10 +458,10 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
             return given
         # An edit must reach the weight itself, even while other tensors have taken the place of the leaves.
         may_write = weight is target or sliced.can_write()
-        is_written = may_write and sliced.copies.write(plain_alias(weight), read_back=False)
+        holds_leaves = may_write and sliced.copies.write(plain_alias(weight), read_back=False)
         handler = None if weight is target else sliced.handler(weight)
         plain = plain_alias(weight) if handler is None else handler.whole()
-        uses.append(_Use(weight, plain, sliced.copies.copy_leaves() if is_written else None, version(plain)))
+        uses.append(_Use(weight, plain, sliced.copies.copy_leaves() if holds_leaves else None, version(plain)))
         return plain
 
     plain_args, plain_kwargs = replaced((args, kwargs), SlicedParameter, substitute)
@@ -475,7 +477,10 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
 
 def _is_inplace(func: TorchFunction) -> bool:
     name = operation_name(func)
-    return name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    if not name.endswith("__"):
+        return name.endswith("_")
+    is_augmented_assignment = name.startswith("__i") and hasattr(Tensor, name.replace("__i", "__", 1))  # as __iadd__
+    return is_augmented_assignment or name == "__setitem__"
 
 
 def _may_have_exposed(use: _Use, result: object) -> bool:

@@ -1,8 +1,9 @@
-"""Keep what flatparam has put on a layer out of the layer's copies, and let a copy be set up again once it is whole.
+"""Keep what flatparam has put on a layer out of the layer's copies, and let a copy be set up again once it is complete.
 
-A user's layer is copied and pickled by its own class, with all of its attributes and hooks. Ours come out as a
-``Leftover``. While they are being read, the new layer is still *blank*: it gets its attributes last. So the work of
-setting it up waits in ``when_whole``, and ``drop_leftovers`` is the first such work.
+A user's layer is copied and pickled by its own class, with all of its attributes and hooks. ``_formats.py`` has
+flatparam's attributes and hooks among those load as a ``Leftover``. While pickle or ``deepcopy`` is making them, the
+new layer is still *blank*: it gets its attributes last. So the work of setting it up waits in ``when_complete``, and
+``drop_leftovers`` is the first such work.
 """
 
 import threading
@@ -77,7 +78,7 @@ class _Waiting(NamedTuple):
     action: Callable[[], object]
 
 
-def when_whole(module: nn.Module, action: Callable[[], object], stage: int, *, with_descendants: bool) -> None:
+def when_complete(module: nn.Module, action: Callable[[], object], stage: int, *, with_descendants: bool) -> None:
     """Run ``action`` as soon as ``module`` is not blank. Of those that wait for one layer, lower stages run first."""
     waiting = _Waiting(stage, module, with_descendants, action)
     if _thread.in_custom_copy is not None:
@@ -106,7 +107,7 @@ def _find_blank(module: nn.Module, with_descendants: bool) -> nn.Module | None:
 
 def _resume(queue: list[_Waiting]) -> None:
     for stage, module, with_descendants, action in sorted(queue, key=lambda waiting: waiting.stage):
-        when_whole(module, action, stage, with_descendants=with_descendants)
+        when_complete(module, action, stage, with_descendants=with_descendants)
 
 
 class _SetState:

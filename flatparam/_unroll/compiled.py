@@ -77,12 +77,12 @@ class CompiledMicrostep:
         return self.run(microstep, start, step_context).result
 
     def run(self, microstep: Microstep, start: LoopState, step_context: StepContext) -> CompiledResult:
-        weight, update = microstep.weight, microstep.update
-        # A weight that is a number would be compiled in, so it becomes a tensor. But 0 stays a number: that batch's
+        scale, update = microstep.scale, microstep.update
+        # A scale that is a number would be compiled in, so it becomes a tensor. But 0 stays a number: that batch's
         # loss may be NaN, and must be left out, not multiplied.
-        if isinstance(weight, float) and weight != 0:
+        if isinstance(scale, float) and scale != 0:
             dtype = torch.promote_types(start.vector.real.dtype, torch.float32)
-            microstep = microstep._replace(weight=torch.tensor(weight, dtype=dtype))
+            microstep = microstep._replace(scale=torch.tensor(scale, dtype=dtype))
         if update is not None:
             state = start.state
             if update.restart:

@@ -3,7 +3,8 @@
 A step takes a gradient for each of its batches, and gives their mean to the rule. One batch's share of that is a
 *microstep*, and the last microstep also holds the update. With ``accumulate=1``, a step is one microstep.
 
-A ``Step`` is a record of functions. Each feature of ``unroll`` returns a copy in which some of them are wrapped:
+A ``Step`` is a record of functions. Each feature of ``unroll`` returns a copy in which some of them are wrapped.
+``compile=True`` and the tape put their own ``run`` in the place of the plain one, so ``CompiledTape`` joins those two.
 
 | Feature | Wraps | In |
 |---|---|---|
@@ -57,7 +58,7 @@ class Microstep(NamedTuple):
 
     gradient: GradientFunction
     batch: PyTree
-    weight: Value | None  # the batch's, relative to the step's mean
+    scale: Value | None  # a factor for the batch's loss, from unroll's weight=
     update: Update | None  # None for all but the last of a step
 
 
@@ -75,7 +76,7 @@ def run_microstep(
     update = microstep.update
     state = update.rule.init(start.vector) if update is not None and update.restart else start.state
     for_loss, for_rule = fork(start.vector)
-    loss, grad, aux = microstep.gradient(for_loss, microstep.batch, microstep.weight, step_context)
+    loss, grad, aux = microstep.gradient(for_loss, microstep.batch, microstep.scale, step_context)
     if update is None:
         return MicrostepResult(None, grad, loss, aux)
     mean_grad = grad if start.grad_sum is None else (start.grad_sum + grad) / update.batch_count
@@ -91,8 +92,8 @@ class Step(NamedTuple):
     # Whether ``gradient``'s result will itself be differentiated.
     differentiable: bool
     checks: DeferredChecks
-    # Gets a step's index, batches and vector, and returns each batch's weight. With None, all count the same.
-    weights: Callable[[int, Sequence[PyTree], Tensor], list[Value]] | None = None
+    # Gets a step's index, batches and vector, and returns each batch's scale. With None, all count the same.
+    scales: Callable[[int, Sequence[PyTree], Tensor], list[Value]] | None = None
     # Gets the user's rule for a step, and returns the rule to run.
     wrap_rule: Callable[[UpdateRule], UpdateRule] = lambda rule: rule
     # Runs first in each step. It gets the step's index and start, and returns the start to use.
@@ -115,13 +116,13 @@ def take_step(
 ) -> StepResult:
     """Take the step number ``index``. With ``restart``, the ``rule`` makes a new state."""
     vector, state, _ = step.begin(index, start)
-    weights = [None] * len(batches) if step.weights is None else step.weights(index, batches, vector)
+    scales = [None] * len(batches) if step.scales is None else step.scales(index, batches, vector)
     grad_sum = None
     losses, auxes = [], []
     for position, batch in enumerate(batches):
         is_last = position == len(batches) - 1
         update = Update(step.wrap_rule(rule), restart, len(batches)) if is_last else None
-        microstep = Microstep(step.gradient, batch, weights[position], update)
+        microstep = Microstep(step.gradient, batch, scales[position], update)
         step_context = StepContext(step.differentiable, step.checks)
         start = LoopState(vector, state, grad_sum) if is_last else LoopState(vector)
         end, grad, loss, aux = step.run(microstep, start, step_context, False)

@@ -181,7 +181,7 @@ class StoredRun:
             return None if on_step is None else on_step(progress)
 
         steps = self._stretches.steps_of(stretch)
-        result = self._stretches.run(start, steps, note_and_report, dry_run=True)
+        result = self._stretches.run(start, steps, note_and_report, values_only=True)
         was_stopped = any(self._gather_from_ranks("has trained a stretch", result.was_stopped))
         return Start(
             vector=result.vector.detach(),
@@ -197,7 +197,7 @@ class StoredRun:
         start: Start = self._folder.read("start", stretch)
         steps = self._probe_steps(stretch)
         steps = range(steps.start, min(steps.stop, len(end["losses"])))
-        vector = self._stretches.run(start, steps, dry_run=True).vector
+        vector = self._stretches.run(start, steps, values_only=True).vector
         assert end["probe"] is not None
         if not steps_agree(fingerprint(vector, start["vector"]), end["probe"], vector.dtype):
             evidence = f"step {steps[-1]} now gives another result, so the loss, the rule or the training mode differs"
@@ -262,7 +262,7 @@ class StoredRun:
     def _run_again(self, stretch: int, start: Start, end: _End) -> StretchResult:
         steps = range(len(start["losses"]), end.steps_taken)
         with self._context.restored():
-            result = self._stretches.run(start, steps, on_backward=self._on_backward, dry_run=False)
+            result = self._stretches.run(start, steps, on_backward=self._on_backward, values_only=False)
         found, expected = (fingerprint(vector, start["vector"]) for vector in (result.vector, end.vector))
         if not steps_agree(found, expected, result.vector.dtype):
             raise RuntimeError(

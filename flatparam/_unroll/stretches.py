@@ -78,7 +78,7 @@ class Stretches:
         on_step: Callable[[Progress], object] | None = None,
         on_backward: Callable[[int], object] | None = None,
         *,
-        dry_run: bool,
+        values_only: bool,
     ) -> StretchResult:
         """Take the ``steps`` from ``start``. The callbacks get a step's index in the whole run."""
         was_stopped = False
@@ -107,7 +107,7 @@ class Stretches:
             on_step=None if on_step is None else report_step,
             on_backward=None if on_backward is None else lambda index: on_backward(steps[index]),
         )
-        result = unroll_with(self._loss_fn, vector, batches, rules, state, options, dry_run=dry_run)
+        result = unroll_with(self._loss_fn, vector, batches, rules, state, options, values_only=values_only)
         end_state = self.to_local_state(result.state, result.vector, steps.start + len(result.losses))
         return StretchResult(leaves, result.vector, end_state, result.losses, was_stopped)
 

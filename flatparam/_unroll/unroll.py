@@ -99,8 +99,8 @@ def unroll(
             one step's, by running ``loss_fn`` again in the backward pass. ``"first_order"`` treats the inner
             gradients as constants.
         has_aux: ``loss_fn`` returns ``(loss, aux)``. The result's ``aux`` is differentiable.
-        accumulate: The number of batches in a step, which uses the mean of their losses. The last takes what is left.
-            It may be an iterable with the number for each step, so that a step can end with its epoch.
+        accumulate: The number of batches in a step, which uses the mean of their losses. The last step takes what is
+            left. It may be an iterable with the number for each step, so that a step can end with its epoch.
         weight: Gives a batch's weight in that mean, such as its number of tokens. With ``group``, the mean is over the
             batches of all ranks.
         on_step: Runs once after each step, and never in a replay. Its argument has the step's ``index`` and
@@ -123,7 +123,7 @@ def unroll(
     options = LoopOptions(
         mask, mode, has_aux, accumulate, weight, on_step, snapshots, offload, on_backward, group, compile
     )
-    # The compiler has no hooks, and cannot wait for other ranks.
+    # An outer torch.compile cannot trace the tape's autograd hooks, a wait for other ranks, or a second compiler.
     if is_dynamo_compiling() and (group is not None or compile or (mode == "recompute" and torch.is_grad_enabled())):
         return torch.compiler.disable(unroll_with)(loss_fn, vector, batches, rule, state, options)
     return unroll_with(loss_fn, vector, batches, rule, state, options)
@@ -137,9 +137,9 @@ def unroll_with(
     state: PyTree,
     options: LoopOptions,
     *,
-    dry_run: bool = False,
+    values_only: bool = False,
 ) -> Unrolled:
-    """``unroll``. After a ``dry_run``, a result of ``mode="recompute"`` has the same values but no history."""
+    """``unroll``. With ``values_only``, ``mode="recompute"`` gives the same bits but no history, for ``StoredRun``."""
     check_loss_and_vector(loss_fn, vector)
     if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
         check_batches(batches)
@@ -164,7 +164,7 @@ def unroll_with(
         if options.compile:
             step = stack.enter_context(compiled(step, vector.device))
         if options.mode == "recompute" and step.differentiable and not in_forward_mode():
-            wrapped = without_history(step) if dry_run else _new_tape(step, batches, options, ranks).recording(step)
+            wrapped = without_history(step) if values_only else _new_tape(step, batches, options, ranks).recording(step)
             step = stack.enter_context(wrapped)
 
         start = LoopState(vector, state)
@@ -184,8 +184,8 @@ def _plain_step(
     if mask is not None and not (options.compile or compiling_or_transformed() or in_forward_mode()):
         in_mask = names_in_mask(mask)
     objective = Objective(loss_fn, differentiable, options.has_aux, in_mask)
-    weights = None if options.weight is None else partial(relative_weights, options.weight, ranks)
-    return Step(partial(loss_and_gradient, objective), differentiable, checks, weights)
+    scales = None if options.weight is None else partial(relative_weights, options.weight, ranks)
+    return Step(partial(loss_and_gradient, objective), differentiable, checks, scales)
 
 
 def _new_tape(step: Step, batches: Iterable[PyTree], options: LoopOptions, ranks: RankGroup | None) -> Tape:
@@ -244,7 +244,9 @@ def _check_recompute_options(options: LoopOptions) -> None:
             raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
     if snapshots is not None and not is_count(snapshots):
         raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
-    is_cpu_or_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(r"(cuda(:\d+)?)?", str(offload))
+    is_cpu_or_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(
+        r"|cpu:\d+|(cuda|mps|xpu)(:\d+)?", str(offload)
+    )
     if not (offload is None or is_cpu_or_folder or offload == torch.device("cpu")):
         raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
     if options.on_backward is not None and not callable(options.on_backward):

@@ -231,3 +231,17 @@ def test_a_cache_without_a_graph_is_not_used_once_the_vector_requires_grad():
     fp.call(net, w, torch.ones(1))
     fp.call(net, w.requires_grad_(), torch.ones(1)).backward()
     assert w.grad.tolist() == [2, 1]
+
+
+def test_a_layer_with_a_cache_and_a_hook_of_its_own_can_be_copied():
+    class Caching(nn.Linear):
+        table = None
+
+        def forward(self, x):
+            self.table = self.weight.sin() if self.table is None else self.table
+            return x @ self.table.T
+
+    net, x = fp.flatten(Caching(3, 2)), torch.ones(3)
+    net.module.register_forward_pre_hook(lambda layer, args: None)
+    fp.call(net, 2 * net.flat_param, x)
+    assert_close(copy.deepcopy(net)(x), x @ net.module.weight.detach().sin().T)

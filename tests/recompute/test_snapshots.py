@@ -331,6 +331,7 @@ def test_on_backward_counts_down_once_in_each_pass(accumulate):
         ({"snapshots": 2.0}, ValueError, "snapshots must be a whole number"),
         ({"offload": True}, TypeError, "offload must be 'cpu' or the path of a folder"),
         ({"offload": "cuda:0"}, TypeError, "offload must be 'cpu' or the path of a folder"),
+        ({"offload": "mps"}, TypeError, "offload must be 'cpu' or the path of a folder"),
         ({"on_backward": 3}, TypeError, "on_backward must be a function"),
         ({"mode": "full", "snapshots": 3}, ValueError, "snapshots only applies to mode='recompute'"),
         ({"mode": "first_order", "offload": "cpu"}, ValueError, "offload only applies"),
