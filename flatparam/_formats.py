@@ -41,7 +41,7 @@ from ._errors import warn
 from ._flat.module import FlatModule
 from ._flat.runner import Runner
 from ._flat.specs import WeightSpec, WeightSpecs
-from ._flat.split import SplitVector
+from ._flat.split import SplitVector, checksums_by_name
 from ._flat.vector import GradMask, Vector, WeightView, name_and_vector, user_attributes
 from ._optim.base import Rule, as_given, as_update_rule
 from ._optim.grouped import Grouped, GroupedPart
@@ -332,6 +332,7 @@ def _dump_flat_model(net: FlatModule) -> State:
             "grad_mask": None if vector.grad_mask is None else vector.grad_mask.frozen,
             "released": runner.is_unflattened,
             "is_own_split": None if runner.split is None else runner.split.is_made_by_net,
+            "leaves": {} if runner.split is None else runner.split.leaf_checksums,
             "history": [] if runner.is_unflattened else history.by_layer(runner.module),
         }
     # The recipe comes first, so that the layers' weights can refer to the vector and are not stored again.
@@ -372,6 +373,7 @@ def _flatten(net: FlatModule, recipe: State) -> None:
     runner.index_module()
     if recipe["is_own_split"] is not None:
         runner.split = SplitVector(vector, runner.layers, recipe["is_own_split"])
+        runner.split.leaf_checksums = dict(recipe["leaves"])
 
 
 def _shallow_copy(net: FlatModule) -> FlatModule:
@@ -464,9 +466,11 @@ def _split_as_today(net: FlatModule, recipe: State) -> None:
     module: Any = net._modules["module"]
     layout, (pieces, was_trainable) = recipe["layout"], recipe["split"]
     leaves: dict[str, list[tuple[Piece, Any]]] = {}
+    selected: dict[Any, Piece] = {}  # by leaf, in the order of the selectors
     for key, stored in pieces.items():
         piece, tensor = Piece(*stored), net._parameters.pop(key)
         if key.startswith("leaf"):  # the others were frozen views of the rest of the vector
+            selected[tensor] = piece
             leaves.setdefault(piece.name, []).append((piece.relative_to(start_of(layout, piece.name)), tensor))
     for name in layout.shapes:
         weight = module.get_parameter(name).requires_grad_(name not in recipe["frozen"])
@@ -474,9 +478,8 @@ def _split_as_today(net: FlatModule, recipe: State) -> None:
     recipe["vector"].requires_grad_(was_trainable).data = recipe["vector"].data.new_empty(0)
     recipe["is_own_split"] = is_made_by_net = not (splits_in(module) or any(sliced_weights_in(module)))
     trainable_before = {name: weight.requires_grad for name, weight in module.named_parameters()}
-    for name, weight in module.named_parameters():
-        if is_made_by_net or name in layout.shapes:
-            weight.requires_grad_(False)
+    for name in layout.shapes:
+        module.get_parameter(name).requires_grad_(False)
     whole, places = [], []
     for name, group in leaves.items():
         weight = module.get_parameter(name)
@@ -501,6 +504,7 @@ def _split_as_today(net: FlatModule, recipe: State) -> None:
                 f"the model has its saved values, but a part of the leaf {name!r} can no longer train, so that is "
                 "frozen. Select those entries with fp.split itself."
             )
+    recipe["leaves"] = checksums_by_name(module, layout, selected)
     if is_made_by_net:
         _load_split(module, whole, places, trainable_before, None, ())
     else:

@@ -172,6 +172,15 @@ class FlatModule(ModuleWrapper):
         split = "" if self._runner.split is None else ", split"
         return f"numel={self.layout.numel}, dtype={parameter.dtype}, device={parameter.device}{split}"
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """As in any module. During a split, the weights that are not selected stay frozen."""
+        split = None if self._runner is None else self._runner.split
+        unselected = set() if split is None else set(split.weights.values()) - set(split.leaves())
+        for parameter in self.parameters():
+            if parameter not in unselected:
+                parameter.requires_grad_(requires_grad)
+        return self
+
     def _runnable(self) -> nn.Module:
         """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
         return runner_of(self).module

@@ -199,6 +199,8 @@ class Runner:
         numel = self.vector.layout.numel
         if vector.shape != (numel,):
             fix = "For a batch of vectors, use torch.vmap." if vector.dim() > 1 else "See net.layout.shapes."
+            if vector is own:
+                fix = "It is the flat_param from before net.split. Read net.flat_param again."
             raise ValueError(f"{argument} must have shape ({numel},), got {tuple(vector.shape)}. {fix}")
         if vector.dtype != own.dtype and not (any_dtype and (vector.is_floating_point() or vector.is_complex())):
             raise TypeError(

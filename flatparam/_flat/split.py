@@ -5,7 +5,7 @@ leaves. Writes to it are copied back into the weights at the next use of ``net``
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import count
 from operator import is_
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._call.call import bind_to_scope, running_calls
 from .._changes import temporarily
@@ -28,6 +29,7 @@ from .._split.copies import are_identical, same_entries
 from .._split.gradients import Attach
 from .._split.optimizer_hooks import (
     SELECTION_KEY,
+    checksum_of,
     drop_checksums,
     group_checksum,
     ids_in,
@@ -35,7 +37,7 @@ from .._split.optimizer_hooks import (
     listen_to_steps,
 )
 from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, sliced_weight_of
-from .._split.split import SplitPlan, end_splits
+from .._split.split import SplitPlan, end_splits, selectable_weights
 from .._torch import patches
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_dtensor
@@ -51,10 +53,15 @@ from .vector import Vector, read_outside_call_message
 
 
 def split_module(module: nn.Module, vector: Vector, pieces: Sequence[Piece]) -> list[nn.Parameter]:
-    """Make ``pieces`` of the vector the only entries of ``module`` that train. Return their leaves."""
+    """Split ``module`` so that, of the vector's entries, only ``pieces`` train. Return their leaves."""
     is_mixed = any(spec.dtype != vector.specs.dtype for spec in vector.specs.by_name.values())
     plan = SplitPlan(module, vector.layout, pieces, vector.specs.dtype if is_mixed else None, keep_leaves=False)
+    # Parameters that flatten(only=...) has left out are no part of the vector, and go on training.
+    weights = selectable_weights(module).items()
+    outside = [weight for name, weight in weights if weight.requires_grad and name not in vector.layout.shapes]
     plan.apply()
+    for parameter in outside:
+        parameter.requires_grad_()
     return cast(list[nn.Parameter], plan.leaves)
 
 
@@ -87,20 +94,24 @@ class SplitVector:
         self._memory: Tensor | None = None
         self._filled: Tensor
         self._filled_version = 0
-        self._last_result: Tensor | None = None  # the user may assign to its .data
-        # Each leaf with its checksum, in the order of the selectors, for ``_translate_saved_optimizer``.
-        self.leaf_checksums: dict[Tensor, int] = {}
+        # The tensors that ``flat_param`` has returned, to whose .data the user may assign. The last is kept until the
+        # next sync, since ``net.flat_param.data = ...`` would drop it at once.
+        self._results = WeakTensorKeyDictionary()
+        self._last_result: Tensor | None = None
+        # By the leaf's name in the module, in the order of the selectors: the checksum that older releases gave it.
+        self.leaf_checksums: dict[str, int] = {}
         self.sync()
         _split_vectors.add(self)
         patches.translate_optimizer_states(_translate_saved_optimizer)
 
     def note_leaves(self, pieces: Sequence[Piece], leaves: Sequence[Tensor]) -> None:
-        layout = self._vector.layout
-        self.leaf_checksums = {}
-        for piece, leaf in zip(pieces, leaves, strict=True):
-            where = piece.relative_to(start_of(layout, piece.name)).where
-            self.leaf_checksums[leaf] = leaf_checksum(piece.name, region_of(where, layout.shapes[piece.name]))
+        selected = dict(zip(leaves, pieces, strict=True))
+        self.leaf_checksums = checksums_by_name(self._layers.slots.module, self._vector.layout, selected)
         self._addresses = []  # so that the next sync listens to the new leaves
+
+    def leaves(self) -> list[Tensor]:
+        """Return the leaves, in the order of the selectors."""
+        return [self._layers.slots.read(name) for name in self.leaf_checksums]
 
     def module_parameters(self) -> Iterator[Tensor]:
         return self._layers.slots.module.parameters()
@@ -141,6 +152,7 @@ class SplitVector:
         training = [name for name, source in sources.items() if source.requires_grad]
         places = [whole_piece(layout, name) for name in training]
         self._last_result = Attach.apply(self._memory, places, *[sources[name] for name in training])
+        self._results[self._last_result] = None
         return self._last_result
 
     def is_flat_param(self, tensor: object) -> bool:
@@ -195,6 +207,7 @@ class SplitVector:
         if (empty.dtype, empty.device) != (vector.parameter.dtype, vector.parameter.device):
             vector.parameter = replace_values(vector.parameter, empty, None)
             self._memory = self._last_result = None
+            self._results.clear()
         leaves = map(self._layers.slots.read, self._layers.leaf_paths)
         listen_to_steps(self, [vector.parameter, *tensors, *leaves])
         self._addresses = addresses
@@ -207,29 +220,56 @@ class SplitVector:
 
     def _write_back(self, memory: Tensor) -> None:
         """Give the weights the entries of ``memory`` that have changed since ``_fill``. The others keep their own."""
-        layout = self._vector.layout
-        result, self._last_result = self._last_result, None
-        if result is not None and result.data_ptr() != memory.data_ptr():  # as after net.flat_param.data = ...
-            if result.shape != memory.shape:
-                raise ValueError(
-                    f"flat_param.data was given {describe(result)}, but must have shape ({layout.numel},)."
-                )
-            memory.copy_(result)
-        del result
+        self._take_assigned_data(memory)
+        was_written = version(memory) != self._filled_version
         # Only the CPU compares values to skip the work. A GPU would make the host wait.
-        if not (memory.is_meta or (memory.is_cpu and are_identical(memory, self._filled))):
-            is_unchanged = layout.unpack(same_entries(memory, self._filled))
-            for name, part in layout.unpack(memory.data).items():
-                weight = self.weights[name]
-                _overwrite(weight, torch.where(is_unchanged[name], _reconciled(weight), part))
-            del is_unchanged, part
-        if version(memory) != self._filled_version:  # the graphs that have saved a weight must raise
+        is_unchanged = memory.is_meta or (memory.is_cpu and are_identical(memory, self._filled))
+        conflict = None if is_unchanged or not (memory.is_cpu or was_written) else self._first_conflict(memory)
+        if not is_unchanged and conflict is None:
+            self._copy_changes(memory)
+        if was_written:  # the graphs that have saved a weight must raise
             increment_version(list(self.weights.values()))
         if has_views(memory):
             self._fill(memory)
         else:  # nobody holds it any more
             self._memory = None
             del self._filled
+        if conflict is not None:
+            raise RuntimeError(
+                f"{conflict!r} or its leaf was changed, and so were the same entries of net.flat_param, which during a "
+                "split is a copy. Their order is unknown, so the write to flat_param has been dropped. Use net between "
+                "the two changes, as in net.parameters(), or make both through the leaves."
+            )
+
+    def _take_assigned_data(self, memory: Tensor) -> None:
+        """Copy into ``memory`` what ``flat_param.data = ...`` has assigned, and point that tensor at it again."""
+        results, self._last_result = list(self._results), None
+        for result in results:
+            if result.data_ptr() != memory.data_ptr():
+                values, result.data = result.data, memory
+                if values.shape != memory.shape:
+                    raise ValueError(
+                        f"flat_param.data was given {describe(values)}, but must have shape ({len(memory)},)."
+                    )
+                memory.copy_(values)
+
+    def _first_conflict(self, memory: Tensor) -> str | None:
+        """Return the name of a weight with an entry that has changed since ``_fill``, and differently in ``memory``."""
+        layout = self._vector.layout
+        before = layout.unpack(self._filled)
+        for name, in_memory in layout.unpack(memory.data).items():
+            in_weight = _reconciled(self.weights[name]).to(memory.dtype)
+            agree = same_entries(in_memory, before[name]) | same_entries(in_weight, before[name])
+            if not (agree | same_entries(in_memory, in_weight)).all():
+                return name
+        return None
+
+    def _copy_changes(self, memory: Tensor) -> None:
+        layout = self._vector.layout
+        is_unchanged = layout.unpack(same_entries(memory, self._filled))
+        for name, part in layout.unpack(memory.data).items():
+            weight = self.weights[name]
+            _overwrite(weight, torch.where(is_unchanged[name], _reconciled(weight), part))
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.sync()
@@ -310,6 +350,17 @@ class _TensorHookMode(FunctionMode):
 _split_vectors: weakref.WeakSet[SplitVector] = weakref.WeakSet()
 
 
+def checksums_by_name(module: nn.Module, layout: Layout, selected: Mapping[Tensor, Piece]) -> dict[str, int]:
+    """Return ``SplitVector.leaf_checksums`` for those of the ``selected`` leaves that ``module`` holds."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
+    checksums = {}
+    for leaf, piece in selected.items():
+        region = region_of(piece.relative_to(start_of(layout, piece.name)).where, layout.shapes[piece.name])
+        if leaf in names:
+            checksums[names[leaf]] = checksum_of(leaf) or leaf_checksum(piece.name, region)
+    return checksums
+
+
 def _translate_saved_optimizer(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
     """Return ``state_dict`` with each group's tensors in today's order, if an older release saved it for a net.split.
 
@@ -335,23 +386,27 @@ def _translate_saved_optimizer(optimizer: Optimizer, state_dict: StateDict) -> S
 
 def _saved_order(split: SplitVector, tensors: list[Tensor], saved: Options) -> Sequence[Tensor | None] | None:
     """Return the tensors that the ``saved`` group had, with None for a frozen view; or None if it is not old."""
+    checksums = dict(zip(split.leaves(), split.leaf_checksums.values(), strict=True))
     held = set(tensors)
-    leaves = [leaf for leaf in split.leaf_checksums if leaf in held]
+    leaves = [leaf for leaf in checksums if leaf in held]
     if not leaves:
         return None
     of_module = [parameter for parameter in split.module_parameters() if parameter in held]
     start = next(position for position, tensor in enumerate(tensors) if tensor is of_module[0])
-    is_as_listed = all(map(is_, of_module, tensors[start:]))  # as from net.parameters()
     in_vector = {*split.weights.values(), *leaves}
     after = [tensor for tensor in tensors[start:] if tensor not in in_vector]
-    stretches = [None] * (len(saved["params"]) - start - len(leaves) - len(after))
-    listed = [*tensors[:start], *leaves, *stretches, *after]
+    views = [None] * (len(saved["params"]) - start - len(leaves) - len(after))
+    listed = [*tensors[:start], *leaves, *views, *after]
     if SELECTION_KEY not in saved:  # release 0.2.0 wrote no checksum. Today, only a selection of whole tensors has none
-        is_sliced = not set(leaves) <= set(split.weights.values())
-        is_old = is_sliced or len(saved["params"]) != len(tensors)
+        is_old = not set(leaves) <= set(split.weights.values()) or len(saved["params"]) != len(tensors)
+        is_as_listed = all(map(is_, of_module, tensors[start:]))  # as from net.parameters()
         return listed if is_old and is_as_listed and len(listed) == len(saved["params"]) else None
     for order in (tensors, listed):
-        checksums = [None if tensor is None else split.leaf_checksums.get(tensor) for tensor in order]
-        if group_checksum(checksums) == saved[SELECTION_KEY]:
+        if group_checksum([None if each is None else checksums.get(each) for each in order]) == saved[SELECTION_KEY]:
             return order
+    if all(checksum_of(tensor) is None for tensor in tensors):  # otherwise the next step compares them
+        raise ValueError(
+            "state_dict has a group for another selection, or for the same tensors in another order. Split as the "
+            "saved run did, and make the groups from the leaves that net.split returns."
+        )
     return None

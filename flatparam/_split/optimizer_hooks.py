@@ -100,6 +100,11 @@ def mark_leaf(leaf: Tensor, name: str, region: Region) -> None:
     vars(leaf)[_REGION_CHECKSUM] = leaf_checksum(name, region)
 
 
+def checksum_of(tensor: Tensor) -> int | None:
+    """Return the checksum that ``mark_leaf`` has given ``tensor``, if any."""
+    return vars(tensor).get(_REGION_CHECKSUM)
+
+
 def leaf_checksum(name: str, region: Region) -> int:
     return zlib.crc32(name.encode(), region_checksum(region))
 
@@ -126,7 +131,7 @@ def check_before_step(optimizer: Optimizer) -> None:
 
 
 def _checksums(group: dict[str, Any]) -> dict[str, int]:
-    regions = [vars(tensor).get(_REGION_CHECKSUM) for tensor in group["params"]]
+    regions = [checksum_of(tensor) for tensor in group["params"]]
     if all(region is None for region in regions):
         return {}
     unsaved = [tensor for tensor in group["params"] if _IS_IN_PEFT_MODEL in vars(tensor) and not is_dtensor(tensor)]

@@ -521,7 +521,7 @@ def _check_change(sliced: SlicedWeight, func: TorchFunction, value: object) -> N
     if name in ("requires_grad", "requires_grad_") and value:
         raise RuntimeError(
             f"{sliced.name!r} is split, so only its leaves can train. To train all of it, select it whole in "
-            "fp.split(...), or call fp.merge(model)."
+            "fp.split(...) or net.split(...), or merge the model."
         )
     if name == "data" and isinstance(value, Tensor) and value.shape != sliced.shape:
         raise ValueError(

@@ -241,3 +241,39 @@ def test_a_step_on_one_leaf_spares_a_graph_that_does_not_use_it():
     loss, columns.grad = probe(net(x)), torch.ones_like(columns)
     torch.optim.SGD([columns], 0.1).step()
     assert_close(gradient(loss, rows), gradient(probe(twin(x)), twin[2].weight)[:1])
+
+
+def test_freezing_and_unfreezing_keeps_the_selection():
+    net = fp.flatten(mlp())
+    leaves = net.split("2.bias", fp.select("0.weight")[:2])
+    assert not trainable(net.requires_grad_(False))
+    assert set(trainable(net.requires_grad_())) == set(leaves)
+
+
+def test_parameters_outside_the_vector_go_on_training():
+    net = fp.flatten(mlp(), only="0")
+    for _ in range(2):
+        leaves = net.split(fp.select("0.weight")[:2])
+        assert list(map(id, trainable(net))) == list(map(id, [*leaves, *net.module[2].parameters()]))
+
+
+def test_changing_a_leaf_and_its_entries_of_flat_param_raises():
+    net = fp.flatten(mlp())
+    (leaf,) = net.split(fp.select("0.weight")[:2])
+    expected = net.flat_param.detach() + net.mask(fp.select("0.weight")[:2])
+    with torch.no_grad():
+        net.flat_param.mul_(0.5)
+        leaf.add_(1)
+    with pytest.raises(RuntimeError, match="the write to flat_param has been dropped"):
+        net.state_dict()
+    assert_close(net.flat_param, expected)
+
+
+def test_assigning_to_the_data_of_a_kept_flat_param():
+    net = fp.flatten(mlp())
+    net.split(fp.select("0.weight")[:2])
+    kept = net.flat_param
+    for _ in range(2):
+        net(randn(2, 3))
+        kept.data = (values := randn(net.layout.numel)).clone()
+        assert_close(net.layout.pack(net.state_dict()), values)

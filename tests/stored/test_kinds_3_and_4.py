@@ -96,3 +96,19 @@ def test_the_other_objects(stored):
     assert_identical(tuple(stored["progress"]), (1, torch.tensor(-2.0), torch.full((2,), -2.0)))
     for name, value in stored["public"].items():
         assert value is getattr(fp.compat if name == "ReparamModule" else fp, name)
+
+
+def test_a_pickled_split_model_takes_its_saved_optimizer_state(stored):
+    net, _ = stored["runs"]["parameters"]
+    optimizer = torch.optim.Adam(net.parameters())
+    optimizer.load_state_dict(stored["checkpoints"]["parameters"][1])
+    step(net, optimizer, stored["x"])
+    assert_close(dict(net.state_dict()), stored["after_a_step"]["parameters"])
+
+
+def test_an_old_state_of_whole_tensors_in_another_order_is_refused():
+    saved = torch.load(Path(__file__).with_name("kinds_3.pt"), weights_only=False)["checkpoints"]["all"][1]
+    net = fp.flatten(model())
+    leaves = net.split(*reversed(net.layout.shapes))
+    with pytest.raises(ValueError, match="in another order"):
+        torch.optim.Adam(leaves).load_state_dict(saved)
