@@ -1,6 +1,7 @@
 """Keep a call away from the module's buffers, and bring the caller's own up to date."""
 
-from collections.abc import Collection, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._errors import describe, did_you_mean, warn
+from .._errors import describe, did_you_mean
 from .._torch.transforms import batch_levels, constant_copy, in_vmap_or_forward_mode, outside_grad, under_transform
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
@@ -104,17 +105,22 @@ def note_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
     _adapted.update({buffers[path]: None for path, layer in _statistics(slots, buffers) if layer.training})
 
 
-def warn_if_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
-    """Warn if a layer in eval mode is about to use such statistics."""
-    for path, layer in _statistics(slots, buffers):
-        if not layer.training and buffers[path] in _adapted:
-            warn(
-                f"{path!r} holds running statistics that an unroll has updated, and torch keeps no gradient through "
-                "those updates. So the meta-gradient lacks their terms. Evaluate in training mode, or pass clones of "
-                "the buffers to treat them as constants on purpose.",
-                RuntimeWarning,
-            )
-            return
+def refuse_gradient_if_adapted(
+    slots: Slots, buffers: Mapping[str, Tensor], get_weights: Callable[[], list[Tensor]]
+) -> None:
+    """If a layer in eval mode is about to use such statistics, have a gradient that reaches the weights raise."""
+    adapted = [path for path, layer in _statistics(slots, buffers) if not layer.training and buffers[path] in _adapted]
+
+    def refuse(grads: object) -> NoReturn:
+        raise RuntimeError(
+            f"{adapted[0]!r} holds running statistics that an unroll has updated, and torch keeps no gradient through "
+            "those updates. So the meta-gradient would lack their terms. Evaluate in training mode, or pass clones of "
+            "the buffers to treat them as constants on purpose."
+        )
+
+    for weight in get_weights() if adapted else ():
+        if weight.grad_fn is not None:
+            weight.grad_fn.register_prehook(refuse)
 
 
 def _statistics(slots: Slots, buffers: Mapping[str, Tensor]) -> list[tuple[str, nn.Module]]:

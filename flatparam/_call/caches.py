@@ -11,15 +11,16 @@ weights, a layer's edits are reverted if:
 - the run changed its copy of one of that layer's buffers, which an attribute such as a length may describe.
 
 A tensor may come from the weights if it requires grad. If the run recorded no gradients, any tensor may, unless the
-run drew random numbers: those must not be drawn again. A tensor in an attribute with "cache" in its name always
-may. That is a guess, so there is a warning where it proves doubtful.
+run drew random numbers: those must not be drawn again. Before such a tensor is first hidden, a ``Probe`` checks that it
+is a cache, and no state (``cache_probe.py``). It also checks the tensors that no run was seen to store in a dict with
+"cache" in its name, as before ``flatten``.
 
 What a run with the model's own weights has cached is only hidden from a call with a supplied vector, and comes back
 after it. What a supplied vector has cached is dropped as soon as other weights run.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -29,12 +30,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._changes import Assignment, Attributes
-from .._errors import warn
 from .._torch.copying import Addition
 from .._torch.settings import RandomState
-from .._torch.transforms import under_transform, version
+from .._torch.transforms import version
 from .._torch.trees import tensors_in
+from .._torch.types import PyTree
 from .attribute_edits import MISSING, AttributeCopies, AttributeIndex, Edit, Edits, Location, apply_edits, revert_edits
+from .cache_probe import Place, Probe
 from .call import Call, running_calls
 
 
@@ -42,9 +44,8 @@ class _Run(NamedTuple):
     """What was noted when a run began."""
 
     call: Call
-    records_gradients: bool  # grad mode is on, and the vector requires grad
     attributes_before: AttributeCopies
-    random_state: RandomState | None  # None where it does not matter whether the run draws random numbers
+    random_state: RandomState | None  # None if the run records gradients: grad mode is on, and the vector requires grad
     hidden: dict[nn.Module, Edits]  # what the model's own weights had cached, and this run does not see
 
 
@@ -56,23 +57,25 @@ class CacheTracker:
         self._supplied_caches: dict[nn.Module, _SuppliedCache] = {}  # filled by runs with a supplied vector
         self._last_vector: weakref.ref[Tensor] | None = None  # the latest supplied one, and its ``_reuse_key``
         self._last_reuse_key = 0, False, False
-        # The last value of each attribute that was taken for a cache by its name alone.
-        self._guessed: dict[tuple[nn.Module, Location], Tensor] = {}
+        self._checked: set[Place] = set()  # what is safe to hide
+        self._constants: set[tuple[nn.Module, str]] = set()  # the attributes that runs have filled with no cache
+        self._probe: tuple[Call, Probe] | None = None  # for the running call, if it hides something unchecked
         self.watch([])
 
     def watch(self, layers: list[nn.Module]) -> None:
         self._attributes = AttributeIndex(layers)
-        self.named_caches = list(named_caches(layers))
+        self.named_caches = [each for each in named_caches(layers) if each not in self._constants]
 
     @contextmanager
     def tracking(self, call: Call, own_vector: Tensor) -> Iterator[None]:
         """A context for ``call``. It clears the caches that the call must not see, and notes the ones that it fills."""
+        stale = {}
         if self._supplied_caches:
             # Under the same weights nothing is stale, and a layer may be carrying its state from call to call.
             same = self._is_last_vector(call.vector)
-            self.revert_supplied(
-                [layer for layer, cache in self._supplied_caches.items() if not (same and cache.reusable)]
-            )
+            caches = self._supplied_caches.items()
+            stale = {layer: _in_place(layer, cache.edits) for layer, cache in caches if not (same and cache.reusable)}
+            self.revert_supplied(stale)
         if self._attributes.is_outdated():
             self.watch(self._attributes.layers)
         hidden = {}
@@ -82,13 +85,30 @@ class CacheTracker:
             hidden = self._caches_of_own_weights()
         vector = own_vector if call.vector is None else call.vector
         records_gradients = torch.is_grad_enabled() and vector.requires_grad
-        random_state = RandomState(vector.device) if self._guessed or not records_gradients else None
+        random_state = None if records_gradients else RandomState(vector.device)
         with ExitStack() as stack:
             for layer, edits in hidden.items():
                 stack.callback(apply_edits, layer, edits)
                 revert_edits(layer, edits)
-            stack.callback(self._finish, _Run(call, records_gradients, self._attributes.copy(), random_state, hidden))
+            if call.vector is not None and (suspects := self._unchecked(stale | hidden)):
+                stack.callback(setattr, self, "_probe", None)
+                self._probe = call, Probe(suspects, self._attributes, call.slots, self._checked)
+            del stale  # with the graphs of its tensors
+            stack.callback(self._finish, _Run(call, self._attributes.copy(), random_state, hidden))
             yield
+
+    def with_probe(self, call: Call, forward: Callable[[], PyTree], inputs: PyTree) -> Callable[[], PyTree]:
+        """Return ``forward``, made to check what ``tracking`` hides from ``call`` for the first time."""
+        if self._probe is None or self._probe[0] is not call or call.vector is None:
+            return forward
+        return partial(self._probe[1].run, forward, inputs, call.vector.device)
+
+    def _unchecked(self, edits_by_layer: dict[nn.Module, Edits]) -> dict[nn.Module, Edits]:
+        return {
+            layer: edits
+            for layer, edits in edits_by_layer.items()
+            if any(tensors_in(edit.after) and (layer, at) not in self._checked for at, edit in edits.items())
+        }
 
     def revert_supplied(self, layers: Iterable[nn.Module] | None = None) -> None:
         """Revert what runs with a supplied vector have cached, on ``layers`` or on all."""
@@ -105,7 +125,7 @@ class CacheTracker:
     def _caches_of_own_weights(self) -> dict[nn.Module, Edits]:
         """Return what a run with a supplied vector must not see."""
         for layer, edits in list(self._own_caches.items()):  # forget those that have been cleared since
-            self._own_caches[layer] = {at: edit for at, edit in edits.items() if at.read(layer) is edit.after}
+            self._own_caches[layer] = _in_place(layer, edits)
         found = {layer: dict(edits) for layer, edits in self._own_caches.items() if edits}
         for layer, name in self.named_caches:
             supplied = self._known_edits(layer, supplied=True)
@@ -121,19 +141,23 @@ class CacheTracker:
 
     def _finish(self, run: _Run) -> None:
         """Record the edits of ``run`` that may be caches."""
-        doubts = self._doubts_about_hidden(run)
-        if edits_by_layer := run.attributes_before.edits_since():
-            drew_numbers = run.random_state is not None and run.random_state.has_advanced()
-            only_if_requires_grad = run.records_gradients or drew_numbers
-            for layer, edits in edits_by_layer.items():
-                known = self._known_edits(layer, supplied=run.call.vector is not None)
-                fills_cache = any(_fills_cache(at, edit, only_if_requires_grad) for at, edit in edits.items())
-                # All of a layer's edits go together, because a flag or a length often tells that its cache is filled.
-                if fills_cache or layer in run.call.layers_with_changed_buffers or known.keys() & edits.keys():
-                    doubts += self._doubts_about_filled(layer, edits, drew_numbers)
-                    self._record(run, layer, edits, known)
-        for doubt in doubts:  # last, because the user may have made warnings raise
-            warn(doubt, RuntimeWarning)
+        edits_by_layer = run.attributes_before.edits_since()
+        if not edits_by_layer:
+            return
+        only_if_requires_grad = run.random_state is None or run.random_state.has_advanced()
+        for layer, edits in edits_by_layer.items():
+            known = self._known_edits(layer, supplied=run.call.vector is not None)
+            changed_buffers = layer in run.call.layers_with_changed_buffers
+            if changed_buffers:  # the next call starts from the old buffers, so it must not see what describes the new
+                self._checked.update((layer, location) for location in edits)
+            fills_cache = any(_fills_cache(edit, only_if_requires_grad) for edit in edits.values())
+            was_hidden = edits.keys() & run.hidden.get(layer, {}).keys()
+            # All of a layer's edits go together, because a flag or a length often tells that its cache is filled.
+            if fills_cache or changed_buffers or was_hidden or known.keys() & edits.keys():
+                self._record(run, layer, edits, known)
+            elif constants := {(layer, location.attribute) for location in edits}.intersection(self.named_caches):
+                self._constants |= constants
+                self.watch(self._attributes.layers)
 
     def _record(self, run: _Run, layer: nn.Module, edits: Edits, known: Edits) -> None:
         """Add the ``edits`` that ``run`` made on ``layer`` to those ``known`` from earlier runs of its kind."""
@@ -156,39 +180,10 @@ class CacheTracker:
             self._supplied_caches[layer] = _SuppliedCache(layer)
         self._supplied_caches[layer].add(recorded, reusable=not changed_buffers)
 
-    def _doubts_about_hidden(self, run: _Run) -> list[str]:
-        """Return a warning for each dict that was hidden for its name, and that the run has not filled again."""
-        doubts = []
-        for layer, name in self.named_caches if run.hidden else ():
-            guessed = run.hidden.get(layer, {}).keys() - self._own_caches.get(layer, {}).keys()
-            if any(location.attribute == name for location in guessed) and not tensors_in(vars(layer).get(name)):
-                doubts.append(
-                    f"{type(layer).__name__}.{name} is named as a cache, so this call did not see its tensors, but it "
-                    "was not filled again. If it holds constants, rename it or make them buffers. If it is a cache, "
-                    "clear it before flatten."
-                )
-        return doubts
 
-    def _doubts_about_filled(self, layer: nn.Module, edits: Edits, drew_numbers: bool) -> list[str]:
-        """Return a warning for each tensor that is a cache only by its name, and that seems to be drawn at random."""
-        doubts = []
-        for location, (_, value) in edits.items():
-            if (
-                "cache" not in location.attribute
-                or not isinstance(value, Tensor)
-                or value.requires_grad
-                or under_transform()
-            ):
-                continue
-            previous = self._guessed.get((layer, location), value)
-            self._guessed[layer, location] = value
-            comparable = previous is not value and (previous.shape, previous.device) == (value.shape, value.device)
-            if drew_numbers and comparable and not torch.equal(previous, value):
-                doubts.append(
-                    f"{type(layer).__name__}.{location.attribute} is named as a cache, so each vector computes it "
-                    "anew, and it has changed. If it is a random constant, rename it or make it a buffer."
-                )
-        return doubts
+def _in_place(layer: nn.Module, edits: Edits) -> Edits:
+    """Return those of ``edits`` that nothing has overwritten since."""
+    return {location: edit for location, edit in edits.items() if location.read(layer) is edit.after}
 
 
 def _reuse_key(vector: Tensor) -> tuple[int, bool, bool]:
@@ -253,11 +248,11 @@ def with_empty_dicts(caches: Iterable[tuple[nn.Module, str]]) -> list[Assignment
     return [(Attributes(layer), name, {}) for layer, name in caches]
 
 
-def _fills_cache(location: Location, edit: Edit, only_if_requires_grad: bool) -> bool:
+def _fills_cache(edit: Edit, only_if_requires_grad: bool) -> bool:
     """Whether ``edit`` stores a tensor that may come from the weights, where there was no tensor or number."""
     if isinstance(edit.before, int | float) or any(tensor.numel() for tensor in tensors_in(edit.before)):
         return False
-    if only_if_requires_grad and "cache" not in location.attribute:
+    if only_if_requires_grad:
         return any(tensor.requires_grad for tensor in tensors_in(edit.after))
     return any(tensor.numel() for tensor in tensors_in(edit.after))
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils.hooks import RemovableHandle
 
 from .._changes import Assignment, temporarily
 from .._ops.handlers import Handler, HandlerMode
@@ -32,14 +33,15 @@ from .._torch.autograd import (
     running_node_number,
     transformed_once_differentiable,
 )
-from .._torch.modes import in_autograd_function, is_mode_active, mode_on_top
+from .._torch.modes import active_mode, in_autograd_function, mode_on_top
 from .._torch.modules import join, recurrent_weights, without_cached_weights
 from .._torch.transforms import in_vmap_or_forward_mode, under_transform, version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree, TorchFunction
-from .buffers import copy_buffers, note_adapted, warn_if_adapted, write_back
+from .buffers import copy_buffers, note_adapted, refuse_gradient_if_adapted, write_back
 from .custom_functions import GuardedBackward, refuse_once_differentiable
 from .reachable import reachable_layers
+from .second_order import SecondOrderMode, note_hook
 from .slots import ModuleLock, Slots
 from .step_context import StepContext
 from .switches import with_present_rules
@@ -104,8 +106,8 @@ class Call:
         """
         self.copies_buffers = copies_buffers
         self._given_buffers = start = {} if buffers is None else buffers
-        if buffers and not is_dynamo_compiling() and torch.is_grad_enabled() and self.representative_weights():
-            warn_if_adapted(self.slots, buffers)
+        if buffers and not is_dynamo_compiling() and torch.is_grad_enabled():
+            refuse_gradient_if_adapted(self.slots, buffers, self.representative_weights)
         if not copies_buffers:
             self.other_tensors.update(start)
             return
@@ -272,11 +274,13 @@ class Scope(NamedTuple):
     def entered(self) -> Iterator[None]:
         """A context in which this is the thread's current scope."""
         with ExitStack() as stack:
-            if self.higher_order and not is_mode_active(HigherOrderMode):  # each further mode slows every operation
-                stack.enter_context(mode_on_top(HigherOrderMode()))
             if is_dynamo_compiling():
+                if self.higher_order:
+                    stack.enter_context(mode_on_top(HigherOrderMode()))
                 yield
                 return
+            if self.higher_order and active_mode(SecondOrderMode) is None:  # each further mode slows every operation
+                stack.enter_context(mode_on_top(SecondOrderMode(_current_step, _is_weight)))
             outer = _thread.scope
             if outer == _EMPTY_SCOPE and self != _EMPTY_SCOPE:
                 patches.wrap_checkpoint_recomputation(bind_to_scope)
@@ -301,6 +305,23 @@ _thread = _ThisThread()
 
 def current_scope() -> Scope:
     return _EMPTY_SCOPE if is_dynamo_compiling() else _thread.scope
+
+
+def _current_step() -> StepContext | None:
+    return _thread.scope.step_context
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is the vector of the running step, or a weight of a call with a supplied vector."""
+    _, step_context, calls = _thread.scope
+    weights = [weight for call in calls if call.vector is not None for weight in call.weights.values()]
+    return any(tensor is each for each in (*weights, step_context and step_context.vector))
+
+
+def note_node_hook(hook: TorchFunction, handle: RemovableHandle) -> None:
+    """Tell the running step, if there is one, of a hook that has been put on a graph node."""
+    if (step_context := _current_step()) is not None:
+        note_hook(step_context, hook, handle)
 
 
 @contextmanager
@@ -384,7 +405,9 @@ def _guard(node: Context, scope: Scope, backward: TorchFunction) -> TorchFunctio
     def weights() -> list[Tensor]:
         return [weight for call in scope.calls for weight in call.representative_weights()]
 
-    return GuardedBackward(node, bind_to_scope(backward, is_recomputation=False), weights, scope.step_context)
+    mode = active_mode(SecondOrderMode)
+    bound = bind_to_scope(backward, is_recomputation=False)
+    return GuardedBackward(node, bound, weights, scope.step_context, None if mode is None else mode.forwards)
 
 
 # Code that reads the module's own weights where it should have had those of a call.

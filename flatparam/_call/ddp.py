@@ -1,7 +1,8 @@
-"""Refuse to run under a DDP wrapper that does not know all of a model's tensors, or whose ranks' selections differ."""
+"""Refuse a DDP wrapper that would let the ranks drift apart: it lacks a tensor or a call, or selections differ."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -11,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from .._torch import patches
+from .._torch.autograd import accumulates_into, pass_number
 from .._torch.compiler import run_while_compiling
 from .._torch.distributed import running_ddp, unknown_parameters
 
@@ -33,11 +35,13 @@ class Model(Protocol):
 _checked: weakref.WeakKeyDictionary[Model, tuple[int, ...]] = weakref.WeakKeyDictionary()
 # By model: the wrapper that was last made around it.
 _wrappers: weakref.WeakKeyDictionary[Model, weakref.ref[DistributedDataParallel]] = weakref.WeakKeyDictionary()
+_bypasses: weakref.WeakKeyDictionary[Model, "_BypassCheck"] = weakref.WeakKeyDictionary()
 
 
 def watch_ddp(model: Model) -> None:
     """Register ``model``, which ``check_known_to_ddp`` needs once."""
     _checked[model] = ()
+    _bypasses[model] = _BypassCheck()
     patches.hook_ddp_construction(_on_wrapping)
 
 
@@ -84,6 +88,7 @@ def _first_unknown(model: Model) -> str:
     ddp = running_ddp()
     if ddp is None:
         return ""
+    _bypasses[model].has_run |= torch.is_grad_enabled()
     tensors = {key: p for key, p in model.registry.items() if p is not None and p.requires_grad}
     ids = (id(ddp), *map(id, tensors.values()))
     if ids != _checked[model]:
@@ -100,5 +105,33 @@ def _first_unknown_in_any_model() -> str:
     """Each change that matters makes the compiler trace again, so a check at that time is enough."""
     ddp = running_ddp()
     wrapped = set() if ddp is None else set(ddp.modules())
-    names = [_first_unknown(model) for model in list(_checked) if model.module in wrapped]
+    models = [model for model in list(_checked) if model.module in wrapped]
+    for model in models:
+        _bypasses[model].is_off = True
+    names = [_first_unknown(model) for model in models]
     return next(filter(None, names), "")
+
+
+class _BypassCheck:
+    """Inside ``unroll``, a call of a DDP wrapper goes straight to its model. So the wrapper needs another call."""
+
+    def __init__(self) -> None:
+        self.is_off = False  # compiled calls cannot be counted
+        self.has_run = False  # whether the wrapper has, since the last backward pass through such a loop
+        self._checked_pass = -1
+
+    def __call__(self, ddp: DistributedDataParallel, grads: object) -> None:
+        """A hook for the loop's results. Raise if ``ddp`` will not average the gradient of this pass."""
+        if self.is_off or pass_number() == self._checked_pass or not any(map(accumulates_into, ddp.parameters())):
+            return
+        has_run, self.has_run, self._checked_pass = self.has_run, False, pass_number()
+        if ddp.require_backward_grad_sync and not has_run:
+            raise RuntimeError(
+                "DistributedDataParallel would not average this gradient, so the ranks would drift apart. It was "
+                "called only inside unroll, where each rank works alone. Take the outer loss through it too, or run "
+                "the loop in the forward of a module that it wraps."
+            )
+
+
+def bypass_check(model: Model, ddp: DistributedDataParallel) -> Callable[[object], None]:
+    return partial(_bypasses[model], ddp)

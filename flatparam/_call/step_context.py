@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from .._selection.layout import Layout
 from .._torch.autograd import after_this_pass
+from .._torch.usage import UsedSpans
 
 
 class _Check(NamedTuple):
@@ -71,6 +73,12 @@ class DeferredChecks:
             self._open_contexts.discard(token)
 
 
+EDITS_WEIGHTS_IN_STEP = (
+    "the loss or the model's forward pass edits a weight through .data, which an inner loop can neither keep nor "
+    "differentiate. Compute with an edited copy, as in F.linear(x, self.weight.clamp(-1, 1)). To constrain the weights "
+    "themselves, do that in the step of your own update rule."
+)
+
 T = TypeVar("T")
 # By topic, the values that the calls of one microstep started from, in order.
 ReplayLog = dict[str, list[Any]]
@@ -96,8 +104,18 @@ class StepContext:
     # With a mask: replaces the usual unpacking of that vector, so that the weights which lie wholly outside the mask
     # get no inner gradient (``MaskShortcut``).
     unpack: Callable[[Layout, Unpack], dict[str, Tensor]] | None = None
-    # Set by a call that computes in half precision.
-    half_precision: bool = False
+
+    # The rest is what the loss has done, for the loop to check.
+    half_precision: bool = False  # whether it has run a layer in half precision
+    used_spans: UsedSpans = None  # the parts of the vector that it has used, if the objective asks for them
+    bypassed_ddp: Callable[[object], None] | None = None  # if it has called a DDP wrapper: a hook for the results
+    data_copies: list[Tensor] = field(default_factory=list)  # what it has got for ``weight.data``
+    hooks: list[RemovableHandle] = field(default_factory=list)  # the gradient hooks that it has registered
+
+    def remove_hooks(self, since: int = 0) -> None:
+        """Remove those hooks. They are for the inner gradient, but the outer pass runs the same nodes again."""
+        while len(self.hooks) > since:
+            self.hooks.pop().remove()
 
     def record_or_replay(self, topic: str, value: T, copy: Callable[[T], T] = lambda value: value) -> T:
         """Return ``value``, and log a copy of it. In a replay, return that copy instead."""

@@ -22,11 +22,13 @@ from .._backward.attachments import ATTACHMENTS
 from .._call.caches import CacheTracker, revert_supplied_caches
 from .._call.call import Call
 from .._call.slots import Slots
+from .._call.step_context import EDITS_WEIGHTS_IN_STEP
 from .._changes import assign, temporarily
 from .._ops.weight_norm import unfuse_weight_norm
 from .._selection.layout import aliases
 from .._split.layer_hooks import Conversion, sliced_weights_of
 from .._split.sliced_weight import SlicedParameter, leaf_keys_of, sliced_weight_of
+from .._torch.autograd import without_overrides
 from .._torch.copying import Addition, watch_custom_copies
 from .._torch.modules import (
     OVERRIDDEN,
@@ -39,9 +41,12 @@ from .._torch.modules import (
     split_path,
     structure_fingerprint,
 )
+from .._torch.wrapper import ModuleWrapper
 from .vector import Vector, name_and_vector, user_attributes
 
 T = TypeVar("T")
+
+_OVERRIDES = "_flatparam_overrides"  # the attribute in which a module keeps its ``_Listing``
 
 
 class Layers:
@@ -192,6 +197,17 @@ def _write_back(vector: Vector, name: str, tensor: Tensor, *, assigned: bool, co
         torch.where(stored.to(tensor.dtype) == tensor.data, stored, tensor.data, out=stored)
 
 
+def refusing_assignments(weights: list[Tensor], forward: Callable[[], T]) -> T:
+    """Return ``forward()``, which runs in an inner loop. Raise if it assigns the ``.data`` of any of ``weights``."""
+    with without_overrides():
+        addresses = list(map(Tensor.data_ptr, weights))
+    output = forward()
+    with without_overrides():
+        if list(map(Tensor.data_ptr, weights)) != addresses:
+            raise RuntimeError(EDITS_WEIGHTS_IN_STEP)
+    return output
+
+
 def copy_user_attributes(vector: Vector, weights: dict[str, Tensor]) -> None:
     """Copy the attributes that the user has set on the layers' weights to the ``weights`` of a call."""
     for name, attributes in vector.attributes.items():
@@ -214,28 +230,26 @@ def show_weights(module: nn.Module) -> None:
             watch_custom_copies(layer)
 
 
-class _Overrides(Addition):
-    """The methods with which one layer of a flat model overrides those of ``nn.Module``."""
+def show_weights_to_new_parent(parent: nn.Module, child: nn.Module) -> None:
+    """Have a module that takes a flat model's layer, such as ``model[:2]``, list that layer's weights."""
+    is_wrapper = isinstance(parent, ModuleWrapper)
+    if _OVERRIDES in vars(child) and _OVERRIDES not in vars(parent) and not is_wrapper:
+        _Listing(parent).install()
 
-    def __init__(self, layer: nn.Module, vector: Vector) -> None:
-        super().__init__(layer)
-        self._vector = vector
+
+class _Listing(Addition):
+    """The methods of ``nn.Module`` that a module overrides so that its ``parameters()`` has the hidden ones."""
 
     def _methods(self) -> dict[str, object]:
         return {
             "_named_members": self.named_members,
-            "_save_to_state_dict": self.save,
-            "_load_from_state_dict": self.load,
-            "_apply": self.apply,
             "_replicate_for_data_parallel": self.replicate,
             "__getstate__": self.state,
         }
 
     def install(self) -> None:
         layer = self.layer()
-        vars(layer).update(self._methods(), _flatparam_overrides=self)
-        if isinstance(layer, nn.RNNBase):
-            vars(layer)["flatten_parameters"] = self.leave_in_place
+        vars(layer).update(self._methods() | {_OVERRIDES: self})
         watch_custom_copies(layer)
 
     def _original(self, name: str, *args: object, **kwargs: object) -> Any:
@@ -246,12 +260,54 @@ class _Overrides(Addition):
     def named_members(
         self, members: Callable[[nn.Module], Iterable[tuple[str, Tensor | None]]], *args: object, **kwargs: object
     ) -> Iterator[tuple[str, Tensor]]:
-        """Have ``parameters()`` on this layer include the hidden ones."""
+        """Have ``parameters()`` on this module include the hidden ones, unless it lists their vector."""
+        wrapped = self._wrapped_layers()
 
         def all_members(layer: nn.Module) -> Iterable[tuple[str, Tensor | None]]:
-            return members(_with_visible(layer, hidden_in(layer)))
+            return members(layer if layer in wrapped else _with_visible(layer, hidden_in(layer)))
 
         return self._original("_named_members", all_members, *args, **kwargs)
+
+    def _wrapped_layers(self) -> set[nn.Module]:
+        """Return the layers of the flat models below this module."""
+        nets = [each for each in self.layer().modules() if isinstance(each, ModuleWrapper)]
+        return {layer for net in nets for layer in net.modules()}
+
+    def replicate(self) -> nn.Module:
+        """Give a DataParallel replica none of these methods, which are bound to the original."""
+        revert_supplied_caches(self.layer())
+        replica = self._original("_replicate_for_data_parallel")
+        for name in self._methods():
+            del vars(replica)[name]
+        return replica
+
+    def state(self) -> object:
+        """Leave these methods out of copies and pickles, and also what calls with other vectors have cached."""
+        revert_supplied_caches(self.layer())
+        state = self._original("__getstate__")
+        if type(state) is not dict:
+            return state
+        return {key: value for key, value in state.items() if key not in OVERRIDDEN}
+
+
+class _Overrides(_Listing):
+    """The methods with which one layer of a flat model overrides those of ``nn.Module``."""
+
+    def __init__(self, layer: nn.Module, vector: Vector) -> None:
+        super().__init__(layer)
+        self._vector = vector
+
+    def _methods(self) -> dict[str, object]:
+        own = {"_save_to_state_dict": self.save, "_load_from_state_dict": self.load, "_apply": self.apply}
+        return super()._methods() | own
+
+    def install(self) -> None:
+        super().install()
+        if isinstance(self.layer(), nn.RNNBase):
+            vars(self.layer())["flatten_parameters"] = self.leave_in_place
+
+    def _wrapped_layers(self) -> set[nn.Module]:
+        return set()  # flatten refuses a flat model within another
 
     def save(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         """Have ``state_dict()`` include the hidden parameters."""
@@ -293,22 +349,6 @@ class _Overrides(Addition):
         if isinstance(layer, nn.RNNBase):
             refresh_recurrent_weights(layer)
         return converted
-
-    def replicate(self) -> nn.Module:
-        """Give a DataParallel replica none of these methods, which are bound to the original."""
-        revert_supplied_caches(self.layer())
-        replica = self._original("_replicate_for_data_parallel")
-        for name in self._methods():
-            del vars(replica)[name]
-        return replica
-
-    def state(self) -> object:
-        """Leave these methods out of copies and pickles, and also what calls with other vectors have cached."""
-        revert_supplied_caches(self.layer())
-        state = self._original("__getstate__")
-        if type(state) is not dict:
-            return state
-        return {key: value for key, value in state.items() if key not in OVERRIDDEN}
 
     def leave_in_place(self) -> None:
         """Replace ``RNNBase.flatten_parameters``, which under cuDNN would move the weights out of the vector."""

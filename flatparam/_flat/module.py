@@ -1,6 +1,6 @@
 """``flatten``, ``FlatModule`` and ``call``: the public face of a module whose weights are one vector."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._call.buffers import check_buffers
 from .._call.call import current_scope
+from .._call.ddp import bypass_check, check_same_selection_in_ddp
 from .._changes import Assignment, Attributes, temporarily
 from .._errors import describe, did_you_mean
 from .._selection.layout import Layout, check_disjoint
@@ -181,6 +182,17 @@ class FlatModule(ModuleWrapper):
                 parameter.requires_grad_(requires_grad)
         return self
 
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """As in any module, but ``fn`` meets each weight once: in its layer, and not again as ``flat_param``."""
+        for child in self.children():
+            child.apply(fn)
+        if self._runner is None:
+            fn(self)
+        elif type(self).__module__.partition(".")[0] != "flatparam":  # a subclass is a part of the user's model
+            with temporarily([(self._parameters, "flat_param", None)]):
+                fn(self)
+        return self
+
     def _runnable(self) -> nn.Module:
         """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
         return runner_of(self).module
@@ -199,6 +211,11 @@ class FlatModule(ModuleWrapper):
 
     def _manages(self, key: str) -> bool:
         return self._runner is not None and key == "flat_param"
+
+    def _note_selection(self, owner: object, checksum: int) -> None:
+        runner = runner_of(self)
+        check_same_selection_in_ddp(runner, checksum)
+        runner.selections[owner] = checksum
 
     def _prepare_replica(self, replica: Self) -> None:
         replica._runner = runner_of(self).replica(replica._modules, replica._parameters)
@@ -302,7 +319,8 @@ def call(
         )
     if not isinstance(args, tuple):
         args = () if args is None else (args,)
-    if current_scope().step_context is not None and isinstance(model, DistributedDataParallel):
+    if isinstance(model, DistributedDataParallel) and (step_context := current_scope().step_context) is not None:
+        step_context.bypassed_ddp = bypass_check(runner_of(net), model)
         model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
     kwargs = dict(kwargs or {})
     request = CallRequest(vector, True, buffers, method)

@@ -3,6 +3,7 @@
 A FlatModule keeps all of this in one attribute, so that its own attribute names stay free for subclasses.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -24,13 +25,12 @@ from .._ops.weight_norm import fuse_weight_norm
 from .._selection.layout import Piece, layout_of
 from .._split.model_split import split_on, splits_in
 from .._torch import patches
-from .._torch.compiler import never_compiled, set_compiler
+from .._torch.compiler import never_compiled, set_compiler, traced_node_count
 from .._torch.distributed import ignore_hidden_parameters
-from .._torch.modes import autocast_is_half
 from .._torch.modules import attribute_at, is_hiding
-from .._torch.transforms import compiling_or_transformed, version
+from .._torch.transforms import compiling_or_transformed, under_transform, version
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
-from .layers import Layers, copy_user_attributes, show_weights
+from .layers import Layers, copy_user_attributes, refusing_assignments, show_weights, show_weights_to_new_parent
 from .specs import WeightSpecs
 from .split import OwnWeightGuard, SplitVector, check_whole_tensors, split_module, with_bound_hooks
 from .vector import Vector, gather
@@ -81,6 +81,8 @@ class Runner:
         self.requests = _Requests()
         self.split: SplitVector | None = None  # from net.split until net.merge
         self.is_unflattened = False
+        # A checksum of each MaskedOptimizer's selection.
+        self.selections: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self.replica_scope: Scope | None = None  # in a DataParallel replica: the scope of the thread that made it
 
     @property
@@ -103,6 +105,7 @@ class Runner:
 
     def index_module(self) -> None:
         patches.hook_ddp_construction(ignore_hidden_parameters)
+        patches.hook_submodule_registration(show_weights_to_new_parent)
         watch_ddp(self)
         self.layers = Layers(self.vector, self.module)
 
@@ -173,7 +176,7 @@ class Runner:
         self.split = None
 
     def selection_checksum(self) -> int:
-        return 0  # DDP's check asks every model. During a split, the module's ``Split`` answers with the real checksum
+        return sum(self.selections.values())  # during a split, the module's ``Split`` answers for that
 
     # Checks.
 
@@ -279,10 +282,15 @@ class Runner:
             function = partial(self._function_to_run(runnable, request.method or default.method), *args, **kwargs)
             # The request is not for the calls that the model makes of itself.
             stack.enter_context(self.requests.holding(pending=None, claimed=None))
+            node_count = traced_node_count() if is_dynamo_compiling() else 0
             call = stack.enter_context(self.new_call(request, (args, kwargs)))
             if is_dynamo_compiling():
-                return call.run(function)
-            return self._run_eagerly(call, partial(self._forward, call, function, compiler), request)
+                output = call.run(function)
+                if self.split is None:
+                    self.vector.reached.note_traced_call(node_count)
+                return output
+            forward = partial(self._forward, call, function, compiler)
+            return self._run_eagerly(call, self.layers.caches.with_probe(call, forward, (args, kwargs)), request)
 
     def _forward(self, call: Call, function: Callable[[], PyTree], compiler: object) -> PyTree:
         """Run the model's own code, with its backward rules if it has any, and else under the user's ``compiler``."""
@@ -319,6 +327,8 @@ class Runner:
         has_own_weights = call.vector is None and not compiling_or_transformed()
         if has_own_weights and self.split is None:
             forward = partial(self.layers.keeping_edits, call, forward)
+        elif call.vector is not None and call.step_context is not None and not under_transform():
+            forward = partial(refusing_assignments, list(call.weights.values()), forward)
         vector = self.vector.parameter if call.vector is None else call.vector
         version_before = version(vector)
         try:
@@ -359,13 +369,10 @@ class Runner:
                 stack.enter_context(temporarily(with_empty_dicts(caches)))
             constants = set(rule_buffer_paths(call.slots.layers) if self._has_rules() else ())
             call.use_buffers(request.buffers, copies_buffers=request.copies_buffers, constants=constants, inputs=inputs)
-            step_context = call.step_context
-            if step_context is not None:
-                step_context.half_precision |= autocast_is_half(self.vector.parameter) or self.vector.specs.has_halves
-                # method= bypasses the forward pre-hook that records train and eval modes for a replay.
-                if request.method is not None:
-                    modes = step_context.record_or_replay("training modes", call.slots.training_modes())
-                    stack.enter_context(call.slots.in_training_modes(modes))
+            # method= bypasses the forward pre-hook that records train and eval modes for a replay.
+            if call.step_context is not None and request.method is not None:
+                modes = call.step_context.record_or_replay("training modes", call.slots.training_modes())
+                stack.enter_context(call.slots.in_training_modes(modes))
             yield call
 
     def _call_with(self, supplied: Tensor | None) -> Call:
@@ -385,6 +392,8 @@ class Runner:
         # flat_param. That counts as a supplied vector.
         is_own = supplied is None and vector is self.vector.parameter
         call = Call(key, slots, self.lock, paths, weights, None if is_own else vector)
+        if self.split is None and not is_dynamo_compiling() and call.step_context is None:
+            self.vector.reached.watch(weights, self.vector.parameter, is_replica=self.replica_scope is not None)
         call.may_skip_unreachable = self.split is None and self.replica_scope is None and not self.vector.sliced_weights
         if self.split is not None:
             call.other_tensors |= {path: None for path in self.layers.leaf_paths if path in slots.places}

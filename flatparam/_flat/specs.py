@@ -62,7 +62,6 @@ class WeightSpecs:
         self.by_name = dict(by_name)
         # The vector's dtype, which is the widest.
         self.dtype = reduce(torch.promote_types, {spec.dtype for spec in by_name.values()})
-        self.has_halves = any(spec.dtype.itemsize <= 2 for spec in by_name.values())
         # These two dicts serve as ordered sets.
         vector_spec = WeightSpec(self.dtype, channels_last=False)
         self._different = dict.fromkeys(name for name, spec in by_name.items() if spec != vector_spec)

@@ -7,6 +7,7 @@ leaves. Writes to it are copied back into the weights at the next use of ``net``
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import wraps
 from itertools import count
 from operator import is_
 from typing import NoReturn, cast
@@ -20,7 +21,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._call.call import bind_to_scope, running_calls
 from .._changes import temporarily
-from .._errors import describe, warn
+from .._errors import describe
 from .._ops.handlers import operation_name, uses_values
 from .._ops.layer_calls import LayerCall
 from .._selection.layout import Layout, Piece, start_of, whole_piece
@@ -274,9 +275,9 @@ class SplitVector:
     def before_step(self, optimizer: Optimizer) -> None:
         self.sync()
         stepped = ids_in(optimizer)
-        # A MaskedOptimizer raises instead.
+        # A MaskedOptimizer has an error of its own.
         if id(self._vector.parameter) in stepped and not isinstance(optimizer, SharedGradOptimizer):
-            warn(
+            raise RuntimeError(
                 "the optimizer holds flat_param, but after net.split the leaves train in its place. Make the optimizer "
                 "after the split, or use fp.MaskedOptimizer to change the selection during training."
             )
@@ -334,7 +335,7 @@ def with_bound_hooks(layers: Iterable[nn.Module], forward: Callable[[], PyTree])
 
 
 def _bind_hook(hook: TorchFunction) -> TorchFunction:
-    return bind_to_scope(hook, is_recomputation=False)
+    return wraps(hook)(bind_to_scope(hook, is_recomputation=False))
 
 
 class _TensorHookMode(FunctionMode):

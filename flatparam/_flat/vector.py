@@ -25,7 +25,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .._call.call import bypasses_call
 from .._changes import run_to_completion
-from .._errors import describe, warn
+from .._errors import describe
 from .._ops.handlers import is_metadata_access, operation_name, refuse_backward, replaced, uses_values
 from .._ops.layer_calls import PARSERS
 from .._selection.layout import Layout, start_of, whole_piece
@@ -44,8 +44,10 @@ from .._torch.memory import (
 )
 from .._torch.modes import is_multi_head_attention, no_subclasses, no_torch_function
 from .._torch.modules import HiddenParameter, ParameterSlots, replace_values
+from .._torch.optimizers import SharedGradOptimizer
 from .._torch.transforms import untransformed
 from .._torch.types import Args, Kwargs, TorchFunction
+from .reached import ReachedWeights
 from .specs import WeightSpecs, aligned
 
 
@@ -79,8 +81,8 @@ class Vector:
         self.is_converting = False  # whether ``to()`` has converted it, and is now recursing into the layers
         self._registry = registry
         self._pieces = {name: whole_piece(layout, name) for name in layout.shapes}
-        self._duplicates_in_step: set[str] = set()
-        self._has_warned_of_duplicates = False
+        self.reached = ReachedWeights(layout.shapes)
+        self._stepped: set[str] = set()  # the weights that the running optimizer holds
         self._pickle_token: weakref.ref[set[object]] | None = None
 
     # Taking the weights over, and handing them back.
@@ -218,21 +220,35 @@ class Vector:
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.sync()
-        # An optimizer that holds a weight and the vector too would step those entries twice. It skips a parameter
-        # whose grad is None, so that is what such weights report during its step.
-        stepped = ids_in(optimizer)
-        steps_vector = id(self.parameter) in stepped and self.parameter.requires_grad
-        duplicates = [name for name, weight in self.weights.items() if id(weight) in stepped] if steps_vector else []
-        if duplicates and not self._has_warned_of_duplicates:
-            self._has_warned_of_duplicates = True
-            warn(
-                f"the optimizer holds {duplicates[0]!r} twice: as a layer's weight, and within net.parameters(). "
-                "Only the second is stepped. Pass net.parameters() alone."
+        held = ids_in(optimizer)
+        self._stepped = {name for name, weight in self.weights.items() if id(weight) in held}
+        self.check_groups(optimizer)
+        for name in self._stepped.intersection(self.reached.missed_under_ddp()):
+            if self.gradient(name) is None:
+                raise RuntimeError(
+                    f"{name!r} got no gradient on this rank, and DDP does not tell whether another rank used it. Freeze "
+                    "it before flatten, or call net.split('*') before you wrap net with find_unused_parameters=True."
+                )
+
+    def check_groups(self, optimizer: torch.optim.Optimizer) -> None:
+        """Raise if ``optimizer`` holds the vector, but its groups were meant for the layers' weights."""
+        held = ids_in(optimizer)
+        if id(self.parameter) not in held or isinstance(optimizer, SharedGradOptimizer):
+            return
+        twice = next((name for name, weight in self.weights.items() if id(weight) in held), None)
+        if twice is not None:
+            raise ValueError(
+                f"the optimizer holds {twice!r} twice: as a layer's weight, and within net.flat_param. Give it either "
+                "net.parameters() or net.module.parameters()."
             )
-        self._duplicates_in_step = set(duplicates)
+        if not all(group["params"] for group in optimizer.param_groups):
+            raise ValueError(
+                "the optimizer has an empty group, and net.flat_param in another. That is one 1-D tensor, which groups "
+                "by name or ndim cannot divide. Make them from net.module.named_parameters(), or drop the empty one."
+            )
 
     def after_step(self) -> None:
-        self._duplicates_in_step = set()
+        self.reached.after_step(self._stepped)
         self.sync()
 
     # Converting.
@@ -297,9 +313,12 @@ class Vector:
         self._point_at_alias(name)
 
     def gradient(self, name: str) -> Tensor | None:
-        """Return ``weight.grad``, which is a view of the vector's."""
-        grad = self.parameter.grad
-        return None if grad is None or name in self._duplicates_in_step else self._pieces[name].read(grad)
+        """Return ``weight.grad``: a view of the vector's, or None if that weight has got no gradient."""
+        if self.parameter.grad is None:
+            return None
+        grad = self._pieces[name].read(self.parameter.grad)
+        # A gradient may also come by another way than a call, as from a penalty on the vector or from another rank.
+        return grad if name in self.reached or grad.is_meta or grad.any() else None
 
     def set_gradient(self, name: str, gradient: Tensor | None) -> None:
         """Do ``weight.grad = gradient``. The vector has one gradient, so None zeroes the weight's part of it."""
@@ -310,13 +329,16 @@ class Vector:
             if gradient is None:
                 return
             parameter.grad = torch.zeros_like(parameter)
+            self.reached.clear()
         elif gradient is not None and gradient.is_set_to(piece.read(parameter.grad)):  # as after weight.grad -= x
             return
         elif parameter.grad.requires_grad or has_views(parameter.grad):
             parameter.grad = parameter.grad.clone()  # an assignment must not change a gradient that the user has kept
         if gradient is None:
+            self.reached.discard(name)
             piece.read(parameter.grad).zero_()
         else:
+            self.reached.add(name)
             piece.read(parameter.grad).copy_(gradient)
 
     def for_state_dict(self, name: str) -> Tensor:

@@ -136,7 +136,8 @@ def attention(
 ) -> Tensor:
     query, key, value = (tensor.to(autocast_dtype(tensor)) for tensor in (query, key, value))
     if attn_mask is not None and attn_mask.is_floating_point():
-        attn_mask = attn_mask.to(autocast_dtype(attn_mask))
+        # torch allows a float32 mask with float64 queries, but its fused CPU kernel reads that as float64.
+        attn_mask = attn_mask.to(torch.promote_types(autocast_dtype(attn_mask), query.dtype))
     if attn_mask is not None and is_causal:  # only some kernels take both
         is_earlier = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
         attn_mask = _additive(attn_mask, query.dtype).where(is_earlier, -torch.inf)
@@ -175,14 +176,23 @@ def _has_row_of_huge_values(mask: Tensor) -> bool:
 def _blockwise_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
-    """Give all tensors the same batch and head dimensions, as the fused kernels need."""
+    """Bring the inputs into the form that the fused kernels need. For any other, torch would hold every score."""
     leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     batch_and_heads = (1, 1, *leading)[-2:]
-    inputs = [tensor.expand(*batch_and_heads, *tensor.shape[-2:]) for tensor in (query, key, value)]
+    width = max(query.shape[-1], value.shape[-1])
+    inputs = [_dense_rows(t, width).expand(*batch_and_heads, -1, -1) for t in (query, key, value)]
     if mask is not None:
         inputs.append(mask[(None,) * (4 - mask.dim())])
     output = run_blockwise(_AttentionKernel(is_causal, query.shape[-1] ** -0.5 if scale is None else scale), *inputs)
-    return output.view(*leading, *output.shape[-2:])
+    output = output.view(*leading, *output.shape[-2:])
+    return output if value.shape[-1] == width else output[..., : value.shape[-1]]
+
+
+def _dense_rows(tensor: Tensor, width: int) -> Tensor:
+    """Return ``tensor`` with adjacent entries in each row, and with zeros up to ``width``, which change no score."""
+    if tensor.shape[-1] < width:
+        tensor = F.pad(tensor, (0, width - tensor.shape[-1]))
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 class _AttentionKernel(NamedTuple):
@@ -275,12 +285,14 @@ def linear_cross_entropy(
 ) -> Tensor:
     """Without ``options``, torch's reference form holds all the logits, and has every derivative."""
     is_usual = input.dim() == linear_weight.dim() == 2 and target.dim() == 1 and not arguments.get("label_smoothing")
-    if options is None or not is_usual or compiling() or under_transform() or in_forward_mode():
+    is_transformed = compiling() or under_transform() or in_forward_mode()
+    if options is None or not is_usual or target.dtype != torch.long or is_transformed:
         return LINEAR_CROSS_ENTROPY(input, linear_weight, target, **arguments)
 
     if (bias := arguments.get("linear_bias")) is not None:  # it is the weight of a feature that is always 1
         input = F.pad(input, (0, 1), value=1.0)
-        linear_weight = torch.cat([linear_weight, bias[:, None]], 1)
+        # A bias of -inf bans a token. That feature's tangent is 0, and the product of the two would be NaN.
+        linear_weight = torch.cat([linear_weight, bias.clamp(min=torch.finfo(bias.dtype).min / 2)[:, None]], 1)
     ignore_index = arguments.get("ignore_index")
     is_counted = target != (-100 if ignore_index is None else ignore_index)
     target = target.where(is_counted, 0)
@@ -288,6 +300,8 @@ def linear_cross_entropy(
     kernel = _VocabularyLossKernel(options.batch_chunk_size or by_default)
     dtype = torch.promote_types(input.dtype, torch.float32)  # whatever precision the options ask for
     losses = run_blockwise(kernel, input.to(dtype), linear_weight.to(dtype), target)
+    if bias is not None:
+        losses = losses + torch.where(is_counted & bias[target].isneginf(), torch.inf, 0)
 
     class_weights = arguments.get("weight")
     weights = is_counted if class_weights is None else class_weights[target] * is_counted

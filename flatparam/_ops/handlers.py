@@ -130,12 +130,15 @@ def replaced(value: Any, kind: type[TensorT], replace: Callable[[TensorT], Tenso
     return replace(value) if type(value) is kind else value
 
 
-def uses_values(tensor: Tensor, name: str, args: Sequence[object], result: object) -> bool:
-    """Return whether the operation ``name`` made ``result`` from the values of ``tensor``, not just its metadata."""
+def reads_values(tensor: Tensor, name: str, args: Sequence[object]) -> bool:
+    """Return whether the operation ``name`` reads ``tensor``, and does not only take it as a template."""
     is_template = name in _TEMPLATE_METHODS and args[0] is not tensor
-    if is_template or name.startswith("new") or name.endswith("_like"):
-        return False
-    return any(output.is_floating_point() or output.is_complex() for output in tensors_in(result))
+    return not (is_template or name.startswith("new") or name.endswith("_like"))
+
+
+def uses_values(tensor: Tensor, name: str, args: Sequence[object], result: object) -> bool:
+    """Return whether the operation ``name`` made a floating-point ``result`` from the values of ``tensor``."""
+    return reads_values(tensor, name, args) and any(t.is_floating_point() or t.is_complex() for t in tensors_in(result))
 
 
 def refuse_backward(tensor: Tensor, message: str, *sources: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.modes import FunctionMode, materialize_causal_bias
+from .._torch.modes import FunctionMode, is_causal_bias, mask_of_causal_bias
 from .._torch.transforms import are_constant, in_forward_mode
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
-from .blockwise import LINEAR_CROSS_ENTROPY, attention, linear_cross_entropy
+from .blockwise import LINEAR_CROSS_ENTROPY, MIN_KEYS, attention, linear_cross_entropy
 from .convolutions import CONVOLUTIONS, convolve
 from .norms import NORM_REPLACEMENTS
 from .recurrent import RNN_REPLACEMENTS
@@ -71,7 +71,25 @@ def _needs_replacement(tensors: list[Tensor]) -> bool:
 
 def _run_replacement(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     if func is _ATTENTION:
-        device = (args[0] if args else kwargs["query"]).device
-        args = tuple(materialize_causal_bias(value, device) for value in args)
-        kwargs = {key: materialize_causal_bias(value, device) for key, value in kwargs.items()}
+        return _run_attention(*args, **kwargs)
     return match_original(func, args, kwargs, lambda: _REPLACEMENTS[func](*args, **kwargs))
+
+
+def _run_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    if is_causal_bias(attn_mask):
+        attn_mask = mask_of_causal_bias(attn_mask, query.device)
+        is_causal |= attn_mask is None
+    args = sample = query, key, value, attn_mask, dropout_p, is_causal
+    if query.dim() > 1 and query.shape[-2] > MIN_KEYS:  # torch's own function may hold every score, so it gets few rows
+        few = ..., slice(MIN_KEYS // 4), slice(None)
+        few_masks = attn_mask[few] if attn_mask is not None and attn_mask.dim() > 1 else attn_mask
+        sample = query[few], key, value, few_masks, dropout_p, is_causal
+    return match_original(_ATTENTION, sample, options, lambda: attention(*args, **options))

@@ -75,8 +75,8 @@ def _signature(value: object) -> Hashable:
 
 def _run_on_zeros(original: TorchFunction, args: Args, kwargs: Kwargs, device: torch.device) -> list[_Format]:
     """Return the format of each result of ``original``. The arguments and the random generators stay as they are."""
-    # A packed sequence's batch sizes must keep their values.
-    batch_sizes = {id(tensor): tensor.tolist() for tensor in tensors_in(args) if tensor.dtype == torch.long}
+    # A packed sequence's batch sizes, which are an RNN's second argument, must keep their values.
+    batch_sizes = {id(tensor): tensor.tolist() for tensor in tensors_in(args[1:2]) if tensor.dtype == torch.long}
 
     def placeholder(tensor: Tensor) -> Tensor:
         if id(tensor) in batch_sizes:

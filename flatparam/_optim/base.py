@@ -248,6 +248,8 @@ class BuiltInRule(UpdateRule, Generic[FieldT]):
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, RuleState]:
         self.check_state(state)
+        if self.is_adaptive and vector.is_complex():
+            raise TypeError(f"adaptive rules need a real vector, got {describe(vector)}. Use fp.sgd.")
         state = for_whole_vector(state, vector)
         count = self.count_in(state)
         rule = self.at_step(count)

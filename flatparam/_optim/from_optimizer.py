@@ -1,100 +1,28 @@
-"""``from_optimizer``: a rule and a state with which ``unroll`` takes a ``torch.optim`` optimizer's next steps.
+"""``from_optimizer``: a rule and a state with which ``unroll`` takes a ``torch.optim`` optimizer's next steps."""
 
-A ``Schedule`` gives the options of the optimizer's groups at each later step, as its schedulers would set them.
-"""
-
-import inspect
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_map_only
 
-from .._errors import describe, warn
+from .._errors import describe
 from .._flat.module import FlatModule, runner_of
 from .._selection.layout import Piece, whole_piece
-from .._torch.optimizers import SCALAR_STATE_KEYS, Options, copy_without_parameters, has_step_hooks
-from .._torch.transforms import untransformed
+from .._torch.optimizers import SCALAR_STATE_KEYS, has_foreign_step, without_accelerates_wrapper
 from .._torch.types import PyTree
-from .base import BuiltInRule, Rule
+from .base import BuiltInRule, Rule, as_update_rule
+from .following import Following, HeldWeight
 from .grouped import grouped_by_pieces, label_of
-from .optimizers import SGD, Adam, Muon, RMSprop
+from .optimizers import ADJUSTMENTS, SGD, Adam, Muon, RMSprop
 from .other_optimizers import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
-from .schedules import Hyperparameter, check_hyperparameters
+from .schedules import Hyperparameter, check_hyperparameters, is_used
 from .state import RuleState, with_count
-
-
-def group_options(optimizer: Optimizer) -> list[Options]:
-    """Return each group's options. A tensor among them becomes a number, unless it requires grad."""
-    options = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-    return tree_map_only(Tensor, lambda tensor: tensor if tensor.requires_grad else tensor.item(), options)
-
-
-def check_scheduler(scheduler: object) -> None:
-    if not isinstance(scheduler, LRScheduler):
-        raise TypeError(
-            f"scheduler must be one of torch.optim.lr_scheduler, got {describe(scheduler)}. If Accelerate has wrapped "
-            "it, pass its .scheduler. Otherwise write it as a LambdaLR."
-        )
-    if set(inspect.signature(scheduler.step).parameters) - {"epoch", "args", "kwargs"}:
-        raise TypeError(
-            f"{type(scheduler).__name__} depends on more than the number of steps, so it is not supported. Record the "
-            "rates of your run, and give them to a LambdaLR."
-        )
-
-
-class Schedule:
-    """Steps copies of the ``schedulers``, as far as it is asked, and remembers what they set."""
-
-    def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler]) -> None:
-        self._groups = group_options(optimizer)
-        if any(isinstance(group["lr"], Tensor) for group in self._groups):
-            raise ValueError(
-                "the optimizer's lr requires grad, but its scheduler would overwrite it. To learn a scheduled rate, "
-                "give a rule such as fp.adamw a function of the step."
-            )
-        self._schedulers = copy_without_parameters(optimizer, self._groups, schedulers)
-        self._by_step = [self._present_options()]
-
-    def _present_options(self) -> list[Options]:
-        return tree_map_only(Tensor, Tensor.item, self._groups)  # which copies the containers too
-
-    def options_at(self, step: int) -> list[Options]:
-        while len(self._by_step) <= step:
-            with untransformed():
-                for scheduler in self._schedulers:
-                    scheduler.step()
-                self._by_step.append(self._present_options())
-        return self._by_step[step]
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a rule from from_optimizer cannot be pickled with its scheduler. Save the optimizer and the scheduler as "
-            "they were, and call from_optimizer again."
-        )
-
-    def __deepcopy__(self, memo: object) -> "Schedule":
-        return self  # what it answers never changes
-
-
-class OptionKey(NamedTuple):
-    """Where a group keeps a rule's field. Some options, such as ``betas``, are tuples."""
-
-    option: str
-    position: int | None = None
-
-    def read(self, options: Options) -> object:
-        return options[self.option] if self.position is None else options[self.option][self.position]
-
-
-def scheduled_value(schedule: Schedule, group: int, key: OptionKey, step: int) -> object:
-    return key.read(schedule.options_at(step)[group])
-
+from .torch_options import OptionKey, Schedule, can_be_scheduled, check_scheduler, group_options, scheduled_value
 
 _RULE_CLASSES: dict[type[Optimizer], type[BuiltInRule[Any]]] = {
     torch.optim.Adadelta: Adadelta,
@@ -110,6 +38,8 @@ _RULE_CLASSES: dict[type[Optimizer], type[BuiltInRule[Any]]] = {
     torch.optim.Rprop: Rprop,
     torch.optim.SGD: SGD,
 }
+_STATE_KEYS = {key for rule_class in _RULE_CLASSES.values() for key in rule_class.state_keys} | SCALAR_STATE_KEYS
+_STATE_KEYS |= {"max_exp_avg_sq", "grad_avg", "step_size"}  # those that a rule makes only when it needs them
 # The rules' fields that are not named as the optimizers' options are.
 _OPTION_KEYS = {
     "beta1": OptionKey("betas", 0),
@@ -132,43 +62,52 @@ def from_optimizer(
     *,
     eps_root: Hyperparameter = 0,
 ) -> tuple[Rule, PyTree]:
-    """Return a rule and a state with which ``unroll`` takes the steps that ``optimizer`` would take next.
+    """Return a rule with which ``unroll`` takes the steps that ``optimizer`` would take next, and its first state.
 
-    It uses the groups and the present state of ``optimizer`` and ``scheduler``, and changes neither. Entries of the
-    vector that the optimizer does not hold stay as they are.
+    The rule starts from that state by itself, so ``state=`` is not needed. It uses the groups and the present state of
+    ``optimizer`` and ``scheduler``, and changes neither. Entries of the vector that the optimizer does not hold stay as
+    they are. Whatever the rule cannot follow raises.
 
     Args:
         net: The flat model.
         optimizer: Any of ``torch.optim`` except ``Adafactor``, ``LBFGS`` and ``SparseAdam``. It holds the layers'
             parameters, or the vector. It may be a list, such as Muon for the matrices and AdamW for the rest.
         scheduler: One that steps after each of its optimizer's steps, and needs no argument for that; or a list.
+            Pass ``[]`` to keep the present rate of an optimizer that has had a scheduler.
         eps_root: Added under the root of Adam, AdamW, NAdam, RAdam, RMSprop and Adagrad, as in ``fp.adam``.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     >>> scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    >>> rule, state = fp.from_optimizer(fp.flatten(model), optimizer, scheduler)
-    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(3), rule, state=state).vector
+    >>> rule, _ = fp.from_optimizer(fp.flatten(model), optimizer, scheduler)
+    >>> fp.unroll(lambda w, _: w.sum(), torch.zeros(1), range(3), rule).vector
     tensor([-1.7500])
     """
     if not isinstance(net, FlatModule):
         raise TypeError(f"net must be a FlatModule, got {describe(net)}. Use fp.flatten(model).")
     runner_of(net).check_usable("follow an optimizer")
     check_hyperparameters(eps_root=eps_root)
-    optimizers: list[Optimizer] = _as_list(optimizer)
+    optimizers = [without_accelerates_wrapper(each) for each in _as_list(optimizer)]
     schedulers: list[LRScheduler] = [] if scheduler is None else _as_list(scheduler)
     _check_arguments(optimizers, schedulers)
 
     held: list[_Part] = []
     for each in optimizers:
-        rules = _rules_by_group(each, [its for its in schedulers if its.optimizer is each], eps_root)
-        held += _parts_of(net, each, rules)
+        runner_of(net).vector.check_groups(each)
+        its_schedulers = [its for its in schedulers if without_accelerates_wrapper(its.optimizer) is each]
+        if not its_schedulers and (scheduler is None or schedulers):
+            _refuse_forgotten_scheduler(each)
+        held += _parts_of(net, each, _rules_by_group(each, its_schedulers, eps_root))
+    weights = [weight for part in held if (weight := _held_weight(part)) is not None]
     parts = _join_neighbours(_in_order(held), net.flat_param.detach(), is_scheduled=bool(schedulers))
+    rule: Rule
     if len(parts) == 1 and parts[0].piece.shape == (net.layout.numel,):
-        return parts[0].rule, parts[0].state
-    rule = grouped_by_pieces(net, [(part.piece, part.rule) for part in parts])
-    state = {"parts": {label_of(part.piece): part.state for part in parts}}
-    return rule, with_count(state, 0) if schedulers else state
+        _, rule, state = parts[0]
+    else:
+        rule = grouped_by_pieces(net, [(part.piece, part.rule) for part in parts])
+        state = {"parts": {label_of(part.piece): part.state for part in parts}}
+        state = with_count(state, 0) if schedulers else state
+    return Following(as_update_rule(rule), state, (net.layout.numel,), weights), state
 
 
 def _as_list(one_or_several: object) -> list[Any]:
@@ -180,38 +119,48 @@ def _check_arguments(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> No
         if type(optimizer) not in _RULE_CLASSES:
             fix = "Write its step as an fp.Rule."
             if isinstance(getattr(optimizer, "optimizer", None), Optimizer):
-                fix = "If it is only a wrapper, as Accelerate's is, pass its .optimizer."
+                fix = "If it is a wrapper that leaves the steps as they are, pass its .optimizer."
             found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
             known = ", ".join(each.__name__ for each in _RULE_CLASSES)
             raise TypeError(f"optimizer must be torch.optim's own {known}, got {found}. {fix}")
-        if has_step_hooks(optimizer):
-            raise ValueError("optimizer has a step hook, which unroll would not run. Remove it. To clip, use fp.clip.")
+        if has_foreign_step(optimizer):
+            raise ValueError(
+                "optimizer has a step hook, or its step method was replaced, and unroll would not run that. Remove it. "
+                "To clip, use fp.clip."
+            )
     for scheduler in schedulers:
         check_scheduler(scheduler)
-        if not any(scheduler.optimizer is optimizer for optimizer in optimizers):
+        if not any(without_accelerates_wrapper(scheduler.optimizer) is optimizer for optimizer in optimizers):
             raise ValueError("scheduler belongs to another optimizer. Pass the one that it was made with.")
+
+
+def _refuse_forgotten_scheduler(optimizer: Optimizer) -> None:
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        raise ValueError(
+            "optimizer has had a scheduler, but none was given, so its lr would stay "
+            f"{optimizer.param_groups[0]['lr']}. Pass the scheduler too, or scheduler=[] to keep that rate."
+        )
 
 
 def _rules_by_group(
     optimizer: Optimizer, schedulers: Sequence[LRScheduler], eps_root: Hyperparameter
 ) -> list[BuiltInRule[Any]]:
     rule_class = _RULE_CLASSES[type(optimizer)]
-    schedule = Schedule(optimizer, schedulers) if schedulers else None
-    if schedule is None and any("initial_lr" in group for group in optimizer.param_groups):
-        warn(
-            f"optimizer has had a scheduler, but none was given, so its lr stays {optimizer.param_groups[0]['lr']}. "
-            "Pass the scheduler too."
-        )
+    fields = [field for field in rule_class.__match_args__ if field not in ("eps_root", "shard")]
+    keys = {field: _OPTION_KEYS.get(field, OptionKey(field)) for field in fields}
+    known = {key.option for key in keys.values()}
+    groups = group_options(optimizer, known)
+    schedule = Schedule(groups, known, schedulers) if schedulers else None
     rules = []
-    for index, options in enumerate(group_options(optimizer)):
-        fields: dict[str, object] = {"eps_root": eps_root} if "eps_root" in rule_class.__match_args__ else {}
-        for field in set(rule_class.__match_args__) - {"eps_root", "shard"}:
-            key = _OPTION_KEYS.get(field, OptionKey(field))
-            fields[field] = key.read(options)
-            # A scheduler may set more than the rate. OneCycleLR sets the momentum too.
-            if schedule is not None and type(fields[field]) in (int, float) and not key.option.startswith("ns_"):
-                fields[field] = partial(scheduled_value, schedule, index, key)
-        rules.append(rule_class(**fields))
+    for index, options in enumerate(groups):
+        if options.get("adjust_lr_fn") not in ADJUSTMENTS:
+            raise ValueError(f"the optimizer's adjust_lr_fn must be in {ADJUSTMENTS}, got {options['adjust_lr_fn']!r}.")
+        values: dict[str, object] = {"eps_root": eps_root} if "eps_root" in rule_class.__match_args__ else {}
+        for field, key in keys.items():
+            values[field] = key.read(options)
+            if schedule is not None and can_be_scheduled(key.option, options[key.option]):
+                values[field] = partial(scheduled_value, schedule, index, key)
+        rules.append(rule_class(**values))
     return rules
 
 
@@ -231,7 +180,7 @@ def _parts_of(net: FlatModule, optimizer: Optimizer, rules: Sequence[BuiltInRule
     pieces[id(runner.vector.parameter)] = Piece("flat_param", torch.Size([numel]), slice(0, numel))
     for group, rule in zip(optimizer.param_groups, rules, strict=True):
         for parameter in group["params"]:
-            if id(parameter) in pieces:
+            if id(parameter) in pieces and (parameter.requires_grad or runner.split is None):
                 state = optimizer.state.get(parameter, {})
                 yield _Part(pieces[id(parameter)], rule, {key: each for key, each in state.items() if each is not None})
             elif parameter.requires_grad:
@@ -241,6 +190,16 @@ def _parts_of(net: FlatModule, optimizer: Optimizer, rules: Sequence[BuiltInRule
                     f"optimizer trains {found}, but unroll trains only the vector. Give the optimizer only weights "
                     "that are in net.layout, or net.flat_param. To train slices, call fp.split before flatten."
                 )
+
+
+def _held_weight(part: _Part) -> HeldWeight | None:
+    """Return what ``Following`` must know of one of the optimizer's tensors, or None if skipping it changes nothing."""
+    options = part.rule.at_step(0).hyperparameters()
+    decays = is_used(options.get("weight_decay", 0)) or is_used(options.get("lambd", 0))
+    if part.piece.name == "flat_param" or (isinstance(part.rule, SGD) and not (decays or is_used(options["momentum"]))):
+        return None
+    has_stepped = bool(part.state) and float(part.state.get("step", 1)) > 0  # Adagrad has a state from the start
+    return HeldWeight(part.piece.name, _span(part).start, _span(part).stop, must_be_used=decays or has_stepped)
 
 
 def _in_order(parts: Sequence[_Part]) -> list[_Part]:
@@ -282,6 +241,11 @@ def _joined(parts: Sequence[_Part], vector: Tensor, is_scheduled: bool) -> _Part
         span = slice(_span(parts[0]).start, _span(parts[-1]).stop)
         piece = Piece(piece.name, torch.Size([span.stop - span.start]), span)
     state = {} if torch_state else rule.init(piece.read(vector))
+    if unknown := torch_state.keys() - _STATE_KEYS:
+        raise ValueError(
+            f"optimizer has {min(unknown)!r} in its state, which from_optimizer does not know. If it has no effect on "
+            "the steps, delete it from optimizer.state."
+        )
     for key, value in torch_state.items():
         if key in SCALAR_STATE_KEYS:
             state[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._errors import describe, warn
+from .._errors import describe
 from .._ranks import Shard
 from .._torch.long_vectors import are_long_and_plain
 from .._torch.transforms import batch_levels
@@ -171,11 +171,10 @@ class SGD(BuiltInRule[FieldT]):
     ) -> tuple[Tensor, RuleState]:
         grad = descent_gradient(vector, grad, self.weight_decay, self.maximize)
         if is_used(self.momentum):
+            _check_momentum_state(state)
             buffer = grad
             if "momentum_buffer" in state:
                 buffer = self.momentum * state["momentum_buffer"] + (1 - self.dampening) * grad
-            elif any(key != COUNT for key in state):
-                _report_foreign_state(state)
             state = {"momentum_buffer": buffer}
             grad = grad + self.momentum * buffer if self.nesterov else buffer
         return descend(vector, self.lr, grad), state
@@ -270,7 +269,7 @@ class RMSprop(BuiltInRule[FieldT]):
     ) -> tuple[Tensor, RuleState]:
         grad = descent_gradient(vector, grad, self.weight_decay, self.maximize)
         square = self.alpha * state["square_avg"] + (1 - self.alpha) * grad * grad
-        new_state = {"square_avg": square}
+        new_state = {**state, "square_avg": square}  # a momentum that a schedule has set to 0 keeps its buffer
         if self.centered:
             mean = new_state["grad_avg"] = self.alpha * state.get("grad_avg", 0.0) + (1 - self.alpha) * grad
             square = square - mean * mean
@@ -282,16 +281,14 @@ class RMSprop(BuiltInRule[FieldT]):
         return descend(vector, self.lr, direction), new_state
 
 
-def _report_foreign_state(state: PyTree) -> None:
-    """SGD's state is empty at first, so one without a momentum may be mistaken for a new one."""
-    found = f"the keys {list(state)}" if isinstance(state, Mapping) else describe(state)
-    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor | int) for value in state.values()):
+def _check_momentum_state(state: PyTree) -> None:
+    """SGD's state is empty at first, so another rule's would pass for a new one."""
+    if not isinstance(state, Mapping) or any(key not in ("momentum_buffer", COUNT) for key in state):
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else describe(state)
         raise ValueError(
-            f"state must be a dict with 'momentum_buffer', or an empty one, got {found}. To go on from a torch.optim "
-            "optimizer, use fp.from_optimizer."
+            f"state must be a dict with 'momentum_buffer', or an empty one, got {found}. Leave it out to start a new "
+            "momentum. To go on from a torch.optim optimizer, use fp.from_optimizer."
         )
-    if not is_dynamo_compiling():
-        warn(f"state has {found}, so it is another kind of rule's, and sgd starts a new momentum.")
 
 
 def _bias_correction(beta: Value, step: Tensor) -> Tensor:
@@ -317,8 +314,6 @@ def step_zero() -> RuleState:
 
 
 def zeros_for(vector: Tensor, *names: str) -> RuleState:
-    if vector.is_complex():
-        raise TypeError(f"adaptive rules need a real vector, got {describe(vector)}. Use fp.sgd.")
     return {name: torch.zeros_like(vector) for name in names}
 
 
@@ -331,7 +326,7 @@ def descend(vector: Tensor, lr: Value, direction: Tensor) -> Tensor:
     return vector - lr * direction if isinstance(lr, Tensor) else vector.add(direction, alpha=-lr)
 
 
-_ADJUSTMENTS = None, "original", "match_rms_adamw"
+ADJUSTMENTS = None, "original", "match_rms_adamw", "spectral_unclamped"
 
 
 def muon(
@@ -358,14 +353,15 @@ def muon(
         ns_coefficients: The iteration's linear, cubic and quintic coefficients.
         eps: The least norm that the matrix is divided by.
         ns_steps: The number of iterations.
-        adjust_lr_fn: How the rate follows the matrix's shape: ``"original"``, the default, or ``"match_rms_adamw"``.
+        adjust_lr_fn: How the rate follows the matrix's shape: ``"original"``, the default, ``"match_rms_adamw"``
+            or ``"spectral_unclamped"``.
 
     >>> net = fp.flatten(nn.Linear(2, 3))
     >>> rule = fp.grouped(net, [("weight", fp.muon(0.02)), ("bias", fp.adamw(0.01))])
     """
     check_hyperparameters(lr=lr, weight_decay=weight_decay, momentum=momentum, eps=eps)
-    if adjust_lr_fn not in _ADJUSTMENTS:
-        raise ValueError(f"adjust_lr_fn must be one of {_ADJUSTMENTS}, got {adjust_lr_fn!r}.")
+    if adjust_lr_fn not in ADJUSTMENTS:
+        raise ValueError(f"adjust_lr_fn must be one of {ADJUSTMENTS}, got {adjust_lr_fn!r}.")
     has_three = isinstance(ns_coefficients, Sized) and len(ns_coefficients) == 3
     if not has_three or not isinstance(ns_steps, int) or ns_steps < 0:
         raise ValueError(f"muon needs three ns_coefficients and ns_steps >= 0, got {ns_coefficients} and {ns_steps=}.")
@@ -420,6 +416,8 @@ class Muon(BuiltInRule[FieldT]):
             direction = self.shard.local_rows(direction)
         if self.adjust_lr_fn == "match_rms_adamw":
             scale = 0.2 * math.sqrt(max(rows, columns))
+        elif self.adjust_lr_fn == "spectral_unclamped":
+            scale = math.sqrt(rows / columns)
         else:
             scale = math.sqrt(max(1, rows / columns))
         decayed = vector * (1 - self.lr * self.weight_decay)

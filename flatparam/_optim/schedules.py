@@ -16,6 +16,8 @@ FieldT = TypeVar("FieldT", bound=Hyperparameter)
 # Gets a hyperparameter's name and tensor, and returns the tensor to use instead.
 HyperparameterMap = Callable[[str, Tensor], Tensor]
 
+_ROUNDING = 1e-12  # a linear decay, also torch's LinearLR, can end this little below 0
+
 
 def check_hyperparameters(*, at_least: float = 0, below: float = torch.inf, **hyperparameters: object) -> None:
     for name, value in hyperparameters.items():
@@ -39,7 +41,7 @@ def value_at(name: str, hyperparameter: Hyperparameter, count: int) -> Value:
     if not callable(hyperparameter):
         return hyperparameter
     value = hyperparameter(count)
-    if not (isinstance(value, Tensor) or (isinstance(value, int | float) and value >= 0)):
+    if not (isinstance(value, Tensor) or (isinstance(value, int | float) and value >= -_ROUNDING)):
         raise ValueError(f"{name} must give a tensor or a number of at least 0, got {describe(value)} at step {count}.")
     return value
 

@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_with_path
 
-from .._errors import warn
 from .._torch.types import PyTree
 
 RuleState = dict[str, Any]
@@ -33,12 +31,11 @@ def steps_taken(state: Mapping[str, Any]) -> int:
         return count if isinstance(count, int) else count.shape[-2]
     if "step" in state:  # Adam's own count
         return int(state["step"])
-    if not is_dynamo_compiling():
-        warn(
-            "state comes from a rule with no schedule, which counts no steps, so the schedule starts at 0. To count "
-            "from the beginning, give the earlier rule a function too, such as lambda step: 0.1."
-        )
-    return 0
+    raise ValueError(
+        "state comes from a rule with no schedule, which counts no steps, so this rule's schedule has no place to go "
+        "on from. Give the earlier rule a function too, such as lambda step: 0.1, or pass "
+        f"state | {{{COUNT!r}: steps}}."
+    )
 
 
 def with_count(state: Mapping[str, Any], count: int) -> RuleState:

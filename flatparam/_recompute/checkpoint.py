@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from .._call.call import bind_to_scope, current_scope
-from .._call.step_context import DeferredChecks
+from .._call.step_context import StepContext
 from .._changes import temporarily
 from .._torch.patches import CheckpointImplementation
 from .._torch.settings import deterministic_kernels
@@ -44,7 +44,7 @@ def choose_checkpoint() -> CheckpointImplementation | None:
 
     def checkpoint(function: TorchFunction, args: Args, kwargs: Kwargs) -> PyTree:
         with temporarily([(vars(step_context), "unpack", None)]):  # a recomputation could not repeat a MaskShortcut
-            block = _CheckpointedBlock(bind_to_scope(function), args, kwargs, step_context.checks)
+            block = _CheckpointedBlock(bind_to_scope(function), args, kwargs, step_context)
             return block.run_first(function, args, kwargs)
 
     return checkpoint
@@ -53,9 +53,10 @@ def choose_checkpoint() -> CheckpointImplementation | None:
 class _CheckpointedBlock:
     """``function(*args, **kwargs)``, ready to run again. It has no inputs: its arguments count as captured."""
 
-    def __init__(self, function: TorchFunction, args: Args, kwargs: Kwargs, checks: DeferredChecks) -> None:
+    def __init__(self, function: TorchFunction, args: Args, kwargs: Kwargs, step_context: StepContext) -> None:
         self._function = function
-        self._checks = checks
+        self._step_context = step_context
+        self._checks = step_context.checks
         self._nondeterministic: set[str] = set()  # its operations that have no deterministic kernel
         self._arguments = copy_batch((args, kwargs))  # the block may change the lists and dicts that it is given
         tensors = tensors_in(self._arguments)
@@ -79,17 +80,26 @@ class _CheckpointedBlock:
         if [version(tensor) for tensor in tensors_in(self._arguments)] != self._versions:
             raise RuntimeError("an input of a checkpointed block was modified in place. Give the block a copy of it.")
 
+        step_context = self._step_context
+        is_inner_gradient = step_context.is_inner_pass  # the outer pass runs ``recompute_vjp`` again
+
         def recompute_vjp(*grad_outputs: Tensor | None) -> Gradients:
+            hook_count = len(step_context.hooks)
             try:
-                return subgraph_vjp(self._recompute(request.next_nodes), request._replace(grad_outputs=grad_outputs))
+                subgraph = self._recompute(request.next_nodes)
+                if not is_inner_gradient:
+                    step_context.remove_hooks(since=hook_count)
+                return subgraph_vjp(subgraph, request._replace(grad_outputs=grad_outputs))
             except ReplayMismatch:
                 raise RuntimeError(block_differs(self._nondeterministic)) from None
+            finally:
+                step_context.remove_hooks(since=hook_count)
 
         grad_outputs = request.grad_outputs
         with self._checks.check_after_backward():
             if not torch.is_grad_enabled() or any(map(backward_is_transformed, tensors_in(grad_outputs))):
                 return recompute_vjp(*grad_outputs)
-            block = _CheckpointedBlock(recompute_vjp, grad_outputs, {}, self._checks)
+            block = _CheckpointedBlock(recompute_vjp, grad_outputs, {}, self._step_context)
             return block.run_first(recompute_vjp, grad_outputs, {}, request.next_nodes)
 
     def _recompute(self, outside: Sequence[Node]) -> Subgraph:

@@ -5,8 +5,10 @@ gradients, and ``scatter`` writes their values back. ``VectorCohorts`` and ``Lea
 """
 
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
@@ -17,6 +19,7 @@ from .._errors import warn
 from .._selection.layout import Layout, Piece, layout_of, start_of
 from .._selection.selectors import Resolver
 from .._torch.distributed import all_unsharded, copy_into, is_dtensor, reshard, unsharded
+from .._torch.memory import crc32
 from .._torch.modules import place_of
 from .._torch.optimizers import Options
 from .._torch.wrapper import ModuleWrapper, check_usable
@@ -123,6 +126,7 @@ class VectorCohorts:
     def prepare(self, selection: PiecesByGroup, pieces: list[Piece]) -> Prepared:
         """Check ``selection``, which is divided into the cohorts ``pieces``, and change nothing yet."""
         vector = self.vector.data
+        self.model._note_selection(self, _checksum(selection))
         cohorts: Cohorts = {nn.Parameter(piece.to(vector.device).read(vector)): piece for piece in pieces}
         return Prepared(list(cohorts), partial(setattr, self, "cohorts", cohorts))
 
@@ -158,6 +162,11 @@ class VectorCohorts:
 
     def restore(self, stored: StoredSelection) -> None:
         """Finish loading, after the switch to the saved selection."""
+
+
+def _checksum(selection: PiecesByGroup) -> int:
+    places = [piece.where for piece in chain.from_iterable(selection)]
+    return zlib.crc32(repr([each if isinstance(each, slice) else crc32(each) for each in places]).encode())
 
 
 class _LeafRecord(NamedTuple):

@@ -88,6 +88,7 @@ def warn_when_stepped(parameters: Iterable[Tensor], message: str) -> None:
 # The keys in a saved group. Checkpoints hold them, so they must not change.
 SELECTION_KEY = "flatparam_selection"
 _VALUES = "flatparam_values"
+CHECKSUM_KEYS = SELECTION_KEY, _VALUES
 # The attributes of a leaf.
 _REGION_CHECKSUM = "_flatparam_region"
 _IS_IN_PEFT_MODEL = "_flatparam_in_peft_model"

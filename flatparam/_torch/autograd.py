@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
@@ -182,6 +182,22 @@ def is_wanted(node: Node) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # torch does not answer for a leaf that autograd.grad was asked for
         return True
+
+
+def accumulates_into(leaf: Tensor) -> bool:
+    """Whether the running pass adds to ``leaf.grad``."""
+    try:
+        with untransformed():
+            return leaf.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(leaf).node)
+    except RuntimeError:  # autograd.grad was asked for it
+        return False
+
+
+def has_graph(tensor: Tensor) -> bool:
+    """Whether a gradient can go on from ``tensor``. A view that was made under ``no_grad`` only claims so."""
+    if tensor.grad_fn is not None:
+        return True
+    return tensor.requires_grad and not (tensor._base is not None and tensor._base.requires_grad)
 
 
 class SavedValues(NamedTuple):

@@ -55,7 +55,7 @@ set_jit_trace: Callable[[object], None] = torch._C._set_tracing_state  # type: i
 # The rest is for code that is being compiled, and does import the compiler.
 
 
-def _traced_nodes() -> list[Node]:
+def traced_nodes() -> list[Node]:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return list(InstructionTranslator.current_tx().output.current_tracer.graph.nodes)
@@ -63,13 +63,26 @@ def _traced_nodes() -> list[Node]:
 
 @run_while_compiling
 def traced_node_count() -> int:
-    return len(_traced_nodes())
+    return len(traced_nodes())
+
+
+@run_while_compiling
+def is_tracing_subgraph() -> bool:
+    """Whether this is inside a checkpoint, a ``cond`` or the like, where the compiler allows no lasting change."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+
+
+def name_of(node: Node) -> str:
+    """Return the name of the function or the method that ``node`` calls."""
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
 @run_while_compiling
 def refuse_custom_backwards_since(node_count: int) -> None:
     """Raise if a later node is a custom Function or operator. The compiler takes its gradient for a constant."""
-    for node in _traced_nodes()[node_count:]:
+    for node in traced_nodes()[node_count:]:
         is_function = getattr(node.target, "__name__", None) == "autograd_function_apply"
         if is_function or getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
             name = "a custom autograd Function" if is_function else f"the custom operator {node.target}"
@@ -119,11 +132,21 @@ def _replace_views_with_reshapes(module: GraphModule) -> None:
             node.target = aten.reshape.default
 
 
-def without_recompile_limit() -> AbstractContextManager[object]:
-    """Return a context in which one function may have any number of graphs. The default is eight."""
+def sharing_graphs() -> AbstractContextManager[object]:
+    """Return a context in which one compiled function can serve any number of models.
+
+    By default a function may have eight graphs, and a model with a hook would get the graph of a model without.
+    """
     from torch._dynamo import config
 
-    return config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)
+    return config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30, skip_nnmodule_hook_guards=False)
+
+
+def stance_is_eager() -> bool:
+    """Whether ``torch.compiler.set_stance`` has asked that some or all compiled functions run eagerly."""
+    from torch._dynamo import eval_frame
+
+    return "eager" in eval_frame._stance.stance
 
 
 def compiler_error() -> type[Exception]:

@@ -6,6 +6,7 @@ They are worked through in chunks that fit in the cache, and the results are wri
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -133,6 +134,11 @@ class _Fork(torch.autograd.Function):
 def unpack_views(vector: Tensor, templates: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return consecutive views of the 1-D ``vector``, with the shapes of ``templates``. For eager reverse mode only."""
     return _Unpack.apply(vector, templates)
+
+
+def unpacked_sizes(node: Any) -> list[int] | None:
+    """If ``node`` is that of ``unpack_views``, return the number of entries in each view."""
+    return [each.numel() for each in node.templates] if getattr(node, "_forward_cls", None) is _Unpack else None
 
 
 class _Unpack(torch.autograd.Function):

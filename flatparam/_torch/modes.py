@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +56,9 @@ class FunctionMode(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
 
+ModeT = TypeVar("ModeT", bound=FunctionMode)
+
+
 @contextmanager
 def mode_on_top(mode: TorchFunctionMode) -> Iterator[None]:
     """``with mode:``, which also switches off any mode that Ctrl-C has left above this one."""
@@ -72,9 +75,9 @@ def _pop_modes_above(depth: int) -> None:
         torch._C._pop_torch_function_stack()
 
 
-def is_mode_active(mode: type[FunctionMode]) -> bool:
-    """Return whether a mode of exactly this class is on. Under the compiler, the answer is always False."""
-    return not is_dynamo_compiling() and any(type(active) is mode for active in _get_current_function_mode_stack())
+def active_mode(kind: type[ModeT]) -> ModeT | None:
+    """Return the mode of exactly this class that is on, if there is one."""
+    return next((active for active in _get_current_function_mode_stack() if type(active) is kind), None)
 
 
 # A context in which tensor subclasses act as plain tensors.
@@ -94,6 +97,11 @@ def in_autograd_function() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def within_autograd_function() -> bool:
+    """As ``in_autograd_function``, but also True in a part of that ``forward`` which has turned grad mode on."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """Return the dtype in which autocast would pass ``tensor`` to a matrix product."""
     if not is_dynamo_compiling() and not torch._C._is_any_autocast_enabled():
@@ -104,11 +112,6 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     if is_eligible and is_available and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype
-
-
-def autocast_is_half(tensor: Tensor) -> bool:
-    """Return whether a matrix product with ``tensor`` would run in 16 bits or fewer."""
-    return autocast_dtype(tensor).itemsize <= 2
 
 
 class LazyTensor(Tensor):
@@ -140,6 +143,11 @@ class LazyTensor(Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-def materialize_causal_bias(value: Any, device: torch.device) -> object:
-    """Return the bool mask that a ``CausalBias`` describes, since its own entries mean nothing; or else ``value``."""
-    return value._materialize(device) if type(value).__name__ == "CausalBias" else value
+def is_causal_bias(mask: object) -> bool:
+    return type(mask).__name__ == "CausalBias"  # importing the class would import the compiler
+
+
+def mask_of_causal_bias(bias: Any, device: torch.device) -> Tensor | None:
+    """Return the bool mask that ``bias`` stands for, or None if it says the same as ``is_causal=True``."""
+    starts_at_corner = bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv
+    return None if starts_at_corner else bias._materialize(device)

@@ -9,12 +9,15 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import StateDict
+from torch.optim.optimizer import StateDict, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves
 
 from .autograd import register_post_accumulate_hook
 
@@ -150,6 +153,25 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def has_foreign_step(optimizer: Optimizer) -> bool:
+    """Whether ``optimizer.step()`` runs more than its class's method, flatparam's hooks and a scheduler's counter."""
+    global_hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+    if has_step_hooks(optimizer) or not all(
+        getattr(h, "__module__", "").startswith("flatparam.") for h in global_hooks
+    ):
+        return True
+    step = vars(optimizer).get("step")
+    # The counter wraps the class's method, or a wrapper that was there before it.
+    return step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step
+
+
+def without_accelerates_wrapper(optimizer: Any) -> Any:
+    """Return the optimizer inside Accelerate's wrapper, which Trainer uses and which does not change its steps."""
+    while f"{type(optimizer).__module__}.{type(optimizer).__name__}" == "accelerate.optimizer.AcceleratedOptimizer":
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def step_without_global_hooks(optimizer: Optimizer, closure: Callable[[], Loss] | None) -> Loss | None:
     """Run ``optimizer.step`` inside another optimizer's step, which already runs the global step hooks.
 
@@ -235,14 +257,24 @@ def build_with_disjoint_groups(
 # Schedulers. They have no public way to tell a later step's values, so copies of them are stepped ahead.
 
 
-def copy_without_parameters(
-    optimizer: Optimizer, groups: list[Options], schedulers: Sequence[LRScheduler]
-) -> list[LRScheduler]:
-    """Return copies of the ``schedulers`` of ``optimizer``, which write into ``groups`` instead."""
+def copy_without_parameters(schedulers: Sequence[LRScheduler], groups: list[Options]) -> list[LRScheduler]:
+    """Return copies of one optimizer's ``schedulers``, which write into ``groups`` instead."""
     stand_in = _GroupsOnly()
     stand_in.param_groups = groups
-    stand_in.defaults = dict(optimizer.defaults)
-    return copy.deepcopy(list(schedulers), {id(optimizer): stand_in})
+    stand_in.defaults = dict(schedulers[0].optimizer.defaults)
+    memo: dict[int, object] = {}
+    seen: list[LRScheduler] = []
+    waiting: list[object] = list(schedulers)
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Optimizer):
+            memo[id(value)] = stand_in
+        elif isinstance(value, LRScheduler) and not any(value is each for each in seen):
+            seen.append(value)
+            waiting += tree_leaves(vars(value))
+        elif isinstance(value, MethodType | partial) and not isinstance(getattr(value, "__self__", None), LRScheduler):
+            memo[id(value)] = value  # its owner may be a whole experiment, with its model and its data
+    return copy.deepcopy(list(schedulers), memo)
 
 
 class _GroupsOnly:

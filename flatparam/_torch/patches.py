@@ -6,10 +6,11 @@
 | ``checkpoint._checkpoint_hook``, ``_NoopSaveInputs`` | call (3) | ``torch.func`` forbids saved-tensor hooks |
 | ``checkpoint._checkpoint_impl`` (1) | ``unroll`` | torch's checkpoint saves no memory at second order |
 | ``BackwardCFunction.__init__`` (2) | call (3) | A custom ``backward`` needs its weights |
+| ``Function._register_hook`` | ``unroll`` | A hook on a step's node must not act in the outer pass |
 | ``Function.apply`` | ``fp.split`` | A sliced weight must have its leaves' values |
 | ``Optimizer.load_state_dict`` | ``net.split`` | Older releases listed its leaves in another order |
 | A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
-| A hook on registering a submodule | ``flatten``, ``fp.split`` | DDP's parameters and selections |
+| A hook on registering a submodule | ``flatten``, ``fp.split`` | DDP, or a new parent, must find the parameters |
 | The operator ``flatparam::sampled_product`` | scattered split | ``torch.compile`` cannot trace sparse tensors |
 | ``Unrolled`` is a pytree node | import | ``vmap`` must be able to return it |
 
@@ -43,6 +44,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils import _pytree
 from torch.utils import checkpoint as torch_checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from .compiler import never_compiled
 from .types import Args, Context, Kwargs, TorchFunction
@@ -340,6 +342,31 @@ def _reach_function_apply() -> None:
     _probe.reached = hasattr(_apply_a_function(), "went_through_apply")
 
 
+# Hooks on graph nodes.
+
+
+def observe_node_hooks(observer: Callable[[TorchFunction, RemovableHandle], None]) -> None:
+    """Run ``observer(hook, handle)`` for each hook that is put on a graph node, as a module's backward hooks are."""
+    _wrap_hook_registration(observer)
+    _check("torch.autograd.Function._register_hook", _hook_a_node)
+
+
+@cache
+def _wrap_hook_registration(observer: Callable[[TorchFunction, RemovableHandle], None]) -> None:
+    original = _original(Function, "_register_hook")
+
+    def register(hooks: object, hook: TorchFunction) -> object:
+        hooks, handle = original(hooks, hook)
+        (_report_reached if _probe.active else observer)(hook, handle)
+        return hooks, handle
+
+    Function._register_hook = staticmethod(never_compiled(register, including_callees=True))  # type: ignore[method-assign]
+
+
+def _hook_a_node() -> None:
+    _example_input().exp().grad_fn.register_hook(print)  # type: ignore[union-attr]
+
+
 # Entries in torch's own registries.
 
 
@@ -356,6 +383,12 @@ def hook_ddp_construction(hook: Callable[[DistributedDataParallel, nn.Module], N
             hook(parent, module)
 
     register_module_module_registration_hook(on_registration)
+
+
+@cache
+def hook_submodule_registration(hook: Callable[[nn.Module, nn.Module], None]) -> None:
+    """Run ``hook(parent, child)`` whenever a module gets a submodule."""
+    register_module_module_registration_hook(lambda parent, _, child: None if child is None else hook(parent, child))
 
 
 @cache

@@ -6,6 +6,7 @@ That is torch's defaults, its choice of kernels, and the random generators.
 import ctypes
 import pickle
 import random
+import re
 import sys
 import threading
 import warnings
@@ -86,6 +87,9 @@ class _Settings(NamedTuple):
 class _OpenContexts:
     """The open ``deterministic_kernels`` contexts. torch's settings are for all threads, and hold while any is open."""
 
+    # scikit-learn reads this of each warning filter, as of a regular expression, and pickles the filters too.
+    pattern = ".*" + _WARNING_TEXT
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._operations_by_context: dict[object, set[str]] = {}
@@ -120,6 +124,9 @@ class _OpenContexts:
         for operations in list(self._operations_by_context.values()):
             operations.add(operation)
         return settings.debug_mode == _DEFAULT_MODE
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return re.compile, (self.pattern,)
 
 
 def _filters() -> Any:
@@ -175,7 +182,8 @@ class RandomState:
         self._device = device
         python = random.getstate()
         self._python: tuple[object, ...] = previous._python if previous and previous._python == python else python
-        numpy = sys.modules.get("numpy.random")
+        # NumPy 2 imports its generator at the first use, which may come inside the code that is to run twice.
+        numpy = getattr(sys.modules.get("numpy"), "random", None)
         self._numpy = None if numpy is None else numpy.get_state(legacy=False)
         self._cpu = torch.get_rng_state()
         self._accelerator = torch.get_device_module(device).get_rng_state(device) if _has_generator(device) else None

@@ -60,6 +60,13 @@ def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
         tensor = _functorch.get_unwrapped(tensor)
 
 
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Return the storage under the transforms' wrappers, or None for a tensor that has none, such as a sparse one."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
 def are_constant(tensors: list[Tensor]) -> bool:
     """Whether nothing differentiates through ``tensors`` or maps over them, under any of the active transforms."""
     if is_dynamo_compiling() or any(tensor.requires_grad for tensor in tensors):

@@ -46,6 +46,10 @@ class ModuleWrapper(nn.Module):
         """Finish the shallow copy that DataParallel has made. Runs in the calling thread."""
         raise NotImplementedError
 
+    def _note_selection(self, owner: object, checksum: int) -> None:
+        """Note the entries that the optimizer ``owner`` trains. Raise if the ranks of a DDP wrapper differ in them."""
+        raise NotImplementedError
+
     def _manages(self, key: str) -> bool:
         """Return whether the wrapper's own parameter ``key`` holds weights of the wrapped module."""
         raise NotImplementedError

@@ -23,14 +23,18 @@ from .._optim.state import map_differentiable, with_counts
 from .._recompute.replayer import Replayer, outputs_of
 from .._recompute.subgraph import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors
 from .._recompute.tape import Tape
-from .._torch.compiler import compiler_error, has_checkpoint, without_recompile_limit
+from .._torch.compiler import compiler_error, has_checkpoint, sharing_graphs
 from .._torch.transforms import version
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
+from .._torch.usage import UsedSpans
 from .compiled_graph import Graph, GraphCall, loss_and_norm
 from .step import LoopState, Microstep, MicrostepResult, Step, Update, run_microstep
 
 _MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
+
+# A microstep's result, its fingerprint, and its context's ``half_precision`` and ``used_spans``.
+_Traced = tuple[MicrostepResult, Tensor, bool, UsedSpans]
 
 
 @contextmanager
@@ -41,7 +45,7 @@ def compiled(step: Step, device: torch.device) -> Iterator[Step]:
         start = step.begin(index, start)
         return _like_later_steps(start) if index == 0 else start
 
-    with without_recompile_limit():
+    with sharing_graphs():
         yield step._replace(begin=begin, run=CompiledMicrostep(device, step.checks))
 
 
@@ -91,20 +95,31 @@ class CompiledMicrostep:
             microstep = microstep._replace(update=Update(rule, False, update.batch_count))
             start = start._replace(state=state)
 
-        result = self._call_compiled(microstep, start)
+        result, _, step_context.half_precision, step_context.used_spans = self._call_compiled(microstep, start)
+        if not self._calls:
+            raise RuntimeError(
+                "compile=True found the compiler switched off, as by TORCHDYNAMO_DISABLE, or a stance that forces "
+                "another backend. Undo that, or leave compile=True out."
+            )
         call, arguments, outputs = self._calls.pop()
-        step_context.half_precision |= call.graph.has_half_precision
         if result.end is not None:
             self._step += 1
             result = result._replace(end=LoopState(result.end.vector, with_counts(result.end.state, counts)))
         return CompiledResult(result, call, arguments, outputs)
 
-    def _call_compiled(self, microstep: Microstep, start: LoopState) -> MicrostepResult:
+    def _call_compiled(self, microstep: Microstep, start: LoopState) -> _Traced:
         _thread.step = self
         try:
-            return _compiled_microstep()(microstep, start)[0]
+            return _compiled_microstep()(microstep, start)
         except compiler_error() as error:
             raise self._cannot_compile(error) from error
+        except AssertionError as error:
+            if "_from_numpy" not in str(error):
+                raise
+            raise RuntimeError(
+                "compile=True cannot read a NumPy number or array that the loss captures. Convert it beforehand, with "
+                "float() or torch.as_tensor."
+            ) from error
         finally:
             vars(_thread).clear()
 
@@ -153,17 +168,19 @@ def _like_later_steps(start: PyTree) -> PyTree:
     return map_differentiable(convert, start)
 
 
-def _microstep(microstep: Microstep, start: LoopState) -> tuple[MicrostepResult, Tensor]:
-    result = run_microstep(microstep, start, None)
+def _microstep(microstep: Microstep, start: LoopState) -> _Traced:
+    step_context = StepContext(True, DeferredChecks())
+    result = run_microstep(microstep, start, step_context)
     fingerprint = loss_and_norm(result.loss, result.grad)
     # After an update nothing reads the gradient, and as an output it would cost a vector of zeros in the backward pass.
     grad = result.grad if result.end is None else result.grad.new_empty(0)
     # The clones make each result a distinct output, which the tape finds by its id. The compiler drops needless copies.
-    return map_tensors(Tensor.clone, MicrostepResult(result.end, grad, result.loss, result.aux)), fingerprint
+    result = map_tensors(Tensor.clone, MicrostepResult(result.end, grad, result.loss, result.aux))
+    return result, fingerprint, step_context.half_precision, step_context.used_spans
 
 
 @cache
-def _compiled_microstep() -> Callable[[Microstep, LoopState], tuple[MicrostepResult, Tensor]]:
+def _compiled_microstep() -> Callable[[Microstep, LoopState], _Traced]:
     torch.compiler.allow_in_graph(loss_and_norm)  # so that it is one node, which Graph can find
     return torch.compile(_microstep, backend=_Backend, fullgraph=True, dynamic=False)
 

@@ -11,8 +11,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map
 
-from .._call.call import Scope, current_scope
-from .._call.step_context import StepContext, Unpack
+from .._call.call import Scope, current_scope, note_node_hook
+from .._call.second_order import has_traced_half_layer
+from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, Unpack
 from .._errors import describe, raise_with_explanation
 from .._optim.schedules import Value
 from .._recompute.checkpoint import choose_checkpoint
@@ -20,9 +21,10 @@ from .._selection.layout import Layout
 from .._torch import patches
 from .._torch.autograd import edges_of, has_any_gradient_hooks, walk
 from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
-from .._torch.transforms import compiling_or_transformed, in_forward_mode
+from .._torch.transforms import compiling_or_transformed, in_forward_mode, version
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
+from .._torch.usage import traced_used_spans, used_spans
 from .step import LossAndGradient
 
 # Gives the names of a layout's tensors that have an entry in the mask.
@@ -90,6 +92,7 @@ class Objective(NamedTuple):
     differentiable: bool  # whether the gradient will itself be differentiated
     has_aux: bool = False
     in_mask: NamesInMask | None = None  # under a mask: the tensors that need a gradient
+    notes_usage: bool = False  # whether the step's context gets ``used_spans``
 
 
 def check_loss_and_vector(loss_fn: object, vector: object) -> None:
@@ -117,21 +120,36 @@ def loss_and_gradient(
     if step_context is not None:
         step_context.is_inner_pass = False
         step_context.vector = None
+        step_context.remove_hooks()
     return LossAndGradient(loss.detach(), grad if objective.differentiable else grad.detach(), aux)
 
 
 def _with_func_grad(
     objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
 ) -> LossAndGradient:
-    def evaluate(w: Tensor) -> tuple[Tensor, PyTree]:
-        # The compiler takes w itself for a constant, and would skip the backward of a custom Function that gets it.
-        return _evaluate(objective, w.view_as(w) if is_dynamo_compiling() else w, batch, scale, step_context)
-
+    evaluate = _evaluate_while_compiling if is_dynamo_compiling() else _evaluate
     node_count = traced_node_count() if is_dynamo_compiling() else 0
-    grad, (loss, aux) = torch.func.grad_and_value(evaluate, has_aux=True)(vector)
+    grad, (loss, aux) = torch.func.grad_and_value(
+        lambda w: evaluate(objective, w, batch, scale, step_context), has_aux=True
+    )(vector)
     if is_dynamo_compiling() and objective.differentiable:
         refuse_custom_backwards_since(node_count)
     return LossAndGradient(loss, grad, aux)
+
+
+def _evaluate_while_compiling(
+    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
+) -> tuple[Tensor, PyTree]:
+    """``_evaluate``. The step's context learns what the loss has done from the traced graph."""
+    node_count = traced_node_count()
+    # The compiler takes the vector itself for a constant, and would skip the backward of a Function that gets it.
+    loss, aux = _evaluate(objective, vector.view_as(vector), batch, scale, None)
+    if step_context is not None:
+        step_context.half_precision = has_traced_half_layer(node_count)
+        if objective.notes_usage:
+            loss = loss.view_as(loss)  # so that it is the last node
+            step_context.used_spans = traced_used_spans(node_count)
+    return loss, aux
 
 
 def _with_autograd(
@@ -140,6 +158,7 @@ def _with_autograd(
     keeps_graph = objective.differentiable or (objective.has_aux and torch.is_grad_enabled())
     if step_context is not None and step_context.differentiable:
         patches.replace_checkpoints(choose_checkpoint)
+        patches.observe_node_hooks(note_node_hook)
     with torch.enable_grad():
         # The loss gets an alias, so that its uses of the original, as in a closure, get no inner gradient.
         if keeps_graph and vector.requires_grad:
@@ -177,6 +196,12 @@ def _evaluate(
         loss, aux = _split_result(objective.loss_fn(vector, batch), objective.has_aux)
     if not loss.requires_grad:
         raise ValueError(_IGNORES_VECTOR)
+    if step_context is not None:
+        if any(map(version, step_context.data_copies)):
+            raise RuntimeError(EDITS_WEIGHTS_IN_STEP)
+        step_context.data_copies.clear()
+        if objective.notes_usage:
+            step_context.used_spans = used_spans(loss, vector)
     if loss.dim():
         loss = loss.reshape(())
     return loss if scale is None else _scaled(loss, scale, vector), aux

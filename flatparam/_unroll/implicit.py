@@ -1,12 +1,12 @@
-"""Solve ``A x = b`` for a positive definite ``A`` that is known only through products.
+"""``implicit``: differentiate a minimiser without the steps that found it.
 
-Each row of ``targets`` is one ``b``, of norm 1. The rows share the products, and each stops when it has converged.
-
-``implicit``: differentiate a minimiser without the steps that found it.
+At a minimiser the inner gradient ``g`` is zero, and it stays zero as the loss's other inputs move. So the minimiser
+moves by ``-H⁻¹ dg``, where ``H`` is the Hessian. ``solvers.py`` applies that inverse.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 from numbers import Real
 from typing import Literal, NamedTuple
 
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._errors import describe, warn
+from .._call.step_context import DeferredChecks, StepContext
+from .._errors import describe
 from .._ops.handlers import refuse_backward
 from .._ranks import GroupLike, RankGroup, all_reduce
 from .._torch.settings import RandomState
@@ -22,65 +23,15 @@ from .._torch.transforms import in_forward_mode, is_legacy_batched, map_batched_
 from .._torch.types import Context, Gradients, PyTree
 from .batches import check_batches
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
+from .precision import refuse_half_vector
 from .sharded import check_same_tensor
+from .solvers import Product, conjugate_gradient, neumann
 from .unroll import unroll
 
-Product = Callable[[Tensor], Tensor]  # of ``A`` with each row
-
-# While the Neumann series converges, no term has a larger norm than the first, which has norm 1.
-_DIVERGED = 1.001
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a.conj() * b).sum(1, keepdim=True).real
-
-
-def conjugate_gradient(product: Product, targets: Tensor, tolerance: float, max_steps: int) -> tuple[Tensor, float]:
-    """Return the solutions, and the largest norm of a residual."""
-    solution = torch.zeros_like(targets)
-    residual = direction = targets
-    squared = _dot(residual, residual)
-    is_active = torch.ones_like(squared, dtype=torch.bool)
-    for _ in range(max_steps):
-        image = product(direction)
-        curvature = _dot(direction, image)
-        if not curvature.isfinite().all():
-            raise RuntimeError("a Hessian-vector product is not finite. Check the loss at vector for NaN or overflow.")
-        if not ((curvature > 0) | ~is_active).all():
-            lowest = (curvature / _dot(direction, direction))[is_active].min()
-            raise RuntimeError(
-                f"the loss has curvature {float(lowest):.3g} in some direction, so vector is not a strict minimiser. "
-                "Minimise further, add a proximal term to loss_fn, or raise damping."
-            )
-        step_size = torch.where(is_active, squared / curvature, 0)
-        solution = solution + step_size * direction
-        residual = residual - step_size * image
-        previous = squared
-        squared = _dot(residual, residual)
-        is_active = ~(squared.sqrt() <= tolerance)
-        if not is_active.any():
-            break
-        direction = torch.where(is_active, residual + squared / previous * direction, 0)
-    return solution, float(squared.sqrt().max())
-
-
-def neumann(product: Product, targets: Tensor, tolerance: float, max_steps: int, lr: float) -> tuple[Tensor, float]:
-    """Return the same from the series ``lr * sum((I - lr * A)**k) b``."""
-    solution = torch.zeros_like(targets)
-    residual = targets
-    largest = 1.0
-    for _ in range(max_steps):
-        solution = solution + lr * residual
-        residual = residual - lr * product(residual)
-        largest = float(residual.norm(dim=1).max())
-        if not tolerance < largest < _DIVERGED:
-            break
-    if not largest < _DIVERGED:
-        raise RuntimeError(
-            f"the Neumann series diverges with lr={lr}. It needs a strict minimiser, and lr below 2 over the "
-            "Hessian's largest eigenvalue. Lower lr, raise damping, or use solver='cg'."
-        )
-    return solution, largest
+# How far the vector may be from the minimiser, relative to its norm. On ridge regression the gradient's error was 10 to
+# 20 times that distance.
+_LARGEST_DISTANCE = 1e-4
+_OR_INEXACT = "For an approximate gradient, as in iMAML, pass exact=False."
 
 
 def implicit(
@@ -95,12 +46,13 @@ def implicit(
     max_steps: int = 100,
     lr: float | None = None,
     group: GroupLike = None,
+    exact: bool = True,
 ) -> Tensor:
     """Return ``vector``, a minimiser of ``loss_fn(vector, batch)``, with the implicit-function gradient.
 
     The gradient goes to ``batch`` and to whatever ``loss_fn`` captures, and not into ``vector``'s own history.
     For an incoming gradient ``v``, the backward pass solves ``(H + damping * I) u = v`` with Hessian-vector
-    products and sends ``-u`` through the inner gradient. It is exact only if ``vector`` is an exact minimiser.
+    products and sends ``-u`` through the inner gradient.
     With ``autograd.grad(..., is_grads_batched=True)``, one solve serves several queries.
 
     Args:
@@ -108,9 +60,12 @@ def implicit(
         solver: Conjugate gradient, or the Neumann series.
         damping: Added to the Hessian's diagonal. It steadies the solve and biases the gradient.
         tolerance: The residual, relative to ``v``, at which to stop.
-        max_steps: The most Hessian-vector products. Stopping there gives a ``RuntimeWarning``.
+        max_steps: The most Hessian-vector products in one solve.
         lr: The Neumann series' step size. Any at which gradient descent converges will do.
         group: A process group, or a mesh of one dimension. ``vector`` minimises the mean of its ranks' losses.
+        exact: Raise if the loss is random, if the solver does not converge, or if ``vector`` is further from the
+            minimiser than 0.01% of its norm, which takes one more solve. Pass False for iMAML, or for a truncated
+            Neumann series.
 
     >>> target = torch.tensor([3.0], requires_grad=True)
     >>> def loss(w, target):
@@ -119,7 +74,7 @@ def implicit(
     >>> torch.autograd.grad(best.sum(), target)
     (tensor([0.5000]),)
     """
-    options = _SolverOptions(solver, damping, tolerance, max_steps, lr)
+    options = _SolverOptions(solver, damping, tolerance, max_steps, lr, exact)
     if batches is not None and batch is not None:
         raise TypeError("implicit got both batch and batches. Give one of them.")
     if is_dynamo_compiling():  # the solver's loop depends on the data
@@ -133,6 +88,7 @@ class _SolverOptions(NamedTuple):
     tolerance: float
     max_steps: int
     lr: float | None
+    exact: bool
 
 
 def _implicit(
@@ -151,6 +107,7 @@ def _implicit(
         )
     if not torch.is_grad_enabled():
         return vector.detach().clone()
+    refuse_half_vector(vector)
     minimiser = vector.detach().clone().requires_grad_()
     ranks = None if group is None else RankGroup(group, vector.device)
     if batches is not None:
@@ -158,21 +115,37 @@ def _implicit(
         batches = list(batches)  # a DataLoader draws random numbers
     random_state = RandomState(vector.device)
     with nullcontext() if ranks is None else ranks.sharing_errors():
-        if batches is None:
-            grad = loss_and_gradient(Objective(loss_fn, differentiable=True), minimiser, batch, None, None).grad
-        else:
-            grad = _mean_gradient(loss_fn, minimiser, batches)
-    if random_state.has_advanced():
-        warn(
-            "loss_fn draws random numbers, as dropout does. The gradient is wrong unless vector minimises the loss for "
-            "this very draw. Call net.eval() first.",
-            RuntimeWarning,
-        )
-    if ranks is not None:
-        solver, damping, tolerance, max_steps, lr = options
-        ranks.check_in_sync(f"has {solver=}, {damping=}, {tolerance=}, {max_steps=} and {lr=}")
-        check_same_tensor(ranks, "vector", vector)
+        grad = _gradient(loss_fn, minimiser, batch) if batches is None else _mean_gradient(loss_fn, minimiser, batches)
+        if options.exact and random_state.has_advanced():
+            raise RuntimeError(
+                "loss_fn draws random numbers, as dropout does, so vector does not minimise it. Call net.eval() first, "
+                f"or pass the noise in batch. {_OR_INEXACT}"
+            )
+        if ranks is not None:
+            ranks.check_in_sync("has " + ", ".join(f"{name}={value!r}" for name, value in options._asdict().items()))
+            check_same_tensor(ranks, "vector", vector)
+        if options.exact:
+            _check_minimiser(grad, minimiser, options, ranks)
     return _Minimiser.apply(grad, minimiser, options, ranks)
+
+
+def _gradient(loss_fn: LossFunction, vector: Tensor, batch: PyTree) -> Tensor:
+    step_context = StepContext(True, DeferredChecks())
+    with step_context.checks.check_on_exit():
+        return loss_and_gradient(Objective(loss_fn, differentiable=True), vector, batch, None, step_context).grad
+
+
+@torch.no_grad()
+def _check_minimiser(grad: Tensor, vector: Tensor, options: _SolverOptions, ranks: RankGroup | None) -> None:
+    """Raise unless ``vector`` is near the minimiser. Newton's step, ``H⁻¹ g``, gives the distance."""
+    mean_grad = _mean(ranks, grad).reshape(1, -1)
+    step, _ = _solve(partial(_hessian_product, grad, vector, ranks), mean_grad, options._replace(lr=None))
+    distance, size = float(step.norm()), float(vector.norm())
+    if not distance <= _LARGEST_DISTANCE * size + torch.finfo(vector.dtype).eps:  # the minimiser may be 0
+        raise RuntimeError(
+            f"vector is not a minimiser of loss_fn: it has the norm {size:.3g}, and is {distance:.3g} away from one. "
+            f"Minimise further, or differentiate the steps with fp.unroll. {_OR_INEXACT}"
+        )
 
 
 class _ReturnsGradient:
@@ -193,7 +166,9 @@ def _mean_gradient(loss_fn: LossFunction, vector: Tensor, batches: list[PyTree])
 
 
 def _check_options(options: _SolverOptions) -> None:
-    solver, damping, tolerance, max_steps, lr = options
+    solver, damping, tolerance, max_steps, lr, exact = options
+    if not isinstance(exact, bool):
+        raise TypeError(f"exact must be True or False, got {describe(exact)}.")
     if solver not in ("cg", "neumann"):
         raise ValueError(f"solver must be 'cg' or 'neumann', got {solver!r}.")
     for name, value in {"damping": damping, "tolerance": tolerance, "lr": 1 if lr is None else lr}.items():
@@ -210,13 +185,29 @@ def _check_options(options: _SolverOptions) -> None:
         )
 
 
-def _solve(hessian_product: Product, targets: Tensor, options: _SolverOptions) -> Tensor:
-    """Return ``x`` with ``(H + damping * I) x = target`` for each row of ``targets``."""
+def _mean(ranks: RankGroup | None, tensor: Tensor) -> Tensor:
+    return tensor if ranks is None else all_reduce(ranks, tensor, "a vector of the solver") / ranks.count
+
+
+def _hessian_product(grad: Tensor, vector: Tensor, ranks: RankGroup | None, rows: Tensor) -> Tensor:
+    """Return the Hessian of the ranks' mean loss times each of ``rows``. ``grad`` is this rank's, at ``vector``."""
+    product = None
+    if grad.requires_grad:
+        is_batched = len(rows) > 1
+        directions = rows.view(len(rows), *grad.shape) if is_batched else rows.view(grad.shape)
+        (product,) = torch.autograd.grad(
+            grad, vector, directions, retain_graph=True, allow_unused=True, is_grads_batched=is_batched
+        )
+    return _mean(ranks, torch.zeros_like(rows) if product is None else product.reshape(rows.shape))
+
+
+def _solve(hessian_product: Product, targets: Tensor, options: _SolverOptions) -> tuple[Tensor, float]:
+    """Return ``x`` with ``(H + damping * I) x = target`` for each row of ``targets``, and the relative residual."""
     norms = targets.norm(dim=1, keepdim=True)
     # The other rows pass through unchanged, so that a GradScaler sees an overflow.
     (rows,) = ((norms != 0) & norms.isfinite())[:, 0].nonzero(as_tuple=True)
     if not len(rows):
-        return targets
+        return targets, 0.0
 
     def product(directions: Tensor) -> Tensor:
         return hessian_product(directions) + options.damping * directions
@@ -226,13 +217,7 @@ def _solve(hessian_product: Product, targets: Tensor, options: _SolverOptions) -
         solution, residual = conjugate_gradient(product, units, options.tolerance, options.max_steps)
     else:
         solution, residual = neumann(product, units, options.tolerance, options.max_steps, options.lr)
-    if residual > options.tolerance:
-        warn(
-            f"implicit did not converge: the relative residual is {residual:.2g} after {options.max_steps} steps, "
-            f"above tolerance={options.tolerance}, so the gradient is approximate. Raise max_steps or damping.",
-            RuntimeWarning,
-        )
-    return targets.index_copy(0, rows, solution * norms[rows])
+    return targets.index_copy(0, rows, solution * norms[rows]), residual
 
 
 class _Minimiser(torch.autograd.Function):
@@ -252,24 +237,18 @@ class _Minimiser(torch.autograd.Function):
     def backward(ctx: Context, grad_output: Tensor) -> Gradients:
         grad, minimiser = ctx.saved_tensors
         ranks: RankGroup | None = ctx.ranks
-
-        def hessian_product(rows: Tensor) -> Tensor:
-            if not grad.requires_grad:
-                return torch.zeros_like(rows)
-            is_batched = len(rows) > 1
-            directions = rows.view(len(rows), *grad.shape) if is_batched else rows.view(grad.shape)
-            (product,) = torch.autograd.grad(
-                grad, minimiser, directions, retain_graph=True, allow_unused=True, is_grads_batched=is_batched
-            )
-            return torch.zeros_like(rows) if product is None else product.reshape(rows.shape)
-
-        def mean(tensor: Tensor) -> Tensor:
-            return tensor if ranks is None else all_reduce(ranks, tensor, "a vector of the solver") / ranks.count
+        options: _SolverOptions = ctx.options
 
         def solve(queries: Tensor) -> Tensor:
             # The ranks' incoming gradients add up, and each rank's loss counts for its share of the mean.
-            targets = mean(queries).reshape(len(queries), -1)
-            return -_solve(lambda rows: mean(hessian_product(rows)), targets, ctx.options).view(queries.shape)
+            targets = _mean(ranks, queries).reshape(len(queries), -1)
+            solutions, residual = _solve(partial(_hessian_product, grad, minimiser, ranks), targets, options)
+            if options.exact and residual > options.tolerance:
+                raise RuntimeError(
+                    f"implicit did not converge: the relative residual is {residual:.2g} after {options.max_steps} "
+                    f"steps, above tolerance={options.tolerance}. Raise max_steps. {_OR_INEXACT}"
+                )
+            return -solutions.view(queries.shape)
 
         if ranks is not None:
             ranks.begin_backward(ctx.label, grad_output)

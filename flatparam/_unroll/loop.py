@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_flatten, tree_map
 
-from .._errors import describe, warn
+from .._errors import describe
 from .._optim.base import Rule, UpdateRule, as_update_rule, is_rule
 from .._torch.patches import register_pytree_dataclass
 from .._torch.transforms import batch_levels
 from .._torch.trees import tensors_in
 from .._torch.types import PyTree
+from .loss_checks import LossChecks
 from .step import LoopState, Step, take_step
 
 
@@ -77,6 +78,7 @@ class LoopPlan(NamedTuple):
     rules: RulePerStep
     on_step: Callable[[Progress], object] | None
     has_aux: bool
+    mask: Tensor | None
 
 
 def run_loop(step: Step, start: LoopState, plan: LoopPlan) -> Unrolled:
@@ -84,22 +86,23 @@ def run_loop(step: Step, start: LoopState, plan: LoopPlan) -> Unrolled:
     current = start
     losses: list[Tensor] = []
     auxes: list[PyTree] = []
+    checks = LossChecks(plan.rules.rules, plan.mask, start.state, step.differentiable)
     with nullcontext() if is_dynamo_compiling() else step.checks.check_on_exit():
         for index, batches in enumerate(plan.batches):
             rule = plan.rules.at(index)
             restart = _needs_new_state(plan.rules, index, current.state)
             if restart:
                 current = LoopState(current.vector)
-            current, loss, step_auxes, half_precision = take_step(step, index, current, batches, rule, restart)
+            current, loss, step_auxes, contexts = take_step(step, index, current, batches, rule, restart)
             losses.append(loss)
             auxes += step_auxes
-            if index == 0 and step.differentiable and not is_dynamo_compiling():
-                _warn_of_half_precision(plan.rules, current.vector, half_precision)
+            checks.after_step(index, rule, restart, contexts)
             if plan.on_step is not None and asks_to_stop(plan.on_step(Progress(index, loss, current.vector.detach()))):
                 break
     if not losses:
         return Unrolled(start.vector, start.state, start.vector.new_zeros(0))
     end, aux = step.finish(current, _stack_aux(auxes) if plan.has_aux else None)
+    checks.guard_results((end.vector, aux))
     return Unrolled(end.vector, end.state, torch.stack(losses), aux)
 
 
@@ -129,35 +132,21 @@ def _stack_aux(auxes: list[PyTree]) -> PyTree:
 
 
 def _needs_new_state(rules: RulePerStep, index: int, state: PyTree) -> bool:
-    """Whether the rule of step ``index`` cannot go on from ``state``. Warn if that may be a surprise."""
+    """Whether the rule of step ``index`` cannot go on from ``state``. Raise if the user may expect it to."""
     if index == 0:
         return state is None
     previous, rule = rules.at(index - 1), rules.at(index)
     if rule is previous or rule.state_kind() == previous.state_kind():
         return False
-    if is_dynamo_compiling() or not tensors_in(state):
+    if not tensors_in(state):
         return True
     # Going from Adam to SGD plainly starts afresh. Regrouping the same rules, or changing the user's own, does not.
     same_kinds = {inner.state_kind() for inner in previous.innermost_rules()} == {
         inner.state_kind() for inner in rule.innermost_rules()
     }
     if same_kinds or not all(inner.is_built_in for inner in (*previous.innermost_rules(), *rule.innermost_rules())):
-        warn(
-            f"the rule for step {index} is of another kind than the one before, so it starts with a new state. To "
-            "carry the state on, or to start afresh with no warning, make two unroll calls and choose state= yourself."
+        raise ValueError(
+            f"the rule for step {index} cannot go on from the state of the rule before it, which would be lost. Make "
+            "two unroll calls, and give the second a state= that fits its rule, or none to start afresh."
         )
     return True
-
-
-def _warn_of_half_precision(rules: RulePerStep, vector: Tensor, has_half_layers: bool) -> None:
-    if vector.element_size() <= 2:
-        problem = f"the vector is {vector.dtype}, which rounds small steps away"
-    elif has_half_layers and any(each.is_adaptive for r in rules.rules for each in r.innermost_rules()):
-        problem = "an adaptive rule magnifies the rounding errors of half-precision layers, even with an eps_root"
-    else:
-        return
-    warn(
-        f"{problem}, so the meta-gradient may be mostly noise. Run the model in float32, without autocast. If no "
-        "meta-gradient is needed, use torch.no_grad().",
-        RuntimeWarning,
-    )

@@ -108,7 +108,7 @@ class StepResult(NamedTuple):
     end: LoopState
     loss: Tensor  # the mean over the batches
     auxes: list[PyTree]  # one for each batch
-    half_precision: bool  # whether a model computed in it
+    contexts: list[StepContext]  # one for each batch, with what its loss has done
 
 
 def take_step(
@@ -118,7 +118,7 @@ def take_step(
     vector, state, _ = step.begin(index, start)
     scales = [None] * len(batches) if step.scales is None else step.scales(index, batches, vector)
     grad_sum = None
-    losses, auxes = [], []
+    losses, auxes, contexts = [], [], []
     for position, batch in enumerate(batches):
         is_last = position == len(batches) - 1
         update = Update(step.wrap_rule(rule), restart, len(batches)) if is_last else None
@@ -131,9 +131,10 @@ def take_step(
         del grad  # or its memory would stay in use through the next microstep
         losses.append(loss)
         auxes.append(aux)
+        contexts.append(step_context)
     assert end is not None
     mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
-    return StepResult(end, mean_loss, auxes, step_context.half_precision)
+    return StepResult(end, mean_loss, auxes, contexts)
 
 
 def add_gradient(grad_sum: Tensor | None, grad: Tensor) -> Tensor:

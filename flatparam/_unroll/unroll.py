@@ -16,12 +16,14 @@ from .._call.call import current_scope
 from .._call.step_context import DeferredChecks
 from .._errors import describe, did_you_mean
 from .._optim.base import Rule
+from .._optim.following import following_in
 from .._ranks import GroupLike, RankGroup
 from .._recompute.offload import Offload
 from .._recompute.replayer import Replayer
 from .._recompute.snapshots import Snapshots
 from .._recompute.tape import Tape, without_history
 from .._selection.selectors import check_mask
+from .._torch.compiler import stance_is_eager
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, under_transform
 from .._torch.trees import copy_batch
 from .._torch.types import PyTree
@@ -39,6 +41,7 @@ from .compiled import CompiledMicrostep, CompiledTape, compiled
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient, names_in_mask
 from .loop import LoopPlan, Progress, RulePerStep, Unrolled, run_loop
 from .masked import run_masked
+from .precision import refuse_half_vector
 from .sharded import refuse_sharded, run_sharded
 from .step import LoopState, Step
 
@@ -160,15 +163,15 @@ def unroll_with(
         _check_options(options, vector, batches, rules)
         mask = None if options.mask is None else options.mask.to(vector.device)
 
-        step = _plain_step(loss_fn, mask, options, checks, ranks)
-        if options.compile:
+        step = _plain_step(loss_fn, vector, rules, mask, options, checks, ranks)
+        if options.compile and not stance_is_eager():
             step = stack.enter_context(compiled(step, vector.device))
         if options.mode == "recompute" and step.differentiable and not in_forward_mode():
             wrapped = without_history(step) if values_only else _new_tape(step, batches, options, ranks).recording(step)
             step = stack.enter_context(wrapped)
 
         start = LoopState(vector, state)
-        plan = LoopPlan(batches_by_step(batches, options.accumulate), rules, options.on_step, options.has_aux)
+        plan = LoopPlan(batches_by_step(batches, options.accumulate), rules, options.on_step, options.has_aux, mask)
         if ranks is not None:
             ranks.check_in_sync(_summary_for_ranks(options, state))
             return run_sharded(step, start, plan, mask, ranks)
@@ -177,13 +180,22 @@ def unroll_with(
 
 
 def _plain_step(
-    loss_fn: LossFunction, mask: Tensor | None, options: LoopOptions, checks: DeferredChecks, ranks: RankGroup | None
+    loss_fn: LossFunction,
+    vector: Tensor,
+    rules: RulePerStep,
+    mask: Tensor | None,
+    options: LoopOptions,
+    checks: DeferredChecks,
+    ranks: RankGroup | None,
 ) -> Step:
     differentiable = options.mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
+    if differentiable:
+        refuse_half_vector(vector)
     in_mask = None
     if mask is not None and not (options.compile or compiling_or_transformed() or in_forward_mode()):
         in_mask = names_in_mask(mask)
-    objective = Objective(loss_fn, differentiable, options.has_aux, in_mask)
+    notes_usage = any((following := following_in(rule)) is not None and following.weights for rule in rules.rules)
+    objective = Objective(loss_fn, differentiable, options.has_aux, in_mask, notes_usage)
     scales = None if options.weight is None else partial(relative_weights, options.weight, ranks)
     return Step(partial(loss_and_gradient, objective), differentiable, checks, scales)
 

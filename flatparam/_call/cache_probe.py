@@ -1,0 +1,172 @@
+"""Find out whether a tensor that one run has left on a layer is a cache, or state that the next run goes on from.
+
+Both begin as ``if self.x is None``. They differ only in a run that finds the tensor there. So before a tensor is first
+hidden from other weights, one run gets to see it:
+
+| That run | The tensor is | So |
+|---|---|---|
+| Does not use it | A leftover, such as an auxiliary loss | The run's result stands |
+| Uses it and leaves it | A cache | The run is done again without it |
+| Uses it and replaces it | State, such as a neuron's potential | It raises: either choice may be the wrong one |
+"""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._ops.handlers import is_metadata_access, operation_name, reads_values
+from .._torch.modes import FunctionMode, mode_on_top
+from .._torch.settings import RandomState
+from .._torch.transforms import under_transform, version
+from .._torch.trees import tensors_in
+from .._torch.types import Args, Kwargs, PyTree, TorchFunction
+from .attribute_edits import AttributeIndex, Edits, Location, apply_edits, revert_edits
+from .slots import Slots
+
+Place = tuple[nn.Module, Location]
+
+
+class _Kept(NamedTuple):
+    """One tensor that an earlier run has left."""
+
+    layer: nn.Module
+    location: Location
+    tensor: Tensor
+    version: int
+
+    def successors(self) -> list[Tensor]:
+        """Return the tensors that are in its place now."""
+        return tensors_in(self.location.read(self.layer))
+
+    def is_unchanged(self) -> bool:
+        return version(self.tensor) == self.version and any(self.tensor is each for each in self.successors())
+
+    def label(self) -> str:
+        return f"{type(self.layer).__name__}.{self.location.attribute}"
+
+
+class _UseFinder(FunctionMode):
+    def __init__(self, kept: list[_Kept]) -> None:
+        super().__init__()
+        self._ids = {id(each.tensor) for each in kept}
+        self.used: set[int] = set()
+
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        for tensor in tensors_in((args, kwargs)):
+            if (
+                id(tensor) in self._ids
+                and not is_metadata_access(func)
+                and reads_values(tensor, operation_name(func), args)
+            ):
+                self.used.add(id(tensor))
+        return func(*args, **kwargs)
+
+
+class Probe:
+    """One run that gets to see the ``suspects``, which are edits that have been reverted.
+
+    Args:
+        checked: Gets the places that prove safe to hide.
+    """
+
+    def __init__(
+        self, suspects: dict[nn.Module, Edits], attributes: AttributeIndex, slots: Slots, checked: set[Place]
+    ) -> None:
+        self._suspects = suspects
+        self._attributes = attributes
+        self._slots = slots
+        self._checked = checked
+        self._kept = [
+            _Kept(layer, location, tensor, version(tensor))
+            for layer, edits in suspects.items()
+            for location, edit in edits.items()
+            for tensor in tensors_in(edit.after)
+        ]
+
+    def run(self, forward: Callable[[], PyTree], inputs: PyTree, device: torch.device) -> PyTree:
+        """Return ``forward()``, as it is without the suspects."""
+        attributes = self._attributes.copy()
+        random_state = RandomState(device)
+        buffers = {path: (b, b.clone()) for path, _ in self._slots.buffers if (b := self._slots.read(path)) is not None}
+        contents = list(_contents_of(inputs))
+
+        output, used = self._run_with_suspects(forward)
+        if not used:
+            return output
+
+        for layer, edits in attributes.edits_since().items():
+            revert_edits(layer, edits)
+        for path, (buffer, values) in buffers.items():
+            namespace, key = self._slots.places[path]
+            namespace[key] = values if under_transform() or buffer.requires_grad else buffer.copy_(values)
+        random_state.restore()
+        if {(id(each), count) for each, count in contents} != {(id(each), n) for each, n in _contents_of(inputs)}:
+            raise RuntimeError(
+                f"{used[0].label()} is a cache from other weights. Without it the call would have to run again, but it "
+                "has changed its arguments. Clear that cache before each call with a new vector."
+            )
+        del output
+        output = forward()
+        for kept in used:
+            _check_refilled(kept, random_state)
+        self._checked.update((kept.layer, kept.location) for kept in used)
+        return output
+
+    def _run_with_suspects(self, forward: Callable[[], PyTree]) -> tuple[PyTree, list[_Kept]]:
+        """Return the output, and the caches that it comes from."""
+        finder = _UseFinder(self._kept)
+        output = None
+        try:
+            for layer, edits in self._suspects.items():
+                apply_edits(layer, edits)
+            try:
+                with mode_on_top(finder):
+                    output = forward()
+            except RuntimeError:
+                if not finder.used:  # otherwise the cause may be a cache from a transform that has ended
+                    raise
+            used_ids = finder.used | set(map(id, tensors_in(output)))
+            used = [kept for kept in self._kept if id(kept.tensor) in used_ids]
+            changed = [kept for kept in self._kept if not kept.is_unchanged()]
+        finally:
+            for layer, edits in self._suspects.items():
+                revert_edits(layer, edits)
+        for kept in changed:
+            if id(kept.tensor) in used_ids:
+                raise RuntimeError(
+                    f"{kept.label()} holds state from a run with other weights, which this run uses and updates. To "
+                    "carry it on, start it as a tensor of zeros, and not as None. Otherwise clear it before each call."
+                )
+        self._checked.update((kept.layer, kept.location) for kept in changed)
+        return output, used
+
+
+def _check_refilled(kept: _Kept, random_state: RandomState) -> None:
+    """Raise unless the run without a cache has computed it again, and not by drawing random numbers."""
+    successors = kept.successors()
+    if successors and (under_transform() or any(each.requires_grad for each in successors)):
+        return
+    is_same = any(each.shape == kept.tensor.shape and torch.equal(each, kept.tensor.to(each)) for each in successors)
+    if not successors or (random_state.has_advanced() and not is_same):
+        raise RuntimeError(
+            f"{kept.label()} may be a cache from other weights, but a run without it does not compute it again. If it "
+            "is a constant, make it a buffer. If it is a cache, clear it before each call with a new vector."
+        )
+
+
+def _contents_of(inputs: PyTree) -> Iterator[tuple[object, int]]:
+    """Yield each object within ``inputs``, such as a key-value cache, with its version if it is a tensor."""
+    seen = set()
+    waiting = [inputs]
+    while waiting:
+        value = waiting.pop()
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield value, version(value) if isinstance(value, Tensor) else 0
+            if not isinstance(value, Tensor | nn.Module | type | ModuleType | FunctionType | logging.Logger):
+                waiting += gc.get_referents(value)

@@ -1,0 +1,111 @@
+"""Which parts of a vector get a gradient. Autograd gives zeros for the others, where a plain model has None.
+
+A model's weights are cut from the vector by one operation. So the parts are those of its results that lead to the
+loss: in autograd's graph or, under ``torch.compile``, in the graph that is being traced.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import Tensor, fx
+from torch.autograd.graph import Node, get_gradient_edge
+
+from .autograd import edges_of, walk
+from .compiler import example_of, name_of, run_while_compiling, traced_nodes
+from .long_vectors import unpacked_sizes
+
+# The start and the stop of each used part of a vector, or None if all of it may be used.
+UsedSpans = tuple[tuple[int, int], ...] | None
+
+
+def cut_behind(weight: Tensor) -> Node | None:
+    """Return the node that has cut ``weight`` from its vector. It has an output for each weight."""
+    node = weight.grad_fn
+    while node is not None and _cut_sizes(node) is None:
+        node = node.next_functions[0][0] if node.next_functions else None
+    return node
+
+
+def _cut_sizes(node: Any) -> Sequence[int] | None:
+    return node._saved_split_sizes if node.name() == "SplitWithSizesBackward0" else unpacked_sizes(node)
+
+
+def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate(sizes, initial=0)))
+
+
+def used_spans(loss: Tensor, vector: Tensor) -> UsedSpans:
+    """Return the parts of ``vector`` to which the graph of ``loss`` leads."""
+    vector_node = get_gradient_edge(vector).node
+    users: dict[Node, list[tuple[Node, int]]] = {}  # for each node: those that use it, and which of its outputs
+    for node in walk([get_gradient_edge(loss).node], lambda edge: edge[0] is not vector_node).nodes:
+        for below, output in edges_of(node):
+            users.setdefault(below, []).append((node, output))
+    found: set[tuple[int, int]] = set()
+    aliases = [vector_node]
+    while aliases:
+        alias = aliases.pop()
+        if alias not in users:  # it is the loss itself
+            return None
+        for node, _ in users[alias]:
+            sizes = _cut_sizes(node)
+            if sizes is not None and sum(sizes) == vector.numel() and node in users:
+                spans = _spans(sizes)
+                found.update(spans[output] for _, output in users[node])
+            elif node.name() == "ViewBackward0":
+                aliases.append(node)
+            else:
+                return None
+    return tuple(found)
+
+
+# The operations with which a call prepares the vector and its weights.
+_PREPARATIONS = {"view", "view_as", "contiguous", "clone", "to", "movedim", "split_with_sizes", "getitem"}
+_IN_PLACE = re.compile(r"[a-z]\w*_|_*(setitem|iadd|isub|imul|itruediv)_*")
+
+
+@run_while_compiling
+def traced_used_spans(node_count: int) -> UsedSpans:
+    """``used_spans`` under the compiler. The vector is the first node since ``node_count``, and the loss the last."""
+    nodes = traced_nodes()[node_count:]
+    # A write in place reaches the loss through no edge of this graph.
+    writes = [node for node in nodes if _IN_PLACE.fullmatch(name_of(node))]
+    live = _ancestors([nodes[-1], *writes])
+    found: list[tuple[int, int]] = []
+    aliases = [nodes[0]]
+    while aliases:
+        for node in live.intersection(aliases.pop().users):
+            if name_of(node) == "split_with_sizes":
+                spans = _spans([part.numel() for part in example_of(node)])
+                found += [spans[output] for output in _live_outputs(node, live)]
+            elif name_of(node) in ("view_as", "contiguous", "clone"):
+                aliases.append(node)
+            else:
+                return None
+    return tuple(found)
+
+
+@run_while_compiling
+def traced_used_outputs(node_count: int) -> tuple[int, ...]:
+    """Return the positions of the weights that the call which began at ``node_count`` has computed with."""
+    nodes = traced_nodes()[node_count:]
+    live = _ancestors([node for node in nodes if name_of(node) not in _PREPARATIONS])
+    cut = next((node for node in nodes if name_of(node) == "split_with_sizes"), None)
+    return () if cut is None else tuple(_live_outputs(cut, live))
+
+
+def _live_outputs(cut: fx.Node, live: set[fx.Node]) -> list[Any]:
+    return sorted(part.args[1] for part in live.intersection(cut.users))
+
+
+def _ancestors(roots: list[fx.Node]) -> set[fx.Node]:
+    """Return ``roots``, and the nodes to which a gradient can go from them."""
+    found = set(roots)
+    while roots:
+        for node in roots.pop().all_input_nodes:
+            if node not in found and getattr(example_of(node), "requires_grad", True):
+                found.add(node)
+                roots.append(node)
+    return found

@@ -1,0 +1,45 @@
+"""The checks of what the loss has done in each step, which its ``StepContext`` tells."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from .._call.step_context import StepContext
+from .._optim.base import UpdateRule
+from .._optim.following import following_in
+from .._torch.trees import tensors_in
+from .._torch.types import PyTree
+from .precision import check_rules_over_half_layers
+
+
+class LossChecks:
+    """The checks of one loop, which has these ``rules`` and this ``mask``, and starts from ``state``."""
+
+    def __init__(self, rules: Sequence[UpdateRule], mask: Tensor | None, state: PyTree, differentiable: bool) -> None:
+        self._rules = rules
+        self._mask = mask
+        self._must_check_precision = differentiable
+        self._skipped: set[tuple[str, ...]] = set()  # for each step since the state began: the weights without gradient
+        following = following_in(rules[0]) if rules else None
+        self._goes_on = following is None or state is not following.start  # whether that state is an earlier loop's
+        self._ddp_hook: Callable[[object], None] | None = None
+
+    def after_step(self, index: int, rule: UpdateRule, restart: bool, contexts: Sequence[StepContext]) -> None:
+        if self._must_check_precision and any(context.half_precision for context in contexts):
+            self._must_check_precision = False
+            check_rules_over_half_layers(self._rules)
+        if restart:
+            self._skipped, self._goes_on = set(), False
+        if (following := following_in(rule)) is not None:
+            skipped = following.skipped_weights([context.used_spans for context in contexts], self._mask)
+            self._skipped.add(skipped)
+            following.check_skipping(self._skipped, index, goes_on=self._goes_on)
+        for context in contexts:
+            self._ddp_hook = context.bypassed_ddp or self._ddp_hook
+
+    def guard_results(self, results: PyTree) -> None:
+        """If the loss has called a DDP wrapper, have a backward pass raise that the wrapper would not average."""
+        if self._ddp_hook is not None:
+            for tensor in tensors_in(results):
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(self._ddp_hook)
