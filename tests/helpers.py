@@ -39,6 +39,18 @@ class Tied(nn.Module):
         return self.head(self.mix(self.mix(self.embed(tokens)).tanh())) * scale
 
 
+class Heads(nn.Module):
+    """Each call uses one of two heads."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.heads = nn.Linear(3, 4), nn.ModuleList([nn.Linear(4, 2), nn.Linear(4, 2)])
+        self.double()
+
+    def forward(self, x, head=0):
+        return self.heads[head](self.body(x).tanh())
+
+
 def slow_case(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 

@@ -29,6 +29,8 @@ from .attribute_edits import AttributeIndex, Edits, Location, apply_edits, rever
 from .slots import Slots
 
 Place = tuple[nn.Module, Location]
+# What a call's arguments may refer to, and the call is not expected to change.
+_OPAQUE = Tensor, nn.Module, type, ModuleType, FunctionType, logging.Logger
 
 
 class _Kept(NamedTuple):
@@ -105,7 +107,7 @@ class Probe:
             namespace, key = self._slots.places[path]
             namespace[key] = values if under_transform() or buffer.requires_grad else buffer.copy_(values)
         random_state.restore()
-        if {(id(each), count) for each, count in contents} != {(id(each), n) for each, n in _contents_of(inputs)}:
+        if [(id(each), n) for each, n in contents] != [(id(each), n) for each, n in _contents_of(inputs)]:
             raise RuntimeError(
                 f"{used[0].label()} is a cache from other weights. Without it the call would have to run again, but it "
                 "has changed its arguments. Clear that cache before each call with a new vector."
@@ -160,13 +162,12 @@ def _check_refilled(kept: _Kept, random_state: RandomState) -> None:
 
 
 def _contents_of(inputs: PyTree) -> Iterator[tuple[object, int]]:
-    """Yield each object within ``inputs``, such as a key-value cache, with its version if it is a tensor."""
+    """Yield what ``inputs`` refer to, such as a key-value cache's entries. A tensor comes with its version."""
     seen = set()
     waiting = [inputs]
     while waiting:
         value = waiting.pop()
-        if id(value) not in seen:
+        yield value, version(value) if isinstance(value, Tensor) else 0
+        if id(value) not in seen and not isinstance(value, _OPAQUE):
             seen.add(id(value))
-            yield value, version(value) if isinstance(value, Tensor) else 0
-            if not isinstance(value, Tensor | nn.Module | type | ModuleType | FunctionType | logging.Logger):
-                waiting += gc.get_referents(value)
+            waiting += gc.get_referents(value)

@@ -28,6 +28,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._changes import Assignment, Attributes
 from .._torch.copying import Addition
@@ -38,6 +39,9 @@ from .._torch.types import PyTree
 from .attribute_edits import MISSING, AttributeCopies, AttributeIndex, Edit, Edits, Location, apply_edits, revert_edits
 from .cache_probe import Place, Probe
 from .call import Call, running_calls
+
+# The tensors that a run has left on a layer, and that may come from its weights. It is used as a set.
+left_by_runs = WeakTensorKeyDictionary()
 
 
 class _Run(NamedTuple):
@@ -173,6 +177,7 @@ class CacheTracker:
             elif location in known and known[location].after is before:
                 before = known[location].before
             recorded[location] = Edit(before, after)
+            left_by_runs.update(dict.fromkeys(tensors_in(after)))
         if run.call.vector is None:
             self._own_caches[layer] = known | recorded
             return

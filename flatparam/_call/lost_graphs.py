@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._ops.handlers import operation_name, uses_values
-from .._torch.autograd import has_graph, next_node_number, node_number
+from .._torch.autograd import base_of, has_graph, next_node_number, node_number
 from .._torch.modes import FunctionMode, within_autograd_function
 from .._torch.transforms import storage_of
 from .._torch.trees import tensors_in
@@ -123,13 +123,13 @@ class BackwardTracker(FunctionMode):
         for tensor in operation.results:
             if from_detached or (from_graph and not has_graph(tensor)):
                 self._detached[id(tensor)] = tensor
-                if tensor._base is not None and operation.name.endswith("_"):  # it has written through a view
-                    self._detached[id(tensor._base)] = tensor._base
+                if operation.name.endswith("_") and (base := base_of(tensor)) is not None:  # a write through a view
+                    self._detached[id(base)] = base
             elif not tensor.requires_grad:
                 self._sound[id(tensor)] = tensor
 
     def _is_detached(self, tensor: Tensor) -> bool:
-        if id(tensor) in self._detached or id(tensor._base) in self._detached:
+        if id(tensor) in self._detached or id(base_of(tensor)) in self._detached:
             return True
         if has_graph(tensor) or id(tensor) in self._sound:
             return False

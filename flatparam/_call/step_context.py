@@ -1,6 +1,6 @@
 """What ``unroll`` tells the calls that its loss function makes, and the checks that those calls share with it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .._selection.layout import Layout
-from .._torch.autograd import after_this_pass
+from .._torch.autograd import after_this_pass, without_overrides
 from .._torch.usage import UsedSpans
 
 
@@ -78,6 +78,18 @@ EDITS_WEIGHTS_IN_STEP = (
     "differentiate. Compute with an edited copy, as in F.linear(x, self.weight.clamp(-1, 1)). To constrain the weights "
     "themselves, do that in the step of your own update rule."
 )
+
+
+@contextmanager
+def refusing_data_assignment(weights: Collection[Tensor]) -> Iterator[None]:
+    """A context for code in an inner loop. It raises if that assigns the ``.data`` of any of ``weights``."""
+    with without_overrides():
+        addresses = list(map(Tensor.data_ptr, weights))
+    yield
+    with without_overrides():
+        if list(map(Tensor.data_ptr, weights)) != addresses:
+            raise RuntimeError(EDITS_WEIGHTS_IN_STEP)
+
 
 T = TypeVar("T")
 # By topic, the values that the calls of one microstep started from, in order.

@@ -22,13 +22,11 @@ from .._backward.attachments import ATTACHMENTS
 from .._call.caches import CacheTracker, revert_supplied_caches
 from .._call.call import Call
 from .._call.slots import Slots
-from .._call.step_context import EDITS_WEIGHTS_IN_STEP
 from .._changes import assign, temporarily
 from .._ops.weight_norm import unfuse_weight_norm
 from .._selection.layout import aliases
 from .._split.layer_hooks import Conversion, sliced_weights_of
 from .._split.sliced_weight import SlicedParameter, leaf_keys_of, sliced_weight_of
-from .._torch.autograd import without_overrides
 from .._torch.copying import Addition, watch_custom_copies
 from .._torch.modules import (
     OVERRIDDEN,
@@ -195,17 +193,6 @@ def _write_back(vector: Vector, name: str, tensor: Tensor, *, assigned: bool, co
         # the entries that have not changed must keep their precision.
         stored = vector.current(name).data
         torch.where(stored.to(tensor.dtype) == tensor.data, stored, tensor.data, out=stored)
-
-
-def refusing_assignments(weights: list[Tensor], forward: Callable[[], T]) -> T:
-    """Return ``forward()``, which runs in an inner loop. Raise if it assigns the ``.data`` of any of ``weights``."""
-    with without_overrides():
-        addresses = list(map(Tensor.data_ptr, weights))
-    output = forward()
-    with without_overrides():
-        if list(map(Tensor.data_ptr, weights)) != addresses:
-            raise RuntimeError(EDITS_WEIGHTS_IN_STEP)
-    return output
 
 
 def copy_user_attributes(vector: Vector, weights: dict[str, Tensor]) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .._torch.autograd import accumulates_into, pass_number
-from .._torch.compiler import is_tracing_subgraph
 from .._torch.distributed import running_ddp
 from .._torch.transforms import under_transform
 from .._torch.types import Gradients
@@ -69,7 +68,7 @@ class ReachedWeights:
 
     def note_traced_call(self, node_count: int) -> None:
         """``watch`` for compiled code, which has no hooks. Its forward pass counts until the next optimizer step."""
-        if torch.is_grad_enabled() and not under_transform() and not is_tracing_subgraph():
+        if torch.is_grad_enabled() and not under_transform():
             used = traced_used_outputs(node_count)
             setattr(self._compiled, str(used), tuple([self._names[position] for position in used]))
 

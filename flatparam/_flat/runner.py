@@ -19,6 +19,7 @@ from .._call.caches import named_caches, with_empty_dicts
 from .._call.call import Call, Scope, current_scope, latest_call
 from .._call.ddp import check_known_to_ddp, watch_ddp
 from .._call.slots import ModuleLock, Slots
+from .._call.step_context import refusing_data_assignment
 from .._changes import Attributes, assign, run_to_completion, temporarily
 from .._errors import describe, raise_with_explanation
 from .._ops.weight_norm import fuse_weight_norm
@@ -30,7 +31,7 @@ from .._torch.distributed import ignore_hidden_parameters
 from .._torch.modules import attribute_at, is_hiding
 from .._torch.transforms import compiling_or_transformed, under_transform, version
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
-from .layers import Layers, copy_user_attributes, refusing_assignments, show_weights, show_weights_to_new_parent
+from .layers import Layers, copy_user_attributes, show_weights, show_weights_to_new_parent
 from .specs import WeightSpecs
 from .split import OwnWeightGuard, SplitVector, check_whole_tensors, split_module, with_bound_hooks
 from .vector import Vector, gather
@@ -328,7 +329,7 @@ class Runner:
         if has_own_weights and self.split is None:
             forward = partial(self.layers.keeping_edits, call, forward)
         elif call.vector is not None and call.step_context is not None and not under_transform():
-            forward = partial(refusing_assignments, list(call.weights.values()), forward)
+            forward = refusing_data_assignment(call.weights.values())(forward)
         vector = self.vector.parameter if call.vector is None else call.vector
         version_before = version(vector)
         try:

@@ -169,10 +169,16 @@ class Vector:
         self._follow_parameter()
         # Every call of the model comes here, so the usual answer is found without a Python loop.
         if list(map(Tensor.data_ptr, self._aliases.values())) != list(self._addresses.values()):
+            tied = self._tied_by_assignment()
             with _for_lasting_tensors():
                 self._copy_assigned()
             if invalidate:
                 increment_version(self.parameter)
+            if tied:
+                raise RuntimeError(
+                    f"{tied[0]!r} and {tied[1]!r} were given the same .data, but each has its own part of the "
+                    "vector, so they are not tied. Tie them before flatten. To copy the values alone, assign a clone."
+                )
         self.needs_sync = False
         if self.sliced_weights:
             with _for_lasting_tensors():
@@ -198,6 +204,14 @@ class Vector:
             parameter.data = parameter.data.contiguous()
             in_shared_memory = parameter.is_cpu and parameter.is_shared()  # so share_memory_() will not move it again
             self.link(parameter, exclusively_owned=in_shared_memory or not has_views(parameter))
+
+    def _tied_by_assignment(self) -> list[str]:
+        """Return the names of some weights that now lie at one address, if there are any."""
+        by_address: dict[int, list[str]] = {}
+        for name, alias in self._aliases.items():
+            if alias.numel():
+                by_address.setdefault(alias.data_ptr(), []).append(name)
+        return next((names for names in by_address.values() if len(names) > 1), [])
 
     def _copy_assigned(self) -> None:
         """Copy the weights whose data was assigned into the vector, and point them at the vector again."""
@@ -226,8 +240,8 @@ class Vector:
         for name in self._stepped.intersection(self.reached.missed_under_ddp()):
             if self.gradient(name) is None:
                 raise RuntimeError(
-                    f"{name!r} got no gradient on this rank, and DDP does not tell whether another rank used it. Freeze "
-                    "it before flatten, or call net.split('*') before you wrap net with find_unused_parameters=True."
+                    f"{name!r} got no gradient on this rank, and DDP does not tell whether another rank used it. "
+                    "Freeze it before flatten, or call net.split('*') and then wrap with find_unused_parameters=True."
                 )
 
     def check_groups(self, optimizer: torch.optim.Optimizer) -> None:

@@ -243,13 +243,13 @@ class BuiltInRule(UpdateRule, Generic[FieldT]):
         raise NotImplementedError
 
     def init(self, vector: Tensor) -> RuleState:
+        self._check_real(vector)
         state = self.initial_state(vector)
         return with_count(state, 0) if self.has_schedule() else state
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, RuleState]:
         self.check_state(state)
-        if self.is_adaptive and vector.is_complex():
-            raise TypeError(f"adaptive rules need a real vector, got {describe(vector)}. Use fp.sgd.")
+        self._check_real(vector)
         state = for_whole_vector(state, vector)
         count = self.count_in(state)
         rule = self.at_step(count)
@@ -295,6 +295,10 @@ class BuiltInRule(UpdateRule, Generic[FieldT]):
             raise ValueError(
                 f"state must be a dict with {list(self.state_keys)}, got {found}. It is another kind of rule's."
             )
+
+    def _check_real(self, vector: Tensor) -> None:
+        if self.is_adaptive and vector.is_complex():
+            raise TypeError(f"adaptive rules need a real vector, got {describe(vector)}. Use fp.sgd.")
 
     def _check_hyperparameters(self, vector: Tensor) -> None:
         for name, value in self.hyperparameters().items():

@@ -394,9 +394,9 @@ class Muon(BuiltInRule[FieldT]):
         return replace(super().sharded(shard), shard=shard)
 
     def initial_state(self, vector: Tensor) -> RuleState:
-        if vector.dim() < 2 or vector.is_complex():
+        if vector.dim() < 2:
             raise ValueError(
-                f"muon works on real matrices, got {describe(vector)}. Select those for it with "
+                f"muon works on matrices, got {describe(vector)}. Select those for it with "
                 "fp.grouped(net, [(matrices, fp.muon(lr)), (others, fp.adamw(lr))])."
             )
         return {"momentum_buffer": torch.zeros_like(vector)}

@@ -22,7 +22,7 @@ from .._torch.distributed import all_unsharded, copy_into, is_dtensor, reshard, 
 from .._torch.memory import crc32
 from .._torch.modules import place_of
 from .._torch.optimizers import Options
-from .._torch.wrapper import ModuleWrapper, check_usable
+from .._torch.wrapper import ModuleWrapper, check_usable, note_selection
 from . import history
 from .history import LayerHistory
 from .model_split import Split, split_on
@@ -126,7 +126,7 @@ class VectorCohorts:
     def prepare(self, selection: PiecesByGroup, pieces: list[Piece]) -> Prepared:
         """Check ``selection``, which is divided into the cohorts ``pieces``, and change nothing yet."""
         vector = self.vector.data
-        self.model._note_selection(self, _checksum(selection))
+        note_selection(self.model, self, _checksum(selection))
         cohorts: Cohorts = {nn.Parameter(piece.to(vector.device).read(vector)): piece for piece in pieces}
         return Prepared(list(cohorts), partial(setattr, self, "cohorts", cohorts))
 

@@ -41,7 +41,7 @@ def listen_to_steps(listener: StepListener, parameters: Iterable[Tensor]) -> Non
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if _parameter_ids and not is_dynamo_compiling():
+    if not is_dynamo_compiling() and _parameter_ids:
         listeners = _listeners_to(ids_in(optimizer))
         if listeners:
             check_before_step(optimizer)
@@ -50,7 +50,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if _parameter_ids and not is_dynamo_compiling():
+    if not is_dynamo_compiling() and _parameter_ids:
         for listener in _listeners_to(ids_in(optimizer)):
             listener.after_step()
 

@@ -200,6 +200,11 @@ def has_graph(tensor: Tensor) -> bool:
     return tensor.requires_grad and not (tensor._base is not None and tensor._base.requires_grad)
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor of which ``tensor`` is a view, if it is one."""
+    return tensor._base
+
+
 class SavedValues(NamedTuple):
     numbers: list[object]  # sizes, indices and scalars
     tensors: list[Tensor]

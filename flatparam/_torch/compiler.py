@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules import module as torch_module
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
@@ -56,22 +57,16 @@ set_jit_trace: Callable[[object], None] = torch._C._set_tracing_state  # type: i
 
 
 def traced_nodes() -> list[Node]:
+    """Return the operations that have been traced so far. Inputs are left out, since they are added at the front."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return list(InstructionTranslator.current_tx().output.current_tracer.graph.nodes)
+    nodes = InstructionTranslator.current_tx().output.current_tracer.graph.nodes
+    return [node for node in nodes if node.op != "placeholder"]
 
 
 @run_while_compiling
 def traced_node_count() -> int:
     return len(traced_nodes())
-
-
-@run_while_compiling
-def is_tracing_subgraph() -> bool:
-    """Whether this is inside a checkpoint, a ``cond`` or the like, where the compiler allows no lasting change."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
 def name_of(node: Node) -> str:
@@ -147,6 +142,17 @@ def stance_is_eager() -> bool:
     from torch._dynamo import eval_frame
 
     return "eager" in eval_frame._stance.stance
+
+
+def global_hooks_key() -> str:
+    """Return a string that changes with the forward hooks for all modules. The compiler has no guard on those."""
+    return repr([*torch_module._global_forward_pre_hooks, *torch_module._global_forward_hooks])
+
+
+@run_while_compiling
+def guard_on(key: str) -> int:
+    """Have the compiler trace the caller again for another ``key``."""
+    return len(key)
 
 
 def compiler_error() -> type[Exception]:

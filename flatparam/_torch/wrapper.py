@@ -170,6 +170,10 @@ def check_usable(net: ModuleWrapper, action: str, *, allow_split: bool = True) -
     net._check_usable(action, allow_split)
 
 
+def note_selection(net: ModuleWrapper, owner: object, checksum: int) -> None:
+    net._note_selection(owner, checksum)
+
+
 class _RedirectedChildren(_Children):
     """A temporary ``_modules`` for ``wrapper``. Its first ``items()`` yields ``children``, and restores the real one.
 

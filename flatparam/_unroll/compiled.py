@@ -18,12 +18,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from .._call.caches import left_by_runs
 from .._call.step_context import DeferredChecks, StepContext
 from .._optim.state import map_differentiable, with_counts
 from .._recompute.replayer import Replayer, outputs_of
 from .._recompute.subgraph import DetachedOutputs, ReplayMismatch, VJPRequest, differentiable_tensors
 from .._recompute.tape import Tape
-from .._torch.compiler import compiler_error, has_checkpoint, sharing_graphs
+from .._torch.compiler import compiler_error, global_hooks_key, guard_on, has_checkpoint, sharing_graphs
 from .._torch.transforms import version
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
@@ -102,6 +103,8 @@ class CompiledMicrostep:
                 "another backend. Undo that, or leave compile=True out."
             )
         call, arguments, outputs = self._calls.pop()
+        results = set(map(id, tensors_in(result)))
+        left_by_runs.update({each: None for each in outputs if each.requires_grad and id(each) not in results})
         if result.end is not None:
             self._step += 1
             result = result._replace(end=LoopState(result.end.vector, with_counts(result.end.state, counts)))
@@ -110,7 +113,7 @@ class CompiledMicrostep:
     def _call_compiled(self, microstep: Microstep, start: LoopState) -> _Traced:
         _thread.step = self
         try:
-            return _compiled_microstep()(microstep, start)
+            return _compiled_microstep()(microstep, start, global_hooks_key())
         except compiler_error() as error:
             raise self._cannot_compile(error) from error
         except AssertionError as error:
@@ -168,7 +171,8 @@ def _like_later_steps(start: PyTree) -> PyTree:
     return map_differentiable(convert, start)
 
 
-def _microstep(microstep: Microstep, start: LoopState) -> _Traced:
+def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _Traced:
+    guard_on(global_hooks)
     step_context = StepContext(True, DeferredChecks())
     result = run_microstep(microstep, start, step_context)
     fingerprint = loss_and_norm(result.loss, result.grad)
@@ -180,7 +184,7 @@ def _microstep(microstep: Microstep, start: LoopState) -> _Traced:
 
 
 @cache
-def _compiled_microstep() -> Callable[[Microstep, LoopState], _Traced]:
+def _compiled_microstep() -> Callable[[Microstep, LoopState, str], _Traced]:
     torch.compiler.allow_in_graph(loss_and_norm)  # so that it is one node, which Graph can find
     return torch.compile(_microstep, backend=_Backend, fullgraph=True, dynamic=False)
 
@@ -194,6 +198,11 @@ class _Backend:
 
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
         step = _thread.step
+        if left_by_runs and any(argument in left_by_runs for argument in arguments):
+            raise RuntimeError(
+                "compile=True cannot use a tensor that an earlier step or call has left behind, such as a layer's "
+                "cache, which may come from other weights. Clear it in the loss, or leave compile=True out."
+            )
         if self._graph is None:
             self._graph = step.make_graph(self._module, arguments)
         return step.run_graph(self._graph, arguments)

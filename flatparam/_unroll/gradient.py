@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from .._call.call import Scope, current_scope, note_node_hook
 from .._call.second_order import has_traced_half_layer
-from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, Unpack
+from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, Unpack, refusing_data_assignment
 from .._errors import describe, raise_with_explanation
 from .._optim.schedules import Value
 from .._recompute.checkpoint import choose_checkpoint
@@ -170,7 +170,7 @@ def _with_autograd(
         if step_context is not None:
             step_context.vector = vector
             step_context.unpack = None if shortcut is None else shortcut.unpack
-        with _stopping_gradients_at(vector):
+        with _stopping_gradients_at(vector), refusing_data_assignment([vector]):
             loss, aux = _evaluate(objective, vector, batch, scale, step_context)
         if step_context is not None:
             step_context.unpack = None

@@ -122,7 +122,7 @@ def _implicit(
                 f"or pass the noise in batch. {_OR_INEXACT}"
             )
         if ranks is not None:
-            ranks.check_in_sync("has " + ", ".join(f"{name}={value!r}" for name, value in options._asdict().items()))
+            ranks.check_in_sync(f"has the solver options {tuple(options)}")
             check_same_tensor(ranks, "vector", vector)
         if options.exact:
             _check_minimiser(grad, minimiser, options, ranks)

@@ -24,7 +24,7 @@ from .._call.step_context import StepContext
 from .._errors import describe
 from .._optim.base import Rule, UpdateRule, UserRule, as_update_rule
 from .._optim.schedules import Value
-from .._optim.state import for_whole_vector
+from .._optim.state import for_whole_vector, is_counting, steps_taken
 from .._ranks import RankGroup, Shard
 from .._torch.distributed import is_dtensor
 from .._torch.transforms import version
@@ -71,7 +71,7 @@ def run_sharded(step: Step, start: LoopState, plan: LoopPlan, mask: Tensor | Non
         return ranks.any(f"has finished step {local.index}", should_stop)
 
     local_plan = plan._replace(
-        batches=_checked_steps(ranks, plan.batches, plan.rules.at),
+        batches=_checked_steps(ranks, plan.batches, plan.rules.at, steps_taken(state) if is_counting(state) else 0),
         on_step=on_step if ranks.any("asks who has on_step", plan.on_step is not None) else None,
     )
     result = run_loop(step, LoopState(shard.local_rows(vector), local_state), local_plan)
@@ -112,13 +112,14 @@ def _check_same_state(ranks: RankGroup, state: PyTree) -> None:
 
 
 def _checked_steps(
-    ranks: RankGroup, steps: Iterator[list[PyTree]], rule_at: Callable[[int], UpdateRule]
+    ranks: RankGroup, steps: Iterator[list[PyTree]], rule_at: Callable[[int], UpdateRule], first_count: int
 ) -> Iterator[list[PyTree]]:
     """Yield each step's batches, after a check that every rank has as many, and the same rule for them."""
-    index = checksum = 0
+    index = rule_checksum = 0
     for batches in steps:
         if index == 0 or rule_at(index) is not rule_at(index - 1):
-            checksum = _checksum(rule_at(index))
+            rule_checksum = _checksum(rule_at(index))
+        checksum = _checksum(rule_checksum, *_scheduled_numbers(rule_at(index), first_count + index))
         if len(set(ranks.check_in_sync(f"has {len(batches)} more of its batches for step {index}", checksum))) > 1:
             raise ValueError(
                 f"with group=, rule must be the same on all ranks, but differs at step {index}. Give every rank "
@@ -127,6 +128,15 @@ def _checked_steps(
         yield batches
         index += 1
     ranks.check_in_sync(f"has no batch for step {index}")
+
+
+def _scheduled_numbers(rule: UpdateRule, count: int) -> Iterator[str]:
+    """Yield the numbers that the schedules give. They are rounded, since another machine's cosine may differ."""
+    for schedule in filter(callable, rule.hyperparameters().values()):
+        if not isinstance(value := schedule(count), Tensor):  # reading a tensor would make the host wait
+            yield f"{value:.6g}"
+    for child in dict.fromkeys(rule.children()):
+        yield from _scheduled_numbers(child, count)
 
 
 def _checksum(*values: object) -> int:
@@ -142,7 +152,7 @@ def _summary(value: object) -> object:
         settings = getattr(rule.rule, "__dict__", {}) if isinstance(rule, UserRule) else rule.hyperparameters()
         hyperparameters = {name: _summary(each) for name, each in settings.items()}
         return repr(rule.state_kind()), hyperparameters, [_summary(child) for child in rule.children()]
-    return value if isinstance(value, int | float | torch.Size) else type(value).__name__
+    return value if isinstance(value, int | float | str | torch.Size) else type(value).__name__
 
 
 # In the loop, a sharded state has plain tensors with this rank's rows. The user's has DTensors with the shapes of one

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
-from tests.helpers import elsewhere, gradient, load, pair, plain_gradient, probe, randn
+from tests.helpers import assert_derivative, elsewhere, gradient, load, pair, plain_gradient, probe, randn, train
 
 
 class Growing(nn.Linear):
@@ -166,17 +167,18 @@ def test_statistics_go_on_through_an_unroll():
     assert_close(net.module.total, 3 * x)
 
 
-def test_a_constant_in_a_dict_that_is_named_as_a_cache_gets_a_warning():
+@pytest.mark.parametrize("default", [lambda cache: 1, lambda cache: cache.setdefault("scale", torch.rand(()))])
+def test_a_constant_that_was_put_into_a_cache_before_flatten_is_refused(default):
     class Scaled(nn.Linear):
         def forward(self, x):
-            return super().forward(x) * self.scale_cache.get("scale", 1)
+            return super().forward(x) * self.scale_cache.get("scale", default(self.scale_cache))
 
     model = Scaled(3, 2).double()
     model.scale_cache = {"scale": torch.tensor(5.0)}
     net = fp.flatten(model)
-    with pytest.warns(RuntimeWarning, match=r"Scaled\.scale_cache is named as a cache"):
+    with pytest.raises(RuntimeError, match=r"Scaled\.scale_cache may be a cache.*make it a buffer"):
         fp.call(net, elsewhere(net), randn(2, 3))
-    assert model.scale_cache["scale"] == 5
+    assert_close(net(x := randn(3)), 5 * nn.Linear.forward(model, x))
 
 
 class Noisy(nn.Linear):
@@ -201,11 +203,101 @@ def test_a_random_constant_is_drawn_once_whatever_its_generator(draw):
         assert_close(fp.call(net, w, x), fp.call(net, w.clone(), x))
 
 
-def test_a_random_constant_that_is_named_as_a_cache_gets_a_warning():
-    net, x = fp.flatten(Noisy("noise_cache", np.random.rand)), randn(2, 3)
+class NoisyInADict(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2, dtype=torch.float64)
+        self.cache = {}
+
+    def forward(self, x):
+        return super().forward(x) + self.cache.setdefault("noise", torch.rand(()))
+
+
+@pytest.mark.parametrize("make", [lambda: Noisy("noise_cache", np.random.rand), NoisyInADict])
+@pytest.mark.parametrize("context", [torch.no_grad, torch.enable_grad])
+def test_a_name_makes_no_cache_of_a_random_constant(make, context):
+    net, x = fp.flatten(make()), randn(2, 3)
+    with context():
+        first = net(x)
+    assert_close([fp.call(net, net.flat_param.clone(), x) for _ in range(2)], [first] * 2)
+
+
+class Neuron(nn.Linear):
+    def __init__(self, start, update):
+        super().__init__(3, 2, dtype=torch.float64)
+        self.potential, self.update = start, update
+
+    def forward(self, x):
+        current = super().forward(x)
+        self.potential = current if self.potential is None else self.update(self.potential, current)
+        return self.potential
+
+
+@pytest.mark.parametrize(
+    ("context", "update"),
+    [
+        (torch.enable_grad, lambda old, new: old.detach() / 2 + new),
+        (torch.enable_grad, lambda old, new: new * (old > 0)),
+        (torch.no_grad, lambda old, new: old.add_(new)),
+    ],
+)
+@pytest.mark.parametrize("first", [lambda net, x: net(x), lambda net, x: fp.call(net, elsewhere(net), x)])
+def test_state_that_other_weights_would_lose_is_refused(first, context, update):
+    net, x = fp.flatten(Neuron(None, update)), randn(3)
+    with context():
+        first(net, x)
+        with pytest.raises(RuntimeError, match=r"Neuron\.potential holds state.*zeros"):
+            fp.call(net, elsewhere(net), x)
+
+
+def test_state_that_starts_as_zeros_or_is_cleared_goes_through_an_unroll():
+    def leak(old, new):
+        return old.detach() / 2 + new
+
+    for start, clear in ((torch.zeros(2), lambda layer: None), (None, lambda layer: setattr(layer, "potential", None))):
+        (net, twin), x = pair(Neuron(start, leak)), randn(3)
+        for layer in (net.module, twin):
+            layer.register_forward_pre_hook(lambda layer, _, clear=clear: clear(layer))
+        found = fp.unroll(lambda w, x, net=net: probe(fp.call(net, w, x).sin()), net.flat_param, [x] * 3, fp.sgd(0.1))
+        assert_close(found.vector, net.layout.pack(train(twin, x)))
+
+
+def test_the_second_run_that_finds_a_cache_leaves_no_trace():
+    model = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(3, dtype=torch.float64), InAnAttribute())
+    model.runs = 0
+    model.register_forward_pre_hook(lambda layer, _: setattr(layer, "runs", layer.runs + 1))
+    (net, twin), x = pair(model), randn(5, 3)
     fp.call(net, elsewhere(net), x)
-    with pytest.warns(RuntimeWarning, match=r"Noisy\.noise_cache is named as a cache"):
-        fp.call(net, elsewhere(net), x)
+    vector, buffers = elsewhere(net), copy.deepcopy(dict(twin.named_buffers()))
+    torch.manual_seed(1)
+    found = fp.call(net, vector, x, buffers=buffers), torch.rand(1)
+    torch.manual_seed(1)
+    assert_close(found, (load(twin, vector)(x), torch.rand(1)))
+    assert_close(buffers, dict(twin.named_buffers()))
+    assert model.runs == 2
+
+
+def test_a_call_that_changes_its_arguments_is_not_run_twice():
+    class Appending(InAnAttribute):
+        def forward(self, x, past):
+            past.append(x)
+            return super().forward(sum(past))
+
+    net, x = fp.flatten(Appending()), randn(3)
+    fp.call(net, elsewhere(net), (x, []))
+    with pytest.raises(RuntimeError, match="changed its arguments"):
+        fp.call(net, elsewhere(net), (x, []))
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("way", ["full", "recompute", "vmap"])
+def test_a_cache_goes_through_an_unroll(kind, way):
+    net, x = fp.flatten(kind()), randn(5, 3)
+
+    def trained(w, **options):
+        return fp.unroll(lambda w, x: probe(fp.call(net, w, x).sin()), w, [x] * 3, fp.sgd(0.1), **options).vector
+
+    outcome = (lambda w: torch.vmap(trained)(w[None])) if way == "vmap" else partial(trained, mode=way)
+    assert_derivative(lambda w: probe(outcome(w)), elsewhere(net))
 
 
 def test_parametrize_cached_does_not_carry_a_weight_to_another_vector():

@@ -187,13 +187,12 @@ def test_the_second_derivative_of_a_custom_op(has_graph):
     square.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
     with nullcontext() if has_graph else pytest.raises(RuntimeError, match="have no graph"):
         check_meta_gradient(lambda x: square(x).sin())
-    # Under a linear loss, nothing but the saved input tells this from a linear function.
-    with nullcontext() if has_graph else pytest.raises(RuntimeWarning, match="have no graph"):
+    with nullcontext() if has_graph else pytest.raises(RuntimeError, match="has no graph"):  # under a linear loss
         check_meta_gradient(square)
 
 
-@pytest.mark.parametrize(("saves_input", "problem"), [(True, RuntimeError), (False, RuntimeWarning)])
-def test_a_function_without_a_second_derivative_outside_any_call(saves_input, problem):
+@pytest.mark.parametrize("saves_input", [True, False])
+def test_a_function_without_a_second_derivative_outside_any_call(saves_input):
     class Square(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -209,33 +208,8 @@ def test_a_function_without_a_second_derivative_outside_any_call(saves_input, pr
         return Square.apply(w).sum() + (w - target).square().sum()
 
     target = torch.tensor([3.0], requires_grad=True)
-    with pytest.raises(problem, match=r"Square\.backward gives gradients that have no graph"):
+    with pytest.raises(RuntimeError, match=r"Square\.backward gives gradients that have no graph"):
         fp.implicit(loss, torch.tensor([1.5]), target).backward()
-
-
-@pytest.mark.parametrize("kept", ["saved", "on ctx"])
-def test_a_loss_that_makes_its_gradient_in_forward_gets_a_warning(kept):
-    class Fused(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, y):
-            ctx.save_for_backward(2 * y) if kept == "saved" else setattr(ctx, "gradient", 2 * y)
-            return y.square().sum()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * (ctx.saved_tensors[0] if kept == "saved" else ctx.gradient)
-
-    with pytest.raises(RuntimeWarning, match=r"Fused\.forward kept.*fused loss"):  # warnings are errors here
-        check_meta_gradient(Fused.apply)
-
-
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float64])
-def test_a_function_that_keeps_a_mask_gets_no_warning(dtype):
-    class Relu(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward((x > 0).to(dtype)), x.relu())[1])
-        backward = staticmethod(lambda ctx, grad: grad * ctx.saved_tensors[0])
-
-    check_meta_gradient(lambda y: Relu.apply(y).square())
 
 
 def test_a_backward_hook_that_reads_a_weight_is_refused_however_many_calls_come_between():

@@ -86,7 +86,7 @@ RUNS = {
     "unroll": (unrolled, 1),
     "recompute": (lambda net: unrolled(net, mode="recompute"), 2),
     "checkpoint in unroll": (lambda net: unrolled(net, "checkpoint"), 3),
-    "implicit": (lambda net: fp.implicit(lambda w, x: fp.call(net, w, x).sum(), elsewhere(net), X) * 0, 1),
+    "implicit": (lambda net: fp.implicit(lambda w, x: fp.call(net, w, x).sum(), elsewhere(net), X, exact=False) * 0, 1),
     "DataParallel": (lambda net: fp.call(data_parallel(net, 2), elsewhere(net), X), 2),
 }
 

@@ -226,10 +226,9 @@ def test_an_optimizer_on_the_layers_parameters(options, set_to_none, split):
 def test_an_optimizer_steps_no_weight_twice_and_none_in_vain():
     net, twin = pair(mlp())
     optimizer = torch.optim.SGD([*net.parameters(), *net.module.parameters()], 0.1)
-    with pytest.warns(UserWarning, match="twice"):
-        assert_close(train(net, X, optimizer), train(twin, X))
-    assert len(optimizer.param_groups[0]["params"]) == 5
-    assert_close(net.module[0].weight.grad, twin[0].weight.grad)
+    with pytest.raises(ValueError, match="twice"):
+        train(net, X, optimizer)
+    assert_same_state(net, twin)
     net.split(fp.select("0.weight")[0])
     fp.split(twin, fp.select("0.weight")[0])
     assert_close(train(net, X, torch.optim.SGD(net.module.parameters(), 0.1)), train(twin, X))
@@ -443,3 +442,11 @@ def test_an_assignment_reaches_a_call_with_the_vector_that_was_taken_earlier():
     vector, layer = net.flat_param, net.module[2]
     layer.bias.data, twin[2].bias.data = X[0, :2].clone(), X[0, :2].clone()
     assert_identical(fp.call(net, vector, X), twin(X))
+
+
+def test_a_tie_through_data_is_refused():
+    net = fp.flatten(mlp(3, 3, 3))
+    model = net.module
+    model[2].weight.data = model[0].weight.data
+    with pytest.raises(RuntimeError, match=r"'0\.weight' and '2\.weight' were given the same \.data"):
+        net(X)

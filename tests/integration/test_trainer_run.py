@@ -54,3 +54,25 @@ def test_the_recipe_reaches_trainers_weights(dropout, tmp_path):
     assert options["accumulate"] == [3, 3, 1] * 2
     assert (expected - net.flat_param).abs().max() > 5e-3
     assert (found - expected).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("unwrap", [lambda wrapper: wrapper, lambda wrapper: wrapper.optimizer])
+def test_from_optimizer_takes_over_from_a_trainer_that_has_started(unwrap, tmp_path):
+    class StopEarly(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 2
+
+    trainer = new_trainer(tmp_path, 0.0)
+    trainer.add_callback(StopEarly())
+    trainer.train()
+    net, batch = fp.flatten(trainer.model), padded(trainer.train_dataset[:3])
+    start = net.flat_param.detach().clone()
+    rule, _ = fp.from_optimizer(net, unwrap(trainer.optimizer), trainer.lr_scheduler)
+    found = fp.unroll(lambda w, batch: fp.call(net, w, (), batch).loss, start, [batch] * 3, rule).vector
+    model = net.unflatten()
+    for _ in range(3):
+        model.zero_grad()
+        model(**batch).loss.backward()
+        trainer.optimizer.optimizer.step(), trainer.lr_scheduler.step()
+    assert (found - start).abs().max() > 1e-3
+    assert (found - join(trainable(model))).abs().max() < 1e-6

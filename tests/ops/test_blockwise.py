@@ -250,7 +250,7 @@ class Largest(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        self.numel = max([self.numel, *(tensor.numel() for tensor in tensors_in(result))])
+        self.numel = max([self.numel, *(t.untyped_storage().nbytes() // t.element_size() for t in tensors_in(result))])
         return result
 
 
@@ -267,3 +267,42 @@ def test_nothing_has_all_the_scores_or_logits(layer):
         vector = fp.unroll(loss, start, range(2), fp.sgd(0.1)).vector
         gradient(vector, start, grad_outputs=randn(2, 100, 2), is_grads_batched=True)
     assert 300 <= largest.numel < 1000
+
+
+def hessian_product(function, inputs):
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    first = torch.autograd.grad(probe(function(*inputs).sin()), inputs, create_graph=True)
+    return torch.autograd.grad(sum(map(probe, first)), inputs)
+
+
+@pytest.mark.parametrize("kind", ["narrow values", "wide values", "strided keys", "float32 mask", "lower", "upper"])
+def test_unusual_attention_is_exact_and_holds_few_scores(kind):
+    from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+
+    length = 1100
+    q, k, v = randn(3, 1, 1, length, 6)
+    v = randn(1, 1, length, {"narrow values": 3, "wide values": 9}.get(kind, 6))
+    k = k.mT.contiguous().mT if kind == "strided keys" else k
+    biases = {"lower": causal_lower_right(length, length), "upper": causal_upper_left(length, length)}
+    mask = torch.randn(1, length) if kind == "float32 mask" else biases.get(kind)
+    plain_mask = torch.ones(length, length).tril().bool() if kind in biases else mask
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = hessian_product(lambda *x: F.scaled_dot_product_attention(*x, plain_mask), (q, k, v))
+    with Largest() as largest:
+        found = hessian_product(fp.higher_order()(lambda *x: F.scaled_dot_product_attention(*x, mask)), (q, k, v))
+    assert_close(found, expected)
+    assert largest.numel < length**2 / 4
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="torch 2.13 has it")
+def test_the_chunked_loss_with_banned_tokens_and_for_each_example():
+    head, bias, targets = randn(5, 3), randn(5).index_fill(0, torch.tensor([4]), -torch.inf), torch.tensor([0, 1, 3])
+
+    def loss(hidden, targets=targets, options=None):
+        return F.linear_cross_entropy(hidden, head, targets, linear_bias=bias, options=options)
+
+    chunked, hidden = fp.higher_order()(partial(loss, options=nn.LinearCrossEntropyOptions())), randn(3, 3)
+    assert_close(hessian_product(chunked, [hidden]), hessian_product(loss, [hidden]))
+    assert chunked(hidden.requires_grad_(), targets + 1).isposinf()
+    per_example = [torch.vmap(torch.func.grad(each))(hidden[:, None], targets[:, None]) for each in (chunked, loss)]
+    assert_close(*per_example)

@@ -203,7 +203,7 @@ def implicit(team, solver):
 
     x, options = team.share(team.x)[0], {"solver": solver, "lr": 0.04 if solver == "neumann" else None}
     with torch.no_grad():
-        best = team.unroll(loss, team.start, [x] * 10, fp.sgd(0.04)).vector
+        best = team.unroll(loss, team.start, [x] * 12, fp.sgd(0.04)).vector
     return team.gradients(team.outer(fp.implicit(loss, best, x, tolerance=1e-13, group=team.group, **options)))
 
 
@@ -226,7 +226,7 @@ def implicit_over_batches(team):
     def loss(w, x):
         return team.loss(w, x) + 10 * (w - team.start).square().sum()
 
-    options = {"batches": team.share(team.x)[:2], "tolerance": 1e-13, "group": team.group}
+    options = {"batches": team.share(team.x)[:2], "tolerance": 1e-13, "group": team.group, "exact": False}
     return team.gradients(team.outer(fp.implicit(loss, team.start.detach(), **options)))
 
 
@@ -312,6 +312,11 @@ def mistakes(team):
         "no batches": (lambda: run(batches=[] if odd else x), "has no batch for step 0"),
         "a short step": (lambda: run(batches=x[: 4 - odd], accumulate=2), "has 1 more of its batches for step 1"),
         "rate": (lambda: run(rule=fp.sgd(torch.tensor(0.1 + odd))), "rule must be the same on all ranks"),
+        "schedule": (lambda: run(rule=fp.sgd(lambda step: 0.1 + odd * step)), "differs at step 1"),
+        "no minimiser": (
+            lambda: fp.implicit(lambda w, x: (w - x.sum()).square().sum(), start, x[0], group=team.group),
+            "not a minimiser",
+        ),
         "own rate": (lambda: run(rule=Normalised(0.1 + odd)), "rule must be the same on all ranks"),
         "learned rate": (lambda: run(rule=fp.sgd(torch.ones((), requires_grad=odd))), "rule must be the same"),
         "whole state": (lambda: run(state=run(group=None).state), "what is not sharded in state must be the same"),

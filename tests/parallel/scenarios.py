@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import flatparam as fp
-from tests.helpers import mlp, randn
+from tests.helpers import Heads, mlp, randn
 
 ROWS, COLUMNS = fp.select("0.weight")[1:3], fp.select("2.weight")[:, ::2]
 
@@ -158,6 +158,21 @@ def distillation(world, mode):
     return module.state_dict()
 
 
+def heads_by_rank(world):
+    """Each rank uses one head, so each head has a gradient."""
+    net = fp.flatten(Heads())
+    model, optimizer = world.wrap(net), torch.optim.AdamW(net.module.parameters(), 0.05)
+
+    def loss():
+        x = world.share(3)
+        if world.distributed:
+            return model(x, world.rank).sin().mean()
+        return sum(model(part, head).sin().mean() for head, part in enumerate(x.chunk(2))) / 2
+
+    world.train(optimizer, loss)
+    return net.flat_param
+
+
 SCENARIOS = {
     "fp.split": partial(in_place, flat=False),
     "fp.split, flattened": partial(in_place, flat=True),
@@ -178,6 +193,7 @@ SCENARIOS = {
     "maml, inner calls through DDP": partial(maml, inner_through_ddp=True),
     "distillation": partial(distillation, mode="full"),
     "distillation, recompute": partial(distillation, mode="recompute"),
+    "heads by rank": heads_by_rank,
 }
 OPTIONS = ["", "static_graph", "gradient_as_bucket_view", "find_unused_parameters"]
 
@@ -216,6 +232,28 @@ def late_change(name, compiled):
     del model
     DistributedDataParallel(net)(randn(4, 3)).sum().backward()
     return str(caught.value)
+
+
+def drifting():
+    """The errors of three programs whose ranks would drift apart."""
+    x, messages = randn(4, 3), []
+
+    def refused(action):
+        with pytest.raises(RuntimeError) as caught:
+            action()
+        messages.append(str(caught.value))
+
+    net = fp.flatten(mlp())
+    ddp = DistributedDataParallel(net)
+    result = fp.unroll(lambda w, x: (fp.call(ddp, w, x).sum(),) * 2, net.flat_param, [x], fp.sgd(), has_aux=True)
+    torch.autograd.grad(result.aux.sum(), net.flat_param, retain_graph=True)
+    refused(result.aux.sum().backward)
+    refused(lambda: fp.MaskedOptimizer(net, torch.optim.SGD, [fp.select("0.weight")[dist.get_rank()]]))
+
+    net = fp.flatten(Heads())
+    DistributedDataParallel(net)(x).sum().backward()
+    refused(torch.optim.AdamW(net.module.parameters()).step)
+    return messages
 
 
 def synchronised_norm():

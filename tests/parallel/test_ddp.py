@@ -22,6 +22,7 @@ pytestmark = pytest.mark.xdist_group("ddp")
 def main(folder):
     results = {run: scenarios.run(*run, folder) for run in (RUNS if (folder / "slow").exists() else SAMPLED_RUNS)}
     results |= {change: scenarios.late_change(*change) for change in CHANGES}
+    results["drifting"] = scenarios.drifting()
     results["norm"] = scenarios.synchronised_norm()
     results["sharding"] = scenarios.sharding()
     return results
@@ -54,3 +55,8 @@ def test_fully_shard_takes_frozen_submodules_and_is_refused_the_vector(ranks):
     gradients, refusals = ranks[0]["sharding"]
     assert_close(*gradients)
     assert all("cannot be replaced or sharded" in refusal for refusal in refusals)
+
+
+def test_programs_that_would_drift_apart_raise(ranks):
+    causes = "called only inside unroll", "different selections", "got no gradient on this rank"
+    assert all(cause in message for rank in ranks for cause, message in zip(causes, rank["drifting"], strict=True))

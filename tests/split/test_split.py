@@ -490,11 +490,11 @@ def test_an_optimizer_from_an_earlier_split_warns():
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, fp.flatten])
-def test_an_optimizer_from_before_the_split_warns(prepare):
+def test_an_optimizer_from_before_the_split_is_loud(prepare):
     model = prepare(mlp())
     optimizer = torch.optim.SGD(model.parameters())
     fp.split(model, ROWS, "2.bias")
-    with pytest.warns(UserWarning, match="after the split"):
+    with pytest.raises(RuntimeError if prepare is fp.flatten else UserWarning, match="after the split"):
         optimizer.step()
 
 

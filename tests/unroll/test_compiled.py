@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
 from flatparam._unroll import compiled_graph
-from tests.helpers import assert_derivative, elsewhere, gradient, mlp, normed, probe, randn, slow_case
+from tests.call.test_caches import InAnAttribute
+from tests.helpers import Heads, assert_derivative, elsewhere, gradient, mlp, normed, probe, randn, slow_case
 
 # The compiler hides these warnings of its own from users, but not from a filter that makes warnings errors.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
@@ -223,7 +225,7 @@ def test_a_custom_function_is_refused_only_within_a_loop_that_is_compiled_whole(
         compiled(lambda w, x: Cube.apply(w * x).sum(), start)
 
 
-def test_other_refusals_and_the_warning_of_half_precision():
+def test_other_refusals():
     run, start = partial(fp.unroll, simple, batches=randn(2, 3), rule=fp.sgd(0.1), compile=True), randn(3)
     with pytest.raises(RuntimeError, match="cannot run under vmap"):
         torch.vmap(run)(start[None])
@@ -232,7 +234,7 @@ def test_other_refusals_and_the_warning_of_half_precision():
     for mode in ("full", "recompute"):
         with pytest.raises(RuntimeError, match="neither create_graph"):
             gradient(run(start.requires_grad_(), mode=mode).vector.sum(), start, create_graph=True)
-    with torch.autocast("cpu"), pytest.warns(RuntimeWarning, match="half-precision layers"):
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="without an eps_root"):
         fp.unroll(lambda w, x: (x @ w).sum(), torch.ones(2, 2), torch.ones(1, 2, 2), fp.adam(), compile=True)
 
 
@@ -247,3 +249,60 @@ def test_a_model_that_was_split_and_then_flattened():
         return result.vector, gradient(probe(result.vector), w)
 
     assert_close(meta_gradient(compile=True), meta_gradient())
+
+
+@pytest.mark.parametrize("where", ["after", "before", "every module"])
+def test_a_model_with_a_hook_does_not_get_the_graph_of_one_without(where):
+    def train(net, **options):
+        return fp.unroll(
+            lambda w, x: fp.call(net, w, x).sin().sum(), net.flat_param, [x], fp.sgd(0.1), **options
+        ).vector
+
+    def double_tanh(layer, args, output):
+        return 2 * output if isinstance(layer, nn.Tanh) else None
+
+    x, net = randn(2, 3), fp.flatten(mlp())
+    train(fp.flatten(mlp()), compile=True)
+    register = {
+        "after": partial(net.module[1].register_forward_hook, double_tanh),
+        "before": partial(net.module[1].register_forward_pre_hook, lambda layer, args: 2 * args[0]),
+        "every module": partial(nn.modules.module.register_module_forward_hook, double_tanh),
+    }
+    with register[where]():
+        assert_close(train(net, compile=True), train(net))
+
+
+@pytest.mark.parametrize("stance", ["force_eager", "eager_then_compile", "eager_on_recompile"])
+def test_an_eager_stance_gives_the_eager_loop(stance, graphs):
+    run = partial(fp.unroll, simple, randn(3).requires_grad_(), randn(2, 3), fp.sgd(0.1), mode="recompute")
+    with torch.compiler.set_stance(stance):
+        assert_close(run(compile=True).vector, run().vector)
+    assert not graphs
+
+
+def test_a_captured_numpy_number_is_named():
+    scale = np.sqrt(3)
+    with pytest.raises(RuntimeError, match="NumPy number"):
+        fp.unroll(lambda w, x: (w * x * scale).sin().sum(), randn(3), randn(1, 3), fp.sgd(0.1), compile=True)
+
+
+@pytest.mark.parametrize("filled", ["by a compiled step", "by the model's own run"])
+def test_a_layers_cache_is_refused(filled):
+    net, x = fp.flatten(InAnAttribute()), randn(2, 3)
+    if filled == "by the model's own run":
+        torch.no_grad()(net)(x)
+    with pytest.raises(RuntimeError, match="left behind"):
+        fp.unroll(lambda w, x: fp.call(net, w, x).sin().sum(), net.flat_param, [x] * 2, fp.sgd(0.1), compile=True)
+
+
+def test_a_weight_without_a_gradient_is_noticed():
+    net, x = fp.flatten(Heads()), randn(2, 3)
+    rule, _ = fp.from_optimizer(net, torch.optim.Adam(net.module.parameters()))
+
+    def loss(w, head):
+        return fp.call(net, w, (x, head)).sin().sum()
+
+    run = partial(fp.unroll, loss, net.flat_param, rule=rule)
+    assert_close(run([0, 0], compile=True).vector, run([0, 0]).vector)
+    with pytest.raises(ValueError, match="has not used"):
+        run([0, 1], compile=True)

@@ -53,7 +53,7 @@ def test_equals_a_long_unroll():
 
 def test_failures_are_loud():
     ridge = Ridge()
-    with pytest.warns(RuntimeWarning, match="did not converge"):
+    with pytest.raises(RuntimeError, match=r"did not converge.*exact=False"):
         ridge.gradients(ridge.implicit(max_steps=1))
     with pytest.raises(RuntimeError, match="diverges"):
         ridge.gradients(ridge.implicit(solver="neumann", lr=10.0))
@@ -86,9 +86,11 @@ def test_runs_eagerly_inside_compiled_code():
     assert_close(ridge.gradients(found), ridge.gradients(ridge.solve()))
 
 
-@pytest.mark.parametrize(("name", "value"), [("damping", None), ("tolerance", "1e-5"), ("max_steps", 10.5)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("damping", None), ("tolerance", "1e-5"), ("max_steps", 10.5), ("exact", "no")]
+)
 def test_an_option_of_the_wrong_type_is_named(name, value):
-    with pytest.raises(TypeError, match=f"{name} must be a"):
+    with pytest.raises(TypeError, match=f"{name} must be"):
         fp.implicit(lambda w, _: w.square().sum(), torch.zeros(2), None, **{name: value})
 
 
@@ -149,7 +151,43 @@ def test_batches_and_vmap_are_checked():
         torch.vmap(lambda query: torch.autograd.grad(best, target, query))(torch.eye(2).double())
 
 
-def test_a_random_loss_gets_a_warning():
+def test_a_random_loss_is_refused():
     target = torch.ones(2, requires_grad=True)
-    with pytest.warns(RuntimeWarning, match="draws random numbers"):
-        fp.implicit(lambda w, t: torch.dropout(w - t, 0.5, True).square().sum(), torch.ones(2), target)
+    run = partial(fp.implicit, lambda w, t: (torch.rand(2) * (w - t)).square().sum(), torch.ones(2), target)
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        run()
+    assert_close(gradient(run(exact=False).sum(), target), torch.ones(2))
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "neumann", "lr": 0.1, "max_steps": 2000}], ids=["cg", "neumann"])
+@pytest.mark.parametrize("many_batches", [False, True])
+def test_a_vector_that_is_accepted_gives_the_minimisers_gradient(options, many_batches):
+    data = randn(12, 5).requires_grad_()
+    loss, penalty, exact = ridge(data)
+    expected, direction, accepted = gradient(exact.square().sum(), penalty), randn(4), []
+    given = {"batches": data.split(6)} if many_batches else {"batch": data}
+    for distance in (1e-1, 1e-3, 1e-5):
+        vector = exact.detach() + distance * exact.detach().norm() * direction / direction.norm()
+        try:
+            found = fp.implicit(loss, vector, **given, **options)
+        except RuntimeError as error:
+            assert "is not a minimiser" in str(error)  # noqa: PT017
+        else:
+            accepted.append(distance)
+            assert_close(gradient(found.square().sum(), penalty), expected, rtol=1e-3, atol=0)
+    assert accepted == [1e-5]
+
+
+def test_a_minimiser_in_single_precision_and_one_at_zero_are_accepted():
+    for target in (torch.randn(50, requires_grad=True), torch.zeros(50, requires_grad=True)):
+        with torch.no_grad():
+            best = fp.unroll(lambda w, t: (w - t).cosh().sum(), torch.ones(50), [target] * 60, fp.sgd(0.3)).vector
+        found = fp.implicit(lambda w, t: (w - t).cosh().sum(), best, target)
+        assert_close(gradient(found.sum(), target), torch.ones(50))
+
+
+def test_exact_false_gives_a_truncated_series_at_any_vector():
+    target = randn(3).requires_grad_()
+    options = {"solver": "neumann", "lr": 0.1, "max_steps": 3, "exact": False}
+    found = fp.implicit(lambda w, t: (w - t).square().sum() / 2, randn(3), target, **options)
+    assert_close(gradient(found.sum(), target), torch.full_like(target, 1 - 0.9**3))

@@ -192,9 +192,11 @@ def test_clipping_a_zero_gradient_keeps_the_meta_gradient_finite():
     assert_close(gradient(fp.unroll(parabola, w, [0], fp.clip(fp.sgd(0.1), 1)).vector.sum(), w), torch.full((2,), 0.8))
 
 
-def test_a_list_of_rules_warns_where_it_drops_state():
-    with pytest.warns(UserWarning, match="step 1 .* new state"):
-        fp.unroll(parabola, randn(2), [0, 1], [Normalised(), fp.adam()])
+def test_a_list_of_rules_does_not_drop_a_state_that_the_next_rule_may_want():
+    net = fp.flatten(mlp())
+    for rules in ([Normalised(), fp.adam()], [fp.adam(), fp.grouped(net, [("*", fp.adam())])]):
+        with pytest.raises(ValueError, match="step 1 cannot go on"):
+            fp.unroll(parabola, elsewhere(net), [0, 1], rules)
 
 
 @pytest.mark.parametrize("mode", EXACT)
@@ -265,33 +267,16 @@ def test_a_backward_that_is_differentiable_once_is_refused(run, loss):
     assert run(lambda w: fp.unroll(loss, w, [0], fp.sgd(0.1), mode="first_order").vector)(w).isfinite().all()
 
 
-def test_evaluating_with_adapted_statistics_warns():
+def test_a_gradient_through_adapted_statistics_is_refused():
     net, x = fp.flatten(normed()), randn(4, 3)
     buffers = copy.deepcopy(dict(net.module.named_buffers()))
     adapted = fp.unroll(lambda w, x: probe(fp.call(net, w, x, buffers=buffers)), net.flat_param, [x], fp.sgd()).vector
-    with pytest.warns(RuntimeWarning, match=r"'1\.running_mean' holds running statistics"):
-        expected = fp.call(net.eval(), adapted, x, buffers=buffers)
-    assert_identical(fp.call(net, adapted, x, buffers=copy.deepcopy(buffers)), expected)
-    with torch.no_grad():
-        fp.call(net, adapted, x, buffers=buffers)
-
-
-@pytest.mark.parametrize("half", ["vector", "autocast"])
-def test_half_precision_warns(half):
-    net = fp.flatten(mlp(dtype=torch.bfloat16 if half == "vector" else torch.float32))
-
-    def run(rule):
-        loss = torch.autocast("cpu", enabled=half == "autocast")(loss_of(net))
-        return fp.unroll(loss, net.flat_param, [randn(3).to(net.flat_param.dtype)], rule)
-
-    noisy = [fp.clip(fp.grouped(net, [("0", fp.rmsprop())]), 1), fp.adam(eps_root=1e-6)]
-    for rule in [*noisy, fp.sgd()] if half == "vector" else noisy:
-        with pytest.warns(RuntimeWarning, match="mostly noise.*float32") as caught:
-            run(rule)
-        assert caught[0].filename == __file__
-    if half == "autocast":
-        run(fp.sgd())
-    torch.no_grad()(run)(fp.adam())
+    output = fp.call(net.eval(), adapted, x, buffers=buffers)
+    with pytest.raises(RuntimeError, match=r"'1\.running_mean' holds running statistics"):
+        output.sum().backward()
+    on_purpose = fp.call(net, adapted, x, buffers=copy.deepcopy(buffers))
+    assert_identical(on_purpose, output)
+    assert gradient(on_purpose.sum(), net.flat_param).any()
 
 
 def test_adam_copies_nothing_to_the_device():
@@ -321,8 +306,9 @@ def test_state_follows_its_tensor_in_any_order_of_the_groups():
 
 def test_a_schedule_after_a_rule_that_did_not_count():
     run = partial(fp.unroll, parabola, randn(2), range(4))
-    with pytest.warns(UserWarning, match="starts at 0"):
+    with pytest.raises(ValueError, match="counts no steps"):
         run([fp.sgd(0.1)] * 2 + [fp.sgd(cosine)] * 2)
+    assert_close(run(fp.sgd(cosine), state={"steps_taken": 1}).vector, run(fp.sgd(lambda i: cosine(i + 1))).vector)
     expected = run(fp.adam(lambda step: 0.1 if step < 2 else cosine(step))).vector
     assert_close(run([fp.adam(0.1)] * 2 + [fp.adam(cosine)] * 2).vector, expected)
 
