@@ -6,8 +6,10 @@ A ``Call`` holds the tensors of one run (``call.py``), and runs the module with 
 - Checkpoints and custom backwards run after it has returned, and must get the same weights again: ``call.py``,
   ``reachable.py`` and ``switches.py``.
 - It updates the module's buffers, where ``fp.call`` must leave them alone: ``buffers.py``.
-- A layer may keep a tensor that it computed from one call's weights, and use it in the next: ``caches.py``.
-- What cannot be made exact must raise: ``custom_functions.py`` and ``ddp.py``.
+- A layer may keep a tensor that it computed from one call's weights, and use it in the next: ``caches.py``
+  and ``cache_probe.py``.
+- What cannot be made exact must raise: ``custom_functions.py``, ``lost_graphs.py`` and ``ddp.py``.
 
-``step_context.py`` has what a call must know when it runs inside ``unroll``.
+``step_context.py`` has what a call must know when it runs inside ``unroll``, and what ``second_order.py`` tells the
+loop about it.
 """

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .autograd import has_gradient_hooks, in_plain_backward
+from .autograd import has_gradient_hooks, in_plain_backward, without_overrides
 from .memory import has_views, with_sliced_storage
 from .transforms import backward_is_transformed, compiling_or_transformed, in_forward_mode, is_legacy_batched
 from .types import Context, Gradients
@@ -133,7 +133,8 @@ class _Fork(torch.autograd.Function):
 
 def unpack_views(vector: Tensor, templates: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return consecutive views of the 1-D ``vector``, with the shapes of ``templates``. For eager reverse mode only."""
-    return _Unpack.apply(vector, templates)
+    with without_overrides():  # a function mode has nothing to do here, and would look at every view
+        return _Unpack.apply(vector, templates)
 
 
 def unpacked_sizes(node: Any) -> list[int] | None:

@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor, fx
 from torch.autograd.graph import Node, get_gradient_edge
 
-from .autograd import edges_of, walk
 from .compiler import example_of, name_of, run_while_compiling, traced_nodes
 from .long_vectors import unpacked_sizes
 
@@ -40,9 +39,16 @@ def used_spans(loss: Tensor, vector: Tensor) -> UsedSpans:
     """Return the parts of ``vector`` to which the graph of ``loss`` leads."""
     vector_node = get_gradient_edge(vector).node
     users: dict[Node, list[tuple[Node, int]]] = {}  # for each node: those that use it, and which of its outputs
-    for node in walk([get_gradient_edge(loss).node], lambda edge: edge[0] is not vector_node).nodes:
-        for below, output in edges_of(node):
-            users.setdefault(below, []).append((node, output))
+    waiting: list[Any] = [get_gradient_edge(loss).node]
+    while waiting:
+        node = waiting.pop()
+        for below, output in node.next_functions:
+            if below in users:
+                users[below].append((node, output))
+            elif below is not None:
+                users[below] = [(node, output)]
+                if below is not vector_node:
+                    waiting.append(below)
     found: set[tuple[int, int]] = set()
     aliases = [vector_node]
     while aliases:

@@ -35,6 +35,6 @@ def check_rules_over_half_layers(rules: Iterable[UpdateRule]) -> None:
     if adaptive and not is_dynamo_compiling():
         warn(
             "the loss runs layers in half precision, whose rounding errors an adaptive rule magnifies. For LoRA on "
-            "distilgpt2, with 16 steps of AdamW and eps_root=1e-8, the meta-gradient was 4% off that of float32.",
+            "distilgpt2, with 16 steps of AdamW and eps_root=1e-8, the meta-gradient was 3% to 6% off float32's.",
             RuntimeWarning,
         )
