@@ -44,8 +44,8 @@ from ._flat.specs import WeightSpec, WeightSpecs
 from ._flat.split import SplitVector, checksums_by_name
 from ._flat.vector import GradMask, Vector, WeightView, name_and_vector, user_attributes
 from ._optim.base import Rule, as_given, as_update_rule
-from ._optim.following import Following, HeldWeight
 from ._optim.grouped import Grouped, GroupedPart
+from ._optim.optimizer_rule import HeldWeight, OptimizerRule
 from ._optim.optimizers import SGD, Adam, Muon, RMSprop
 from ._optim.other_optimizers import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
 from ._optim.schedules import Hyperparameter
@@ -167,12 +167,12 @@ def _load_grouped(grouped: Grouped, numel: int, parts: list[tuple[str, torch.Siz
     Grouped.__init__(grouped, numel, loaded)
 
 
-def _following_arguments(rule: Following) -> Args:
-    return rule.rule, rule.start, rule.shape, list(map(tuple, rule.weights))
+def _optimizer_rule_arguments(rule: OptimizerRule) -> Args:
+    return rule.rule, rule.initial_state, rule.shape, list(map(tuple, rule.weights))
 
 
-def _load_following(following: Following, rule: Rule, start: object, shape: Any, weights: list[Any]) -> None:
-    Following.__init__(following, as_update_rule(rule), start, shape, [HeldWeight(*each) for each in weights])
+def _load_optimizer_rule(blank: OptimizerRule, rule: Rule, start: object, shape: Any, weights: list[Any]) -> None:
+    OptimizerRule.__init__(blank, as_update_rule(rule), start, shape, [HeldWeight(*each) for each in weights])
 
 
 def _load_layout(layout: Layout, shapes: dict[str, torch.Size], first_names: dict[str, str]) -> None:
@@ -180,7 +180,9 @@ def _load_layout(layout: Layout, shapes: dict[str, torch.Size], first_names: dic
 
 
 _store_value(Clip, "clip", "rule max_norm", lambda clip: (as_given(clip.rule), clip.max_norm), _load_clip)
-_store_value(Following, "following", "rule start shape weights", _following_arguments, _load_following)
+_store_value(
+    OptimizerRule, "optimizer rule", "rule start shape weights", _optimizer_rule_arguments, _load_optimizer_rule
+)
 _store_value(Grouped, "grouped", "numel parts", _grouped_arguments, _load_grouped)
 _store_value(Layout, "Layout", "_shapes _aliases", lambda each: (dict(each.shapes), aliases(each)), _load_layout)
 

@@ -5,8 +5,8 @@ hidden from other weights, one run gets to see it:
 
 | That run | The tensor is | So |
 |---|---|---|
-| Does not use it | A leftover, such as an auxiliary loss | The run's result stands |
-| Uses it and leaves it | A cache | The run is done again without it |
+| Overwrites it | A leftover, such as an auxiliary loss | The run's result stands |
+| Leaves it | A cache, or unused | The run is done again without it |
 | Uses it and replaces it | State, such as a neuron's potential | It raises: either choice may be the wrong one |
 """
 
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from .._ops.handlers import is_metadata_access, operation_name, reads_values
 from .._torch.modes import FunctionMode, mode_on_top
 from .._torch.settings import RandomState
-from .._torch.transforms import under_transform, version
+from .._torch.transforms import under_transform, version, with_unwrapped
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .attribute_edits import AttributeIndex, Edits, Location, apply_edits, revert_edits
@@ -33,6 +33,14 @@ Place = tuple[nn.Module, Location]
 _OPAQUE = Tensor, nn.Module, type, ModuleType, FunctionType, logging.Logger
 
 
+class Findings:
+    """What the probes of one model have found."""
+
+    def __init__(self) -> None:
+        self.safe: set[Place] = set()  # to hide
+        self.idle: set[Place] = set()  # a run without them has not filled them either
+
+
 class _Kept(NamedTuple):
     """One tensor that an earlier run has left."""
 
@@ -40,6 +48,10 @@ class _Kept(NamedTuple):
     location: Location
     tensor: Tensor
     version: int
+
+    @property
+    def place(self) -> Place:
+        return self.layer, self.location
 
     def successors(self) -> list[Tensor]:
         """Return the tensors that are in its place now."""
@@ -60,29 +72,22 @@ class _UseFinder(FunctionMode):
 
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         for tensor in tensors_in((args, kwargs)):
-            if (
-                id(tensor) in self._ids
-                and not is_metadata_access(func)
-                and reads_values(tensor, operation_name(func), args)
-            ):
-                self.used.add(id(tensor))
+            found = self._ids.intersection(map(id, with_unwrapped(tensor)))
+            if found and not is_metadata_access(func) and reads_values(tensor, operation_name(func), args):
+                self.used |= found
         return func(*args, **kwargs)
 
 
 class Probe:
-    """One run that gets to see the ``suspects``, which are edits that have been reverted.
-
-    Args:
-        checked: Gets the places that prove safe to hide.
-    """
+    """One run that gets to see the ``suspects``: cached attributes that are hidden, and may be unsafe to hide."""
 
     def __init__(
-        self, suspects: dict[nn.Module, Edits], attributes: AttributeIndex, slots: Slots, checked: set[Place]
+        self, suspects: dict[nn.Module, Edits], attributes: AttributeIndex, slots: Slots, findings: Findings
     ) -> None:
         self._suspects = suspects
         self._attributes = attributes
         self._slots = slots
-        self._checked = checked
+        self._findings = findings
         self._kept = [
             _Kept(layer, location, tensor, version(tensor))
             for layer, edits in suspects.items()
@@ -98,25 +103,30 @@ class Probe:
         contents = list(_contents_of(inputs))
 
         output, used = self._run_with_suspects(forward)
-        if not used:
+        # No function mode sees a use in TorchScript, so a tensor that seems unused gets one second run too.
+        left = [kept for kept in self._kept if kept.place not in self._findings.safe | self._findings.idle]
+        if not (used or left):
             return output
+        if [(id(each), n) for each, n in contents] != [(id(each), n) for each, n in _contents_of(inputs)]:
+            if not used:
+                return output
+            raise RuntimeError(
+                f"{used[0].label()} is a cache from other weights. Without it the call would have to run again, but it "
+                "has changed its arguments. Clear that cache before each call with a new vector."
+            )
 
+        del output
         for layer, edits in attributes.edits_since().items():
             revert_edits(layer, edits)
         for path, (buffer, values) in buffers.items():
             namespace, key = self._slots.places[path]
             namespace[key] = values if under_transform() or buffer.requires_grad else buffer.copy_(values)
         random_state.restore()
-        if [(id(each), n) for each, n in contents] != [(id(each), n) for each, n in _contents_of(inputs)]:
-            raise RuntimeError(
-                f"{used[0].label()} is a cache from other weights. Without it the call would have to run again, but it "
-                "has changed its arguments. Clear that cache before each call with a new vector."
-            )
-        del output
         output = forward()
         for kept in used:
             _check_refilled(kept, random_state)
-        self._checked.update((kept.layer, kept.location) for kept in used)
+        for kept in (*used, *left):
+            (self._findings.safe if kept.successors() else self._findings.idle).add(kept.place)
         return output
 
     def _run_with_suspects(self, forward: Callable[[], PyTree]) -> tuple[PyTree, list[_Kept]]:
@@ -144,7 +154,7 @@ class Probe:
                     f"{kept.label()} holds state from a run with other weights, which this run uses and updates. To "
                     "carry it on, start it as a tensor of zeros, and not as None. Otherwise clear it before each call."
                 )
-        self._checked.update((kept.layer, kept.location) for kept in changed)
+        self._findings.safe.update(kept.place for kept in changed)
         return output, used
 
 

@@ -37,7 +37,7 @@ from .._torch.transforms import version
 from .._torch.trees import tensors_in
 from .._torch.types import PyTree
 from .attribute_edits import MISSING, AttributeCopies, AttributeIndex, Edit, Edits, Location, apply_edits, revert_edits
-from .cache_probe import Place, Probe
+from .cache_probe import Findings, Probe
 from .call import Call, running_calls
 
 # The tensors that a run has left on a layer, and that may come from its weights. It is used as a set.
@@ -61,7 +61,7 @@ class CacheTracker:
         self._supplied_caches: dict[nn.Module, _SuppliedCache] = {}  # filled by runs with a supplied vector
         self._last_vector: weakref.ref[Tensor] | None = None  # the latest supplied one, and its ``_reuse_key``
         self._last_reuse_key = 0, False, False
-        self._checked: set[Place] = set()  # what is safe to hide
+        self._findings = Findings()
         self._constants: set[tuple[nn.Module, str]] = set()  # the attributes that runs have filled with no cache
         self._probe: tuple[Call, Probe] | None = None  # for the running call, if it hides something unchecked
         self.watch([])
@@ -96,7 +96,7 @@ class CacheTracker:
                 revert_edits(layer, edits)
             if call.vector is not None and (suspects := self._unchecked(stale | hidden)):
                 stack.callback(setattr, self, "_probe", None)
-                self._probe = call, Probe(suspects, self._attributes, call.slots, self._checked)
+                self._probe = call, Probe(suspects, self._attributes, call.slots, self._findings)
             del stale  # with the graphs of its tensors
             stack.callback(self._finish, _Run(call, self._attributes.copy(), random_state, hidden))
             yield
@@ -111,7 +111,7 @@ class CacheTracker:
         return {
             layer: edits
             for layer, edits in edits_by_layer.items()
-            if any(tensors_in(edit.after) and (layer, at) not in self._checked for at, edit in edits.items())
+            if any(tensors_in(edit.after) and (layer, at) not in self._findings.safe for at, edit in edits.items())
         }
 
     def revert_supplied(self, layers: Iterable[nn.Module] | None = None) -> None:
@@ -153,7 +153,7 @@ class CacheTracker:
             known = self._known_edits(layer, supplied=run.call.vector is not None)
             changed_buffers = layer in run.call.layers_with_changed_buffers
             if changed_buffers:  # the next call starts from the old buffers, so it must not see what describes the new
-                self._checked.update((layer, location) for location in edits)
+                self._findings.safe.update((layer, location) for location in edits)
             fills_cache = any(_fills_cache(edit, only_if_requires_grad) for edit in edits.values())
             was_hidden = edits.keys() & run.hidden.get(layer, {}).keys()
             # All of a layer's edits go together, because a flag or a length often tells that its cache is filled.

@@ -26,20 +26,20 @@ from .._ops.higher_order import HigherOrderMode
 from .._ops.norms import refuse_sync_batch_norm
 from .._torch import patches
 from .._torch.autograd import (
+    function_behind,
     is_reentrant_checkpoint,
     is_users_function,
     metadata_of,
     next_node_number,
     running_node_number,
-    transformed_once_differentiable,
 )
-from .._torch.modes import active_mode, in_autograd_function, mode_on_top
+from .._torch.modes import active_mode, in_autograd_function, in_function_with_or_without_grad, mode_on_top
 from .._torch.modules import join, recurrent_weights, without_cached_weights
-from .._torch.transforms import in_vmap_or_forward_mode, under_transform, version
+from .._torch.transforms import in_vmap_or_forward_mode, storage_of, under_transform, version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree, TorchFunction
 from .buffers import copy_buffers, note_adapted, refuse_gradient_if_adapted, write_back
-from .custom_functions import GuardedBackward, refuse_once_differentiable
+from .custom_functions import GuardedBackward, guard_transformed
 from .reachable import reachable_layers
 from .second_order import SecondOrderMode, note_hook
 from .slots import ModuleLock, Slots
@@ -312,10 +312,13 @@ def _current_step() -> StepContext | None:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is the vector of the running step, or a weight of a call with a supplied vector."""
+    """Whether ``tensor`` lies in the running step's vector, or in a weight of a call with a supplied vector."""
     _, step_context, calls = _thread.scope
     weights = [weight for call in calls if call.vector is not None for weight in call.weights.values()]
-    return any(tensor is each for each in (*weights, step_context and step_context.vector))
+    if step_context is not None and step_context.vector is not None:
+        weights.append(step_context.vector)
+    storage = storage_of(tensor)
+    return storage is not None and any(storage is storage_of(weight) for weight in weights)
 
 
 def note_node_hook(hook: TorchFunction, handle: RemovableHandle) -> None:
@@ -392,12 +395,10 @@ def _bind_custom_backward(node: Context) -> None:
             "follow a backward rule. Pass use_reentrant=False to torch.utils.checkpoint; for a Hugging Face model, "
             "call activation_checkpointing_enable(activation_checkpointing_kwargs={'use_reentrant': False})."
         )
-    if scope.step_context is not None and scope.step_context.differentiable:
-        name = transformed_once_differentiable(function)
-        if name is not None:
-            patches.wrap_backward(node, lambda _: partial(refuse_once_differentiable, name))
-            return
-    if is_users_function(function):
+    if (original := function_behind(function)) is not None:
+        if scope.step_context is not None and scope.step_context.differentiable and is_users_function(original):
+            patches.wrap_backward(node, partial(guard_transformed, weakref.proxy(node), original))
+    elif is_users_function(function):
         patches.wrap_backward(node, partial(_guard, node, scope))
 
 
@@ -406,8 +407,10 @@ def _guard(node: Context, scope: Scope, backward: TorchFunction) -> TorchFunctio
         return [weight for call in scope.calls for weight in call.representative_weights()]
 
     mode = active_mode(SecondOrderMode)
+    if mode is not None and not in_function_with_or_without_grad():  # two Functions may have no operation between them
+        mode.forward_tracker.first_number = None
     bound = bind_to_scope(backward, is_recomputation=False)
-    return GuardedBackward(node, bound, weights, scope.step_context, None if mode is None else mode.forwards)
+    return GuardedBackward(node, bound, weights, scope.step_context, None if mode is None else mode.forward_tracker)
 
 
 # Code that reads the module's own weights where it should have had those of a call.

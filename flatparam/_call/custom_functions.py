@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from .._ops.handlers import refuse_backward
 from .._torch.autograd import (
@@ -18,7 +19,7 @@ from .._torch.autograd import (
     tensors_kept_by,
 )
 from .._torch.modes import mode_on_top
-from .._torch.transforms import compiling_or_transformed, is_legacy_batched
+from .._torch.transforms import compiling_or_transformed, is_legacy_batched, under_transform
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Context, PyTree, TorchFunction
 from .lost_graphs import BackwardTracker, ForwardTracker
@@ -36,19 +37,37 @@ _DETACHED = (
 )
 _UNKNOWN = (
     "{0}.forward kept a tensor that has no graph. If that depends on the inputs, as in a fused loss, the second "
-    "derivative would lack its terms. Put the forward pass inside fp.higher_order(), which finds out."
+    "derivative would lack its terms."
 )
 
 
-def refuse_once_differentiable(name: str, *grad_outputs: Tensor | None) -> NoReturn:
-    raise RuntimeError(_NO_GRAPH.format(name))
+def guard_transformed(node: Context, function: type[Function], backward: TorchFunction) -> TorchFunction:
+    """``GuardedBackward`` for a step under ``torch.func``, where ``forward`` cannot be followed, nor values be read."""
+
+    def guarded(*grad_outputs: Tensor | None) -> PyTree:
+        if is_declared_once_differentiable(function):
+            raise RuntimeError(_NO_GRAPH.format(function.__name__))
+        if not under_transform():  # this is the outer pass
+            return backward(*grad_outputs)
+        tracker = BackwardTracker(node, grad_outputs, has_exported=False)
+        with mode_on_top(tracker):
+            grad_inputs = backward(*grad_outputs)
+        gradients = tensors_in(grad_inputs)
+        if any(map(tracker.lacks_terms, gradients)):
+            raise RuntimeError(_DETACHED.format(function.__name__))
+        if _may_have_kept_a_gradient(node, gradients):
+            way_out = "Under vmap and torch.func, that cannot be told. Keep a mask as bool, or loop over the tasks."
+            raise RuntimeError(f"{_UNKNOWN.format(function.__name__)} {way_out}")
+        return grad_inputs
+
+    return guarded
 
 
 class GuardedBackward:
     """Runs ``backward`` for ``node``, and checks it where the pass is more than a plain ``loss.backward()``.
 
-    ``get_weights`` returns the weights of the calls in which the Function was applied. ``forwards`` has followed
-    its ``forward``, and is None outside ``higher_order()``.
+    ``get_weights`` returns the weights of the calls in which the Function was applied. ``forward_tracker`` has
+    followed its ``forward``, and is None outside ``higher_order()``.
     """
 
     def __init__(
@@ -57,14 +76,14 @@ class GuardedBackward:
         backward: TorchFunction,
         get_weights: Callable[[], list[Tensor]],
         step_context: StepContext | None,
-        forwards: ForwardTracker | None,
+        forward_tracker: ForwardTracker | None,
     ) -> None:
         self._node = weakref.proxy(node)  # the node holds this object
         self._function = node._forward_cls
         self._backward = backward
         self._get_weights = get_weights
         self._step_context = step_context
-        self._forwards = forwards
+        self._forward_tracker = forward_tracker
 
     def __call__(self, *grad_outputs: Tensor | None) -> PyTree:
         if in_plain_backward() or compiling_or_transformed():
@@ -72,7 +91,7 @@ class GuardedBackward:
         if not torch.is_grad_enabled():  # create_graph=False
             return self._run_without_nested_backward(grad_outputs)
 
-        has_exported = self._forwards is not None and self._forwards.has_exported(self._node)
+        has_exported = self._forward_tracker is not None and self._forward_tracker.has_exported(self._node)
         # A Function with boxed_grads_call gets its gradients in one list, which it may empty.
         incoming = [*grad_outputs[0]] if grad_outputs and isinstance(grad_outputs[0], list) else grad_outputs
         tracker = BackwardTracker(self._node, incoming, has_exported)
@@ -87,19 +106,13 @@ class GuardedBackward:
         needs_graph = differentiable_outputs or made_nodes or is_declared_once_differentiable(self._function)
         if needs_graph and _have_no_graph(gradients):
             message, wrong = _NO_GRAPH, gradients
-        elif self._forwards is None and self._may_have_kept_a_gradient(gradients):
-            message, wrong = _UNKNOWN, gradients
+        elif self._forward_tracker is None and _may_have_kept_a_gradient(self._node, gradients):
+            message, wrong = f"{_UNKNOWN} Put the forward pass inside fp.higher_order(), which finds out.", gradients
         else:
             message, wrong = _DETACHED, list(filter(tracker.lacks_terms, gradients))
         if not wrong:
             return grad_inputs
         return self._refusing_backward(grad_inputs, wrong, message, differentiable_outputs)
-
-    def _may_have_kept_a_gradient(self, gradients: Sequence[Tensor]) -> bool:
-        """Whether ``forward`` kept a floating-point tensor without a graph that could be a factor of a gradient."""
-        shapes = {grad.shape for grad in gradients}
-        kept = tensors_kept_by(self._node)
-        return any(each.is_floating_point() and not has_graph(each) and each.shape in shapes for each in kept)
 
     def _run(self, grad_outputs: Args) -> PyTree:
         try:
@@ -152,3 +165,9 @@ def _have_no_graph(gradients: Sequence[Tensor]) -> bool:
     if any(grad.requires_grad and not is_once_differentiable(grad) for grad in gradients):
         return False
     return any(is_legacy_batched(grad) or grad.any() for grad in gradients)  # zeros stop the gradient on purpose
+
+
+def _may_have_kept_a_gradient(node: Context, gradients: Sequence[Tensor]) -> bool:
+    """Whether ``forward`` kept a floating-point tensor without a graph that could be a factor of a gradient."""
+    shapes = {grad.shape for grad in gradients}
+    return any(t.is_floating_point() and not has_graph(t) and t.shape in shapes for t in tensors_kept_by(node))

@@ -117,7 +117,7 @@ class _BypassCheck:
 
     def __init__(self) -> None:
         self.is_off = False  # compiled calls cannot be counted
-        self.has_run = False  # whether the wrapper has, since the last backward pass through such a loop
+        self.has_run = False  # with gradients, since the last backward pass through such a loop
         self._checked_pass = -1
 
     def __call__(self, ddp: DistributedDataParallel, grads: object) -> None:

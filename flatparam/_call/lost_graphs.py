@@ -15,21 +15,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._ops.handlers import operation_name, uses_values
+from .._ops.handlers import operation_name, reads_values
 from .._torch.autograd import base_of, has_graph, next_node_number, node_number
-from .._torch.modes import FunctionMode, within_autograd_function
+from .._torch.modes import FunctionMode, in_function_with_or_without_grad
 from .._torch.transforms import storage_of
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Context, Kwargs, TorchFunction
 
-# The results of these have the derivative zero. Each has an in-place form too, with an underscore.
-_FLAT = {"sign", "round", "floor", "ceil", "trunc", "heaviside", "eq", "ne", "lt", "le", "gt", "ge"}
-_FLAT |= {"zero", "fill", "bernoulli", "uniform", "random"}
+# Each of these has an in-place form too, with an underscore.
+_ZERO_DERIVATIVE = {"sign", "sgn", "round", "floor", "ceil", "trunc", "heaviside", "bernoulli"}
+_ZERO_DERIVATIVE |= {"eq", "ne", "lt", "le", "gt", "ge"}
+# These write to their first argument, and do not read it.
+_FILLS = {"zero_", "fill_", "uniform_", "normal_", "random_", "copy_"}
 # These hand a tensor's values to code that no function mode sees, such as NumPy or a Triton kernel.
 _EXPORTS = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__"}
 
-# For each marked storage: the number that the next graph node would have got then. A Function's node is made just
-# before its ``forward`` runs, so that forward's marks are above the node's number, and those of earlier ones are not.
+# For each marked storage: autograd's sequence number when it was written. A Function's node is made just before its
+# ``forward`` runs, so that forward's marks are above the node's number, and those of earlier ones are not.
 _marks: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
@@ -46,8 +48,13 @@ class _Operation:
         written = tensors_in(args[0] if self.name == "__setitem__" else result)
         self.results = [tensor for tensor in written if _is_inexact(tensor)]
         self.operands = [tensor for tensor in tensors_in((args, kwargs)) if _is_inexact(tensor)]
-        self.is_flat = self.name.removesuffix("_") in _FLAT
-        self.sources = [t for t in self.operands if not self.is_flat and uses_values(t, self.name, args, written)]
+        if self.name.removesuffix("_") in _ZERO_DERIVATIVE:
+            self.sources = []
+        elif self.name in _FILLS or self.name.startswith("new") or self.name.endswith("_like"):
+            self.sources = [tensor for tensor in tensors_in((args[1:], kwargs)) if _is_inexact(tensor)]
+        else:
+            self.sources = [tensor for tensor in self.operands if reads_values(tensor, self.name, args)]
+        self.overwrites = self.name in _FILLS or (self.name.endswith("_") and self.name[:-1] in _ZERO_DERIVATIVE)
 
 
 def _is_inexact(tensor: Tensor) -> bool:
@@ -77,7 +84,7 @@ class ForwardTracker:
                 continue
             if depends:
                 _marks[storage] = number
-            elif operation.is_flat and tensor.nbytes == storage.nbytes():  # all the earlier values are gone
+            elif operation.overwrites and tensor.nbytes == storage.nbytes():  # all the earlier values are gone
                 _marks.pop(storage, None)
 
     def has_exported(self, node: Context) -> bool:
@@ -99,8 +106,8 @@ class BackwardTracker(FunctionMode):
         self._has_exported = has_exported
         # These hold their tensors by id, so that no id is used again.
         self._detached: dict[int, Tensor] = {}
-        self._sound = {id(grad): grad for grad in tensors_in(grad_outputs)}  # of those without a graph
-        self._unread = dict(self._sound)  # the incoming gradients that no operation has used
+        self._constants = {id(grad): grad for grad in tensors_in(grad_outputs)}  # they rightly have no graph
+        self._unread = dict(self._constants)  # the incoming gradients that no operation has used
         self._used_outputs: set[int] = set()  # the positions of the Function's own outputs that an operation has used
 
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
@@ -108,14 +115,14 @@ class BackwardTracker(FunctionMode):
         operation = _Operation(func, args, kwargs, result)
         for tensor in operation.operands:
             self._unread.pop(id(tensor), None)
-        if not within_autograd_function():  # a Function that ``backward`` applies has a derivative of its own
+        if not in_function_with_or_without_grad():  # a Function that ``backward`` applies has a derivative of its own
             self._note(operation, takes_array=any(type(each).__name__ == "ndarray" for each in args))
         return result
 
     def _note(self, operation: _Operation, takes_array: bool) -> None:
         if operation.name in _EXPORTS:
             self._has_exported |= any(has_graph(tensor) or self._is_detached(tensor) for tensor in operation.operands)
-        for tensor in operation.sources:
+        for tensor in operation.sources if operation.results else ():
             if tensor.grad_fn is not None and node_number(tensor.grad_fn) == self._number:
                 self._used_outputs.add(tensor.output_nr)
         from_detached = any(map(self._is_detached, operation.sources)) or (takes_array and self._has_exported)
@@ -126,12 +133,12 @@ class BackwardTracker(FunctionMode):
                 if operation.name.endswith("_") and (base := base_of(tensor)) is not None:  # a write through a view
                     self._detached[id(base)] = base
             elif not tensor.requires_grad:
-                self._sound[id(tensor)] = tensor
+                self._constants[id(tensor)] = tensor
 
     def _is_detached(self, tensor: Tensor) -> bool:
         if id(tensor) in self._detached or id(base_of(tensor)) in self._detached:
             return True
-        if has_graph(tensor) or id(tensor) in self._sound:
+        if has_graph(tensor) or id(tensor) in self._constants:
             return False
         return self._has_exported or _mark_of(tensor) > self._number
 

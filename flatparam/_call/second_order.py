@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._ops.higher_order import HigherOrderMode
 from .._torch.compiler import example_of, name_of, run_while_compiling, traced_nodes
-from .._torch.modes import within_autograd_function
+from .._torch.modes import in_function_with_or_without_grad
 from .._torch.types import Args, Kwargs, TorchFunction
 from .lost_graphs import ForwardTracker
 from .step_context import StepContext
@@ -27,7 +27,7 @@ class SecondOrderMode(HigherOrderMode):
 
     def __init__(self, current_step: Callable[[], StepContext | None], is_weight: Callable[[Tensor], bool]) -> None:
         super().__init__()
-        self.forwards = ForwardTracker()
+        self.forward_tracker = ForwardTracker()
         self._current_step = current_step
         self._is_weight = is_weight
 
@@ -35,10 +35,10 @@ class SecondOrderMode(HigherOrderMode):
         result = HigherOrderMode.handle(self, func, args, kwargs)
         if is_dynamo_compiling():
             return result
-        if within_autograd_function():
-            self.forwards.note(func, args, kwargs, result)
+        if in_function_with_or_without_grad():
+            self.forward_tracker.note(func, args, kwargs, result)
         else:
-            self.forwards.first_number = None
+            self.forward_tracker.first_number = None
         # Every operation comes here, so the usual ones leave after three comparisons.
         is_half = type(result) is Tensor and result.dtype in _HALVES
         if (is_half or func is Tensor.register_hook or func == _GET_DATA) and (step := self._current_step()):
@@ -65,7 +65,7 @@ def note_hook(step: StepContext, hook: TorchFunction, handle: RemovableHandle) -
 
 
 def _is_half_layer(operation: str, result: object) -> bool:
-    """Reading data that is stored in half precision does not count."""
+    """Whether a layer has computed ``result`` in half precision. Loading half-precision data is no layer."""
     return isinstance(result, Tensor) and result.dtype in _HALVES and (result.requires_grad or operation in _PRODUCTS)
 
 

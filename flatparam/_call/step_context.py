@@ -120,7 +120,7 @@ class StepContext:
     # The rest is what the loss has done, for the loop to check.
     half_precision: bool = False  # whether it has run a layer in half precision
     used_spans: UsedSpans = None  # the parts of the vector that it has used, if the objective asks for them
-    bypassed_ddp: Callable[[object], None] | None = None  # if it has called a DDP wrapper: a hook for the results
+    ddp_check_hook: Callable[[object], None] | None = None  # if it has called a DDP wrapper: a hook for the results
     data_copies: list[Tensor] = field(default_factory=list)  # what it has got for ``weight.data``
     hooks: list[RemovableHandle] = field(default_factory=list)  # the gradient hooks that it has registered
 

@@ -219,7 +219,7 @@ def show_weights(module: nn.Module) -> None:
 
 def show_weights_to_new_parent(parent: nn.Module, child: nn.Module) -> None:
     """Have a module that takes a flat model's layer, such as ``model[:2]``, list that layer's weights."""
-    is_wrapper = isinstance(parent, ModuleWrapper)
+    is_wrapper = isinstance(parent, ModuleWrapper)  # which lists the vector in their place
     if _OVERRIDES in vars(child) and _OVERRIDES not in vars(parent) and not is_wrapper:
         _Listing(parent).install()
 

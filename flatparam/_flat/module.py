@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from .._call.buffers import check_buffers
@@ -193,6 +194,12 @@ class FlatModule(ModuleWrapper):
                 fn(self)
         return self
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in any module."""
+        super().zero_grad(set_to_none)
+        if set_to_none and self._runner is not None and not is_dynamo_compiling():
+            self._runner.vector.reached.clear()
+
     def _runnable(self) -> nn.Module:
         """Return the module whose ``forward`` and other methods ``fp.call`` runs."""
         return runner_of(self).module
@@ -320,7 +327,7 @@ def call(
     if not isinstance(args, tuple):
         args = () if args is None else (args,)
     if isinstance(model, DistributedDataParallel) and (step_context := current_scope().step_context) is not None:
-        step_context.bypassed_ddp = bypass_check(runner_of(net), model)
+        step_context.ddp_check_hook = bypass_check(runner_of(net), model)
         model = net  # inner gradients stay on their rank, and DDP must see one forward pass per backward
     kwargs = dict(kwargs or {})
     request = CallRequest(vector, True, buffers, method)

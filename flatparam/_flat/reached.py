@@ -12,8 +12,9 @@ from torch import Tensor
 from .._torch.autograd import accumulates_into, pass_number
 from .._torch.distributed import running_ddp
 from .._torch.transforms import under_transform
-from .._torch.types import Gradients
-from .._torch.usage import cut_behind, traced_used_outputs
+from .._torch.trees import tensors_in
+from .._torch.types import Gradients, PyTree
+from .._torch.usage import traced_used_weights, unpacking_node_of
 
 
 class _CompiledCalls:
@@ -48,7 +49,7 @@ class ReachedWeights:
 
     def watch(self, weights: dict[str, Tensor], parameter: Tensor, *, is_replica: bool) -> None:
         """Note which of a call's ``weights`` its backward pass reaches, if that adds to the grad of ``parameter``."""
-        node = cut_behind(weights[self._names[0]])
+        node = unpacking_node_of(weights[self._names[0]])
         if node is not None:
             ddp = running_ddp()
             has_ranks = ddp is not None and ddp.process_group.size() > 1
@@ -57,7 +58,7 @@ class ReachedWeights:
     def _note_gradients(self, parameter: Tensor, is_replica: bool, has_ranks: bool, grads: Gradients) -> None:
         if not accumulates_into(parameter):
             return
-        if parameter.grad is None and pass_number() != self._last_pass:  # as after net.zero_grad()
+        if parameter.grad is None and pass_number() != self._last_pass:  # as after a parent module's zero_grad()
             self._reached.clear()
         self._last_pass = pass_number()
         # DataParallel gives zeros to the unused parameters of a plain model too.
@@ -66,10 +67,11 @@ class ReachedWeights:
         if has_ranks:
             self._missed_under_ddp = missed if self._missed_under_ddp is None else self._missed_under_ddp & missed
 
-    def note_traced_call(self, node_count: int) -> None:
+    def note_traced_call(self, node_count: int, output: PyTree) -> None:
         """``watch`` for compiled code, which has no hooks. Its forward pass counts until the next optimizer step."""
         if torch.is_grad_enabled() and not under_transform():
-            used = traced_used_outputs(node_count)
+            last_nodes = [tensor.view_as(tensor) for tensor in tensors_in(output) if tensor.requires_grad]
+            used = traced_used_weights(node_count, len(last_nodes))
             setattr(self._compiled, str(used), tuple([self._names[position] for position in used]))
 
     def missed_under_ddp(self) -> Collection[str]:

@@ -288,7 +288,7 @@ class Runner:
             if is_dynamo_compiling():
                 output = call.run(function)
                 if self.split is None:
-                    self.vector.reached.note_traced_call(node_count)
+                    self.vector.reached.note_traced_call(node_count, output)
                 return output
             forward = partial(self._forward, call, function, compiler)
             return self._run_eagerly(call, self.layers.caches.with_probe(call, forward, (args, kwargs)), request)

@@ -234,9 +234,7 @@ class Vector:
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.sync()
-        held = ids_in(optimizer)
-        self._stepped = {name for name, weight in self.weights.items() if id(weight) in held}
-        self.check_groups(optimizer)
+        self._stepped = self.weights_held_by(optimizer)
         for name in self._stepped.intersection(self.reached.missed_under_ddp()):
             if self.gradient(name) is None:
                 raise RuntimeError(
@@ -244,22 +242,23 @@ class Vector:
                     "Freeze it before flatten, or call net.split('*') and then wrap with find_unused_parameters=True."
                 )
 
-    def check_groups(self, optimizer: torch.optim.Optimizer) -> None:
-        """Raise if ``optimizer`` holds the vector, but its groups were meant for the layers' weights."""
+    def weights_held_by(self, optimizer: torch.optim.Optimizer) -> set[str]:
+        """Return the names of its weights. Raise if it holds the vector, but has groups that were meant for those."""
         held = ids_in(optimizer)
+        names = {name for name, weight in self.weights.items() if id(weight) in held}
         if id(self.parameter) not in held or isinstance(optimizer, SharedGradOptimizer):
-            return
-        twice = next((name for name, weight in self.weights.items() if id(weight) in held), None)
-        if twice is not None:
+            return names
+        if names:
             raise ValueError(
-                f"the optimizer holds {twice!r} twice: as a layer's weight, and within net.flat_param. Give it either "
-                "net.parameters() or net.module.parameters()."
+                f"the optimizer holds {min(names)!r} twice: as a layer's weight, and within net.flat_param. "
+                "Give it either net.parameters() or net.module.parameters()."
             )
         if not all(group["params"] for group in optimizer.param_groups):
             raise ValueError(
                 "the optimizer has an empty group, and net.flat_param in another. That is one 1-D tensor, which groups "
                 "by name or ndim cannot divide. Make them from net.module.named_parameters(), or drop the empty one."
             )
+        return names
 
     def after_step(self) -> None:
         self.reached.after_step(self._stepped)
@@ -332,7 +331,11 @@ class Vector:
             return None
         grad = self._pieces[name].read(self.parameter.grad)
         # A gradient may also come by another way than a call, as from a penalty on the vector or from another rank.
-        return grad if name in self.reached or grad.is_meta or grad.any() else None
+        if name not in self.reached:
+            if not (grad.is_meta or grad.any()):
+                return None
+            self.reached.add(name)
+        return grad
 
     def set_gradient(self, name: str, gradient: Tensor | None) -> None:
         """Do ``weight.grad = gradient``. The vector has one gradient, so None zeroes the weight's part of it."""
@@ -675,8 +678,9 @@ def read_outside_call_message(name: str) -> str:
 def _lost_gradient_message(name: str) -> str:
     return (
         f"a gradient reached {name!r} outside net.flat_param, where it would be lost. Run the model as "
-        "net(...) or fp.call(net, ...), not through net.module or a saved reference to the parameter, and "
-        "take a weight for a penalty from net.layout.unpack(net.flat_param)."
+        "net(...) or fp.call(net, ...), not through net.module or a saved reference to the parameter. For a "
+        "penalty, take a weight from net.layout.unpack(net.flat_param). For autograd.grad, pass net.flat_param, and "
+        "unpack the result."
     )
 
 

@@ -16,8 +16,8 @@ from .._selection.layout import Piece, whole_piece
 from .._torch.optimizers import SCALAR_STATE_KEYS, has_foreign_step, without_accelerates_wrapper
 from .._torch.types import PyTree
 from .base import BuiltInRule, Rule, as_update_rule
-from .following import Following, HeldWeight
 from .grouped import grouped_by_pieces, label_of
+from .optimizer_rule import HeldWeight, OptimizerRule
 from .optimizers import ADJUSTMENTS, SGD, Adam, Muon, RMSprop
 from .other_optimizers import ASGD, Adadelta, Adagrad, Adamax, NAdam, RAdam, Rprop
 from .schedules import Hyperparameter, check_hyperparameters, is_used
@@ -93,7 +93,7 @@ def from_optimizer(
 
     held: list[_Part] = []
     for each in optimizers:
-        runner_of(net).vector.check_groups(each)
+        runner_of(net).vector.weights_held_by(each)  # for its checks
         its_schedulers = [its for its in schedulers if without_accelerates_wrapper(its.optimizer) is each]
         if not its_schedulers and (scheduler is None or schedulers):
             _refuse_forgotten_scheduler(each)
@@ -107,7 +107,7 @@ def from_optimizer(
         rule = grouped_by_pieces(net, [(part.piece, part.rule) for part in parts])
         state = {"parts": {label_of(part.piece): part.state for part in parts}}
         state = with_count(state, 0) if schedulers else state
-    return Following(as_update_rule(rule), state, (net.layout.numel,), weights), state
+    return OptimizerRule(as_update_rule(rule), state, (net.layout.numel,), weights), state
 
 
 def _as_list(one_or_several: object) -> list[Any]:
@@ -193,7 +193,7 @@ def _parts_of(net: FlatModule, optimizer: Optimizer, rules: Sequence[BuiltInRule
 
 
 def _held_weight(part: _Part) -> HeldWeight | None:
-    """Return what ``Following`` must know of one of the optimizer's tensors, or None if skipping it changes nothing."""
+    """Return what ``OptimizerRule`` must know of one tensor, or None if skipping it changes nothing."""
     options = part.rule.at_step(0).hyperparameters()
     decays = is_used(options.get("weight_decay", 0)) or is_used(options.get("lambd", 0))
     if part.piece.name == "flat_param" or (isinstance(part.rule, SGD) and not (decays or is_used(options["momentum"]))):

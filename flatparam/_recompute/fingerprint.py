@@ -168,7 +168,7 @@ def step_differs(step: int, nondeterministic: Collection[str]) -> str:
         + "loss_fn and the rule must give the same values until backward() is done: they must not draw from an "
         "iterator or a generator of their own, an extension's kernels must be deterministic, and nothing that they "
         "use (a loop variable, a buffer, a tensor or its requires_grad, a setting such as TF32) may change. Pass such "
-        "things in batches, or use mode='full'."
+        "things in batches, keep a layer's state in buffers that call gets as buffers=, or use mode='full'."
     )
 
 

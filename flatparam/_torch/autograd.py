@@ -92,12 +92,12 @@ def is_declared_once_differentiable(function: object) -> bool:
     return code is once_differentiable(print).__code__  # every such wrapper has the same code object
 
 
-def transformed_once_differentiable(function: type[Function]) -> str | None:
-    """If ``torch.func`` has generated ``function`` from one that is ``once_differentiable``, return that one's name."""
-    if function.__module__.startswith("torch._functorch"):
-        for cell in function.backward.__closure__ or ():
-            if is_declared_once_differentiable(cell.cell_contents):
-                return cell.cell_contents.__name__
+def function_behind(generated: type[Function]) -> type[Function] | None:
+    """If ``torch.func`` has made the Function ``generated`` from another, return that one."""
+    if generated.__module__.startswith("torch._functorch"):
+        for cell in generated.backward.__closure__ or ():
+            if isinstance(cell.cell_contents, type) and issubclass(cell.cell_contents, Function):
+                return cell.cell_contents
     return None
 
 

@@ -151,7 +151,7 @@ def global_hooks_key() -> str:
 
 @run_while_compiling
 def guard_on(key: str) -> int:
-    """Have the compiler trace the caller again for another ``key``."""
+    """Have the compiler trace the caller again for another ``key``. It needs some constant as the result."""
     return len(key)
 
 

@@ -97,7 +97,7 @@ def in_autograd_function() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def within_autograd_function() -> bool:
+def in_function_with_or_without_grad() -> bool:
     """As ``in_autograd_function``, but also True in a part of that ``forward`` which has turned grad mode on."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 

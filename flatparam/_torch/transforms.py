@@ -60,11 +60,15 @@ def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
         tensor = _functorch.get_unwrapped(tensor)
 
 
+def with_unwrapped(tensor: Tensor) -> list[Tensor]:
+    """Return ``tensor``, and each tensor that the transforms have wrapped to make it, from the outside in."""
+    return [tensor, *map(_functorch.get_unwrapped, _wrappers(tensor))]
+
+
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """Return the storage under the transforms' wrappers, or None for a tensor that has none, such as a sparse one."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+    plain = with_unwrapped(tensor)[-1]
+    return plain.untyped_storage() if torch._C._has_storage(plain) else None
 
 
 def are_constant(tensors: list[Tensor]) -> bool:

@@ -17,9 +17,12 @@ from .long_vectors import unpacked_sizes
 
 # The start and the stop of each used part of a vector, or None if all of it may be used.
 UsedSpans = tuple[tuple[int, int], ...] | None
+# What a loss may do to the vector before a call, such as masking it: the traced operations, and autograd's nodes.
+_ENTRYWISE = {"view_as", "contiguous", "clone", "to", "add", "sub", "mul", "truediv", "where"}
+_ENTRYWISE_NODE = re.compile(r"(View|Clone|ToCopy|Add|Sub|Mul|Div|Where)Backward\d")
 
 
-def cut_behind(weight: Tensor) -> Node | None:
+def unpacking_node_of(weight: Tensor) -> Node | None:
     """Return the node that has cut ``weight`` from its vector. It has an output for each weight."""
     node = weight.grad_fn
     while node is not None and _cut_sizes(node) is None:
@@ -50,9 +53,8 @@ def used_spans(loss: Tensor, vector: Tensor) -> UsedSpans:
                 if below is not vector_node:
                     waiting.append(below)
     found: set[tuple[int, int]] = set()
-    aliases = [vector_node]
-    while aliases:
-        alias = aliases.pop()
+    aliases = [vector_node]  # the vector, and what is computed from it entry by entry
+    for alias in aliases:
         if alias not in users:  # it is the loss itself
             return None
         for node, _ in users[alias]:
@@ -60,15 +62,13 @@ def used_spans(loss: Tensor, vector: Tensor) -> UsedSpans:
             if sizes is not None and sum(sizes) == vector.numel() and node in users:
                 spans = _spans(sizes)
                 found.update(spans[output] for _, output in users[node])
-            elif node.name() == "ViewBackward0":
-                aliases.append(node)
-            else:
+            elif not _ENTRYWISE_NODE.fullmatch(node.name()):
                 return None
+            elif node not in aliases:
+                aliases.append(node)
     return tuple(found)
 
 
-# The operations with which a call prepares the vector and its weights.
-_PREPARATIONS = {"view", "view_as", "contiguous", "clone", "to", "movedim", "split_with_sizes", "getitem"}
 _IN_PLACE = re.compile(r"[a-z]\w*_|_*(setitem|iadd|isub|imul|itruediv)_*")
 
 
@@ -76,9 +76,7 @@ _IN_PLACE = re.compile(r"[a-z]\w*_|_*(setitem|iadd|isub|imul|itruediv)_*")
 def traced_used_spans(node_count: int) -> UsedSpans:
     """``used_spans`` under the compiler. The vector is the first node since ``node_count``, and the loss the last."""
     nodes = traced_nodes()[node_count:]
-    # A write in place reaches the loss through no edge of this graph.
-    writes = [node for node in nodes if _IN_PLACE.fullmatch(name_of(node))]
-    live = _ancestors([nodes[-1], *writes])
+    live = _ancestors([nodes[-1]], nodes)
     found: list[tuple[int, int]] = []
     aliases = [nodes[0]]
     while aliases:
@@ -86,7 +84,7 @@ def traced_used_spans(node_count: int) -> UsedSpans:
             if name_of(node) == "split_with_sizes":
                 spans = _spans([part.numel() for part in example_of(node)])
                 found += [spans[output] for output in _live_outputs(node, live)]
-            elif name_of(node) in ("view_as", "contiguous", "clone"):
+            elif name_of(node) in _ENTRYWISE:
                 aliases.append(node)
             else:
                 return None
@@ -94,10 +92,13 @@ def traced_used_spans(node_count: int) -> UsedSpans:
 
 
 @run_while_compiling
-def traced_used_outputs(node_count: int) -> tuple[int, ...]:
-    """Return the positions of the weights that the call which began at ``node_count`` has computed with."""
+def traced_used_weights(node_count: int, output_count: int) -> tuple[int, ...]:
+    """Return the positions of the weights that lead to the outputs of a call.
+
+    The call's nodes are those since ``node_count``, and its outputs are the last ``output_count`` of them.
+    """
     nodes = traced_nodes()[node_count:]
-    live = _ancestors([node for node in nodes if name_of(node) not in _PREPARATIONS])
+    live = _ancestors(nodes[len(nodes) - output_count :], nodes)
     cut = next((node for node in nodes if name_of(node) == "split_with_sizes"), None)
     return () if cut is None else tuple(_live_outputs(cut, live))
 
@@ -106,12 +107,14 @@ def _live_outputs(cut: fx.Node, live: set[fx.Node]) -> list[Any]:
     return sorted(part.args[1] for part in live.intersection(cut.users))
 
 
-def _ancestors(roots: list[fx.Node]) -> set[fx.Node]:
-    """Return ``roots``, and the nodes to which a gradient can go from them."""
-    found = set(roots)
-    while roots:
-        for node in roots.pop().all_input_nodes:
+def _ancestors(outputs: list[fx.Node], nodes: list[fx.Node]) -> set[fx.Node]:
+    """Return ``outputs``, and those of ``nodes`` to which a gradient can go from them."""
+    # A write in place may reach an output through no edge of this graph.
+    waiting = [*outputs, *[node for node in nodes if _IN_PLACE.fullmatch(name_of(node))]]
+    found = set(waiting)
+    while waiting:
+        for node in waiting.pop().all_input_nodes:
             if node not in found and getattr(example_of(node), "requires_grad", True):
                 found.add(node)
-                roots.append(node)
+                waiting.append(node)
     return found

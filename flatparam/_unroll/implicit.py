@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from numbers import Real
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,12 +25,12 @@ from .batches import check_batches
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
 from .precision import refuse_half_vector
 from .sharded import check_same_tensor
-from .solvers import Product, conjugate_gradient, neumann
+from .solvers import Product, Solution, conjugate_gradient, neumann
 from .unroll import unroll
 
 # How far the vector may be from the minimiser, relative to its norm. On ridge regression the gradient's error was 10 to
 # 20 times that distance.
-_LARGEST_DISTANCE = 1e-4
+_LARGEST_DISTANCE = 3e-4
 _OR_INEXACT = "For an approximate gradient, as in iMAML, pass exact=False."
 
 
@@ -42,8 +42,8 @@ def implicit(
     batches: Iterable[PyTree] | None = None,
     solver: Literal["cg", "neumann"] = "cg",
     damping: float = 0.0,
-    tolerance: float = 1e-5,
-    max_steps: int = 100,
+    tolerance: float | None = None,
+    max_steps: int | None = None,
     lr: float | None = None,
     group: GroupLike = None,
     exact: bool = True,
@@ -58,13 +58,13 @@ def implicit(
     Args:
         batches: In place of ``batch``. The loss is the mean of their losses. One's activations are held at a time.
         solver: Conjugate gradient, or the Neumann series.
-        damping: Added to the Hessian's diagonal. It steadies the solve and biases the gradient.
-        tolerance: The residual, relative to ``v``, at which to stop.
-        max_steps: The most Hessian-vector products in one solve.
+        damping: Added to the Hessian's diagonal. It steadies the solves, and biases their results on purpose.
+        tolerance: The residual, relative to ``v``, at which to stop. The default is 1e-12, or 1e-5 if not ``exact``.
+        max_steps: The most Hessian-vector products in one solve. The default is 1000, or 100 if not ``exact``.
         lr: The Neumann series' step size. Any at which gradient descent converges will do.
         group: A process group, or a mesh of one dimension. ``vector`` minimises the mean of its ranks' losses.
         exact: Raise if the loss is random, if the solver does not converge, or if ``vector`` is further from the
-            minimiser than 0.01% of its norm, which takes one more solve. Pass False for iMAML, or for a truncated
+            minimiser than 0.03% of its norm, which takes one more solve. Pass False for iMAML, or for a truncated
             Neumann series.
 
     >>> target = torch.tensor([3.0], requires_grad=True)
@@ -74,6 +74,9 @@ def implicit(
     >>> torch.autograd.grad(best.sum(), target)
     (tensor([0.5000]),)
     """
+    # With features of very different scales, a residual of 1e-5 has left a gradient 24% off.
+    tolerance = (1e-12 if exact else 1e-5) if tolerance is None else tolerance
+    max_steps = (1000 if exact else 100) if max_steps is None else max_steps
     options = _SolverOptions(solver, damping, tolerance, max_steps, lr, exact)
     if batches is not None and batch is not None:
         raise TypeError("implicit got both batch and batches. Give one of them.")
@@ -139,13 +142,51 @@ def _gradient(loss_fn: LossFunction, vector: Tensor, batch: PyTree) -> Tensor:
 def _check_minimiser(grad: Tensor, vector: Tensor, options: _SolverOptions, ranks: RankGroup | None) -> None:
     """Raise unless ``vector`` is near the minimiser. Newton's step, ``H⁻¹ g``, gives the distance."""
     mean_grad = _mean(ranks, grad).reshape(1, -1)
-    step, _ = _solve(partial(_hessian_product, grad, vector, ranks), mean_grad, options._replace(lr=None))
-    distance, size = float(step.norm()), float(vector.norm())
-    if not distance <= _LARGEST_DISTANCE * size + torch.finfo(vector.dtype).eps:  # the minimiser may be 0
-        raise RuntimeError(
-            f"vector is not a minimiser of loss_fn: it has the norm {size:.3g}, and is {distance:.3g} away from one. "
-            f"Minimise further, or differentiate the steps with fp.unroll. {_OR_INEXACT}"
+    product = partial(_hessian_product, grad, vector, ranks)
+    noise = _curvature_noise(product, mean_grad)
+    step = _solve(product, mean_grad, options._replace(lr=None), noise, stop_at=noise)
+    distance, size = float(step.rows.norm()), float(vector.norm())
+    limit = _LARGEST_DISTANCE * size + torch.finfo(vector.dtype).eps  # the minimiser may be 0
+    # What the solver has left of the gradient must be negligible, or no more than the rounding errors of a gradient.
+    is_solved = step.residual <= max(options.tolerance, 1e-5) or step.residual * float(mean_grad.norm()) <= noise * size
+    if distance <= limit and not (is_solved or step.is_singular):
+        _refuse_unconverged(step, options)
+    if not (distance <= limit and is_solved):
+        problem = (
+            f"is {distance:.3g} away from one" if distance > limit else "has a slope in a direction without curvature"
         )
+        raise RuntimeError(
+            f"vector is not a minimiser of loss_fn: it has the norm {size:.3g}, and {problem}. Minimise further, in "
+            f"float64 if that stalls, or differentiate the steps with fp.unroll. {_OR_INEXACT}"
+        )
+
+
+def _curvature_noise(product: Product, like: Tensor) -> float:
+    """Return the size of the rounding errors in the Hessian's curvatures. ``like`` has rows for ``product``."""
+    direction = torch.arange(1, like.shape[1] + 1, device=like.device).sin().to(like.dtype)[None]
+    return 10 * torch.finfo(like.dtype).eps * float(product(direction).norm() / direction.norm())
+
+
+def _check_solution(solution: Solution, targets: Tensor, noise: float, options: _SolverOptions) -> None:
+    """Raise unless the solver has converged, apart from rounding errors in a direction without curvature."""
+    if not solution.is_singular:
+        if solution.residual > options.tolerance:
+            _refuse_unconverged(solution, options)
+        return
+    is_noise = solution.residual <= max(options.tolerance, 100 * torch.finfo(targets.dtype).eps)
+    if not is_noise or (solution.rows.norm(dim=1) * noise > 0.1 * targets.norm(dim=1)).any():
+        raise RuntimeError(
+            f"the outer loss depends on a direction in which loss_fn has no curvature that {targets.dtype} can tell, "
+            "so vector is not a strict minimiser. Add a penalty or a proximal term, scale the features alike, or use "
+            "float64."
+        )
+
+
+def _refuse_unconverged(solution: Solution, options: _SolverOptions) -> NoReturn:
+    raise RuntimeError(
+        f"implicit did not converge: the relative residual is {solution.residual:.2g} after {options.max_steps} steps, "
+        f"above tolerance={options.tolerance}. Raise max_steps. {_OR_INEXACT}"
+    )
 
 
 class _ReturnsGradient:
@@ -201,23 +242,25 @@ def _hessian_product(grad: Tensor, vector: Tensor, ranks: RankGroup | None, rows
     return _mean(ranks, torch.zeros_like(rows) if product is None else product.reshape(rows.shape))
 
 
-def _solve(hessian_product: Product, targets: Tensor, options: _SolverOptions) -> tuple[Tensor, float]:
-    """Return ``x`` with ``(H + damping * I) x = target`` for each row of ``targets``, and the relative residual."""
+def _solve(
+    hessian_product: Product, targets: Tensor, options: _SolverOptions, noise: float, stop_at: float = 0
+) -> Solution:
+    """Solve ``(H + damping * I) x = target`` for each row of ``targets``. The residual is relative to the target."""
     norms = targets.norm(dim=1, keepdim=True)
     # The other rows pass through unchanged, so that a GradScaler sees an overflow.
     (rows,) = ((norms != 0) & norms.isfinite())[:, 0].nonzero(as_tuple=True)
     if not len(rows):
-        return targets, 0.0
+        return Solution(targets, 0.0, is_singular=False)
 
     def product(directions: Tensor) -> Tensor:
         return hessian_product(directions) + options.damping * directions
 
     units = targets[rows] / norms[rows]
     if options.lr is None:
-        solution, residual = conjugate_gradient(product, units, options.tolerance, options.max_steps)
+        solution = conjugate_gradient(product, units, options.tolerance, options.max_steps, noise, stop_at)
     else:
-        solution, residual = neumann(product, units, options.tolerance, options.max_steps, options.lr)
-    return targets.index_copy(0, rows, solution * norms[rows]), residual
+        solution = neumann(product, units, options.tolerance, options.max_steps, options.lr)
+    return solution._replace(rows=targets.index_copy(0, rows, solution.rows * norms[rows]))
 
 
 class _Minimiser(torch.autograd.Function):
@@ -242,13 +285,12 @@ class _Minimiser(torch.autograd.Function):
         def solve(queries: Tensor) -> Tensor:
             # The ranks' incoming gradients add up, and each rank's loss counts for its share of the mean.
             targets = _mean(ranks, queries).reshape(len(queries), -1)
-            solutions, residual = _solve(partial(_hessian_product, grad, minimiser, ranks), targets, options)
-            if options.exact and residual > options.tolerance:
-                raise RuntimeError(
-                    f"implicit did not converge: the relative residual is {residual:.2g} after {options.max_steps} "
-                    f"steps, above tolerance={options.tolerance}. Raise max_steps. {_OR_INEXACT}"
-                )
-            return -solutions.view(queries.shape)
+            product = partial(_hessian_product, grad, minimiser, ranks)
+            noise = _curvature_noise(product, targets)
+            solution = _solve(product, targets, options, noise)
+            if options.exact:
+                _check_solution(solution, targets, noise, options)
+            return -solution.rows.view(queries.shape)
 
         if ranks is not None:
             ranks.begin_backward(ctx.label, grad_output)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._call.step_context import StepContext
 from .._optim.base import UpdateRule
-from .._optim.following import following_in
+from .._optim.optimizer_rule import optimizer_rule_in
 from .._torch.trees import tensors_in
 from .._torch.types import PyTree
 from .precision import check_rules_over_half_layers
@@ -20,8 +20,10 @@ class LossChecks:
         self._mask = mask
         self._must_check_precision = differentiable
         self._skipped: set[tuple[str, ...]] = set()  # for each step since the state began: the weights without gradient
-        following = following_in(rules[0]) if rules else None
-        self._goes_on = following is None or state is not following.start  # whether that state is an earlier loop's
+        of_optimizer = optimizer_rule_in(rules[0]) if rules else None
+        self._continues = (
+            of_optimizer is None or state is not of_optimizer.initial_state
+        )  # whether that state is an earlier loop's
         self._ddp_hook: Callable[[object], None] | None = None
 
     def after_step(self, index: int, rule: UpdateRule, restart: bool, contexts: Sequence[StepContext]) -> None:
@@ -29,13 +31,13 @@ class LossChecks:
             self._must_check_precision = False
             check_rules_over_half_layers(self._rules)
         if restart:
-            self._skipped, self._goes_on = set(), False
-        if (following := following_in(rule)) is not None:
-            skipped = following.skipped_weights([context.used_spans for context in contexts], self._mask)
+            self._skipped, self._continues = set(), False
+        if (of_optimizer := optimizer_rule_in(rule)) is not None:
+            skipped = of_optimizer.skipped_weights([context.used_spans for context in contexts], self._mask)
             self._skipped.add(skipped)
-            following.check_skipping(self._skipped, index, goes_on=self._goes_on)
+            of_optimizer.check_skipping(self._skipped, index, continues=self._continues)
         for context in contexts:
-            self._ddp_hook = context.bypassed_ddp or self._ddp_hook
+            self._ddp_hook = context.ddp_check_hook or self._ddp_hook
 
     def guard_results(self, results: PyTree) -> None:
         """If the loss has called a DDP wrapper, have a backward pass raise that the wrapper would not average."""

@@ -16,7 +16,7 @@ def refuse_half_vector(vector: Tensor) -> None:
     if vector.dtype.itemsize <= 2:
         raise ValueError(
             f"vector is {vector.dtype}, which rounds small steps away, so its meta-gradient would be mostly noise. "
-            f"Call float() on the model, and use torch.autocast for speed. {_OR_NO_GRAD}"
+            f"Call float() on the model, and use bfloat16 autocast for speed. {_OR_NO_GRAD}"
         )
 
 
@@ -26,7 +26,11 @@ def check_rules_over_half_layers(rules: Iterable[UpdateRule]) -> None:
     for rule in adaptive:
         eps_root = rule.hyperparameters().get("eps_root")
         if eps_root is None or not is_used(eps_root):
-            way_out = "Choose a rule that has an eps_root" if eps_root is None else "Pass eps_root=1e-8 or so"
+            way_out = (
+                "Choose a rule that has an eps_root"
+                if eps_root is None
+                else "Pass eps_root=1e-8 to the rule, or to from_optimizer"
+            )
             raise ValueError(
                 f"the loss runs layers in half precision, and {type(rule).__name__} without an eps_root magnifies "
                 f"their rounding errors until the meta-gradient is mostly noise. {way_out}, or run the model in "

@@ -16,7 +16,7 @@ from .._call.call import current_scope
 from .._call.step_context import DeferredChecks
 from .._errors import describe, did_you_mean
 from .._optim.base import Rule
-from .._optim.following import following_in
+from .._optim.optimizer_rule import optimizer_rule_in
 from .._ranks import GroupLike, RankGroup
 from .._recompute.offload import Offload
 from .._recompute.replayer import Replayer
@@ -194,7 +194,9 @@ def _plain_step(
     in_mask = None
     if mask is not None and not (options.compile or compiling_or_transformed() or in_forward_mode()):
         in_mask = names_in_mask(mask)
-    notes_usage = any((following := following_in(rule)) is not None and following.weights for rule in rules.rules)
+    notes_usage = any(
+        (of_optimizer := optimizer_rule_in(rule)) is not None and of_optimizer.weights for rule in rules.rules
+    )
     objective = Objective(loss_fn, differentiable, options.has_aux, in_mask, notes_usage)
     scales = None if options.weight is None else partial(relative_weights, options.weight, ranks)
     return Step(partial(loss_and_gradient, objective), differentiable, checks, scales)

@@ -337,3 +337,21 @@ def test_a_layer_with_a_cache_and_a_hook_of_its_own_can_be_copied():
     net.module.register_forward_pre_hook(lambda layer, args: None)
     fp.call(net, 2 * net.flat_param, x)
     assert_close(copy.deepcopy(net)(x), x @ net.module.weight.detach().sin().T)
+
+
+def multiply(a: torch.Tensor, b: torch.Tensor):
+    return a * b
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [torch.vmap, torch.jit.script])
+def test_a_cache_that_goes_into_a_transformed_function(wrap):
+    class Caching(nn.Linear):
+        doubled = None
+
+        def forward(self, x):
+            self.doubled = 2 * self.weight if self.doubled is None else self.doubled
+            return wrap(multiply)(self.doubled, x)
+
+    net, x = fp.flatten(Caching(1, 1, bias=False)), torch.ones(1, 1)
+    assert [fp.call(net, torch.tensor([w]), x).item() for w in (1.0, 2.0, 3.0)] == [2, 4, 6]

@@ -76,6 +76,7 @@ WRONG = {
         lambda x, _: [x, x.norm()],
         lambda grad, x, norm: grad / norm - x * (grad * x).sum() / norm**3,
     ),
+    "a filled tensor": lambda: sine(lambda x, _: [torch.full_like(x, 0).fill_(x.cos().mean())], torch.mul),
     "detach in backward": lambda: sine(lambda x, _: [x], lambda grad, x: grad * x.detach().cos()),
     "no_grad in backward": lambda: sine(lambda x, _: [x], lambda grad, x: grad * torch.no_grad()(torch.cos)(x)),
     "NumPy in forward": lambda: sine(lambda x, _: [torch.from_numpy(np.cos(x.detach().numpy()))], torch.mul),
@@ -87,6 +88,11 @@ RIGHT = {
     "a bool mask": lambda: function(torch.mul, lambda x, _: [x > 0], torch.mul),
     "a float mask": lambda: function(torch.mul, lambda x, _: [(x > 0).to(x)], torch.mul),
     "signs": lambda: function(torch.mul, lambda x, _: [x.clone().sign_()], torch.mul),
+    "a refilled clone": lambda: function(torch.mul, lambda x, _: [x.clone().fill_(2) * x.sgn()], torch.mul),
+    "before NumPy": lambda: lambda x: RIGHT["NumPy in forward alone"]()(RIGHT["a constant input"]()(x)),
+    "NumPy in forward alone": lambda: function(
+        lambda x, _: torch.from_numpy(np.sin(x.detach().numpy())), lambda x, _: [x], lambda grad, x: grad * x.cos()
+    ),
     "noise": lambda: function(torch.mul, lambda x, _: [seeded_noise(x)], torch.mul),
     "a constant input": lambda: function(torch.mul, lambda x, constant: [constant], torch.mul),
     "an intermediate for a mask": lambda: function(
@@ -155,3 +161,29 @@ def test_a_hand_written_loop(make, context, is_refused):
 
     with pytest.raises(RuntimeError, match="no graph") if is_refused else nullcontext():
         assert_derivative(after_a_step, elsewhere(net))
+
+
+class Transformable(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x, kind: (x.sin(), x.cos()))
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        x, ctx.kind = inputs
+        ctx.save_for_backward(x if ctx.kind in ("input", "detached input") else output[1])
+        if ctx.kind == "marked output":
+            ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        (kept,) = ctx.saved_tensors
+        return grad * {"input": kept.cos, "detached input": lambda: kept.detach().cos()}.get(
+            ctx.kind, kept.clone
+        )(), None
+
+
+@pytest.mark.parametrize("kind", ["input", "detached input", "output", "marked output"])
+def test_under_vmap(kind):
+    function, start = outcome(lambda x: Transformable.apply(x, kind)[0])
+    with nullcontext() if kind == "input" else pytest.raises(RuntimeError, match=r"Transformable\..* no graph"):
+        assert_derivative(lambda w: torch.vmap(function)(w[None])[0], start)

@@ -21,6 +21,11 @@ def missing_gradients(model):
     return [name for name, parameter in model.named_parameters() if parameter.grad is None]
 
 
+def bias_of(model):
+    is_flat = isinstance(model, fp.FlatModule)
+    return model.layout.unpack(model.flat_param)["body.bias"] if is_flat else model.body.bias
+
+
 ACTIONS = {
     "head 0": lambda run, layers, optimizer: probe(run(X, 0)).backward(),
     "head 1": lambda run, layers, optimizer: probe(run(X, 1)).backward(),
@@ -29,6 +34,7 @@ ACTIONS = {
     "forward alone": lambda run, layers, optimizer: run(X, 1),
     "autograd.grad": lambda run, *_: torch.autograd.grad(probe(run(X, 1)), [*run.parameters()], allow_unused=True),
     "backward with inputs": lambda run, *_: (0 * run(X, 0)).sum().backward(inputs=list(run.parameters())),
+    "a penalty": lambda run, layers, optimizer: bias_of(run).square().sum().backward(),
     "step": lambda run, layers, optimizer: optimizer.step(),
     "zero_grad": lambda run, layers, optimizer: optimizer.zero_grad(),
     "zero_grad to zeros": lambda run, layers, optimizer: optimizer.zero_grad(set_to_none=False),
@@ -142,3 +148,16 @@ def test_a_parent_of_the_flat_model_and_its_layer_lists_the_vector_alone(order):
     for each in (parent, copy.deepcopy(parent)):
         assert list(dict(each.named_parameters())) == ["net.flat_param"]
     assert parent.float().net.flat_param.dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("use", [lambda y: 0, torch.Tensor.detach, torch.Tensor.argmax])
+def test_a_compiled_layer_that_runs_but_gets_no_gradient(use):
+    class WithTeacher(Heads):
+        def forward(self, x):
+            return {"logits": super().forward(x, 0) + use(super().forward(x, 1))}
+
+    torch.compiler.reset()
+    net = fp.flatten(WithTeacher())
+    (0 * torch.compile(net, backend="aot_eager", fullgraph=True)(X)["logits"]).sum().backward()
+    assert missing_gradients(net.module) == ["heads.1.weight", "heads.1.bias"]

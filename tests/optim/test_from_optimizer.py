@@ -424,7 +424,7 @@ def test_a_weight_without_a_gradient_is_skipped_as_torch_does_or_refused(way, ki
         optimizer.zero_grad()
         probe(twin(BATCHES[0], head).sin()).backward()
         optimizer.step()
-    with pytest.raises(ValueError, match=r"has not used 'heads\.\d\.weight'") if is_refused else nullcontext():
+    with pytest.raises(ValueError, match=r"'heads\.\d\.weight' got no gradient") if is_refused else nullcontext():
         assert_close(unrolled(way, net, heads, rule), join(twin.parameters()))
 
 
@@ -438,6 +438,8 @@ def test_what_counts_as_a_use_of_a_weight():
     def penalised(w, x):
         return probe(fp.call(net, w, x)) + w.square().sum()
 
+    with pytest.raises(ValueError, match="got no gradient"):
+        fp.unroll(lambda w, x: probe(fp.call(net, w * (w > 0) + 0.1, x)), net.flat_param, BATCHES[:1], rule)
     assert_close(*[fp.unroll(penalised, net.flat_param, BATCHES[:2], each).vector for each in (rule, twin_rule)])
 
 
@@ -446,5 +448,5 @@ def test_a_state_remembers_which_weights_it_has_stepped():
     rule, state = fp.from_optimizer(net, optim.Adam(net.module.parameters()))
     first = fp.unroll(lambda w, x: probe(fp.call(net, w, x)), net.flat_param, BATCHES[:1], rule)
     assert_close(unrolled("full", net, [1], rule), unrolled("full", net, [1], rule, state=state))
-    with pytest.raises(ValueError, match="has not used"):
+    with pytest.raises(ValueError, match="got no gradient"):
         unrolled("full", net, [1], rule, state=first.state)

@@ -175,6 +175,6 @@ def test_an_optimizers_checksum_of_its_selection_still_matches(release_3):
 
 def test_a_rule_from_an_optimizer_starts_from_its_stored_state():
     """The file has a rule from Adam after two steps, in two groups, and where Adam itself was three steps later."""
-    stored = torch.load(STORED / "following_1.pt", weights_only=False)
+    stored = torch.load(STORED / "optimizer_rule_1.pt", weights_only=False)
     found = fp.unroll(lambda w, _: w.sin().sum(), stored["start"], range(3), stored["rule"]).vector
     assert_close(found, stored["end"])

@@ -304,5 +304,5 @@ def test_a_weight_without_a_gradient_is_noticed():
 
     run = partial(fp.unroll, loss, net.flat_param, rule=rule)
     assert_close(run([0, 0], compile=True).vector, run([0, 0]).vector)
-    with pytest.raises(ValueError, match="has not used"):
+    with pytest.raises(ValueError, match="got no gradient"):
         run([0, 1], compile=True)

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import flatparam as fp
@@ -191,3 +192,45 @@ def test_exact_false_gives_a_truncated_series_at_any_vector():
     options = {"solver": "neumann", "lr": 0.1, "max_steps": 3, "exact": False}
     found = fp.implicit(lambda w, t: (w - t).square().sum() / 2, randn(3), target, **options)
     assert_close(gradient(found.sum(), target), torch.full_like(target, 1 - 0.9**3))
+
+
+def test_a_distance_that_the_solver_has_not_found_is_not_trusted():
+    curvature, target = torch.logspace(0, -8, 50, dtype=torch.float64), randn(50).requires_grad_()
+    vector = target.detach() + 1e-8 / curvature
+    with pytest.raises(RuntimeError, match="did not converge"):
+        fp.implicit(lambda w, t: curvature @ (w - t).square(), vector, target, max_steps=5)
+
+
+@pytest.mark.parametrize("largest", [3, 5, 6])
+def test_features_of_very_different_scales(largest):
+    (x, test), y = randn(2, 60, 10) * torch.logspace(0, largest, 10), randn(60)
+    penalty = torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
+    exact = torch.linalg.solve(x.T @ x / 60 + penalty * torch.eye(10), x.T @ y / 60)
+    found = fp.implicit(lambda w, p: (x @ w - y).square().mean() + p * w.square().sum(), exact.detach(), penalty)
+    assert_close(*[gradient((test @ w - y).square().mean(), penalty) for w in (found, exact)], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("steps", [120, 400])
+@pytest.mark.parametrize("seed", range(3))
+def test_softmax_with_free_biases_which_has_a_direction_without_curvature(seed, steps, dtype):
+    torch.manual_seed(seed)
+    (x, test), y = torch.randn(2, 40, 4, dtype=dtype), torch.arange(40) % 3
+    penalty = torch.tensor(0.1, dtype=dtype, requires_grad=True)
+
+    def error(w, x):
+        return F.cross_entropy(x @ w[3:].view(4, 3) + w[:3], y)
+
+    def loss(w, penalty):
+        return error(w, x) + penalty * w[3:].square().sum()
+
+    unrolled = fp.unroll(loss, torch.zeros(15, dtype=dtype), [penalty] * steps, fp.sgd(1.0)).vector
+    found = fp.implicit(loss, unrolled, penalty)
+    assert_close(*[gradient(error(w, test), penalty, retain_graph=True) for w in (found, unrolled)], rtol=1e-3, atol=0)
+    with pytest.raises(RuntimeError, match="no curvature"):
+        found[:3].sum().backward()
+
+
+def test_a_slope_without_curvature_is_no_minimum():
+    with pytest.raises(RuntimeError, match="not a minimiser"):
+        fp.implicit(lambda w, t: (w[0] - t).square() + 1e-3 * w[1], torch.ones(2), torch.ones((), requires_grad=True))

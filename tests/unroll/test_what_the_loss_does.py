@@ -81,6 +81,7 @@ def test_implicit_is_exact_with_a_hook():
 EDITS = {
     "assign": lambda weight: setattr(weight, "data", weight.data.clamp(-0.1, 0.1)),
     "in place": lambda weight: weight.data.clamp_(-0.1, 0.1),
+    "through a view": lambda weight: weight[0].data.zero_(),
     "a row": lambda weight: weight.data[0].zero_(),
 }
 

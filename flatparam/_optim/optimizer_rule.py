@@ -30,9 +30,9 @@ class HeldWeight(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Following(UpdateRule):
+class OptimizerRule(UpdateRule):
     rule: UpdateRule
-    start: PyTree  # the optimizer's state
+    initial_state: PyTree  # the optimizer's
     shape: tuple[int, ...]  # of the vector that ``init`` gets
     weights: Sequence[HeldWeight]
     # The sets of weights that the steps of all earlier loops have skipped. A state does not show which loop made it.
@@ -44,7 +44,7 @@ class Following(UpdateRule):
                 f"a rule from from_optimizer is for its net's whole vector, of shape {self.shape}, got "
                 f"{describe(vector)}. Within grouped, use a rule such as fp.adam."
             )
-        return map_tensors(Tensor.clone, self.start)  # the loop may overwrite it
+        return map_tensors(Tensor.clone, self.initial_state)  # the loop may overwrite it
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
         return self.rule.step(vector, grad, state, inplace=inplace)
@@ -69,19 +69,19 @@ class Following(UpdateRule):
         return tuple(
             name
             for name, start, stop, _ in self.weights
-            if (start, stop) not in used
+            if (start, stop) not in used  # the usual case, without a search
             and not any(start < other_stop and other_start < stop for other_start, other_stop in used)
             and (mask is None or is_dynamo_compiling() or mask[start:stop].any())
         )
 
-    def check_skipping(self, skipped: set[tuple[str, ...]], step: int, *, goes_on: bool) -> None:
+    def check_skipping(self, skipped: set[tuple[str, ...]], step: int, *, continues: bool) -> None:
         """Raise unless all steps have ``skipped`` the same weights, and those stay as they are.
 
-        With ``goes_on``, the loop's state is from an earlier loop, whose steps count too.
+        With ``continues``, the loop's state is from an earlier loop, whose steps count too.
         """
         if not is_dynamo_compiling():
             self._ever_skipped.update(skipped)
-            skipped = self._ever_skipped if goes_on else skipped
+            skipped = self._ever_skipped if continues else skipped
         for weight in self.weights if any(skipped) else ():
             was_skipped = [weight.name in names for names in skipped]
             if any(was_skipped) and (weight.must_be_used or not all(was_skipped)):
@@ -90,9 +90,9 @@ class Following(UpdateRule):
 
 def _refuse_skipping(name: str, step: int) -> NoReturn:
     raise ValueError(
-        f"the loss has not used {name!r} in every step up to step {step}. The optimizer skips a weight that has no "
-        "gradient, which a rule cannot do. If it is never used, freeze it before flatten, or leave it out of the "
-        "optimizer. To step it with a gradient of zeros, use a rule such as fp.adamw."
+        f"{name!r} got no gradient in step {step} or an earlier one. The optimizer skips such a weight, which its rule "
+        "cannot do. If it is never used, freeze it before flatten, or leave it out of the optimizer. To step it with a "
+        "gradient of zeros, use a rule such as fp.adamw."
     )
 
 
@@ -100,21 +100,21 @@ def _refuse_skipping(name: str, step: int) -> NoReturn:
 class _ShardedStart(UpdateRule):
     """``rule`` is ``whole``, sharded. It starts from this rank's rows of the optimizer's state."""
 
-    whole: Following
+    whole: OptimizerRule
     rule: UpdateRule
     shard: Shard
 
     def init(self, vector: Tensor) -> PyTree:
         return self.whole.map_state(
-            self.whole.start, self.shard, lambda tensor, shard: shard.local_rows(tensor).clone()
+            self.whole.initial_state, self.shard, lambda tensor, shard: shard.local_rows(tensor).clone()
         )
 
     def step(self, vector: Tensor, grad: Tensor, state: PyTree, *, inplace: bool = False) -> tuple[Tensor, PyTree]:
         return self.rule.step(vector, grad, state, inplace=inplace)
 
 
-def following_in(rule: UpdateRule) -> Following | None:
+def optimizer_rule_in(rule: UpdateRule) -> OptimizerRule | None:
     """Return ``rule`` if it is from ``from_optimizer``, also if it is clipped."""
     while isinstance(rule, Clip):
         rule = rule.rule
-    return rule if isinstance(rule, Following) else None
+    return rule if isinstance(rule, OptimizerRule) else None
