@@ -37,8 +37,10 @@ def temporarily(assignments: Sequence[Assignment]) -> Iterator[None]:
     try:
         assign(assignments)
         yield
-    finally:
+        assign(old)
+    except BaseException:  # unlike ``finally``, this also covers a Ctrl-C that comes just as the block ends
         run_to_completion(assign, old)
+        raise
 
 
 def run_to_completion(change: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:

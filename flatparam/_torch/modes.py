@@ -66,8 +66,10 @@ def mode_on_top(mode: TorchFunctionMode) -> Iterator[None]:
     try:
         torch._C._push_on_torch_function_stack(mode)
         yield
-    finally:
+        _pop_modes_above(depth)
+    except BaseException:  # as in ``temporarily``
         run_to_completion(_pop_modes_above, depth)
+        raise
 
 
 def _pop_modes_above(depth: int) -> None:
