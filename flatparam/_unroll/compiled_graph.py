@@ -33,6 +33,8 @@ class Graph:
 
     def __init__(self, module: GraphModule, arguments: Sequence[Tensor], device: torch.device) -> None:
         self.device = device
+        # Unlike a node's needs_input_grad, this is False for a sliced weight, which the graph takes for a constant.
+        self.gets_gradient = [argument.requires_grad for argument in arguments]
         output_nodes = cast(Sequence[Node], module.graph.output_node().args[0])
         self.fingerprint_position = [node.target for node in output_nodes].index(loss_and_norm)
         self._fake_outputs = [example_of(node) for node in output_nodes]
@@ -154,4 +156,4 @@ class _GraphFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *grad_outputs: Tensor | None) -> Gradients:
         grads = iter(ctx.call.vjp(ctx.saved_tensors, grad_outputs))
-        return None, *[next(grads) if needs_grad else None for needs_grad in ctx.needs_input_grad[1:]]
+        return None, *[next(grads) if gets_gradient else None for gets_gradient in ctx.call.graph.gets_gradient]

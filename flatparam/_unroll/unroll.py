@@ -194,9 +194,7 @@ def _plain_step(
     in_mask = None
     if mask is not None and not (options.compile or compiling_or_transformed() or in_forward_mode()):
         in_mask = names_in_mask(mask)
-    notes_usage = any(
-        (of_optimizer := optimizer_rule_in(rule)) is not None and of_optimizer.weights for rule in rules.rules
-    )
+    notes_usage = any(each is not None and each.weights for each in map(optimizer_rule_in, rules.rules))
     objective = Objective(loss_fn, differentiable, options.has_aux, in_mask, notes_usage)
     scales = None if options.weight is None else partial(relative_weights, options.weight, ranks)
     return Step(partial(loss_and_gradient, objective), differentiable, checks, scales)
