@@ -1,7 +1,7 @@
 """Find out whether a tensor that one run has left on a layer is a cache, or state that the next run goes on from.
 
-Both begin as ``if self.x is None``. They differ only in a run that finds the tensor there. So before a tensor is first
-hidden from other weights, one run gets to see it:
+Both begin as ``if self.x is None``. They differ only in a run that finds the tensor there. So until a tensor has proved
+to be a cache, a run with other weights first gets to see it:
 
 | That run | The tensor is | So |
 |---|---|---|
@@ -23,7 +23,7 @@ from .._ops.handlers import is_metadata_access, operation_name, reads_values
 from .._torch.modes import FunctionMode, mode_on_top
 from .._torch.settings import RandomState
 from .._torch.transforms import under_transform, version, with_unwrapped
-from .._torch.trees import tensors_in
+from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .attribute_edits import AttributeIndex, Edits, Location, apply_edits, revert_edits
 from .slots import Slots
@@ -84,13 +84,17 @@ class Probe:
     def __init__(
         self, suspects: dict[nn.Module, Edits], attributes: AttributeIndex, slots: Slots, findings: Findings
     ) -> None:
-        self._suspects = suspects
+        # A run that uses them does not count, so their graphs need not take memory during this one.
+        self._suspects = {
+            layer: {location: edit._replace(after=_without_graphs(edit.after)) for location, edit in edits.items()}
+            for layer, edits in suspects.items()
+        }
         self._attributes = attributes
         self._slots = slots
         self._findings = findings
         self._kept = [
             _Kept(layer, location, tensor, version(tensor))
-            for layer, edits in suspects.items()
+            for layer, edits in self._suspects.items()
             for location, edit in edits.items()
             for tensor in tensors_in(edit.after)
         ]
@@ -102,9 +106,9 @@ class Probe:
         buffers = {path: (b, b.clone()) for path, _ in self._slots.buffers if (b := self._slots.read(path)) is not None}
         contents = list(_contents_of(inputs))
 
-        output, used = self._run_with_suspects(forward)
+        output, used, unchanged = self._run_with_suspects(forward)
         # No function mode sees a use in TorchScript, so a tensor that seems unused gets one second run too.
-        left = [kept for kept in self._kept if kept.place not in self._findings.safe | self._findings.idle]
+        left = [kept for kept in unchanged if kept.place not in self._findings.safe | self._findings.idle]
         if not (used or left):
             return output
         if [(id(each), n) for each, n in contents] != [(id(each), n) for each, n in _contents_of(inputs)]:
@@ -129,8 +133,8 @@ class Probe:
             (self._findings.safe if kept.successors() else self._findings.idle).add(kept.place)
         return output
 
-    def _run_with_suspects(self, forward: Callable[[], PyTree]) -> tuple[PyTree, list[_Kept]]:
-        """Return the output, and the caches that it comes from."""
+    def _run_with_suspects(self, forward: Callable[[], PyTree]) -> tuple[PyTree, list[_Kept], list[_Kept]]:
+        """Return the output, the suspects that the run was seen to use, and those that it has left as they were."""
         finder = _UseFinder(self._kept)
         output = None
         try:
@@ -144,18 +148,23 @@ class Probe:
                     raise
             used_ids = finder.used | set(map(id, tensors_in(output)))
             used = [kept for kept in self._kept if id(kept.tensor) in used_ids]
-            changed = [kept for kept in self._kept if not kept.is_unchanged()]
+            unchanged = [kept for kept in self._kept if kept.is_unchanged()]
+            state = [kept for kept in used if not kept.is_unchanged()]
         finally:
             for layer, edits in self._suspects.items():
                 revert_edits(layer, edits)
-        for kept in changed:
-            if id(kept.tensor) in used_ids:
-                raise RuntimeError(
-                    f"{kept.label()} holds state from a run with other weights, which this run uses and updates. To "
-                    "carry it on, start it as a tensor of zeros, and not as None. Otherwise clear it before each call."
-                )
-        self._findings.safe.update(kept.place for kept in changed)
-        return output, used
+        if state:
+            raise RuntimeError(
+                f"{state[0].label()} holds state from a run with other weights, which this run uses and updates. To "
+                "carry it on, start it as a tensor of zeros, and not as None. Otherwise clear it before each call."
+            )
+        return output, used, unchanged
+
+
+def _without_graphs(value: PyTree) -> PyTree:
+    """A tensor from a transform that has ended allows no operation, so it stays as it is."""
+    has_graph = any(tensor.grad_fn is not None and len(with_unwrapped(tensor)) == 1 for tensor in tensors_in(value))
+    return map_tensors(Tensor.detach, value) if has_graph else value
 
 
 def _check_refilled(kept: _Kept, random_state: RandomState) -> None:

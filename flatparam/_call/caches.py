@@ -11,8 +11,8 @@ weights, a layer's edits are reverted if:
 - the run changed its copy of one of that layer's buffers, which an attribute such as a length may describe.
 
 A tensor may come from the weights if it requires grad. If the run recorded no gradients, any tensor may, unless the
-run drew random numbers: those must not be drawn again. Before such a tensor is first hidden, a ``Probe`` checks that it
-is a cache, and no state (``cache_probe.py``). It also checks the tensors that no run was seen to store in a dict with
+run drew random numbers: those must not be drawn again. Before such a tensor is hidden, a ``Probe`` checks that it is
+no state (``cache_probe.py``). It also checks the tensors that no run was seen to store in a dict with
 "cache" in its name, as before ``flatten``.
 
 What a run with the model's own weights has cached is only hidden from a call with a supplied vector, and comes back
@@ -97,22 +97,25 @@ class CacheTracker:
             if call.vector is not None and (suspects := self._unchecked(stale | hidden)):
                 stack.callback(setattr, self, "_probe", None)
                 self._probe = call, Probe(suspects, self._attributes, call.slots, self._findings)
-            del stale  # with the graphs of its tensors
+            stale = suspects = {}  # with the graphs of their tensors
             stack.callback(self._finish, _Run(call, self._attributes.copy(), random_state, hidden))
             yield
 
     def with_probe(self, call: Call, forward: Callable[[], PyTree], inputs: PyTree) -> Callable[[], PyTree]:
-        """Return ``forward``, made to check what ``tracking`` hides from ``call`` for the first time."""
+        """Return ``forward``, made to probe what ``tracking`` hides from ``call`` unchecked."""
         if self._probe is None or self._probe[0] is not call or call.vector is None:
             return forward
         return partial(self._probe[1].run, forward, inputs, call.vector.device)
 
     def _unchecked(self, edits_by_layer: dict[nn.Module, Edits]) -> dict[nn.Module, Edits]:
-        return {
-            layer: edits
-            for layer, edits in edits_by_layer.items()
-            if any(tensors_in(edit.after) and (layer, at) not in self._findings.safe for at, edit in edits.items())
-        }
+        """Return the edits that a probe must see."""
+        found = {}
+        for layer, edits in edits_by_layer.items():
+            safe = {at for at in edits if (layer, at) in self._findings.safe}
+            tensors = {at: edit for at, edit in edits.items() if at not in safe and tensors_in(edit.after)}
+            if tensors:  # a flag or a length goes with a cache, and stays hidden once that is known
+                found[layer] = tensors if safe else edits
+        return found
 
     def revert_supplied(self, layers: Iterable[nn.Module] | None = None) -> None:
         """Revert what runs with a supplied vector have cached, on ``layers`` or on all."""

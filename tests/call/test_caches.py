@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 from functools import partial
 
 import numpy as np
@@ -355,3 +356,49 @@ def test_a_cache_that_goes_into_a_transformed_function(wrap):
 
     net, x = fp.flatten(Caching(1, 1, bias=False)), torch.ones(1, 1)
     assert [fp.call(net, torch.tensor([w]), x).item() for w in (1.0, 2.0, 3.0)] == [2, 4, 6]
+
+
+def test_state_that_is_sometimes_reset_is_refused_when_it_is_not():
+    class Recurrent(nn.Linear):
+        hidden = None
+
+        def forward(self, x, reset):
+            self.hidden = super().forward(x) + (0 if reset or self.hidden is None else self.hidden.detach())
+            return self.hidden
+
+    net, x = fp.flatten(Recurrent(3, 2).double()), randn(3)
+    for _ in range(3):
+        fp.call(net, elsewhere(net), (x, True))
+    with pytest.raises(RuntimeError, match="holds state"):
+        fp.call(net, elsewhere(net), (x, False))
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, torch.vmap])
+def test_a_leftover_neither_repeats_a_call_nor_keeps_its_graph_during_the_next(transform):
+    class Marker:
+        pass
+
+    def keep(layer, args, output):
+        counts.append(len(alive))
+        layer.output = output
+        if output.grad_fn is not None:
+            alive.add(output.grad_fn.metadata.setdefault("marker", Marker()))
+
+    net, alive, counts = fp.flatten(nn.Linear(3, 2).double()), weakref.WeakSet(), []
+    net.module.register_forward_hook(keep)
+    for vector in [elsewhere(net) for _ in range(3)]:
+        transform(partial(fp.call, net, vector))(randn(2, 3))
+    assert counts == [0] * 3
+
+
+def test_a_cache_beside_a_leftover_repeats_one_call_alone():
+    def keep(layer, args, output):
+        runs.append(None)
+        layer.output = output
+
+    net, twin = pair(BehindAFlag())
+    runs, x = [], randn(2, 3)
+    net.module.register_forward_hook(keep)
+    for vector in [elsewhere(net) for _ in range(4)]:
+        assert_close(fp.call(net, vector, x), load(copy.deepcopy(twin), vector)(x))
+    assert len(runs) == 5
