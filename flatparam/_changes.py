@@ -35,11 +35,13 @@ def temporarily(assignments: Sequence[Assignment]) -> Iterator[None]:
     """A context that makes the ``assignments``, and puts the old values back at its end."""
     old = [(namespace, key, namespace[key]) for namespace, key, _ in assignments]
     try:
-        assign(assignments)
-        yield
+        try:
+            assign(assignments)
+            yield
+        finally:
+            assign(old)
+    except BaseException:  # Ctrl-C can stop the ``finally``, even before it has begun, but it cannot stop both
         assign(old)
-    except BaseException:  # unlike ``finally``, this also covers a Ctrl-C that comes just as the block ends
-        run_to_completion(assign, old)
         raise
 
 

@@ -210,13 +210,21 @@ class Call:
                 return
             token = object()
             had_all = self._all_are_in_module
-            try:
-                _running[token] = self
-                self._all_are_in_module = has_all
-                yield
-            finally:
+
+            def leave() -> None:
                 _running.pop(token, None)
                 self._all_are_in_module = had_all
+
+            try:
+                try:
+                    _running[token] = self
+                    self._all_are_in_module = has_all
+                    yield
+                finally:
+                    leave()
+            except BaseException:  # as in ``temporarily``
+                leave()
+                raise
 
     def _assignments_outside_slots(self, tensors: Mapping[str, Tensor]) -> list[Assignment]:
         assignments = []
@@ -287,10 +295,14 @@ class Scope(NamedTuple):
                 patches.keep_checkpoint_activations(_is_call_under_transform)
                 stack.enter_context(patches.observing_functions(_bind_custom_backward))
             try:
-                _thread.scope = self
-                yield
-            finally:
+                try:
+                    _thread.scope = self
+                    yield
+                finally:
+                    _thread.scope = outer
+            except BaseException:  # as in ``temporarily``
                 _thread.scope = outer
+                raise
 
 
 _EMPTY_SCOPE = Scope()

@@ -16,7 +16,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
-from .._changes import run_to_completion
 from .types import Args, Kwargs, TorchFunction
 
 
@@ -64,11 +63,13 @@ def mode_on_top(mode: TorchFunctionMode) -> Iterator[None]:
     """``with mode:``, which also switches off any mode that Ctrl-C has left above this one."""
     depth = torch._C._len_torch_function_stack()
     try:
-        torch._C._push_on_torch_function_stack(mode)
-        yield
-        _pop_modes_above(depth)
+        try:
+            torch._C._push_on_torch_function_stack(mode)
+            yield
+        finally:
+            _pop_modes_above(depth)
     except BaseException:  # as in ``temporarily``
-        run_to_completion(_pop_modes_above, depth)
+        _pop_modes_above(depth)
         raise
 
 
