@@ -404,6 +404,7 @@ def unrolled(way, net, heads, rule, **options):
     return run(net.flat_param, mode=way).vector
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it at a graph break
 @pytest.mark.parametrize("way", ["full", "recompute", "first_order", "vmap", slow_case("compiled")])
 @pytest.mark.parametrize(
     ("kind", "options", "heads", "is_refused"),
