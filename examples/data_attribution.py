@@ -37,7 +37,7 @@ class Training:
     def __init__(self, net, losses, held_out_loss, count, args, ranks):
         optimizer = torch.optim.Adam(net.module.parameters(), args.lr)
         scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.iterations)
-        self.rule, _ = fp.from_optimizer(net, optimizer, scheduler, eps_root=args.eps_root)
+        self.rule, self.state = fp.from_optimizer(net, optimizer, scheduler, eps_root=args.eps_root)
         self.start, self.losses, self.held_out_loss = net.flat_param.detach(), losses, held_out_loss
         self.args, self.ranks, self.ones = args, ranks, torch.ones(count, device=ranks.device)
         seen = args.iterations * args.batch
@@ -51,7 +51,7 @@ class Training:
 
         order = self.order[:, self.ranks.share(self.args.batch)]
         batches = list(zip(order, weights[order], strict=True))
-        return runner(loss, self.start, batches, self.rule, group=self.ranks.group, **options)
+        return runner(loss, self.start, batches, self.rule, state=self.state, group=self.ranks.group, **options)
 
     def scores(self):
         """The scores, and the trained vector."""

@@ -21,13 +21,14 @@ from torch import Tensor
 
 from .._call.call import higher_order
 from .._errors import describe
-from .._optim.base import Rule
+from .._optim.base import Rule, UpdateRule
+from .._optim.optimizer_rule import optimizer_rule_in
 from .._ranks import RankGroup, Shard
 from .._recompute.fingerprint import fingerprint
 from .._recompute.forward_context import ForwardContext
 from .._recompute.subgraph import differentiable_tensors
 from .._torch.settings import RandomState
-from .._torch.trees import map_tensors
+from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
 from .gradient import LossFunction, check_loss_and_vector
 from .loop import Progress
@@ -108,6 +109,8 @@ class StoredRun:
         with self._sharing_errors(), torch.enable_grad():
             shard = None if self._ranks is None else Shard(self._ranks, vector.shape)
             self._stretches = Stretches(loss_fn, batches, rule, every, options, shard)
+            if state is None:
+                state = _state_of_optimizer(self._stretches.rules.at(0), vector)
             state = self._stretches.to_local_state(state, vector, 0)
             self._initial_tensors = differentiable_in(vector, state)  # the caller's own, with their history
             # The user may call eval() for the outer loss. Each later stretch gets the present train or eval modes.
@@ -349,3 +352,13 @@ def _vjp(
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))  # one may be as long as the vector
+
+
+def _state_of_optimizer(rule: UpdateRule, vector: Tensor) -> PyTree:
+    """If ``rule`` is from an optimizer that has taken steps, return its state, which tells one run from another."""
+    of_optimizer = optimizer_rule_in(rule)
+    if of_optimizer is None:
+        return None
+    states = of_optimizer.initial_state, of_optimizer.rule.init(vector)
+    given, new = (checksum([tensor for tensor in tensors_in(state) if tensor.numel()]) for state in states)
+    return None if given == new else rule.init(vector)

@@ -297,3 +297,18 @@ def test_bad_queries(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             run.grad(outer, inputs)
+
+
+def test_the_state_within_a_rule_from_an_optimizer_tells_two_runs_apart(tmp_path):
+    net, start = fp.flatten(torch.nn.Linear(2, 1)), torch.ones(3)
+    optimizer = torch.optim.Adam(net.parameters())
+
+    def arguments_after_a_step():
+        net.flat_param.grad = torch.randn(3)
+        optimizer.step()
+        return lambda w, _: w.sin().sum(), start, range(4), fp.from_optimizer(net, optimizer)[0]
+
+    arguments = arguments_after_a_step()
+    assert_close(fp.StoredRun(tmp_path, *arguments, every=2).vector, fp.unroll(*arguments).vector)
+    with pytest.raises(ValueError, match="state"):
+        fp.StoredRun(tmp_path, *arguments_after_a_step(), every=2)
