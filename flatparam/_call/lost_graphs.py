@@ -19,7 +19,7 @@ from .._ops.handlers import operation_name, reads_values
 from .._torch.autograd import base_of, has_graph, next_node_number, node_number
 from .._torch.modes import FunctionMode, in_function_with_or_without_grad
 from .._torch.transforms import storage_of
-from .._torch.trees import tensors_in
+from .._torch.trees import is_inexact, tensors_in
 from .._torch.types import Args, Context, Kwargs, TorchFunction
 
 # Each of these has an in-place form too, with an underscore.
@@ -46,19 +46,15 @@ class _Operation:
     def __init__(self, func: TorchFunction, args: Args, kwargs: Kwargs, result: object) -> None:
         self.name = operation_name(func)
         written = tensors_in(args[0] if self.name == "__setitem__" else result)
-        self.results = [tensor for tensor in written if _is_inexact(tensor)]
-        self.operands = [tensor for tensor in tensors_in((args, kwargs)) if _is_inexact(tensor)]
+        self.results = [tensor for tensor in written if is_inexact(tensor)]
+        self.operands = [tensor for tensor in tensors_in((args, kwargs)) if is_inexact(tensor)]
         if self.name.removesuffix("_") in _ZERO_DERIVATIVE:
             self.sources = []
         elif self.name in _FILLS or self.name.startswith("new") or self.name.endswith("_like"):
-            self.sources = [tensor for tensor in tensors_in((args[1:], kwargs)) if _is_inexact(tensor)]
+            self.sources = [tensor for tensor in tensors_in((args[1:], kwargs)) if is_inexact(tensor)]
         else:
             self.sources = [tensor for tensor in self.operands if reads_values(tensor, self.name, args)]
         self.overwrites = self.name in _FILLS or (self.name.endswith("_") and self.name[:-1] in _ZERO_DERIVATIVE)
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 class ForwardTracker:

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch.modes import FunctionMode, autocast_dtype, in_autograd_function
 from .._torch.transforms import with_cached_signature
-from .._torch.trees import tensors_in
+from .._torch.trees import is_inexact, tensors_in
 from .._torch.types import Args, Context, Kwargs, PyTree, TorchFunction
 from .layer_calls import PARSERS, LayerCall
 
@@ -138,7 +138,7 @@ def reads_values(tensor: Tensor, name: str, args: Sequence[object]) -> bool:
 
 def uses_values(tensor: Tensor, name: str, args: Sequence[object], result: object) -> bool:
     """Return whether the operation ``name`` made a floating-point ``result`` from the values of ``tensor``."""
-    return reads_values(tensor, name, args) and any(t.is_floating_point() or t.is_complex() for t in tensors_in(result))
+    return reads_values(tensor, name, args) and any(map(is_inexact, tensors_in(result)))
 
 
 def refuse_backward(tensor: Tensor, message: str, *sources: Tensor) -> Tensor:

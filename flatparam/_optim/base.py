@@ -125,6 +125,12 @@ class UpdateRule:
         """Return the values that the user has chosen for this rule, without those of its children."""
         return {}
 
+    def all_hyperparameter_values(self) -> Iterator[Any]:
+        """Yield those values, and then the children's. A rule that several parts share counts once."""
+        yield from self.hyperparameters().values()
+        for child in dict.fromkeys(self.children()):
+            yield from child.all_hyperparameter_values()
+
     def has_schedule(self) -> bool:
         return any(callable(value) for value in self.hyperparameters().values())
 

@@ -4,7 +4,7 @@
 step. A rule gets zeros for that weight. The two agree if the weight has no decay, and its state stays zero for good.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
@@ -61,8 +61,10 @@ class OptimizerRule(UpdateRule):
     def for_compiler(self, state: PyTree, vector: Tensor) -> RuleForCompiler:
         return self.rule.for_compiler(state, vector)
 
-    def skipped_weights(self, used_by_batch: Sequence[UsedSpans], mask: Tensor | None) -> tuple[str, ...]:
-        """Return the names of the weights that none of a step's batches has used, apart from those outside ``mask``."""
+    def skipped_weights(
+        self, used_by_batch: Sequence[UsedSpans], is_in_mask: Callable[[int, int], bool]
+    ) -> tuple[str, ...]:
+        """Return the names of the weights that none of a step's batches has used, apart from those outside the mask."""
         if any(spans is None for spans in used_by_batch):
             return ()
         used = {span for spans in used_by_batch for span in spans or ()}
@@ -71,7 +73,7 @@ class OptimizerRule(UpdateRule):
             for name, start, stop, _ in self.weights
             if (start, stop) not in used  # the usual case, without a search
             and not any(start < other_stop and other_start < stop for other_start, other_stop in used)
-            and (mask is None or is_dynamo_compiling() or mask[start:stop].any())
+            and is_in_mask(start, stop)
         )
 
     def check_skipping(self, skipped: set[tuple[str, ...]], step: int, *, continues: bool) -> None:

@@ -9,6 +9,7 @@ from torch.autograd.graph import Node
 
 from .._torch.autograd import node_number, saved_by
 from .._torch.long_vectors import MIN_NUMEL, chunks
+from .._torch.trees import is_inexact
 from .subgraph import ReplayMismatch, Subgraph, structure_behind
 
 _BUCKETS = 61  # a prime, so that no weight's rows line up with them
@@ -98,8 +99,8 @@ def graph_fingerprint(subgraph: Subgraph) -> GraphFingerprint:
 
 
 def _fingerprint_saved(tensors: list[Tensor], device: torch.device) -> _SavedFingerprint:
-    floats = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors if _is_inexact(t)]
-    checksums = [_index_checksum(tensor) for tensor in tensors if not _is_inexact(tensor)]
+    floats = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors if is_inexact(t)]
+    checksums = [_index_checksum(tensor) for tensor in tensors if not is_inexact(tensor)]
     indices = torch.stack(checksums) if checksums else torch.empty(0, device=device)
     return _SavedFingerprint(indices, _fingerprint_values(floats, device))
 
@@ -134,10 +135,6 @@ def _paths_to_captured(subgraph: Subgraph) -> tuple[int, list[Tensor]]:
 
 def _is_dense(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _index_checksum(indices: Tensor) -> Tensor:

@@ -156,13 +156,11 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 def has_foreign_step(optimizer: Optimizer) -> bool:
     """Whether ``optimizer.step()`` runs more than its class's method, flatparam's hooks and a scheduler's counter."""
     global_hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
-    if has_step_hooks(optimizer) or not all(
-        getattr(h, "__module__", "").startswith("flatparam.") for h in global_hooks
-    ):
-        return True
+    are_ours = all(getattr(hook, "__module__", "").startswith("flatparam.") for hook in global_hooks)
+    # A scheduler puts its counter on the instance, as a wrapper of whatever method was there.
     step = vars(optimizer).get("step")
-    # The counter wraps the class's method, or a wrapper that was there before it.
-    return step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step
+    is_replaced = step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step
+    return has_step_hooks(optimizer) or not are_ours or is_replaced
 
 
 def without_accelerates_wrapper(optimizer: Any) -> Any:

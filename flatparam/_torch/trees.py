@@ -24,6 +24,11 @@ def tensors_in(tree: PyTree) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def is_inexact(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is of a dtype that can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def map_tensors(function: Callable[[Tensor], object], tree: PyTree) -> PyTree:
     """Return ``tree`` in new containers, with ``function`` applied to each tensor, in the order of ``tensors_in``."""
     if isinstance(tree, Tensor):

@@ -132,11 +132,9 @@ def _checked_steps(
 
 def _scheduled_numbers(rule: UpdateRule, count: int) -> Iterator[str]:
     """Yield the numbers that the schedules give. They are rounded, since another machine's cosine may differ."""
-    for schedule in filter(callable, rule.hyperparameters().values()):
+    for schedule in filter(callable, rule.all_hyperparameter_values()):
         if not isinstance(value := schedule(count), Tensor):  # reading a tensor would make the host wait
             yield f"{value:.6g}"
-    for child in dict.fromkeys(rule.children()):
-        yield from _scheduled_numbers(child, count)
 
 
 def _checksum(*values: object) -> int:

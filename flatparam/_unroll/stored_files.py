@@ -13,7 +13,7 @@ Find the tensors that a loss function reads beside its arguments, by running it 
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -177,19 +177,13 @@ def rule_checksum(rule_at: Callable[[int], UpdateRule], steps: int) -> int:
         is_new = step == 0 or rule_at(step) is not rule_at(step - 1)
         values = [
             each(step) if callable(each) else each
-            for each in _hyperparameters(rule_at(step))
+            for each in rule_at(step).all_hyperparameter_values()
             if is_new or callable(each)
         ]
         # Another machine's cosine may differ in its last bit.
         rounded = [f"{value:.6g}" if isinstance(value, float) else value for value in values]
         total = zlib.crc32(repr(checksum(rounded)).encode(), total)
     return total
-
-
-def _hyperparameters(rule: UpdateRule) -> Iterator[object]:
-    yield from rule.hyperparameters().values()
-    for child in dict.fromkeys(rule.children()):
-        yield from _hyperparameters(child)
 
 
 def steps_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -222,6 +222,19 @@ def torch_optimizer(team, kind, mode):
     return result.vector.detach(), result.losses, team.gradients(team.outer(result.vector))
 
 
+def own_state(team):
+    """With no ``state=``, each rank starts from its rows of the optimizer's."""
+    model = team.net.module
+    optimizer = torch.optim.Adam([{"params": model[0].parameters()}, {"params": [model[2].weight], "lr": 0.1}], 0.02)
+    team.net(team.query).square().sum().backward()
+    optimizer.step()
+    rule, state = fp.from_optimizer(team.net, optimizer)
+    run = partial(team.unroll, team.loss, team.start, team.share(team.x)[:2], rule)
+    found = run().vector.detach()
+    torch.testing.assert_close(found, run(state=state).vector.detach())
+    return found
+
+
 def implicit_over_batches(team):
     def loss(w, x):
         return team.loss(w, x) + 10 * (w - team.start).square().sum()
@@ -240,6 +253,7 @@ CASES = [
     (implicit, "neumann"),
     (stopping,),
     (without_history,),
+    (own_state,),
 ]
 
 

@@ -22,7 +22,7 @@ def name_of(case):
 
 
 def world_cases(slow):
-    return CASES if slow else CASES[::2]
+    return CASES if slow else [*CASES[::2], (loops.own_state,)]
 
 
 def subgroup_cases(slow):
