@@ -133,7 +133,7 @@ def _store_value(
 _ADDED_LATER: dict[str, State] = {
     "adam": {"eps_root": 0},
     "rmsprop": {"eps_root": 0},
-    "Unrolled": {"aux": None},
+    "Unrolled": {"aux": None, "carry": None},
     "Handle": {"_open_blocks": 0, "_removed_attachments": (), "_removed_buffers": {}},
     **{kind: {"flat": False} for kind in ("forward weights", "backward weights", "custom backward", "direct feedback")},
 }
@@ -149,7 +149,7 @@ _store_value(ASGD, "asgd", "lr lambd alpha t0 weight_decay maximize")
 _store_value(NAdam, "nadam", "lr beta1 beta2 eps weight_decay decoupled maximize eps_root momentum_decay")
 _store_value(RAdam, "radam", "lr beta1 beta2 eps weight_decay decoupled maximize eps_root")
 _store_value(Rprop, "rprop", "lr shrink grow smallest largest maximize")
-_store_value(Unrolled, "Unrolled", "vector state losses aux")
+_store_value(Unrolled, "Unrolled", "vector state losses aux carry")
 _store_value(Selection, "Selection", "_pattern _indices", lambda selection: (selection.pattern, selection.indices))
 _store_as_call(Progress, "Progress", Progress, tuple)
 

@@ -156,7 +156,8 @@ class Probe:
         if state:
             raise RuntimeError(
                 f"{state[0].label()} holds state from a run with other weights, which this run uses and updates. To "
-                "carry it on, start it as a tensor of zeros, and not as None. Otherwise clear it before each call."
+                "keep it, start it as a tensor of zeros, and not as None, and in unroll hand it on in carry=. "
+                "Otherwise clear it before each call."
             )
         return output, used, unchanged
 

@@ -24,6 +24,7 @@ from .._changes import Assignment, temporarily
 from .._ops.handlers import Handler, HandlerMode
 from .._ops.higher_order import HigherOrderMode
 from .._ops.norms import refuse_sync_batch_norm
+from .._ops.statistics import StatisticsMode
 from .._torch import patches
 from .._torch.autograd import (
     function_behind,
@@ -38,7 +39,15 @@ from .._torch.modules import join, recurrent_weights, without_cached_weights
 from .._torch.transforms import in_vmap_or_forward_mode, storage_of, under_transform, version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree, TorchFunction
-from .buffers import copy_buffers, note_adapted, refuse_gradient_if_adapted, write_back
+from .buffers import (
+    are_carried,
+    copy_buffers,
+    needs_graph,
+    note_adapted,
+    refuse_gradient_if_adapted,
+    replace_carried,
+    write_back,
+)
 from .custom_functions import GuardedBackward, guard_transformed
 from .reachable import reachable_layers
 from .second_order import SecondOrderMode, note_hook
@@ -83,6 +92,7 @@ class Call:
         self.other_tensors: dict[str, Any] = {path: slots.read(path) for path in slots.computed}
         self.copies_buffers = False  # whether it works on copies of all the module's buffers
         self._given_buffers: MutableMapping[str, Tensor] = {}
+        self._statistics_mode: StatisticsMode | None = None  # if their running statistics have a gradient
         # The layers for which the run changed such a copy, and so not the module's own buffer.
         self.layers_with_changed_buffers: set[nn.Module] = set()
         self._training_modes: dict[str, bool] | None = None
@@ -111,9 +121,11 @@ class Call:
         if not copies_buffers:
             self.other_tensors.update(start)
             return
-        if buffers and self.step_context is not None:
+        if buffers and self.step_context is not None and not are_carried(buffers):
             start = self.step_context.record_or_replay("buffers", start, _cloned)
         self.other_tensors.update(copy_buffers(self.slots, start, constants, (self.vector, inputs)))
+        if buffers and needs_graph(self.slots, start):
+            self._statistics_mode = StatisticsMode([self.other_tensors[path] for path in start])
 
     def representative_weights(self) -> list[Tensor]:
         """Return one weight that requires grad for each distinct ``grad_fn``, and each that has no ``grad_fn``."""
@@ -134,11 +146,20 @@ class Call:
             if numbers and self.vector is not None:
                 _note_nodes(self.key, numbers, [next(iter(self.weights.values())), *tensors_in(output)])
             patches.check_checkpoint_patches()
-        if self._given_buffers and not (self.step_context is not None and self.step_context.replaying):
-            write_back(self._given_buffers, self.other_tensors)
-            if self.step_context is not None and self.step_context.differentiable:
-                note_adapted(self.slots, self._given_buffers)
+        if self._given_buffers:
+            self._update_given_buffers()
         return output
+
+    def _update_given_buffers(self) -> None:
+        buffers, step = self._given_buffers, self.step_context
+        if are_carried(buffers):
+            layers = self.layers_with_changed_buffers
+            changed = [path for path, layer in self.slots.buffers if layers and layer in layers and path in buffers]
+            replace_carried(buffers, self.other_tensors, changed, step)
+        elif step is None or not step.replaying:
+            write_back(buffers, self.other_tensors)
+            if step is not None and step.differentiable and self._statistics_mode is None:
+                note_adapted(self.slots, buffers)
 
     def _forward(self, forward: Callable[[], T]) -> T:
         watches_buffers = self.copies_buffers and self.slots.buffers and not is_dynamo_compiling()
@@ -236,16 +257,20 @@ class Call:
 
     @contextmanager
     def in_scope(self) -> Iterator[None]:
-        """A context that adds this call to the thread's scope, and switches its handlers on."""
+        """A context that adds this call to the thread's scope, and switches its modes on."""
         outer = current_scope()
         higher_order = outer.higher_order or self._needs_higher_order()
         if higher_order and self.slots.sync_batch_norms:
             refuse_sync_batch_norm(self.slots.sync_batch_norms)
         with Scope(higher_order, outer.step_context, (*outer.calls, self)).entered():
-            if not self.handlers:
+            if not self.handlers and self._statistics_mode is None:
                 yield
                 return
-            with mode_on_top(HandlerMode(self.handlers.values())):
+            with ExitStack() as stack:
+                if self._statistics_mode is not None:
+                    stack.enter_context(mode_on_top(self._statistics_mode))
+                if self.handlers:
+                    stack.enter_context(mode_on_top(HandlerMode(self.handlers.values())))
                 yield
 
     def _needs_higher_order(self) -> bool:

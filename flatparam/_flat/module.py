@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from .._call.buffers import check_buffers
+from .._call.buffers import are_carried, check_buffers
 from .._call.call import current_scope
 from .._call.ddp import bypass_check, check_same_selection_in_ddp
 from .._changes import Assignment, Attributes, temporarily
@@ -310,7 +310,8 @@ def call(
         args: The positional arguments, as a tuple. None is no argument, and anything else is the only one.
         kwargs: The keyword arguments.
         buffers: Some or all buffers, keyed as ``net.module.named_buffers()``, to use in place of the model's.
-            They are updated as the model's own would be. The model's own never are.
+            They are updated as the model's own would be. The model's own never are. From ``unroll``'s
+            ``carry``, running statistics have a meta-gradient.
         method: The name of a method to run in place of ``forward``, such as ``"generate"``.
 
     >>> net = fp.flatten(nn.Linear(2, 1))
@@ -354,6 +355,11 @@ def _registered_for_replicas(runner: Runner, request: CallRequest) -> AbstractCo
         raise RuntimeError(
             "mode='recompute' cannot replay DataParallel's threads exactly. Use mode='full', or "
             "DistributedDataParallel."
+        )
+    if request.buffers and are_carried(request.buffers):
+        raise RuntimeError(
+            "DataParallel keeps one replica's buffers and no gradient through them, so they cannot go through carry=. "
+            "Call the flat model itself, or use DistributedDataParallel."
         )
     assignments: list[Assignment] = [
         (Attributes(runner.requests), "broadcasting", True),

@@ -41,7 +41,7 @@ def layer_norm(
         return torch.layer_norm(input, normalized_shape)  # raises torch's own error, under the compiler too
     if can_use_fused_kernel(input, weight, bias) and not under_transform():
         return fused_norm(LayerNormKernel(eps, tuple(normalized_shape)), input, weight, bias)
-    mean, var = _moments(input, list(range(-len(normalized_shape), 0)))
+    mean, var = moments(input, list(range(-len(normalized_shape), 0)))
     return _affine((input - mean) * (var + eps).rsqrt(), weight, bias).to(input.dtype).contiguous()
 
 
@@ -66,7 +66,7 @@ def group_norm(
     if not in_vmap_or_forward_mode():  # this kernel alone is right at every order of plain autograd
         return F.group_norm(input, num_groups, weight, bias, eps)
     grouped = torch.unflatten(input, 1, (num_groups, -1))
-    mean, var = _moments(grouped, list(range(2, grouped.dim())))
+    mean, var = moments(grouped, list(range(2, grouped.dim())))
     output = ((grouped - mean) * (var + eps).rsqrt()).flatten(1, 2)
     return _channel_affine(output, weight, bias).to(input.dtype)
 
@@ -83,7 +83,7 @@ def batch_norm(
 ) -> Tensor:
     dims = [0, *range(2, input.dim())] if training else None
     if dims is None or not can_use_fused_kernel(input, weight, bias, running_mean, running_var):
-        return _channel_norm(input, dims, running_mean, running_var, weight, bias, momentum, eps)
+        return channel_norm(input, dims, running_mean, running_var, weight, bias, momentum, eps)
     kernel = BatchNormKernel(eps, momentum)
     if running_mean is not None and running_var is not None:
         if under_transform():  # the kernel cannot write to a transform's tensors
@@ -104,10 +104,10 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     dims = list(range(2, input.dim())) if use_input_stats else None
-    return _channel_norm(input, dims, running_mean, running_var, weight, bias, momentum, eps)
+    return channel_norm(input, dims, running_mean, running_var, weight, bias, momentum, eps)
 
 
-def _channel_norm(
+def channel_norm(
     input: Tensor,
     dims: list[int] | None,
     running_mean: Tensor | None,
@@ -132,23 +132,29 @@ def _track_moments(
     input: Tensor, dims: list[int], running_mean: Tensor | None, running_var: Tensor | None, momentum: float
 ) -> tuple[Tensor, Tensor]:
     """Return the mean and variance over ``dims``, and update the running statistics, if there are any."""
-    mean, var = _moments(input, dims)
-    count = input.numel() // mean.numel() if dims else 1
-    if count < 2:
+    mean, var = moments(input, dims)
+    if not dims or input.numel() < 2 * mean.numel():
         raise ValueError(f"expected more than 1 value per channel when training, got size {input.shape}")
     if running_mean is not None and running_var is not None:
-        _update_running(running_mean, mean, momentum)
-        _update_running(running_var, var * (count / (count - 1)), momentum)
+        observed_mean, observed_var = observed_statistics(input, mean.detach(), var.detach())
+        _update_running(running_mean, observed_mean, momentum)
+        _update_running(running_var, observed_var, momentum)
     return mean, var
+
+
+def observed_statistics(input: Tensor, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what the running statistics move towards, for each channel, given the ``moments`` of ``input``."""
+    count = input.numel() // mean.numel()
+    return mean.mean(0).flatten(), (var * (count / (count - 1))).mean(0).flatten()
 
 
 def _update_running(running: Tensor, observed: Tensor, momentum: float) -> None:
     # As in the fused kernel, the update must not invalidate graphs that have saved the buffer.
     target = running if compiling_or_transformed() else running.data
-    target.copy_((1 - momentum) * running + momentum * observed.detach().mean(0).flatten())
+    target.copy_((1 - momentum) * running + momentum * observed)
 
 
-def _moments(input: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+def moments(input: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
     input = _at_least_float32(input)
     mean = input.mean(dims, keepdim=True)
     return mean, (input - mean).square().mean(dims, keepdim=True)

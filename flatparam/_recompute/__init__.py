@@ -4,11 +4,12 @@ The algorithm
 -------------
 Forward (``Tape`` in ``tape.py``, which wraps a ``Step``):
 
-1. At the start of a step, store a snapshot of the vector and the state if the schedule wants one (``snapshots.py``).
+1. At the start of a step, store a snapshot of the vector, the state and the carry if the schedule wants one
+   (``snapshots.py``).
 2. For each microstep, note the random generators, autocast, torch's defaults and the modules' train or eval modes
    (``forward_context.py``).
 3. Run the microstep as ``mode="full"`` does, and trace its *subgraph*: the graph nodes that it makes, and the tensors
-   that it *captures*, which are those that require grad and are neither the vector nor the state (``subgraph.py``).
+   that it *captures*, which are those that require grad and are no part of the step's start (``subgraph.py``).
 4. Keep a *fingerprint*: a few sums of the results, and of what the nodes have saved on the way to the captured tensors
    (``fingerprint.py``).
 5. Drop the subgraph. In its place put one ``RecomputeFunction`` node, which has an edge to each input and each captured

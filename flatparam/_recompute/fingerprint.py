@@ -1,5 +1,6 @@
 """A few numbers that stand for a tensor or a graph, so that a replay can be compared with a first run that is gone."""
 
+import zlib
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -130,7 +131,7 @@ def _paths_to_captured(subgraph: Subgraph) -> tuple[int, list[Tensor]]:
             saved = saved_by(node)
             structure.append((type(node).__name__, towards_captured, saved.numbers, structure_behind(node)))
             tensors += saved.tensors
-    return hash(repr(structure)), tensors
+    return zlib.crc32(repr(structure).encode()), tensors
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -165,7 +166,7 @@ def step_differs(step: int, nondeterministic: Collection[str]) -> str:
         + "loss_fn and the rule must give the same values until backward() is done: they must not draw from an "
         "iterator or a generator of their own, an extension's kernels must be deterministic, and nothing that they "
         "use (a loop variable, a buffer, a tensor or its requires_grad, a setting such as TF32) may change. Pass such "
-        "things in batches, keep a layer's state in buffers that call gets as buffers=, or use mode='full'."
+        "things in batches, and what one step hands to the next, such as a layer's state, in carry=."
     )
 
 

@@ -5,10 +5,11 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from io import BufferedReader, BufferedWriter
+from io import BufferedRandom
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ def snapshot_class(offload: Offload) -> Callable[[PyTree], Snapshot]:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OSError(error.errno, f"offload must be a folder that can be written ({error.strerror})", folder) from None
-    return partial(InFile, folder)
+    return partial(InFile, SnapshotFile(folder))
 
 
 class InMemory:
@@ -105,61 +106,97 @@ class _WrittenTensor(NamedTuple):
     checksum: int
 
 
+class SnapshotFile:
+    """One file in ``folder`` for all of a loop's snapshots, because a process may open only about a thousand.
+
+    It has no name, so the system frees it however the process ends.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._sizes: dict[int, int] = {}  # of the parts that are in use, by their offsets
+        self._stream: IO[bytes] | None = None
+
+    def allocate(self, size: int) -> int:
+        """Return the offset of the first gap that has ``size`` bytes."""
+        offset = 0
+        for used in sorted(self._sizes):
+            if used - offset >= max(size, 1):
+                break
+            offset = used + self._sizes[used]
+        self._sizes[offset] = max(size, 1)
+        return offset
+
+    def at(self, offset: int) -> Any:
+        """Return the open file, positioned at ``offset``."""
+        if self._stream is None:
+            self._stream = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+            self._close = weakref.finalize(self, _close, self._stream)
+        self._stream.seek(offset)
+        return self._stream
+
+    def free(self, offset: int) -> None:
+        del self._sizes[offset]
+        if not self._sizes and self._stream is not None:
+            self._stream = None
+            self._close()
+
+
+def _close(stream: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk, closing tries the failed write again
+        stream.close()
+
+
 class InFile:
-    """Holds the dense tensors' bytes end to end in a file. All else stays in memory, so the file alone means nothing.
+    """Holds the dense tensors' bytes end to end in a part of ``file``. All else stays in memory.
 
     ``torch.save`` takes longer than a training step, and ``torch.load`` does not notice damaged values.
     """
 
     shares_memory = False
 
-    def __init__(self, folder: Path, tree: PyTree) -> None:
+    def __init__(self, file: SnapshotFile, tree: PyTree) -> None:
         leaves, self._structure = tree_flatten(tree)
-        self._path = str(folder)
+        self._file = file
+        self._offset = file.allocate(sum(leaf.nbytes for leaf in leaves if _is_dense(leaf)))
+        self._is_discarded = False
         try:
-            descriptor, self._path = tempfile.mkstemp(".snapshot", "flatparam-", folder)
-            self._remove = weakref.finalize(self, _remove, self._path, os.getpid())
-            try:
-                with open(descriptor, "wb") as file:
-                    self._leaves = [_write(file, leaf) if _is_dense(leaf) else _copy(leaf) for leaf in leaves]
-            except BaseException:
-                self.discard()
+            stream = file.at(self._offset)
+            self._leaves = [_write(stream, leaf) if _is_dense(leaf) else _copy(leaf) for leaf in leaves]
+            stream.flush()
+        except BaseException as error:
+            self.discard()
+            if not isinstance(error, OSError):
                 raise
-        except OSError as error:
+            problem = f"cannot write a snapshot ({error.strerror})"
             advice = "Make room, choose another offload folder, or lower snapshots"
-            raise OSError(error.errno, f"cannot write a snapshot ({error.strerror}). {advice}", self._path) from None
+            raise OSError(error.errno, f"{problem}. {advice}", str(file.folder)) from None
 
     def load(self) -> PyTree:
-        try:
-            with open(self._path, "rb") as file:
-                leaves = [self._read(file, t) if isinstance(t, _WrittenTensor) else _copy(t) for t in self._leaves]
-        except OSError as error:
-            advice = "Leave the offload folder alone until backward() is done"
-            raise OSError(error.errno, f"cannot read a snapshot ({error.strerror}). {advice}", self._path) from None
+        stream = self._file.at(self._offset)
+        leaves = [self._read(stream, t) if isinstance(t, _WrittenTensor) else _copy(t) for t in self._leaves]
         return tree_unflatten(leaves, self._structure)
 
     def discard(self) -> None:
-        self._remove()
+        if not self._is_discarded:
+            self._is_discarded = True
+            self._file.free(self._offset)
 
-    def _read(self, file: BufferedReader, written: _WrittenTensor) -> Tensor:
+    def _read(self, stream: BufferedRandom, written: _WrittenTensor) -> Tensor:
         tensor = empty(written.shape, written.dtype, torch.device("cpu"))
-        if file.readinto(bytes_of(tensor)) != tensor.nbytes or zlib.crc32(bytes_of(tensor)) != written.checksum:
+        is_whole = not self._is_discarded and stream.readinto(bytes_of(tensor)) == tensor.nbytes
+        if not is_whole or zlib.crc32(bytes_of(tensor)) != written.checksum:
             raise RuntimeError(
-                f"the snapshot {self._path} is not what was written to it, so the gradient would be wrong. Check the "
-                "disk, and leave the offload folder alone until backward() is done."
+                f"a snapshot in {self._file.folder} is not what was written, so the gradient would be wrong. Check "
+                "that disk."
             )
         return tensor.to(written.device)
 
 
-def _write(file: BufferedWriter, tensor: Tensor) -> _WrittenTensor:
+def _write(file: BufferedRandom, tensor: Tensor) -> _WrittenTensor:
     values = tensor.cpu().resolve_conj().resolve_neg().contiguous()
     file.write(bytes_of(values))
     return _WrittenTensor(tensor.shape, tensor.dtype, tensor.device, zlib.crc32(bytes_of(values)))
-
-
-def _remove(path: str, process: int) -> None:
-    if os.getpid() == process:  # and not a forked worker of a DataLoader
-        Path(path).unlink(missing_ok=True)
 
 
 def _is_dense(leaf: object) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import compress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -35,15 +35,23 @@ from .subgraph import (
 )
 
 
-def outputs_of(result: MicrostepResult) -> tuple[LoopState | Tensor, PyTree]:
-    """Return what the rest of the loop uses of ``result``, and so may send gradients to."""
-    return result.grad if result.end is None else result.end, result.aux
+class Outputs(NamedTuple):
+    """What the rest of the loop uses of a microstep's result, and so may send gradients to."""
+
+    end_or_grad: LoopState | Tensor  # the gradient, if the microstep has made no update
+    carry: PyTree
+    aux: PyTree
+
+
+def outputs_of(result: MicrostepResult) -> Outputs:
+    return Outputs(result.grad if result.end is None else result.end, result.carry, result.aux)
 
 
 class MicrostepRecord:
     """All that is needed to run ``microstep`` again. It is part of step number ``step``, and starts from ``start``."""
 
     _fingerprint: Tensor
+    _node_count: int
     _graph_fingerprint: GraphFingerprint | None  # if it captures anything
 
     def __init__(
@@ -86,6 +94,7 @@ class MicrostepRecord:
             result = self._run(microstep, tracer, start, differentiable_tensors(start), step_context, inplace)
         subgraph = tracer.finish(differentiable_tensors(outputs_of(result)))
         self._fingerprint = _fingerprint_result(start.vector, result)
+        self._node_count = len(subgraph.nodes)
         self._graph_fingerprint = graph_fingerprint(subgraph) if subgraph.captured else None
         return result, subgraph
 
@@ -116,6 +125,10 @@ class MicrostepRecord:
 
     def mismatch_message(self) -> str:
         return step_differs(self.step, self._nondeterministic)
+
+    def summary(self) -> PyTree:
+        """Return tensors and numbers that tell how the dropped subgraph used what it captures."""
+        return self._node_count, self._graph_fingerprint
 
     def _new_tracer(self, outside: Iterable[Node]) -> SubgraphTracer:
         # The first step may fill caches that no replay fills again. So whatever it computes without the vector counts
@@ -160,11 +173,12 @@ class MicrostepRecord:
 
 
 def _fingerprint_result(start: Tensor, result: MicrostepResult) -> Tensor:
-    """Return a fingerprint each for the gradient, the change of the vector, the loss and each tensor of aux."""
+    """Return a fingerprint each for the gradient, the change of the vector, the loss, and the other outputs."""
     rows = [fingerprint(result.grad)]
     if result.end is not None:
         rows.append(fingerprint(result.end.vector, start))
-    rows += [fingerprint(tensor).to(rows[0]) for tensor in (result.loss, *differentiable_tensors(result.aux))]
+    others = differentiable_tensors((result.carry, result.aux))
+    rows += [fingerprint(tensor).to(rows[0]) for tensor in (result.loss, *others)]
     return torch.stack(rows)
 
 
@@ -183,6 +197,8 @@ class Record(Protocol):
     def replay(self, start: LoopState, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]: ...
 
     def mismatch_message(self) -> str: ...
+
+    def summary(self) -> PyTree: ...
 
 
 class Replayer:
@@ -203,7 +219,7 @@ class Replayer:
         self.ranks = ranks
         self._lock = threading.RLock()
         self._depth = 0  # of ``running``
-        self._step_vector: tuple[int, Tensor] | None = None  # a step and its start, for its earlier microsteps
+        self._starts: dict[Record, LoopState] = {}  # of the earlier microsteps of the step that a pass is in
         self._pass = -1  # the number of the latest backward pass
         self._current_step = 0  # in that pass
         self._steps_run = 0  # in all passes
@@ -229,32 +245,35 @@ class Replayer:
 
     def _start_of(self, record: Record) -> LoopState:
         """Return what the microstep started from."""
-        step = record.step
-        if record.update is None and self._step_vector is not None and self._step_vector[0] == step:
-            return LoopState(self._step_vector[1])
-        self._step_vector = None
-        start = self.snapshots.reach(step, self._advance, is_last_pass())
-        self.count_step(start.vector)
-        if len(self.records[step]) > 1:  # backward comes to the others next
-            self._step_vector = step, start.vector
-        return LoopState(start.vector) if record.update is None else self._start_of_update(step, start)
+        if record not in self._starts:
+            self._starts = {}
+            start = self.snapshots.reach(record.step, self._advance, is_last_pass())
+            self.count_step(start.vector)
+            for each, its_start in self._microsteps(record.step, start):
+                if each is record:
+                    return its_start
+                self._starts[each] = its_start  # backward comes to these next
+        return self._starts.pop(record)
 
-    def _start_of_update(self, step: int, start: LoopState) -> LoopState:
-        """Run all but the last microstep of ``step``, and return what the last starts from."""
+    def _microsteps(self, step: int, start: LoopState) -> Iterator[tuple[Record, LoopState]]:
+        """Yield each microstep of ``step`` with what it starts from, for which the one before it runs again."""
         *earlier, last = self.records[step]
-        grad_sum = None
+        grad_sum, carry = None, start.carry
         for record in earlier:
-            grad_sum = add_gradient(grad_sum, record.replay_values(LoopState(start.vector), False).grad.detach())
+            yield record, LoopState(start.vector, carry=carry)
+            result = record.replay_values(LoopState(start.vector, carry=carry), False)
+            grad_sum, carry = add_gradient(grad_sum, result.grad.detach()), map_tensors(Tensor.detach, result.carry)
+            del result  # with its activations
         assert last.update is not None
-        return LoopState(start.vector, None if last.update.restart else start.state, grad_sum)
+        yield last, LoopState(start.vector, None if last.update.restart else start.state, grad_sum, carry)
 
     def _advance(self, step: int, start: LoopState) -> LoopState:
         """Run ``step`` from its ``start``, and return the start of the next."""
         self.count_step(start.vector)
-        inplace = not self.snapshots.shares_memory(step)
-        end = self.records[step][-1].replay_values(self._start_of_update(step, start), inplace).end
-        assert end is not None
-        return map_tensors(Tensor.detach, end)
+        *_, (last, its_start) = self._microsteps(step, start)
+        result = last.replay_values(its_start, not self.snapshots.shares_memory(step))
+        assert result.end is not None
+        return map_tensors(Tensor.detach, result.end._replace(carry=result.carry))
 
     def count_step(self, vector: Tensor) -> None:
         """Call this before each run of a step, in either pass. Every so often, it trims the heap."""
@@ -264,7 +283,7 @@ class Replayer:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A context for the loop's own work, in either pass. An exception in it leaves no snapshot files behind."""
+        """A context for the loop's own work, in either pass. An exception in it frees the snapshots."""
         with nullcontext() if self.ranks is None else self.ranks.sharing_errors(), pooling(self.pool):
             self._depth += 1
             try:
@@ -290,7 +309,7 @@ class Replayer:
                 self._current_step = step
 
     def _end_pass(self, is_last: bool) -> None:
-        self._step_vector = None
+        self._starts = {}
         self.pool.clear()
         if is_last:
             self.snapshots.release()

@@ -49,18 +49,18 @@ class Snapshots:
             return
         if self._schedule is None:  # only now is there a state to measure
             self._schedule = self._make_schedule(start)
+        elif start.carry is not None and self._requested_limit is None:
+            self._schedule = self._shrunk_schedule(step, start) or self._schedule
         wanted = next(self._schedule)
         self._discard(self._snapshots.keys() - wanted)
         if step in wanted:
             self._snapshots[step] = self._store(start)
 
     def _make_schedule(self, start: LoopState) -> Iterator[set[int]]:
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(start))
         expected_steps = self._expected_steps
         if self._ranks is not None:  # all must run the same steps again
-            size = max(self._ranks.check_in_sync("measures a snapshot", size))
             expected_steps = max(self._ranks.check_in_sync("counts its batches", expected_steps))
-        self._limit = self._requested_limit or max(_DEFAULT_FEWEST, min(_DEFAULT_BYTES // max(size, 1), _DEFAULT_MOST))
+        self._limit = self._requested_limit or self._default_limit(start)
         opaque = _object_with_tensors(start.state)
         if opaque is not None:
             # Such tensors cannot be detached from their graph, and a replay's would not be joined to the loop's.
@@ -68,6 +68,21 @@ class Snapshots:
             self._limit = sys.maxsize
             expected_steps = 0
         return islice(forward_schedule(self._limit, expected_steps), 1, None)
+
+    def _default_limit(self, start: LoopState) -> int:
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(start))
+        if self._ranks is not None:
+            size = max(self._ranks.check_in_sync("measures a snapshot", size))
+        return max(_DEFAULT_FEWEST, min(_DEFAULT_BYTES // max(size, 1), _DEFAULT_MOST))
+
+    def _shrunk_schedule(self, step: int, start: LoopState) -> Iterator[set[int]] | None:
+        """If the carry has grown so that only half as many snapshots fit, return a schedule for those."""
+        limit = self._default_limit(start)
+        if self._limit == sys.maxsize or 2 * limit > self._limit:  # the first holds where no step can be left out
+            return None
+        self._limit = limit
+        stride = -(-len(self._snapshots) // limit)
+        return _online_schedule(limit, sorted(self._snapshots)[::stride], step)
 
     def _report_opaque_state(self, opaque: object) -> None:
         problem = f"the rule's state has tensors inside a {type(opaque).__name__}, so every step's must be kept"
@@ -111,11 +126,11 @@ class Snapshots:
             way.append(following)
 
     def release(self) -> None:
-        """Drop the snapshots and their files. The first stays, in memory, in case another pass should come."""
+        """Drop the snapshots and their file. The first stays, in memory, in case another pass should come."""
         self._discard(self._snapshots.keys() - {0})
         first = self._snapshots.get(0)
         if isinstance(first, InFile):
-            with suppress(OSError, RuntimeError):  # the pass that needs it will name the file
+            with suppress(OSError, RuntimeError):  # the pass that needs it will name the folder
                 self._snapshots[0] = InMemory(first.load())
             first.discard()
 

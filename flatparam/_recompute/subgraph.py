@@ -161,8 +161,8 @@ class _Inputs(torch.autograd.Function):
             return None, None, None
         raise RuntimeError(
             "this tensor was put aside by loss_fn or the rule while mode='recompute' ran them again, and cannot be "
-            "differentiated. Return what you need from loss_fn, with has_aux=True, and keep a rule's tensors in its "
-            "state, within tuples, lists and dicts."
+            "differentiated. Return what you need from loss_fn, with has_aux=True or carry=, and keep a rule's "
+            "tensors in its state, within tuples, lists and dicts."
         )
 
 

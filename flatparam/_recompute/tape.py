@@ -1,7 +1,7 @@
 """The forward pass of a recomputed loop. The package's docstring has the algorithm."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,11 +13,11 @@ from .._call.step_context import StepContext
 from .._errors import warn
 from .._torch.long_vectors import pooling
 from .._torch.settings import deterministic_kernels
-from .._torch.trees import map_tensors, tensors_in
+from .._torch.trees import contiguous_copy, map_tensors, tensors_in
 from .._torch.types import Context, Gradients, PyTree
 from .._unroll.step import LoopState, Microstep, MicrostepResult, Step
 from .forward_context import ForwardContext
-from .replayer import MicrostepRecord, Replayer, outputs_of
+from .replayer import MicrostepRecord, Outputs, Replayer, outputs_of
 from .subgraph import DetachedOutputs, Subgraph, VJPFunction, VJPRequest, differentiable_tensors
 
 
@@ -53,7 +53,7 @@ class Tape:
         if index == 0:
             # The first snapshot must not change when the caller edits its own tensors. The copy is contiguous, because
             # a snapshot from a file is, and other strides could make a replay round differently.
-            start = map_tensors(_contiguous_copy, start)
+            start = map_tensors(contiguous_copy, start)
         self.replayer.count_step(start.vector)
         self.replayer.snapshots.offer(index, start)
         self.replayer.records.append([])
@@ -89,32 +89,33 @@ class Tape:
         if self._on_all_ranks(DetachedOutputs.can_replace(subgraph)):
             detached = DetachedOutputs.of(outputs_of(result), subgraph)
             del result, subgraph  # this frees the activations
-            output, aux = detached.attach(differentiable_tensors(start), self.vjp_of_last_record())
+            outputs = detached.attach(differentiable_tensors(start), self.vjp_of_last_record())
         else:
             # The microstep keeps its graph, which gives the same gradient. If it was not watched, the next ones will
             # be, so memory does not grow and there is nothing to warn of.
             if subgraph.outputs and watch_operations:
                 self._warn_of_kept_graph(index)
             # The next step may overwrite its state in place. It gets a copy, because this graph has saved the state.
-            output, aux = map_tensors(Tensor.clone, outputs_of(result))
-        return self.finish_record(output, aux, grad, loss)
+            outputs = map_tensors(Tensor.clone, outputs_of(result))
+        return self.finish_record(outputs, grad, loss)
 
     def vjp_of_last_record(self) -> VJPFunction:
         """Return the backward function for the node that stands for the latest microstep."""
         records = self.replayer.records
         return partial(self._link.vjp, len(records) - 1, len(records[-1]) - 1)
 
-    def finish_record(self, output: LoopState | Tensor, aux: PyTree, grad: Tensor, loss: Tensor) -> MicrostepResult:
-        """Return the latest microstep's result. ``output`` is its end, or its gradient if it made no update."""
+    def finish_record(self, outputs: Outputs, grad: Tensor, loss: Tensor) -> MicrostepResult:
+        """Return the latest microstep's result."""
         index = len(self.replayer.records) - 1
         # These hooks tell the replayer how far a backward pass has come, for ``on_backward`` and for freeing snapshots.
-        for node in {tensor.grad_fn for tensor in differentiable_tensors((output, aux))}:
+        for node in {tensor.grad_fn for tensor in differentiable_tensors(outputs)}:
             if node is not None:
                 node.register_prehook(partial(self._link.note_reached, index))
-        aux = map_tensors(Tensor.clone, aux)  # a view, such as logits[0], would keep all of its base for every step
-        if isinstance(output, LoopState):
-            return MicrostepResult(output, grad, loss, aux)
-        return MicrostepResult(None, output, loss, aux)
+        # A view, such as logits[0], would keep all of its base for every step or snapshot.
+        carry, aux = map_tensors(Tensor.clone, (outputs.carry, outputs.aux))
+        if isinstance(outputs.end_or_grad, LoopState):
+            return MicrostepResult(outputs.end_or_grad, grad, loss, carry, aux)
+        return MicrostepResult(None, outputs.end_or_grad, loss, carry, aux)
 
     def _on_all_ranks(self, condition: bool) -> bool:
         """A replay has collectives, so either all ranks replay a microstep, or none does."""
@@ -139,7 +140,7 @@ class Tape:
 
         # Adam's backward overwrites the gradients of its state. The user may have passed those in, so it gets copies.
         state = map_tensors(partial(hold, copy_gradient=True), end.state)
-        return LoopState(hold(end.vector), state), map_tensors(hold, aux)
+        return LoopState(hold(end.vector), state, carry=map_tensors(hold, end.carry)), map_tensors(hold, aux)
 
     def __del__(self) -> None:
         # The results have gone, but a tensor that loss_fn put aside may still lead into the graph.
@@ -188,6 +189,13 @@ class _HoldTape(torch.autograd.Function):
         return grad.clone() if ctx.copy_gradient and grad is not None else grad, None, None
 
 
+def summaries_behind(nodes: Iterable[Node]) -> list[PyTree]:
+    """Return the ``summary`` of each microstep, for the recomputed loops whose results are among ``nodes``."""
+    tapes = dict.fromkeys(getattr(node, "tape", None) for node in nodes)
+    steps = [step for tape in tapes if isinstance(tape, Tape) for step in tape.replayer.records]
+    return [record.summary() for step in steps for record in step]
+
+
 @contextmanager
 def without_history(step: Step) -> Iterator[Step]:
     """Like ``Tape.recording``, and the step gives the same bits, but nothing is kept for a backward pass.
@@ -217,7 +225,3 @@ def _captures_computed_tensor(subgraph: Subgraph, batch: PyTree) -> bool:
     """Whether ``subgraph`` captures a computed tensor that is not in ``batch``. None is one that it did not see."""
     in_batch = set(map(id, tensors_in(batch)))
     return any(tensor is None or not (tensor.is_leaf or id(tensor) in in_batch) for tensor in subgraph.captured)
-
-
-def _contiguous_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format) if tensor.layout == torch.strided else tensor.clone()

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, MutableMapping
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -27,6 +28,10 @@ def tensors_in(tree: PyTree) -> list[Tensor]:
 def is_inexact(tensor: Tensor) -> bool:
     """Whether ``tensor`` is of a dtype that can have a gradient."""
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def contiguous_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.layout == torch.strided else tensor.clone()
 
 
 def map_tensors(function: Callable[[Tensor], object], tree: PyTree) -> PyTree:

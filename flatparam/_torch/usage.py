@@ -5,7 +5,7 @@ loss: in autograd's graph or, under ``torch.compile``, in the graph that is bein
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -38,8 +38,8 @@ def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
     return list(pairwise(accumulate(sizes, initial=0)))
 
 
-def used_spans(loss: Tensor, vector: Tensor) -> UsedSpans:
-    """Return the parts of ``vector`` to which the graph of ``loss`` leads."""
+def used_spans(loss: Tensor, vector: Tensor, older: Collection[Node]) -> UsedSpans:
+    """Return the parts of ``vector`` to which the graph of ``loss`` leads. The ``older`` nodes lead to none."""
     vector_node = get_gradient_edge(vector).node
     users: dict[Node, list[tuple[Node, int]]] = {}  # for each node: those that use it, and which of its outputs
     waiting: list[Any] = [get_gradient_edge(loss).node]
@@ -50,7 +50,7 @@ def used_spans(loss: Tensor, vector: Tensor) -> UsedSpans:
                 users[below].append((node, output))
             elif below is not None:
                 users[below] = [(node, output)]
-                if below is not vector_node:
+                if below is not vector_node and below not in older:
                     waiting.append(below)
     found: set[tuple[int, int]] = set()
     aliases = [vector_node]  # the vector, and what is computed from it entry by entry

@@ -5,7 +5,7 @@
 2. The compiler's backend (``compiled_graph.py``) compiles that graph twice: as it is, and together with its VJP. So
    the backward pass needs a microstep's arguments, and none of its activations.
 3. In ``"full"`` mode an autograd node saves those arguments. In ``"recompute"`` mode a ``CompiledTape`` keeps all but
-   the vector and the state, which come from the snapshots as usual.
+   the vector, the state and the carry, which come from the snapshots as usual.
 """
 
 import threading
@@ -26,7 +26,7 @@ from .._recompute.subgraph import DetachedOutputs, ReplayMismatch, VJPRequest, d
 from .._recompute.tape import Tape
 from .._torch.compiler import compiler_error, global_hooks_key, guard_on, has_checkpoint, sharing_graphs
 from .._torch.transforms import version
-from .._torch.trees import map_tensors, tensors_in
+from .._torch.trees import contiguous_copy, is_inexact, map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
 from .._torch.usage import UsedSpans
 from .compiled_graph import Graph, GraphCall, loss_and_norm
@@ -44,7 +44,10 @@ def compiled(step: Step, device: torch.device) -> Iterator[Step]:
 
     def begin(index: int, start: LoopState) -> LoopState:
         start = step.begin(index, start)
-        return _like_later_steps(start) if index == 0 else start
+        if index:
+            return start
+        vector, state = _like_later_steps((start.vector, start.state))
+        return LoopState(vector, state, carry=map_tensors(_differentiable_copy, start.carry))
 
     with sharing_graphs():
         yield step._replace(begin=begin, run=CompiledMicrostep(device, step.checks))
@@ -130,8 +133,8 @@ class CompiledMicrostep:
         first_line = str(error).strip().partition("\n")[0]
         return RuntimeError(
             f"compile=True cannot compile step {self._step}: {first_line}. The error above has the place. Run without "
-            "compile=True to see any error of the loss itself. A compiled step cannot print, log, update buffers=, or "
-            "read a tensor's value, as a branch or a 0-D index does."
+            "compile=True to see any error of the loss itself. A compiled step cannot print, log, update buffers= "
+            "that are not in carry=, or read a tensor's value, as a branch or a 0-D index does."
         )
 
     def make_graph(self, module: GraphModule, arguments: Sequence[Tensor]) -> Graph:
@@ -156,19 +159,20 @@ class CompiledMicrostep:
         if self._steps_that_compiled.issuperset(range(self._step - _MOST_COMPILATIONS_IN_A_ROW, self._step)):
             raise RuntimeError(
                 f"compile=True would compile again for step {self._step}, as it did for each of the "
-                f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches to one shape. If the loss or the rule reads a "
-                "Python number that changes, make it a tensor, and an index a 1-D one. TORCH_LOGS=recompiles has more."
+                f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches and the carry to one shape. If the loss or the "
+                "rule reads a Python number that changes, make it a tensor, and an index a 1-D one. "
+                "TORCH_LOGS=recompiles has more."
             )
 
 
 def _like_later_steps(start: PyTree) -> PyTree:
     """Return plain copies that require grad, as a vector and a state are from step 1 on. One graph then serves all."""
+    return map_differentiable(_differentiable_copy, start)
 
-    def convert(tensor: Tensor) -> Tensor:
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-        return tensor if tensor.requires_grad else tensor.requires_grad_(torch.is_grad_enabled())
 
-    return map_differentiable(convert, start)
+def _differentiable_copy(tensor: Tensor) -> Tensor:
+    tensor = contiguous_copy(tensor)
+    return tensor.requires_grad_() if is_inexact(tensor) and torch.is_grad_enabled() else tensor
 
 
 def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _Traced:
@@ -179,7 +183,7 @@ def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _Tr
     # After an update nothing reads the gradient, and as an output it would cost a vector of zeros in the backward pass.
     grad = result.grad if result.end is None else result.grad.new_empty(0)
     # The clones make each result a distinct output, which the tape finds by its id. The compiler drops needless copies.
-    result = map_tensors(Tensor.clone, MicrostepResult(result.end, grad, result.loss, result.aux))
+    result = map_tensors(Tensor.clone, MicrostepResult(result.end, grad, result.loss, result.carry, result.aux))
     return result, fingerprint, step_context.half_precision, step_context.used_spans
 
 
@@ -201,7 +205,7 @@ class _Backend:
         if left_by_runs and any(argument in left_by_runs for argument in arguments):
             raise RuntimeError(
                 "compile=True cannot use a tensor that an earlier step or call has left behind, such as a layer's "
-                "cache, which may come from other weights. Clear it in the loss, or leave compile=True out."
+                "cache, which may come from other weights. Clear it in the loss, or hand it on in carry=."
             )
         if self._graph is None:
             self._graph = step.make_graph(self._module, arguments)
@@ -227,8 +231,8 @@ class CompiledTape(Tape):
         inputs = [tensor for tensor in outcome.arguments if tensor.requires_grad]
         result = outcome.result
         detached = DetachedOutputs(outputs_of(result), captured=[], node_count=0)
-        output, aux = detached.attach(inputs, self.vjp_of_last_record())
-        return self.finish_record(output, aux, result.grad.detach(), result.loss)
+        outputs = detached.attach(inputs, self.vjp_of_last_record())
+        return self.finish_record(outputs, result.grad.detach(), result.loss)
 
 
 class CompiledRecord:
@@ -247,10 +251,11 @@ class CompiledRecord:
 
         # Where the results lie among the graph's outputs. A state's step counts are not there, and get None.
         in_outputs = {id(tensor): i for i, tensor in enumerate(outcome.outputs)}
-        output, aux = outputs_of(outcome.result)
-        self._differentiable_positions = [in_outputs[id(tensor)] for tensor in differentiable_tensors((output, aux))]
-        self._output_positions = [in_outputs.get(id(tensor)) for tensor in tensors_in(output)]
-        self._output = map_tensors(lambda tensor: _PLACEHOLDER if id(tensor) in in_outputs else tensor, output)
+        outputs = outputs_of(outcome.result)
+        handed_on = outputs.end_or_grad, outputs.carry
+        self._differentiable_positions = [in_outputs[id(tensor)] for tensor in differentiable_tensors(outputs)]
+        self._output_positions = [in_outputs.get(id(tensor)) for tensor in tensors_in(handed_on)]
+        self._handed_on = map_tensors(lambda tensor: _PLACEHOLDER if id(tensor) in in_outputs else tensor, handed_on)
 
     def _present_versions(self) -> list[int]:
         return [version(each) for each in self._arguments if isinstance(each, Tensor)]
@@ -262,10 +267,10 @@ class CompiledRecord:
     def replay_values(self, start: LoopState, inplace: bool) -> MicrostepResult:
         outputs = self._call.run_again(self._arguments_from(start))
         positions = iter(self._output_positions)
-        output = map_tensors(lambda tensor: tensor if (i := next(positions)) is None else outputs[i], self._output)
+        output, carry = map_tensors(lambda t: t if (i := next(positions)) is None else outputs[i], self._handed_on)
         if isinstance(output, LoopState):
-            return MicrostepResult(output, _PLACEHOLDER, _PLACEHOLDER, None)
-        return MicrostepResult(None, output, _PLACEHOLDER, None)
+            return MicrostepResult(output, _PLACEHOLDER, _PLACEHOLDER, carry, None)
+        return MicrostepResult(None, output, _PLACEHOLDER, carry, None)
 
     def replay(self, start: LoopState, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]:
         if self._present_versions() != self._versions:
@@ -273,6 +278,9 @@ class CompiledRecord:
         by_position = dict(zip(self._differentiable_positions, request.grad_outputs, strict=True))
         grad_outputs = tuple(by_position.get(i) for i in range(len(self._call.graph.is_differentiable)))
         return partial(self._call.vjp, self._arguments_from(start), grad_outputs)
+
+    def summary(self) -> PyTree:
+        return self._call.graph.code, self._arguments
 
 
 def _kept(argument: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ class Graph:
 
     def __init__(self, module: GraphModule, arguments: Sequence[Tensor], device: torch.device) -> None:
         self.device = device
+        self.code = module.code
         # Unlike a node's needs_input_grad, this is False for a sliced weight, which the graph takes for a constant.
         self.gets_gradient = [argument.requires_grad for argument in arguments]
         output_nodes = cast(Sequence[Node], module.graph.output_node().args[0])

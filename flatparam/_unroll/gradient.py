@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map
 
+from .._call.buffers import carrying_buffers
 from .._call.call import Scope, current_scope, note_node_hook
 from .._call.second_order import has_traced_half_layer
 from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, Unpack, refusing_data_assignment
 from .._errors import describe, raise_with_explanation
-from .._optim.schedules import Value
 from .._recompute.checkpoint import choose_checkpoint
 from .._selection.layout import Layout
 from .._torch import patches
@@ -25,7 +25,8 @@ from .._torch.transforms import compiling_or_transformed, in_forward_mode, versi
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
 from .._torch.usage import traced_used_spans, used_spans
-from .step import LossAndGradient
+from .carry import check_carry, copy_carry
+from .step import LossAndGradient, LossInputs
 
 # Gives the names of a layout's tensors that have an entry in the mask.
 NamesInMask = Callable[[Layout], Collection[str]]
@@ -65,19 +66,26 @@ class MaskShortcut:
         in_mask = default_unpack(aliases.in_mask)
         return default_unpack(aliases.outside_mask) | {name: in_mask[name] for name in self._names_in_mask(layout)}
 
-    def inputs_for(self, loss: Tensor) -> list[Tensor]:
+    def inputs_for(self, loss: Tensor, carry: PyTree) -> list[Tensor]:
         """Return the aliases whose gradients add up to the masked one, or none if ``loss`` has another path."""
         if not self._aliases or has_any_gradient_hooks(self._vector) or self._vector.retains_grad:
             return []
         vector_node = get_gradient_edge(self._vector).node
-        nodes = walk([get_gradient_edge(loss).node], lambda edge: edge[0] is not vector_node).nodes
+        earlier = {vector_node, *_nodes_of(carry)}
+        nodes = walk([get_gradient_edge(loss).node], lambda edge: edge[0] not in earlier).nodes
         others = nodes - {alias.grad_fn for aliases in self._aliases for alias in aliases}
         if vector_node in nodes or any(below is vector_node for node in others for below, _ in edges_of(node)):
             return []
         return [aliases.in_mask for aliases in self._aliases if aliases.in_mask.grad_fn in nodes]
 
 
-LossFunction = Callable[[Tensor, PyTree], PyTree]
+def _nodes_of(carry: PyTree) -> set[Node]:
+    """Return the nodes at which a walk through one step's graph must stop, or it would cover all earlier steps."""
+    return {tensor.grad_fn for tensor in tensors_in(carry) if tensor.grad_fn is not None}
+
+
+# It gets the vector and a batch, and the carry if the loop has one.
+LossFunction = Callable[..., PyTree]
 
 _IGNORES_VECTOR = (
     "loss_fn's result does not depend on the vector that it is given. Compute it with "
@@ -93,6 +101,7 @@ class Objective(NamedTuple):
     has_aux: bool = False
     in_mask: NamesInMask | None = None  # under a mask: the tensors that need a gradient
     notes_usage: bool = False  # whether the step's context gets ``used_spans``
+    carries_buffers: bool = False  # whether ``buffers=`` may go from step to step only in the carry
 
 
 def check_loss_and_vector(loss_fn: object, vector: object) -> None:
@@ -103,17 +112,17 @@ def check_loss_and_vector(loss_fn: object, vector: object) -> None:
 
 
 def loss_and_gradient(
-    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
+    objective: Objective, vector: Tensor, inputs: LossInputs, step_context: StepContext | None
 ) -> LossAndGradient:
-    """Return the loss at ``vector``, times any ``scale``, and its gradient by the loss's first argument alone."""
+    """Return the loss at ``vector``, times any scale, and its gradient by the loss's first argument alone."""
     # Plain autograd is used where it can be, because torch.func refuses saved-tensor hooks, and so checkpoints.
-    needs_func = compiling_or_transformed() or (in_forward_mode() and (objective.differentiable or objective.has_aux))
+    needs_func = compiling_or_transformed() or (in_forward_mode() and _has_differentiable_results(objective, inputs))
     take_gradient = _with_func_grad if needs_func else _with_autograd
     if is_dynamo_compiling():
-        loss, grad, aux = take_gradient(objective, vector, batch, scale, step_context)
+        loss, grad, carry, aux = take_gradient(objective, vector, inputs, step_context)
     else:
         try:
-            loss, grad, aux = take_gradient(objective, vector, batch, scale, step_context)
+            loss, grad, carry, aux = take_gradient(objective, vector, inputs, step_context)
         except RuntimeError as error:
             raise_with_explanation(error)
             raise
@@ -121,41 +130,53 @@ def loss_and_gradient(
         step_context.is_inner_pass = False
         step_context.vector = None
         step_context.remove_hooks()
-    return LossAndGradient(loss.detach(), grad if objective.differentiable else grad.detach(), aux)
+    return LossAndGradient(loss.detach(), grad if objective.differentiable else grad.detach(), carry, aux)
+
+
+def _has_differentiable_results(objective: Objective, inputs: LossInputs) -> bool:
+    return objective.differentiable or objective.has_aux or inputs.carry is not None
 
 
 def _with_func_grad(
-    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
+    objective: Objective, vector: Tensor, inputs: LossInputs, step_context: StepContext | None
 ) -> LossAndGradient:
     evaluate = _evaluate_while_compiling if is_dynamo_compiling() else _evaluate
     node_count = traced_node_count() if is_dynamo_compiling() else 0
-    grad, (loss, aux) = torch.func.grad_and_value(
-        lambda w: evaluate(objective, w, batch, scale, step_context), has_aux=True
-    )(vector)
+    carries = []  # torch.func returns tensors alone, and a carry may hold numbers and None too
+
+    def loss_and_tensors(w: Tensor) -> tuple[Tensor, tuple[list[Tensor], PyTree]]:
+        loss, carry, aux = evaluate(objective, w, inputs, step_context)
+        carries.append(carry)
+        return loss, (tensors_in(carry), aux)
+
+    grad, (loss, (carried, aux)) = torch.func.grad_and_value(loss_and_tensors, has_aux=True)(vector)
     if is_dynamo_compiling() and objective.differentiable:
         refuse_custom_backwards_since(node_count)
-    return LossAndGradient(loss, grad, aux)
+    unwrapped = iter(carried)
+    return LossAndGradient(loss, grad, map_tensors(lambda _: next(unwrapped), carries.pop()), aux)
 
 
 def _evaluate_while_compiling(
-    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
-) -> tuple[Tensor, PyTree]:
+    objective: Objective, vector: Tensor, inputs: LossInputs, step_context: StepContext | None
+) -> tuple[Tensor, PyTree, PyTree]:
     """``_evaluate``. The step's context learns what the loss has done from the traced graph."""
     node_count = traced_node_count()
     # The compiler takes the vector itself for a constant, and would skip the backward of a Function that gets it.
-    loss, aux = _evaluate(objective, vector.view_as(vector), batch, scale, None)
+    loss, carry, aux = _evaluate(objective, vector.view_as(vector), inputs, None)
     if step_context is not None:
         step_context.half_precision = has_traced_half_layer(node_count)
         if objective.notes_usage:
             loss = loss.view_as(loss)  # so that it is the last node
             step_context.used_spans = traced_used_spans(node_count)
-    return loss, aux
+    return loss, carry, aux
 
 
 def _with_autograd(
-    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
+    objective: Objective, vector: Tensor, inputs: LossInputs, step_context: StepContext | None
 ) -> LossAndGradient:
-    keeps_graph = objective.differentiable or (objective.has_aux and torch.is_grad_enabled())
+    keeps_graph = objective.differentiable or (
+        _has_differentiable_results(objective, inputs) and torch.is_grad_enabled()
+    )
     if step_context is not None and step_context.differentiable:
         patches.replace_checkpoints(choose_checkpoint)
         patches.observe_node_hooks(note_node_hook)
@@ -163,7 +184,7 @@ def _with_autograd(
         # The loss gets an alias, so that its uses of the original, as in a closure, get no inner gradient.
         if keeps_graph and vector.requires_grad:
             vector = vector.view_as(vector)
-            batch = _with_new_nodes(batch)
+            inputs = inputs._replace(batch=_with_new_nodes(inputs.batch))
         else:
             vector = vector.detach().requires_grad_()
         shortcut = None if objective.in_mask is None else MaskShortcut(vector, objective.in_mask)
@@ -171,12 +192,12 @@ def _with_autograd(
             step_context.vector = vector
             step_context.unpack = None if shortcut is None else shortcut.unpack
         with _stopping_gradients_at(vector), refusing_data_assignment([vector]):
-            loss, aux = _evaluate(objective, vector, batch, scale, step_context)
+            loss, carry, aux = _evaluate(objective, vector, inputs, step_context)
         if step_context is not None:
             step_context.unpack = None
         patches.check_checkpoint_patches()
 
-        aliases = [] if shortcut is None else shortcut.inputs_for(loss)
+        aliases = [] if shortcut is None else shortcut.inputs_for(loss, inputs.carry)
         grads = torch.autograd.grad(
             loss, aliases or vector, retain_graph=keeps_graph, create_graph=objective.differentiable, allow_unused=True
         )
@@ -184,16 +205,25 @@ def _with_autograd(
         if not (found or aliases):
             raise ValueError(_IGNORES_VECTOR)
         grad = sum(found[1:], found[0]) if found else torch.zeros_like(vector)
-    return LossAndGradient(loss, grad, aux if keeps_graph else map_tensors(Tensor.detach, aux))
+    if not keeps_graph:
+        carry, aux = map_tensors(Tensor.detach, (carry, aux))
+    return LossAndGradient(loss, grad, carry, aux)
 
 
 def _evaluate(
-    objective: Objective, vector: Tensor, batch: PyTree, scale: Value | None, step_context: StepContext | None
-) -> tuple[Tensor, PyTree]:
-    """Return the scalar loss and ``aux``, computed in the scope of this step."""
+    objective: Objective, vector: Tensor, inputs: LossInputs, step_context: StepContext | None
+) -> tuple[Tensor, PyTree, PyTree]:
+    """Return the scalar loss, the new carry and ``aux``, computed in the scope of this step."""
     outer = current_scope()
+    has_carry = inputs.carry is not None
+    arguments = loss_arguments(vector, inputs)
     with Scope(objective.differentiable or outer.higher_order, step_context, outer.calls).entered():
-        loss, aux = _split_result(objective.loss_fn(vector, batch), objective.has_aux)
+        if objective.carries_buffers:
+            with carrying_buffers(arguments[2:]):
+                result = objective.loss_fn(*arguments)
+        else:
+            result = objective.loss_fn(*arguments)
+    loss, carry, aux = _split_result(result, has_carry, objective.has_aux)
     if not loss.requires_grad:
         raise ValueError(_IGNORES_VECTOR)
     if step_context is not None:
@@ -201,10 +231,14 @@ def _evaluate(
             raise RuntimeError(EDITS_WEIGHTS_IN_STEP)
         step_context.data_copies.clear()
         if objective.notes_usage:
-            step_context.used_spans = used_spans(loss, vector)
+            step_context.used_spans = used_spans(loss, vector, _nodes_of(inputs.carry))
     if loss.dim():
         loss = loss.reshape(())
-    return loss if scale is None else _scaled(loss, scale, vector), aux
+    return loss if inputs.scale is None else _scaled(loss, inputs.scale, vector), carry, aux
+
+
+def loss_arguments(vector: Tensor, inputs: LossInputs) -> tuple[PyTree, ...]:
+    return (vector, inputs.batch) if inputs.carry is None else (vector, inputs.batch, copy_carry(inputs.carry))
 
 
 def _scaled(loss: Tensor, scale: float | Tensor, vector: Tensor) -> Tensor:
@@ -227,17 +261,27 @@ def _with_new_nodes(batch: PyTree) -> PyTree:
     return map_tensors(lambda tensor: tensor.view_as(tensor) if tensor.requires_grad else tensor, batch)
 
 
-def _split_result(result: PyTree, has_aux: bool) -> tuple[Tensor, PyTree]:
-    is_pair = isinstance(result, tuple | list) and len(result) == 2
-    if has_aux and not is_pair:
-        raise ValueError(f"with has_aux=True, loss_fn must return (loss, aux), got {describe(result)}.")
-    loss, aux = result if has_aux else (result, ())
+def _split_result(result: PyTree, has_carry: bool, has_aux: bool) -> tuple[Tensor, PyTree, PyTree]:
+    """Return the loss, the carry and ``aux``."""
+    is_sequence = isinstance(result, tuple | list)
+    if (has_carry or has_aux) and not (is_sequence and len(result) == 1 + has_carry + has_aux):
+        given = " and ".join(["carry="] * has_carry + ["has_aux=True"] * has_aux)
+        form = ", ".join(["loss"] + ["carry"] * has_carry + ["aux"] * has_aux)
+        advice = (
+            " For a third result, give unroll has_aux=True." if is_sequence and len(result) == 3 and not has_aux else ""
+        )
+        raise ValueError(f"with {given}, loss_fn must return ({form}), got {describe(result)}.{advice}")
+    loss = result[0] if has_carry or has_aux else result
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         fix = "Leave out .item()." if isinstance(loss, float) else "Reduce it with .mean()."
-        if is_pair and not has_aux:
-            fix = "To return more than the loss, give unroll has_aux=True."
+        if loss is result and is_sequence and len(result) > 1:
+            fix = "To return more than the loss, give unroll has_aux=True or carry=."
         raise ValueError(f"loss_fn must return a scalar tensor, got {describe(loss)}. {fix}")
-    return loss, tree_map(_as_tensor, aux)
+    if has_carry:
+        if result[1] is None:
+            raise ValueError("with carry=, loss_fn must return a carry beside the loss, got None. An empty one is ().")
+        check_carry(result[1], "the carry that loss_fn returns")
+    return loss, result[1] if has_carry else None, tree_map(_as_tensor, result[-1]) if has_aux else ()
 
 
 def _as_tensor(value: object) -> Tensor:

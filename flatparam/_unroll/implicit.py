@@ -26,6 +26,7 @@ from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_g
 from .precision import refuse_half_vector
 from .sharded import check_same_tensor
 from .solvers import Product, Solution, conjugate_gradient, neumann
+from .step import LossInputs
 from .unroll import unroll
 
 # How far the vector may be from the minimiser, relative to its norm. On ridge regression the gradient's error was 10 to
@@ -135,7 +136,7 @@ def _implicit(
 def _gradient(loss_fn: LossFunction, vector: Tensor, batch: PyTree) -> Tensor:
     step_context = StepContext(True, DeferredChecks())
     with step_context.checks.check_on_exit():
-        return loss_and_gradient(Objective(loss_fn, differentiable=True), vector, batch, None, step_context).grad
+        return loss_and_gradient(Objective(loss_fn, differentiable=True), vector, LossInputs(batch), step_context).grad
 
 
 @torch.no_grad()

@@ -37,17 +37,27 @@ class Unrolled:
     """The loss before each step, detached."""
     aux: PyTree = None
     """With ``has_aux``: what ``loss_fn`` returned beside the loss, each tensor stacked over the batches."""
+    carry: PyTree = None
+    """With ``carry``: the one that ``loss_fn`` returned last. Pass it back as ``carry=`` to go on."""
 
 
-register_pytree_dataclass(Unrolled, ("vector", "state", "losses", "aux"))
+register_pytree_dataclass(Unrolled, ("vector", "state", "losses", "aux", "carry"))
 
 
-class Progress(NamedTuple):
-    """What ``on_step`` is told."""
-
+class _StepValues(NamedTuple):
     index: int  # type: ignore[assignment]
     loss: Tensor
     vector: Tensor
+
+
+class Progress(_StepValues):
+    """What ``on_step`` is told."""
+
+    is_stopped = False
+
+    def stop(self) -> None:
+        """End the loop after this step."""
+        self.is_stopped = True
 
 
 class RulePerStep:
@@ -90,32 +100,35 @@ def run_loop(step: Step, start: LoopState, plan: LoopPlan) -> Unrolled:
     with nullcontext() if is_dynamo_compiling() else step.checks.check_on_exit():
         for index, batches in enumerate(plan.batches):
             rule = plan.rules.at(index)
-            restart = _needs_new_state(plan.rules, index, current.state)
+            restart = needs_new_state(plan.rules, index, current.state)
             if restart:
-                current = LoopState(current.vector)
+                current = current._replace(state=None)
             current, loss, step_auxes, contexts = take_step(step, index, current, batches, rule, restart)
             losses.append(loss)
             auxes += step_auxes
             checks.after_step(index, rule, restart, contexts)
-            if plan.on_step is not None and asks_to_stop(plan.on_step(Progress(index, loss, current.vector.detach()))):
+            if plan.on_step is not None and report_step(plan.on_step, Progress(index, loss, current.vector.detach())):
                 break
     if not losses:
-        return Unrolled(start.vector, start.state, start.vector.new_zeros(0))
+        return Unrolled(start.vector, start.state, start.vector.new_zeros(0), None, start.carry)
     end, aux = step.finish(current, _stack_aux(auxes) if plan.has_aux else None)
-    checks.guard_results((end.vector, aux))
-    return Unrolled(end.vector, end.state, torch.stack(losses), aux)
+    checks.guard_results((end.vector, end.carry, aux))
+    return Unrolled(end.vector, end.state, torch.stack(losses), aux, end.carry)
 
 
-def asks_to_stop(answer: object) -> bool:
-    """Whether ``on_step``'s ``answer`` ends the loop. Only a bool does, and not whatever a logger happens to return."""
-    if isinstance(answer, Tensor) and answer.dtype == torch.bool:
-        if is_dynamo_compiling() or batch_levels(answer):
-            raise RuntimeError(
-                "on_step returned a tensor, but under vmap and torch.compile the number of steps cannot depend on "
-                "values. Decide by step.index, or run this loop eagerly, one task at a time."
-            )
-        return bool(answer)
-    return type(answer).__name__ in ("bool", "bool_") and bool(answer)  # Python's or NumPy's
+def report_step(on_step: Callable[[Progress], object], progress: Progress) -> bool:
+    """Run ``on_step``, and return whether it has stopped the loop."""
+    answer = on_step(progress)
+    if isinstance(answer, Tensor):
+        is_true = answer.dtype == torch.bool and (is_dynamo_compiling() or bool(batch_levels(answer) or answer.any()))
+    else:
+        is_true = type(answer).__name__ in ("bool", "bool_") and bool(answer)  # Python's or NumPy's
+    if is_true and not progress.is_stopped:
+        raise ValueError(
+            "on_step returned True, which may mean 'stop' or may come from a progress bar's update. To end the loop, "
+            "call step.stop(). For a bar, pass progress=True. Otherwise return nothing."
+        )
+    return progress.is_stopped
 
 
 def _stack_aux(auxes: list[PyTree]) -> PyTree:
@@ -131,7 +144,7 @@ def _stack_aux(auxes: list[PyTree]) -> PyTree:
     return tree_map(lambda *tensors: torch.stack(tensors), *auxes)
 
 
-def _needs_new_state(rules: RulePerStep, index: int, state: PyTree) -> bool:
+def needs_new_state(rules: RulePerStep, index: int, state: PyTree) -> bool:
     """Whether the rule of step ``index`` cannot go on from ``state``. Raise if the user may expect it to."""
     if index == 0:
         return state is None

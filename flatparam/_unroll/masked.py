@@ -27,5 +27,5 @@ def run_masked(step: Step, start: LoopState, plan: LoopPlan, mask: Tensor) -> Un
     if selected is None:
         return run_loop(masked(step, mask), start, plan)
     compact = step._replace(wrap_rule=lambda rule: CompactRule(step.wrap_rule(rule), selected, mask.shape))
-    result = run_loop(compact, LoopState(start.vector, without_selection(start.state)), plan)
+    result = run_loop(compact, start._replace(state=without_selection(start.state)), plan)
     return replace(result, state=with_selection(result.state, selected))

@@ -23,24 +23,23 @@ from torch.utils._pytree import tree_flatten
 from .._call.step_context import StepContext
 from .._errors import describe
 from .._optim.base import Rule, UpdateRule, UserRule, as_update_rule
-from .._optim.schedules import Value
 from .._optim.state import for_whole_vector, is_counting, steps_taken
 from .._ranks import RankGroup, Shard
 from .._torch.distributed import is_dtensor
 from .._torch.transforms import version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
-from .loop import LoopPlan, Progress, Unrolled, asks_to_stop, run_loop
+from .loop import LoopPlan, Progress, Unrolled, report_step, run_loop
 from .masked import masked
-from .step import LoopState, LossAndGradient, Step
+from .step import LoopState, LossAndGradient, LossInputs, Step
 
 
 def sharded(step: Step, shard: Shard) -> Step:
     """Return ``step``, made to work on this rank's rows of the vector. The loop's result has the whole vector."""
 
-    def gradient(rows: Tensor, batch: PyTree, scale: Value | None, context: StepContext | None) -> LossAndGradient:
-        loss, grad, aux = step.gradient(shard.all_gather(rows), batch, scale, context)
-        return LossAndGradient(loss, shard.reduce_scatter(grad, mean=True), aux)
+    def gradient(rows: Tensor, inputs: LossInputs, context: StepContext | None) -> LossAndGradient:
+        loss, grad, carry, aux = step.gradient(shard.all_gather(rows), inputs, context)
+        return LossAndGradient(loss, shard.reduce_scatter(grad, mean=True), carry, aux)
 
     return step._replace(
         gradient=gradient,
@@ -51,7 +50,7 @@ def sharded(step: Step, shard: Shard) -> Step:
 
 def run_sharded(step: Step, start: LoopState, plan: LoopPlan, mask: Tensor | None, ranks: RankGroup) -> Unrolled:
     """``run_loop`` on all ``ranks``. The user passes and gets a whole vector, mean losses and a state of DTensors."""
-    vector, state, _ = start
+    vector, state, _, carry = start
     check_same_tensor(ranks, "vector", vector)
     check_same_tensor(ranks, "mask", mask)
     _check_same_state(ranks, state)
@@ -64,19 +63,20 @@ def run_sharded(step: Step, start: LoopState, plan: LoopPlan, mask: Tensor | Non
     def mean_over_ranks(losses: Tensor) -> Tensor:
         return shard.all_reduce(losses.to(ranks.device, torch.float64) / ranks.count, "the losses").to(losses)
 
-    def on_step(local: Progress) -> bool:
+    def on_step(local: Progress) -> None:
         """All ranks take part if one has a callback, and all stop if one asks to."""
         progress = Progress(local.index, mean_over_ranks(local.loss), shard.all_gather(local.vector))
-        should_stop = plan.on_step is not None and asks_to_stop(plan.on_step(progress))
-        return ranks.any(f"has finished step {local.index}", should_stop)
+        should_stop = plan.on_step is not None and report_step(plan.on_step, progress)
+        if ranks.any(f"has finished step {local.index}", should_stop):
+            local.stop()
 
     local_plan = plan._replace(
         batches=_checked_steps(ranks, plan.batches, plan.rules.at, steps_taken(state) if is_counting(state) else 0),
         on_step=on_step if ranks.any("asks who has on_step", plan.on_step is not None) else None,
     )
-    result = run_loop(step, LoopState(shard.local_rows(vector), local_state), local_plan)
+    result = run_loop(step, LoopState(shard.local_rows(vector), local_state, carry=carry), local_plan)
     if not len(result.losses):
-        return Unrolled(vector, state, result.losses)
+        return replace(result, vector=vector, state=state)
     state = to_dtensor(result.state, plan.rules.at(len(result.losses) - 1), shard)
     return replace(result, state=state, losses=mean_over_ranks(result.losses))
 

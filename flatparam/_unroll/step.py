@@ -12,6 +12,7 @@ A ``Step`` is a record of functions. Each feature of ``unroll`` returns a copy i
 | ``mode="recompute"`` | ``begin``, ``run``, ``finish`` | ``_recompute/tape.py`` |
 | ``group=`` | ``gradient``, ``wrap_rule``, ``finish`` | ``sharded.py`` |
 | ``mask=`` | ``wrap_rule`` | ``masked.py`` |
+| ``progress=`` | ``begin``, ``finish`` | ``progress.py`` |
 """
 
 from collections.abc import Callable, Sequence
@@ -28,21 +29,31 @@ from .._torch.types import PyTree
 
 
 class LoopState(NamedTuple):
-    """What a step or a microstep starts from. A microstep without an update gets the vector alone."""
+    """What a step or a microstep starts from. A microstep without an update gets the vector and the carry."""
 
     vector: Tensor
     state: PyTree = None  # the rule's
     grad_sum: Tensor | None = None  # of the step's earlier microsteps
+    carry: PyTree = None  # what the loss has handed on. It is None only in a loop without carry=
 
 
 class LossAndGradient(NamedTuple):
     loss: Tensor  # detached
     grad: Tensor
+    carry: PyTree
     aux: PyTree
 
 
-# Its arguments are the vector, the batch, a factor for the loss or None, and the context for the loss's calls.
-GradientFunction = Callable[[Tensor, PyTree, Value | None, StepContext | None], LossAndGradient]
+class LossInputs(NamedTuple):
+    """What a loss is computed from, beside the vector."""
+
+    batch: PyTree
+    carry: PyTree = None
+    scale: Value | None = None  # a factor for the loss
+
+
+# Its last argument is the context for the loss's calls.
+GradientFunction = Callable[[Tensor, LossInputs, StepContext | None], LossAndGradient]
 
 
 class Update(NamedTuple):
@@ -63,9 +74,10 @@ class Microstep(NamedTuple):
 
 
 class MicrostepResult(NamedTuple):
-    end: LoopState | None  # what the next step starts from, after an update
+    end: LoopState | None  # the vector and the state after an update
     grad: Tensor
     loss: Tensor
+    carry: PyTree
     aux: PyTree
 
 
@@ -76,13 +88,14 @@ def run_microstep(
     update = microstep.update
     state = update.rule.init(start.vector) if update is not None and update.restart else start.state
     for_loss, for_rule = fork(start.vector)
-    loss, grad, aux = microstep.gradient(for_loss, microstep.batch, microstep.scale, step_context)
+    inputs = LossInputs(microstep.batch, start.carry, microstep.scale)
+    loss, grad, carry, aux = microstep.gradient(for_loss, inputs, step_context)
     if update is None:
-        return MicrostepResult(None, grad, loss, aux)
+        return MicrostepResult(None, grad, loss, carry, aux)
     mean_grad = grad if start.grad_sum is None else (start.grad_sum + grad) / update.batch_count
     moved, state = update.rule.step(for_rule, mean_grad, state, inplace=inplace)
     check_moved(for_rule, moved)
-    return MicrostepResult(LoopState(moved, state), grad, loss, aux)
+    return MicrostepResult(LoopState(moved, state), grad, loss, carry, aux)
 
 
 class Step(NamedTuple):
@@ -115,7 +128,7 @@ def take_step(
     step: Step, index: int, start: LoopState, batches: Sequence[PyTree], rule: UpdateRule, restart: bool
 ) -> StepResult:
     """Take the step number ``index``. With ``restart``, the ``rule`` makes a new state."""
-    vector, state, _ = step.begin(index, start)
+    vector, state, _, carry = step.begin(index, start)
     scales = [None] * len(batches) if step.scales is None else step.scales(index, batches, vector)
     grad_sum = None
     losses, auxes, contexts = [], [], []
@@ -124,8 +137,8 @@ def take_step(
         update = Update(step.wrap_rule(rule), restart, len(batches)) if is_last else None
         microstep = Microstep(step.gradient, batch, scales[position], update)
         step_context = StepContext(step.differentiable, step.checks)
-        start = LoopState(vector, state, grad_sum) if is_last else LoopState(vector)
-        end, grad, loss, aux = step.run(microstep, start, step_context, False)
+        start = LoopState(vector, state, grad_sum, carry) if is_last else LoopState(vector, carry=carry)
+        end, grad, loss, carry, aux = step.run(microstep, start, step_context, False)
         if not is_last:
             grad_sum = add_gradient(grad_sum, grad)
         del grad  # or its memory would stay in use through the next microstep
@@ -134,7 +147,7 @@ def take_step(
         contexts.append(step_context)
     assert end is not None
     mean_loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
-    return StepResult(end, mean_loss, auxes, contexts)
+    return StepResult(LoopState(end.vector, end.state, None, carry), mean_loss, auxes, contexts)
 
 
 def add_gradient(grad_sum: Tensor | None, grad: Tensor) -> Tensor:

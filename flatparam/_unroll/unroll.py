@@ -37,11 +37,13 @@ from .batches import (
     is_count,
     relative_weights,
 )
+from .carry import check_carry
 from .compiled import CompiledMicrostep, CompiledTape, compiled
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient, names_in_mask
 from .loop import LoopPlan, Progress, RulePerStep, Unrolled, run_loop
 from .masked import run_masked
 from .precision import refuse_half_vector
+from .progress import check_progress, with_bars
 from .sharded import refuse_sharded, run_sharded
 from .step import LoopState, Step
 
@@ -52,7 +54,7 @@ _MODES = get_args(UnrollMode)
 
 
 class LoopOptions(NamedTuple):
-    """The keyword arguments of ``unroll``, but for the state."""
+    """The keyword arguments of ``unroll``, but for the state and the carry."""
 
     mask: Tensor | None = None
     mode: UnrollMode = "full"
@@ -65,6 +67,7 @@ class LoopOptions(NamedTuple):
     on_backward: Callable[[int], object] | None = None
     group: GroupLike = None
     compile: bool = False
+    progress: bool | None = False
 
 
 def unroll(
@@ -75,6 +78,7 @@ def unroll(
     *,
     mask: Tensor | None = None,
     state: PyTree = None,
+    carry: PyTree = None,
     mode: UnrollMode = "full",
     has_aux: bool = False,
     accumulate: Accumulate = 1,
@@ -85,6 +89,7 @@ def unroll(
     on_backward: Callable[[int], object] | None = None,
     group: GroupLike = None,
     compile: bool = False,
+    progress: bool | None = False,
 ) -> Unrolled:
     """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
 
@@ -98,6 +103,9 @@ def unroll(
         rule: One rule, or one per step. A rule of another kind than the one before starts a new state.
         mask: A bool vector. Entries where it is False do not move, and still get their meta-gradient.
         state: An earlier result's ``state``.
+        carry: Tensors in tuples, lists and dicts, which each batch hands on. ``loss_fn(vector, batch, carry)``
+            then returns ``(loss, carry)``, or ``(loss, carry, aux)``, and may change the carry that it gets, which is a
+            copy. The inner gradient takes that for a constant, and the meta-gradient goes through it.
         mode: ``"full"`` keeps every step's activations. ``"recompute"`` gives the same gradients while holding
             one step's, by running ``loss_fn`` again in the backward pass. ``"first_order"`` treats the inner
             gradients as constants.
@@ -107,7 +115,7 @@ def unroll(
         weight: Gives a batch's weight in that mean, such as its number of tokens. With ``group``, the mean is over the
             batches of all ranks.
         on_step: Runs once after each step, and never in a replay. Its argument has the step's ``index`` and
-            ``loss`` and the new ``vector``, detached. Returning True ends the loop.
+            ``loss`` and the new ``vector``, detached. Its ``stop()`` ends the loop.
         snapshots: With ``"recompute"``: how many steps' vectors and states to store at most. The other steps are
             reached by running forward again. The default is as many as fit in 256 MiB, but from 8 to 128.
         offload: With ``"recompute"``: ``"cpu"``, or a folder, to hold the snapshots.
@@ -115,6 +123,7 @@ def unroll(
         group: A process group, or a mesh of one dimension, to share the loop. Each rank passes the same vector and
             its own part of each batch, and a step uses the mean of their losses. The state is sharded.
         compile: Run each step as one graph from ``torch.compile``. That graph serves both passes, and later calls too.
+        progress: Show a bar for the loop, and for each backward pass through it. None shows them only on a terminal.
 
     >>> def loss(w, target):
     ...     return (w - target).square().sum()
@@ -124,32 +133,35 @@ def unroll(
     (tensor([-0.6400]),)
     """
     options = LoopOptions(
-        mask, mode, has_aux, accumulate, weight, on_step, snapshots, offload, on_backward, group, compile
+        mask, mode, has_aux, accumulate, weight, on_step, snapshots, offload, on_backward, group, compile, progress
     )
-    # An outer torch.compile cannot trace the tape's autograd hooks, a wait for other ranks, or a second compiler.
-    if is_dynamo_compiling() and (group is not None or compile or (mode == "recompute" and torch.is_grad_enabled())):
-        return torch.compiler.disable(unroll_with)(loss_fn, vector, batches, rule, state, options)
-    return unroll_with(loss_fn, vector, batches, rule, state, options)
+    start = LoopState(vector, state, carry=carry)
+    # An outer torch.compile cannot trace the tape's autograd hooks, a wait for other ranks, a second compiler or a bar.
+    has_tape = mode == "recompute" and torch.is_grad_enabled()
+    if is_dynamo_compiling() and (has_tape or group is not None or compile or progress is not False):
+        return torch.compiler.disable(unroll_with)(loss_fn, start, batches, rule, options)
+    return unroll_with(loss_fn, start, batches, rule, options)
 
 
 def unroll_with(
     loss_fn: LossFunction,
-    vector: Tensor,
+    start: LoopState,
     batches: Iterable[PyTree],
     rule: Rule | Sequence[Rule],
-    state: PyTree,
     options: LoopOptions,
     *,
+    is_stretch: bool = False,
     values_only: bool = False,
 ) -> Unrolled:
-    """``unroll``. With ``values_only``, ``mode="recompute"`` gives the same bits but no history, for ``StoredRun``."""
+    """``unroll``, or a stretch of a ``StoredRun``. With ``values_only``, no tape is kept, but the bits are the same."""
+    vector, state, _, carry = start
     check_loss_and_vector(loss_fn, vector)
     if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
         check_batches(batches)
         with torch.inference_mode(False), torch.no_grad():  # autograd cannot save tensors made in that mode
-            vector, mask, state = copy_batch((vector, options.mask, state), Tensor.clone)
+            start, mask = copy_batch((start, options.mask), Tensor.clone)
             batches = (copy_batch(batch, Tensor.clone) for batch in batches)
-            return unroll_with(loss_fn, vector, batches, rule, state, options._replace(mask=mask))
+            return unroll_with(loss_fn, start, batches, rule, options._replace(mask=mask), is_stretch=is_stretch)
 
     # A loop inside another loop's loss shares that one's checks. Its own would be read at the end of a backward pass,
     # and a replay stops its passes before they end.
@@ -161,33 +173,37 @@ def unroll_with(
             stack.enter_context(ranks.sharing_errors())
         rules = RulePerStep(rule)
         _check_options(options, vector, batches, rules)
+        check_carry(carry, "carry")
         mask = None if options.mask is None else options.mask.to(vector.device)
 
-        step = _plain_step(loss_fn, vector, rules, mask, options, checks, ranks)
+        objective = _objective(loss_fn, vector, rules, mask, options, carries_buffers=is_stretch or carry is not None)
+        scales = None if options.weight is None else partial(relative_weights, options.weight, ranks)
+        step = Step(partial(loss_and_gradient, objective), objective.differentiable, checks, scales)
         if options.compile and not stance_is_eager():
             step = stack.enter_context(compiled(step, vector.device))
         if options.mode == "recompute" and step.differentiable and not in_forward_mode():
             wrapped = without_history(step) if values_only else _new_tape(step, batches, options, ranks).recording(step)
             step = stack.enter_context(wrapped)
+        if options.progress is not False:
+            step = stack.enter_context(with_bars(step, _expected_steps(batches, options), options.progress, ranks))
 
-        start = LoopState(vector, state)
         plan = LoopPlan(batches_by_step(batches, options.accumulate), rules, options.on_step, options.has_aux, mask)
         if ranks is not None:
-            ranks.check_in_sync(_summary_for_ranks(options, state))
+            ranks.check_in_sync(_summary_for_ranks(options, start))
             return run_sharded(step, start, plan, mask, ranks)
         refuse_sharded(state, vector)
         return run_loop(step, start, plan) if mask is None else run_masked(step, start, plan, mask)
 
 
-def _plain_step(
+def _objective(
     loss_fn: LossFunction,
     vector: Tensor,
     rules: RulePerStep,
     mask: Tensor | None,
     options: LoopOptions,
-    checks: DeferredChecks,
-    ranks: RankGroup | None,
-) -> Step:
+    *,
+    carries_buffers: bool,
+) -> Objective:
     differentiable = options.mode != "first_order" and (torch.is_grad_enabled() or in_forward_mode())
     if differentiable:
         refuse_half_vector(vector)
@@ -195,23 +211,25 @@ def _plain_step(
     if mask is not None and not (options.compile or compiling_or_transformed() or in_forward_mode()):
         in_mask = names_in_mask(mask)
     notes_usage = any(each is not None and each.weights for each in map(optimizer_rule_in, rules.rules))
-    objective = Objective(loss_fn, differentiable, options.has_aux, in_mask, notes_usage)
-    scales = None if options.weight is None else partial(relative_weights, options.weight, ranks)
-    return Step(partial(loss_and_gradient, objective), differentiable, checks, scales)
+    return Objective(loss_fn, differentiable, options.has_aux, in_mask, notes_usage, carries_buffers)
+
+
+def _expected_steps(batches: Iterable[PyTree], options: LoopOptions) -> int:
+    return count_steps(operator.length_hint(batches), options.accumulate)
 
 
 def _new_tape(step: Step, batches: Iterable[PyTree], options: LoopOptions, ranks: RankGroup | None) -> Tape:
-    expected_steps = count_steps(operator.length_hint(batches), options.accumulate)
-    snapshots = Snapshots(options.snapshots, expected_steps, options.offload, ranks)
+    snapshots = Snapshots(options.snapshots, _expected_steps(batches, options), options.offload, ranks)
     replayer = Replayer(snapshots, step.checks, options.on_backward, ranks)
     return CompiledTape(replayer, step.run) if isinstance(step.run, CompiledMicrostep) else Tape(replayer)
 
 
-def _summary_for_ranks(options: LoopOptions, state: PyTree) -> str:
+def _summary_for_ranks(options: LoopOptions, start: LoopState) -> str:
     """Return the options that all ranks must share, as the end of a sentence that starts with "rank 0"."""
     mode, snapshots = options.mode, options.snapshots
     accumulate = options.accumulate if is_count(options.accumulate) else "counts"  # each step compares its own count
-    given = f"{'no' if options.weight is None else 'a'} weight and {'no' if state is None else 'a'} state"
+    optional = {"weight": options.weight, "state": start.state, "carry": start.carry}
+    given = ", ".join(f"{'no' if value is None else 'a'} {name}" for name, value in optional.items())
     return f"has {mode=}, {accumulate=}, {snapshots=}, {given}"
 
 
@@ -220,8 +238,6 @@ def _check_options(options: LoopOptions, vector: Tensor, batches: object, rules:
     check_accumulate(options.accumulate)
     if options.weight is not None and not callable(options.weight):
         raise TypeError(f"weight must be a function of a batch, got {describe(options.weight)}.")
-    if options.on_step is not None and not callable(options.on_step):
-        raise TypeError(f"on_step must be a function of one argument, got {describe(options.on_step)}.")
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, got {mode!r}.{did_you_mean(str(mode), _MODES)}")
     if mode == "recompute" and under_transform() and torch.is_grad_enabled():
@@ -236,6 +252,8 @@ def _check_options(options: LoopOptions, vector: Tensor, batches: object, rules:
     if options.mask is not None:
         check_mask(options.mask, vector.numel(), "mask")
     _check_recompute_options(options)
+    check_callbacks(options)
+    check_progress(options.progress)
     if not isinstance(options.compile, bool):
         raise TypeError(f"compile must be True or False, got {describe(options.compile)}.")
     if options.compile and options.group is not None:
@@ -248,12 +266,10 @@ def _check_options(options: LoopOptions, vector: Tensor, batches: object, rules:
 
 
 def _check_recompute_options(options: LoopOptions) -> None:
-    mode = options.mode
     snapshots = options.snapshots
     offload = options.offload
-    for name, value in {"snapshots": snapshots, "offload": offload, "on_backward": options.on_backward}.items():
-        if value is not None and mode != "recompute":
-            raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")
+    _check_only_for_recompute("snapshots", snapshots, options.mode)
+    _check_only_for_recompute("offload", offload, options.mode)
     if snapshots is not None and not is_count(snapshots):
         raise ValueError(f"snapshots must be a whole number, at least 1, got {describe(snapshots)}.")
     is_cpu_or_folder = isinstance(offload, str | os.PathLike) and not re.fullmatch(
@@ -261,5 +277,16 @@ def _check_recompute_options(options: LoopOptions) -> None:
     )
     if not (offload is None or is_cpu_or_folder or offload == torch.device("cpu")):
         raise TypeError(f"offload must be 'cpu' or the path of a folder, got {describe(offload)}.")
+
+
+def check_callbacks(options: LoopOptions) -> None:
+    if options.on_step is not None and not callable(options.on_step):
+        raise TypeError(f"on_step must be a function of one argument, got {describe(options.on_step)}.")
+    _check_only_for_recompute("on_backward", options.on_backward, options.mode)
     if options.on_backward is not None and not callable(options.on_backward):
         raise TypeError(f"on_backward must be a function of a step's index, got {describe(options.on_backward)}.")
+
+
+def _check_only_for_recompute(name: str, value: object, mode: UnrollMode) -> None:
+    if value is not None and mode != "recompute":
+        raise ValueError(f"{name} only applies to mode='recompute', got {mode=}. Change the mode, or leave it out.")

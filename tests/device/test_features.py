@@ -259,6 +259,17 @@ def masked_loop(device):
     return meta_gradients(net, x, fp.adam(0.01, eps_root=1e-4), mask=net.mask("2.*"), mode="recompute")
 
 
+@feature(full="full", recompute="recompute")
+def carried_statistics(device, mode):
+    net, x = fp.flatten(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).to(device)), torch.randn(3, 5, 3).to(device)
+
+    def loss(w, x, buffers):
+        return fp.call(net, w, x, buffers=buffers).sin().mean(), buffers
+
+    result = fp.unroll(loss, net.flat_param, x, fp.sgd(0.1), carry=dict(net.module.named_buffers()), mode=mode)
+    return result.carry, gradient(probe(fp.call(net.eval(), result.vector, x[0], buffers=result.carry)), net.flat_param)
+
+
 @feature
 def long_vector_in_a_folder(device):
     net, x = fp.flatten(mlp(200, 200, dtype=torch.float32).to(device)), torch.randn(2, 200).to(device)

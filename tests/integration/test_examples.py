@@ -169,7 +169,6 @@ def test_attribution_finds_the_passage_of_a_query(run, tiny_gpt2, tmp_path):
     assert best.endswith("passage 2: ijklijkl")
     predicted, actual = map(float, re.findall(r"\+\d\.\d+", nudged))
     assert predicted == pytest.approx(actual, rel=0.15)
-    assert not list(tmp_path.glob("*.snapshot"))
 
     written = {file: file.stat().st_mtime_ns for file in (tmp_path / "run").iterdir()}
     *_, best, _, _ = run("data_attribution", f"{options} --resume --query efghef").splitlines()

@@ -142,10 +142,24 @@ def stopping(team):
 
     def on_step(step):
         seen.append(tuple(step))
-        return team.rank == team.count - 1 and step.index == 2
+        if team.rank == team.count - 1 and step.index == 2:
+            step.stop()
 
     result = team.unroll(team.loss, team.start, team.share(team.x), fp.adam(0.1), on_step=on_step)
     return seen, result.vector.detach()
+
+
+def carrying(team, mode):
+    """Each row has a hidden state, which stays on the rank that has the row."""
+
+    def loss(w, x, hidden):
+        hidden = (fp.call(team.net, w, x) + hidden).tanh()
+        return (hidden * team.captured).square().mean(), hidden
+
+    options = {"mode": mode, "accumulate": 2, "snapshots": 2 if mode == "recompute" else None}
+    first = team.share(team.x[0, :, :2])
+    result = team.unroll(loss, team.start, team.share(team.x), rules(team)["adamw"], carry=first, **options)
+    return team.mean(result.carry.mean()), team.gradients(team.outer(result.vector) + result.carry.sin().mean())
 
 
 def without_history(team):
@@ -245,7 +259,7 @@ def implicit_over_batches(team):
 
 CASES = [
     *[(plain, rule, mode) for rule in RULES for mode in MODES],
-    *[(case, mode) for case in (every_option, going_on, more_ranks_than_entries) for mode in MODES],
+    *[(case, mode) for case in (every_option, going_on, carrying, more_ranks_than_entries) for mode in MODES],
     *[(case, mode) for case in (third_order, one_rank_asks, inside_ddp) for mode in ("full", "recompute")],
     *[(torch_optimizer, kind, mode) for kind in ("Adam", "AdamW", "NAdam") for mode in MODES],
     (implicit_over_batches,),

@@ -51,8 +51,8 @@ class Program:
     def stored(self, folder, **options):
         return fp.StoredRun(folder, *self.arguments, **{"every": EVERY} | self.options | options)
 
-    def results(self, folder):
-        run = self.stored(folder)
+    def results(self, folder, **options):
+        run = self.stored(folder, **options)
         return run.vector, run.losses, run.grad(self.queries, self.inputs)
 
     def expected(self, **options):

@@ -15,6 +15,7 @@ import flatparam as fp
 from flatparam._unroll import compiled_graph
 from tests.call.test_caches import InAnAttribute
 from tests.helpers import Heads, assert_derivative, elsewhere, gradient, mlp, normed, probe, randn, slow_case
+from tests.unroll.test_carry import Normalised
 
 # The compiler hides these warnings of its own from users, but not from a filter that makes warnings errors.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
@@ -165,6 +166,41 @@ def test_a_stored_run_keeps_the_training_mode_of_its_model(tmp_path):
         net.eval()
         grads.append(run.grad(probe, [data]))
     assert_close(*grads)
+
+
+@pytest.mark.parametrize("accumulate", [1, slow_case(2)])
+def test_a_carry_with_running_statistics(accumulate, graphs, tmp_path):
+    run, x = Normalised(), randn(5, 3, 2, 5).requires_grad_()
+    expected = gradient(run.unrolled(x, accumulate=accumulate), x)
+    for options in ({}, {"mode": "recompute", "snapshots": 2}):
+        assert_close(gradient(run.unrolled(x, compile=True, accumulate=accumulate, **options), x), expected)
+    assert len(graphs) == 2 * accumulate - 1
+    options = {"carry": run.buffers, "every": 2, "compile": True, "accumulate": accumulate}
+    stored = fp.StoredRun(tmp_path, run.loss, run.net.train().flat_param, x, fp.sgd(0.2), **options)
+    assert_close(stored.grad(run.outer, [x]), (expected,))
+
+
+def test_a_loop_with_a_carry_inside_torch_compile():
+    run, x = Normalised(), randn(2, 3, 2, 5).requires_grad_()
+
+    def outer(x):
+        result = fp.unroll(run.loss, run.net.flat_param, x.unbind(), fp.sgd(0.2), carry=run.buffers)
+        return probe(result.vector) + probe(result.carry["1.running_var"])
+
+    assert_close(gradient(torch.compile(outer, fullgraph=True, backend="aot_eager")(x), x), gradient(outer(x), x))
+
+
+def test_a_growing_carry_and_buffers_outside_the_carry_are_refused():
+    with pytest.raises(RuntimeError, match="the carry to one shape"):
+        fp.unroll(
+            lambda w, _, c: (w.sum(), torch.cat([c, w])), randn(2), [0] * 5, fp.sgd(), carry=randn(1), compile=True
+        )
+    run, x = Normalised(), randn(3, 3, 2, 5)
+    with pytest.raises(RuntimeError, match="carry="):
+        fp.unroll(
+            lambda w, x, c: (run.loss(w, x, run.buffers)[0], c), run.net.flat_param, x, fp.sgd(), carry=(), compile=True
+        )
+    assert_close(run.buffers, dict(run.plain.named_buffers()))
 
 
 def test_a_loss_that_has_moved_on_is_still_exact():

@@ -144,11 +144,15 @@ def test_everything_compiles():
     net, batches = fp.flatten(mlp()), list(randn(5, 4, 3))
     start, rule = elsewhere(net), whole_rule(net)
 
+    def stop_at_1(step):
+        if step.index == 1:
+            step.stop()
+
     def outer(w):
         def loss(w, x):
             return loss_of(net)(w, x), w[0]
 
-        result = fp.unroll(loss, w, batches, rule, has_aux=True, accumulate=2, on_step=lambda step: step.index == 1)
+        result = fp.unroll(loss, w, batches, rule, has_aux=True, accumulate=2, on_step=stop_at_1)
         return probe(result.vector) + probe(result.aux)
 
     torch.compiler.reset()
@@ -174,7 +178,7 @@ def test_an_endless_loop_stops_and_reads_no_further(mode, context):
             fp.sgd(0.25),
             mode=mode,
             has_aux=True,
-            on_step=lambda s: s.loss < 0.1,
+            on_step=lambda s: s.loss < 0.1 and s.stop(),
         )
     assert (next(batches), result.aux.flatten().tolist()) == (3, [0, 0.5, 0.75])
     assert result.aux.requires_grad == (context is torch.enable_grad)
@@ -370,7 +374,7 @@ def unrolling(**options):
         (lambda: fp.grouped(NET, {"*": fp.sgd()}), "pairs"),
         (lambda: fp.clip(1.0, fp.sgd()), "rule must be a rule"),
         (lambda: fp.muon(adjust_lr_fn="rms"), "adjust_lr_fn must be"),
-        (lambda: torch.vmap(lambda w: unrolling(vector=w, on_step=lambda s: s.loss < 1)())(randn(2, 4)), "under vmap"),
+        (lambda: torch.vmap(lambda w: unrolling(vector=w, on_step=lambda s: s.loss < 1)())(randn(2, 4)), "stop"),
     ],
 )
 def test_bad_input(action, message):

@@ -3,10 +3,12 @@
 import collections
 import itertools
 import os
+import random
 import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -70,20 +72,41 @@ def test_training_gives_the_bits_of_a_recorded_run_and_leaves_the_state_alone(si
     assert_identical((run.vector, run.state, state), (expected.vector, expected.state, fp.unroll(*arguments).state))
 
 
-def test_a_finished_run_answers_without_training(tmp_path):
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_finished_run_answers_without_training(verify, tmp_path):
     first, calls = Program().results(tmp_path), []
     program = Program(lambda: calls.append(None))
-    run = program.stored(tmp_path)
-    assert len(calls) == 3  # the first batch, and the two of one step, to check the loss
-    run.vector.zero_(), program.net.flat_param.detach().zero_()
+    run = program.stored(tmp_path, verify=verify)
+    assert len(calls) == 1  # the first batch, to find the modules and the tensors that the loss uses
+    program.net.flat_param.detach().zero_()
     assert_identical(run.grad(program.queries, program.inputs), first[2])
+    calls.clear()
+    assert_identical((run.vector, run.losses), first[:2])
+    assert not calls, "grad has checked every stretch"
+    run.vector.zero_()
+    assert_identical(run.grad(program.queries, program.inputs), first[2])
+
+
+@pytest.mark.parametrize("name", ["vector", "state", "carry", "losses"])
+@pytest.mark.parametrize("verify", [True, False])
+def test_reading_a_result_first_runs_the_stored_steps_once(name, verify, tmp_path):
+    expected, calls = getattr(Program().stored(tmp_path), name), []
+    program = Program(lambda: calls.append(None))
+    run = program.stored(tmp_path, verify=verify)
+    program.net.eval()
+    before = torch.get_rng_state()
+    with torch.inference_mode():
+        assert_identical((getattr(run, name), len(run.losses)), (expected, STEPS))
+    assert len(calls) == 1 + verify * 2 * STEPS
+    assert_identical(torch.get_rng_state(), before)
 
 
 class Killed(BaseException):
     pass
 
 
-def test_after_an_interruption_at_most_one_stretch_is_repeated(tmp_path):
+@pytest.mark.parametrize("verify", [False, True])
+def test_after_an_interruption_at_most_one_stretch_is_repeated(verify, tmp_path):
     def run(folder, limit):
         calls = itertools.count(1)
 
@@ -92,7 +115,7 @@ def test_after_an_interruption_at_most_one_stretch_is_repeated(tmp_path):
                 raise Killed
 
         try:
-            return Program(count).results(folder), next(calls) - 1
+            return Program(count).results(folder, verify=verify), next(calls) - 1
         except Killed:
             return None, limit
 
@@ -101,8 +124,10 @@ def test_after_an_interruption_at_most_one_stretch_is_repeated(tmp_path):
         _, before = run(tmp_path / str(limit), limit)
         found, after = run(tmp_path / str(limit), None)
         assert_identical(found, expected)
-        # A step has two batches. Its backward pass runs them again, and one twice. The rest are the checks.
-        assert before + after - total <= EVERY * (2 if limit <= 2 * STEPS + 1 else 5) + (7 if limit <= 13 else 3)
+        # A step has two batches. Its backward pass runs them again, and one twice.
+        # To verify, the stored steps run forward: once for the vector, and again if a backward pass has finished them.
+        checks = 1 + verify * 2 * (STEPS + (STEPS - EVERY) * (limit > 2 * STEPS + 1))
+        assert before + after - total <= EVERY * (2 if limit <= 2 * STEPS + 1 else 5) + checks
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs SIGKILL")
@@ -129,8 +154,11 @@ def other_loss(program):
         (lambda program: program.batches.pop(), {}, r"for len\(batches\)"),
         (lambda program: None, {"every": 2}, "for every"),
         (lambda program: None, {"accumulate": 1}, "for accumulate"),
-        (lambda program: program.net.eval(), {}, "step 6 now gives another result"),
-        (other_loss, {}, "step 6 now gives another result"),
+        (lambda program: program.net.eval(), {}, "steps 0 to 2 do not end at start-000001"),
+        (lambda program: torch.manual_seed(1), {}, "state of torch's random generator"),
+        (lambda program: random.seed(1), {}, "state of Python's random generator"),
+        (lambda program: np.random.seed(1), {}, "state of NumPy's random generator"),
+        (other_loss, {}, "steps 0 to 2 do not end at start-000001"),
     ],
 )
 def test_a_folder_from_another_run_is_named_and_left_alone(change, options, message, tmp_path):
@@ -138,14 +166,14 @@ def test_a_folder_from_another_run_is_named_and_left_alone(change, options, mess
     files = {file: file.read_bytes() for file in tmp_path.iterdir()}
     change(program := Program())
     with pytest.raises(ValueError, match=f"{tmp_path} holds another run.*{message}"):
-        program.stored(tmp_path, **options)
+        program.results(tmp_path, **options)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
 
 
 def test_another_rate_is_noticed_despite_a_warm_up_from_zero(tmp_path):
     Program().stored(tmp_path, every=10)
     with pytest.raises(ValueError, match="holds another run"):
-        Program(lr=0.06).stored(tmp_path, every=10)
+        Program(lr=0.06).results(tmp_path, every=10)
 
 
 def test_a_late_change_of_a_schedule_or_of_an_indexed_tensor_is_noticed(tmp_path):
@@ -160,15 +188,16 @@ def test_a_late_change_of_a_schedule_or_of_an_indexed_tensor_is_noticed(tmp_path
         return fp.StoredRun(tmp_path, looking_up, data[0], range(8), rule, every=4).vector
 
     assert_identical(run(), run())
-    with pytest.raises(ValueError, match="other values for rule"):
+    with pytest.raises(ValueError, match="steps 4 to 7"):
         run(0.2)
     kept[7] = 0
-    with pytest.raises(ValueError, match="tensors that loss_fn indexes"):
+    with pytest.raises(ValueError, match="steps 4 to 7"):
         run()
 
 
 @pytest.mark.parametrize("is_captured", [False, True])
-def test_progress_for_one_input_is_not_used_for_an_equal_one(is_captured, tmp_path):
+@pytest.mark.parametrize("verify", [False, True])
+def test_progress_for_one_input_is_not_used_for_an_equal_one(is_captured, verify, tmp_path):
     first, second = (torch.ones(4, 2, dtype=torch.float64, requires_grad=True) for _ in range(2))
     data, interruptions = first + 3 * second, [Killed]
     arguments = ((lambda w, i: loss(w, data[i])), randn(2), range(4)) if is_captured else (loss, randn(2), list(data))
@@ -177,7 +206,7 @@ def test_progress_for_one_input_is_not_used_for_an_equal_one(is_captured, tmp_pa
         if step == 1 and interruptions:
             raise interruptions.pop()
 
-    run = fp.StoredRun(tmp_path, *arguments, fp.sgd(0.1), every=2, on_backward=interrupt)
+    run = fp.StoredRun(tmp_path, *arguments, fp.sgd(0.1), every=2, on_backward=interrupt, verify=verify)
     with pytest.raises(Killed):
         run.grad(probe, [first])
     assert_close(
@@ -217,14 +246,19 @@ def test_a_damaged_file_is_named_and_can_be_deleted(damage, tmp_path):
     assert_identical(Program().results(tmp_path), expected)
 
 
+def stop_at_4(step):
+    if step.index == 4:
+        step.stop()
+
+
 def test_callbacks_count_over_the_whole_run_and_may_stop_it(tmp_path):
     program, forward, backward = Program(), [], []
-    options = {"on_step": lambda step: forward.append(step.index) or step.index == 4, "on_backward": backward.append}
+    options = {"on_step": lambda step: forward.append(step.index) or stop_at_4(step), "on_backward": backward.append}
     program.stored(tmp_path, **options)
-    run = program.stored(tmp_path, **options)
+    run = (program := Program()).stored(tmp_path, **options)
     found = run.vector, run.losses, run.grad(program.queries, program.inputs)
     assert (forward, backward) == ([0, 1, 2, 3, 4], [4, 3, 2, 1, 0])
-    assert_close(found, Program().expected(on_step=lambda step: step.index == 4))
+    assert_close(found, Program().expected(on_step=stop_at_4))
 
 
 def test_a_folder_of_format_1_goes_on(tmp_path):
@@ -244,6 +278,37 @@ def test_a_folder_of_format_1_goes_on(tmp_path):
 def format_1_arguments():
     data = (torch.arange(20.0, dtype=torch.float64) / 8 - 1).view(5, 4).requires_grad_()
     return (loss, torch.ones(4, dtype=torch.float64), data, fp.adam(lambda step: 0.1 / (step + 1))), data
+
+
+def format_2_run(folder, **options):
+    def carrying(w, x, total):
+        return loss(w, x) * total.cos(), total + (w * x).sum().tanh()
+
+    (_, *arguments), data = format_1_arguments()
+    options |= {"carry": torch.zeros((), dtype=torch.float64)}
+    return (
+        fp.StoredRun(folder, carrying, *arguments, every=2, **options)
+        if folder
+        else fp.unroll(carrying, *arguments, **options)
+    ), data
+
+
+def test_a_folder_of_format_2_goes_on(tmp_path):
+    """It has a carry, and was interrupted in its backward pass."""
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "run_2", tmp_path, dirs_exist_ok=True)
+    steps = []
+    (run, data), (expected, same_data) = format_2_run(tmp_path, on_step=steps.append), format_2_run(None)
+    assert_close(
+        (run.grad(lambda w, total: w.sum() + total, [data]), run.vector, run.state, run.carry),
+        (
+            torch.autograd.grad(expected.vector.sum() + expected.carry, same_data),
+            expected.vector,
+            expected.state,
+            expected.carry,
+        ),
+    )
+    assert not steps
+    assert not list(tmp_path.glob("grad*"))
 
 
 Moment = collections.namedtuple("Moment", "value")
@@ -274,6 +339,9 @@ def test_a_state_of_the_users_own_class_must_be_allowed(tmp_path):
         ({"batches": []}, "batches is empty"),
         ({"every": 0}, "every must be"),
         ({"rule": [fp.sgd()]}, "more batches than"),
+        ({"verify": 1}, "verify must be"),
+        ({"on_step": 1}, "on_step must be"),
+        ({"mode": "full", "on_backward": print}, "on_backward only applies"),
         ({"snapshot": 3}, "snapshot"),
     ],
 )
