@@ -30,6 +30,20 @@ def options(description, name, iterations):
     return parser
 
 
+def settings(args):
+    """The options that a resumed run must share with the earlier one."""
+    return {name: value for name, value in vars(args).items() if name not in ("out", "resume", "data", "networks")}
+
+
+def save(checkpoint, path):
+    """An interruption leaves the last file whole."""
+    with open(partial := path.with_suffix(".partial"), "wb") as file:
+        torch.save(checkpoint, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
 class Ranks:
     """This process among those that torchrun started, or alone."""
 
@@ -47,6 +61,13 @@ class Ranks:
         if self.count > 1:
             dist.all_reduce(tensor)
         return tensor / self.count
+
+    def from_first(self, value):
+        """The first rank's ``value``. The ranks need share no disk."""
+        values = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(values)
+        return values[0]
 
     def wrap(self, module):
         return DistributedDataParallel(module) if self.count > 1 else module
@@ -91,10 +112,22 @@ def figure(path, size=(9, 3.5)):
 
 
 def draw_digits(axes, images):
-    """Images sorted by class, one class to a column."""
-    tiles = images.detach().cpu().view(10, -1, 28, 28)
-    tiles = (tiles - tiles.mean((2, 3), keepdim=True)) / tiles.std((2, 3), keepdim=True)
-    grid = torch.nn.functional.pad(tiles, (1, 1, 1, 1), value=9).permute(1, 2, 0, 3).reshape(-1, 300)
-    axes.imshow(grid.numpy(), cmap="gray", vmin=-3, vmax=3)
-    axes.set(xticks=range(15, 300, 30), xticklabels=range(10), yticks=[], frame_on=False)
+    """Grey or colour images sorted by class, one class to a column."""
+    tiles = images.detach().cpu().unflatten(0, (10, -1))
+    tiles = (tiles - tiles.mean((2, 3, 4), keepdim=True)) / tiles.std((2, 3, 4), keepdim=True)
+    tiles = torch.nn.functional.pad((0.5 + tiles / 6).clamp(0, 1), (1, 1, 1, 1), value=1)
+    size = tiles.shape[-1]
+    axes.imshow(tiles.permute(1, 3, 0, 4, 2).flatten(2, 3).flatten(0, 1).expand(-1, -1, 3).numpy())
+    axes.set(xticks=range(size // 2, 10 * size, size), xticklabels=range(10), yticks=[], frame_on=False)
     axes.tick_params(length=0)
+
+
+def plot_distillation(path, images, curve):
+    rows = len(images) // 10
+    with figure(path, (9, 3.2 + 0.9 * rows)) as drawing:
+        top, bottom = drawing.subplots(2, height_ratios=[0.9 * rows, 2.4])
+        draw_digits(top, images)
+        top.set_title("Distilled images")
+        bottom.plot(list(curve), [100 * accuracy for accuracy in curve.values()])
+        bottom.set(xlabel="iteration", ylabel="validation accuracy (%)")
+        bottom.grid(alpha=0.3)

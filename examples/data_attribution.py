@@ -56,22 +56,14 @@ class Training:
     def scores(self):
         """The scores, and the trained vector."""
         args, weights, start = self.args, self.ones.clone().requires_grad_(), time.perf_counter()
-        steps, folder = len(self.order), args.out / "run"
+        folder = args.out / "run"
         if not args.resume:
             for file in folder.glob(f"*.rank{self.ranks.rank}.pt"):
                 file.unlink()
 
-        def move_bar(done):
-            bar.update(done - bar.n)
-
-        options = {"snapshots": args.snapshots, "offload": args.offload, "every": args.every}
-        options |= {"on_step": lambda step: move_bar(step.index + 1), "on_backward": lambda i: move_bar(steps - i)}
-        with self.ranks.progress(0, steps, "training") as bar:
-            run = self.train(partial(fp.StoredRun, folder), weights, **options)
-            move_bar(steps)
-        del run.state  # it takes the memory of two vectors
-        with self.ranks.progress(0, steps, "backward") as bar:
-            (gradient,) = run.grad(self.held_out_loss, [weights])
+        options = {"snapshots": args.snapshots, "offload": args.offload, "every": args.every, "progress": True}
+        run = self.train(partial(fp.StoredRun, folder), weights, **options)
+        (gradient,) = run.grad(self.held_out_loss, [weights])
         scores, seconds = self.ranks.mean(gradient), time.perf_counter() - start
         if self.ranks.first:
             print(f"scored in {seconds:.0f} s; the process peaked at {common.peak_megabytes():,.0f} MB")

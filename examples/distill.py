@@ -98,16 +98,12 @@ def parse(argv):
     return parser.parse_args(argv)
 
 
-def settings(args):
-    return {name: value for name, value in vars(args).items() if name not in ("out", "resume", "data")}
-
-
 def restore(args, device):
     path = args.out / "checkpoint.pt"
     if not path.exists():
         raise SystemExit(f"--resume: there is no {path}. Give the --out of the earlier run.")
     saved = torch.load(path, map_location=device)
-    for name, value in settings(args).items():
+    for name, value in common.settings(args).items():
         if saved["settings"].get(name, value) != value:
             raise SystemExit(
                 f"--resume: that run had --{name.replace('_', '-')} {saved['settings'][name]}, not {value}."
@@ -145,22 +141,11 @@ def distill(model, args, ranks, train, validate, fixed_start):
             if curve[done] == max(curve.values()):
                 best = {name: tensor.clone() for name, tensor in model.state_dict().items()}
             state = {name: part.state_dict() for name, part in parts.items()}
-            torch.save(state | {"settings": settings(args), "curve": curve, "best": best}, args.out / "partial.pt")
-            (args.out / "partial.pt").replace(args.out / "checkpoint.pt")  # an interruption leaves the last one whole
+            state |= {"settings": common.settings(args), "curve": curve, "best": best}
+            common.save(state, args.out / "checkpoint.pt")
     if ranks.first:
         model.load_state_dict(best)
     return curve
-
-
-def plot(path, images, curve):
-    rows = len(images) // 10
-    with common.figure(path, (9, 3.2 + 0.9 * rows)) as drawing:
-        top, bottom = drawing.subplots(2, height_ratios=[0.9 * rows, 2.4])
-        common.draw_digits(top, images)
-        top.set_title("Distilled images")
-        bottom.plot(list(curve), [100 * accuracy for accuracy in curve.values()])
-        bottom.set(xlabel="iteration", ylabel="validation accuracy (%)")
-        bottom.grid(alpha=0.3)
 
 
 def main(argv=None):
@@ -181,7 +166,7 @@ def main(argv=None):
     if args.init == "fixed":
         result["initial_weights"] = starts[0]
     torch.save({name: tensor.cpu() for name, tensor in result.items()}, args.out / "distilled.pt")
-    plot(args.out / "distilled.png", model.images, curve)
+    common.plot_distillation(args.out / "distilled.png", model.images, curve)
     rate = max(torch.logspace(-2.5, 0.5, 13).tolist(), key=partial(model.accuracy, validation, chosen_on, real))
     print(f"{len(real.labels)} real images, at step size {rate:.2g}: {model.accuracy(test, tested_on, real, rate):.1%}")
     print(f"test accuracy: {model.accuracy(test, tested_on):.1%}")

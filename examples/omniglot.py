@@ -18,7 +18,8 @@ def load(paths):
     for path in paths:
         for name, data in _files(Path(path).expanduser()):
             parts = PurePosixPath(name).parts
-            if len(parts) > 2 and not parts[-1].startswith("."):  # macOS adds ._ files to archives
+            # The repository has other pictures too, such as its one-shot runs. macOS adds ._ files to archives.
+            if len(parts) > 2 and parts[-2].startswith("character") and not parts[-1].startswith("."):
                 drawings[parts[-3:]] = _pixels(name, data)
     if not drawings:
         raise SystemExit(f"--data: found no drawing in {', '.join(map(str, paths))}. Give {DATA_HELP}.")

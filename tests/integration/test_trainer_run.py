@@ -21,37 +21,47 @@ def padded(rows):
     return {"input_ids": tokens, "attention_mask": tokens != 0, "labels": tokens.where(tokens != 0, -100)}
 
 
-def new_trainer(folder, dropout):
+def new_trainer(folder, dropout, **changes):
     torch.manual_seed(0)
     sizes = {"vocab_size": 19, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(intermediate_size=8, attention_dropout=dropout, initializer_range=0.3, **sizes)
     config._attn_implementation = "eager" if dropout else "sdpa"
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=dropout, modules_to_save=["norm"])
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_train_epochs": 2}
-    options |= {"learning_rate": 0.003, "warmup_steps": 2, "weight_decay": 0.1, "max_grad_norm": 0.05}
+    options |= {"learning_rate": 0.003, "warmup_steps": 2, "weight_decay": 0.1, "max_grad_norm": 0.05} | changes
     arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], save_strategy="no", **options)
     rows = [{"input_ids": torch.randint(1, 19, (3 + i % 5,))} for i in range(13)]
     model = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
     return transformers.Trainer(model, arguments, padded, rows)
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.2])
-def test_the_recipe_reaches_trainers_weights(dropout, tmp_path):
-    trainer, states, names = new_trainer(tmp_path, dropout), [], {"torch": torch, "fp": fp}
+@pytest.mark.parametrize(
+    ("dropout", "changes", "counts"),
+    [
+        (0.0, {}, [3, 3, 1] * 2),
+        (0.2, {}, [3, 3, 1] * 2),
+        (0.0, {"max_steps": 8}, [3, 3, 1, 3, 3, 1, 3, 3]),
+        (0.0, {"num_train_epochs": 1.4}, [3, 3, 1, 3, 3]),
+        (0.0, {"bf16": True, "gradient_accumulation_steps": 2}, [2, 2, 2, 1] * 2),  # a third would round differently
+    ],
+)
+def test_the_recipe_reaches_trainers_weights(dropout, changes, counts, tmp_path):
+    trainer, states, names = new_trainer(tmp_path, dropout, **changes), [], {"torch": torch, "fp": fp}
     trainer.model.register_forward_pre_hook(lambda *_: states.append(torch.get_rng_state()))
     trainer.train()
     expected = join(trainable(trainer.model))
 
     exec(re.search(r"^def run_of.*?(?=^```)", RECIPES, re.DOTALL | re.MULTILINE)[0], names)
-    net, batches, rule, options = names["run_of"](new_trainer(tmp_path, dropout))
+    net, batches, rule, options = names["run_of"](new_trainer(tmp_path, dropout, **changes))
 
     def loss(w, batch):
         torch.set_rng_state(batch.pop("random"))
         return fp.call(net, w, (), batch).loss
 
     batches = [batch | {"random": state} for batch, state in zip(batches, states, strict=True)]
-    found = fp.unroll(loss, net.flat_param, batches, rule, mode="recompute", **options).vector
-    assert options["accumulate"] == [3, 3, 1] * 2
+    mode = "first_order" if "bf16" in changes else "recompute"  # which would ask for an eps_root
+    found = fp.unroll(loss, net.flat_param, batches, rule, mode=mode, **options).vector
+    assert options["accumulate"] == counts
     assert (expected - net.flat_param).abs().max() > 5e-3
     assert (found - expected).abs().max() < 1e-6
 
