@@ -197,6 +197,7 @@ def drawings(tmp_path):
     random = np.random.default_rng(0)
     with zipfile.ZipFile(tmp_path / "images.zip", "w") as archive:
         archive.writestr("__MACOSX/images/A/character00/._00.png", "not a picture")
+        archive.writestr("one-shot-classification/run01/test/item01.png", "not a character's drawing")
         for alphabet, character in ((a, c) for a in "AB" for c in range(6)):
             pattern = random.random((7, 7)).repeat(15, 0).repeat(15, 1)
             for drawing in range(3):
@@ -244,3 +245,18 @@ def test_full_mnist_files(name, tmp_path):
         path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(SystemExit, match="cut short" if "idx" in name else "has no train-images"):
         mnist.load.__wrapped__(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["from 0 to 1", "floats to 255", "flat", "one-hot", "normalised", "colour"])
+def test_mnist_arrays_as_people_save_them(form, tmp_path):
+    pixels, labels = np.random.default_rng(0).integers(256, size=(10, 28, 28)), np.arange(10)
+    forms = {"from 0 to 1": pixels[..., None] / 255, "floats to 255": 1.0 * pixels, "flat": pixels.reshape(10, -1)}
+    x = (forms | {"normalised": pixels / 128 - 1, "colour": np.stack([pixels] * 3, -1)}).get(form, pixels)
+    y = np.eye(10) if form == "one-hot" else labels
+    np.savez(path := tmp_path / "mnist.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    if form in ("normalised", "colour"):
+        with pytest.raises(SystemExit, match="must have"):
+            mnist.load(path)
+    else:
+        images, found = mnist.load(path)[2]
+        assert_close((images[:, 0] * mnist.STD + mnist.MEAN, found), (torch.tensor(pixels) / 255, torch.tensor(labels)))
