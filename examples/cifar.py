@@ -17,6 +17,8 @@ BATCHES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 def find(path):
     """The archive or the folder of batches that ``path`` is or holds, or None. torchvision's folder has both."""
     if path.is_file():
+        if path.name.removesuffix(".bin") in BATCHES:
+            return path.parent
         return path if re.search(r"\.(tar|tgz)", path.name) else None
     folders = [file.parent for pattern in ("data_batch_1*", "cifar*/data_batch_1*") for file in path.glob(pattern)]
     return next(iter(folders + sorted(path.glob("cifar-10-*.tar*"))), None)

@@ -1,4 +1,4 @@
-"""Distil a data set into ten images that train any new ConvNet.
+"""Distil a data set into ten images that train a ConvNet from any initialisation.
 
 The method is backpropagation through random truncated windows (Feng, Vedantam and Kempe, 2024), and `real_loss` holds
 all of it. The rest is the outer loop, evaluation and checkpoints.
@@ -33,11 +33,11 @@ def real_loss(net, start, synthetic, real, steps_before, args):
     with torch.no_grad():
         early = fp.unroll(loss, start, [synthetic] * steps_before, rule)
     late = fp.unroll(loss, early.vector, [synthetic] * args.window, rule, state=early.state)
-    return loss(late.vector, real)
+    return loss(late.vector, real)  # the real images are distorted too, or a small data set would be learned by heart
 
 
 def convnet(shape, width):
-    """The papers' network, for images of this ``shape``: three blocks, with instance norm."""
+    """The papers' network, for images of this ``shape``: three blocks. One group for each channel is instance norm."""
     channels, rows, columns = shape
     layers = []
     for inputs in (channels, width, width):
@@ -64,7 +64,7 @@ def inner_rate(args, width):
 # Evaluation, in plain torch.
 
 TESTED_WIDTH = 128
-TESTED_STEPS = 60
+TESTED_STEPS = 60  # on the validation images, new networks still gain a little after the steps that were unrolled
 
 
 def accuracy_of_new_network(synthetic, part, args):
@@ -82,6 +82,7 @@ def accuracy_of_new_network(synthetic, part, args):
 
 SAVE_EVERY = 25
 VALIDATIONS = 8
+LABEL_RATE = 0.01
 
 
 class Distilled(nn.Module):
@@ -106,13 +107,15 @@ class Distilled(nn.Module):
     def clip_gradient(self):
         """Now and then a window's gradient is many times the usual one."""
         limit = 2 * self.typical_norm
-        norm = nn.utils.clip_grad_norm_(self.parameters(), limit.item(), error_if_nonfinite=True)
+        norm = nn.utils.clip_grad_norm_(self.parameters(), limit.item())
+        if not norm.isfinite():
+            raise SystemExit("the meta-gradient is not finite. Start again with a lower --rate or --lr.")
         self.typical_norm.copy_(norm if limit.isinf() else self.typical_norm.lerp(norm.minimum(limit), 0.1))
 
 
 def distill(model, args, ranks, train, validation):
     """Return the validation curve, and the seconds that all parts of the run have taken."""
-    groups = [{"params": model.images}, {"params": model.labels, "lr": args.lr / 7}]
+    groups = [{"params": model.images}, {"params": model.labels, "lr": LABEL_RATE}]
     optimizer = torch.optim.Adam(groups, args.lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.iterations)
     checkpoint = Checkpoint(args, train, model=model, optimizer=optimizer, schedule=schedule)
@@ -170,11 +173,16 @@ class Checkpoint:
         return saved["done"], saved["curve"], saved["seconds"]
 
 
+DATA_HELP = f"CIFAR-10's archive or folder; or for MNIST and Fashion-MNIST, {mnist.DATA_HELP}"
+
+
 def load(path):
     """The training, validation and test parts of MNIST, Fashion-MNIST or CIFAR-10."""
     if path is None:
         return mnist.load()
     path = path.expanduser()
+    if not path.exists():
+        raise SystemExit(f"--data: there is no {path}. Give {DATA_HELP}.")
     photographs = cifar.find(path)
     folders = [path / name for name in ("MNIST", "FashionMNIST") if (path / name).is_dir()]  # torchvision's
     if len(found := [each for each in (photographs, *folders) if each]) > 1:
@@ -188,9 +196,7 @@ def parse(argv):
     def add(name, kind, default, meaning):
         parser.add_argument(name, type=kind, default=default, help=f"{meaning} (default: %(default)s)")
 
-    parser.add_argument(
-        "--data", type=Path, help=f"CIFAR-10's archive or folder; or for MNIST and Fashion-MNIST, {mnist.DATA_HELP}"
-    )
+    parser.add_argument("--data", type=Path, help=DATA_HELP)
     add("--images-per-class", common.positive, 1, "distilled images")
     parser.add_argument("--learn-labels", action="store_true", help="learn a soft label for each image too")
     add("--width", common.positive, 32, f"of the networks that distil. Those that are tested have {TESTED_WIDTH}")
@@ -201,10 +207,12 @@ def parse(argv):
     add("--batch", common.positive, 96, "real images for each network")
     add("--lr", float, 0.07, "the outer Adam's first rate")
     add("--networks", common.positive, 10, "how many new ones are tested")
-    parser.add_argument("--resume", action="store_true", help="stop if --out has no checkpoint to go on from")
+    parser.add_argument("--resume", action="store_true", help="insist on a checkpoint in --out. One is always used")
     args = parser.parse_args(argv)
     if args.window > args.steps:
         parser.error(f"--window must be at most --steps, {args.steps}, got {args.window}")
+    if args.out.is_file():
+        parser.error(f"--out must be a folder, but {args.out} is a file")
     return args
 
 
