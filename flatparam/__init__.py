@@ -19,7 +19,7 @@ from ._split.masked_optimizer import MaskedOptimizer
 from ._split.split import merge, split
 from ._unroll.implicit import implicit
 from ._unroll.loop import Unrolled
-from ._unroll.stored_run import StoredRun
+from ._unroll.stored.run import StoredRun
 from ._unroll.unroll import unroll
 
 __all__ = [

@@ -62,7 +62,7 @@ from ._split.sliced_weight import SlicedParameter, SlicedWeight
 from ._torch.copying import Addition, Leftover, drop_leftovers, when_complete
 from ._torch.modules import drop_hooks, place_of
 from ._torch.types import Args, TorchFunction
-from ._unroll.loop import Progress, Unrolled
+from ._unroll.loop import StepReport, Unrolled
 from .compat import LayerContainer, ReparamModule
 
 _FORMAT = 4
@@ -151,7 +151,7 @@ _store_value(RAdam, "radam", "lr beta1 beta2 eps weight_decay decoupled maximize
 _store_value(Rprop, "rprop", "lr shrink grow smallest largest maximize")
 _store_value(Unrolled, "Unrolled", "vector state losses aux carry")
 _store_value(Selection, "Selection", "_pattern _indices", lambda selection: (selection.pattern, selection.indices))
-_store_as_call(Progress, "Progress", Progress, tuple)
+_store_as_call(StepReport, "Progress", StepReport, tuple)
 
 
 def _load_clip(clip: Clip, rule: Rule, max_norm: Hyperparameter) -> None:
@@ -589,7 +589,7 @@ _OLD_PRIVATE_NAMES: dict[str, Mapping[str, object]] = {
     "_core.slots": {"Slots": SimpleNamespace, "Form": WeightSpec},
     "_core.split": {"Split": SimpleNamespace},
     "_inner.rules": {"_SGD": SGD, "_Adam": Adam, "_RMSprop": RMSprop},
-    "_inner.unroll": {"Progress": Progress},
+    "_inner.unroll": {"Progress": StepReport},
     "_torch.hiding": {
         "HidingSlots": dict,
         "_parameters_with_resting": nn.Module.parameters,

@@ -1,13 +1,6 @@
-"""Keep a call away from the module's buffers, and bring the caller's own up to date.
+"""Keep a call away from the module's buffers, and bring the caller's own up to date."""
 
-In a loop with a carry, or in a ``StoredRun``, the caller's buffers are *carried*. A call then gives the dict new
-tensors, which have a gradient, and a step that runs again does so too. In any other loop it overwrites them, only once.
-"""
-
-import threading
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import NoReturn
 
 import torch
@@ -16,7 +9,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._changes import Attributes, temporarily
 from .._errors import describe, did_you_mean
 from .._torch.transforms import (
     batch_levels,
@@ -29,65 +21,9 @@ from .._torch.transforms import (
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
 from .slots import Slots
-from .step_context import StepContext
 
 # The running statistics that a differentiable inner step has updated. It is used as a set.
 _adapted = WeakTensorKeyDictionary()
-# For each carried buffer that a step has updated: a weak reference to that step's context.
-_updated_by = WeakTensorKeyDictionary()
-
-
-class _ThisThread(threading.local):
-    # While a loss that carries its buffers runs: the tensors of its carry. The scope cannot hold them, because the
-    # compiler sees none.
-    carried: list[Tensor] | None = None
-
-
-_thread = _ThisThread()
-
-
-@contextmanager
-def carrying_buffers(carry: PyTree) -> Iterator[None]:
-    """A context for a loss that gets ``carry``, and whose calls carry their buffers."""
-    with temporarily([(Attributes(_thread), "carried", tensors_in(carry))]):
-        yield
-
-
-def are_carried(buffers: Mapping[str, Tensor]) -> bool:
-    if _thread.carried is None or not is_dynamo_compiling():
-        return _thread.carried is not None
-    # The compiler cannot trace the check in ``replace_carried``, so the dict must have the carry's very tensors.
-    first = next(iter(buffers.values()))
-    return any(first is tensor for tensor in _thread.carried)
-
-
-def needs_graph(slots: Slots, buffers: Mapping[str, Tensor]) -> bool:
-    """Whether there are running statistics among ``buffers`` that must be read and updated differentiably."""
-    statistics = [buffers[path] for path, _ in _statistics(slots, buffers)]
-    if not is_dynamo_compiling():
-        statistics = [level for tensor in statistics for level in with_unwrapped(tensor)]
-    return bool(statistics) and (are_carried(buffers) or any(tensor.requires_grad for tensor in statistics))
-
-
-def replace_carried(
-    buffers: MutableMapping[str, Tensor],
-    results: Mapping[str, Tensor],
-    changed: Collection[str],
-    step: StepContext | None,
-) -> None:
-    """Put the ``results`` into ``buffers``. Raise if the ``changed`` ones have come from another step, uncopied."""
-    for name in changed:
-        if buffers[name] in _updated_by and _updated_by[buffers[name]]() is not step:
-            raise RuntimeError(
-                f"buffers[{name!r}] goes from step to step outside the loop's carry, so a step that runs again would "
-                "update it twice. Pass that dict as carry=, and return it from loss_fn beside the loss."
-            )
-    for name in list(buffers):
-        buffers[name] = results[name].clone()  # a checkpoint's recomputation may go on to update the call's own
-    if is_dynamo_compiling() and _thread.carried is not None:
-        _thread.carried.extend(buffers.values())
-    elif step is not None:
-        _updated_by.update({buffers[name]: weakref.ref(step) for name in changed})
 
 
 def check_buffers(module: nn.Module, buffers: object) -> None:
@@ -172,9 +108,26 @@ class _Overwrite(torch.autograd.Function):
         ctx.mark_non_differentiable(output)
 
 
+def needs_graph(slots: Slots, buffers: Mapping[str, Tensor], *, are_carried: bool) -> bool:
+    """Whether there are running statistics among ``buffers`` that must be read and updated differentiably."""
+    statistics = [buffers[path] for path, _ in _statistics(slots, buffers)]
+    if not is_dynamo_compiling():
+        statistics = [level for tensor in statistics for level in with_unwrapped(tensor)]
+    return any(are_carried or tensor.requires_grad for tensor in statistics)
+
+
 def note_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
     """Remember that a step which is being differentiated has updated the running statistics among ``buffers``."""
     _adapted.update({buffers[path]: None for path, layer in _statistics(slots, buffers) if layer.training})
+
+
+def refuse_if_adapted(carry: PyTree) -> None:
+    """Raise if a loss returns such statistics in its carry, where their copies would pass for exact ones."""
+    if not is_dynamo_compiling() and _adapted and any(tensor in _adapted for tensor in tensors_in(carry)):
+        raise RuntimeError(
+            "the carry holds running statistics that an inner unroll has updated outside its own carry, so the "
+            "meta-gradient would lack their terms. Give that unroll the buffers as carry= too."
+        )
 
 
 def refuse_gradient_if_adapted(

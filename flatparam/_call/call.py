@@ -40,14 +40,13 @@ from .._torch.transforms import in_vmap_or_forward_mode, storage_of, under_trans
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree, TorchFunction
 from .buffers import (
-    are_carried,
     copy_buffers,
     needs_graph,
     note_adapted,
     refuse_gradient_if_adapted,
-    replace_carried,
     write_back,
 )
+from .carried_buffers import CarriedBuffers, carried_buffers
 from .custom_functions import GuardedBackward, guard_transformed
 from .reachable import reachable_layers
 from .second_order import SecondOrderMode, note_hook
@@ -92,6 +91,7 @@ class Call:
         self.other_tensors: dict[str, Any] = {path: slots.read(path) for path in slots.computed}
         self.copies_buffers = False  # whether it works on copies of all the module's buffers
         self._given_buffers: MutableMapping[str, Tensor] = {}
+        self._carried: CarriedBuffers | None = None  # if they are a loop's to carry
         self._statistics_mode: StatisticsMode | None = None  # if their running statistics have a gradient
         # The layers for which the run changed such a copy, and so not the module's own buffer.
         self.layers_with_changed_buffers: set[nn.Module] = set()
@@ -121,10 +121,13 @@ class Call:
         if not copies_buffers:
             self.other_tensors.update(start)
             return
-        if buffers and self.step_context is not None and not are_carried(buffers):
+        if buffers and (carried := carried_buffers()) is not None and carried.takes(buffers):
+            self._carried = carried
+            start = carried.up_to_date(dict(buffers))
+        elif buffers and self.step_context is not None:
             start = self.step_context.record_or_replay("buffers", start, _cloned)
         self.other_tensors.update(copy_buffers(self.slots, start, constants, (self.vector, inputs)))
-        if buffers and needs_graph(self.slots, start):
+        if buffers and needs_graph(self.slots, start, are_carried=self._carried is not None):
             self._statistics_mode = StatisticsMode([self.other_tensors[path] for path in start])
 
     def representative_weights(self) -> list[Tensor]:
@@ -152,10 +155,10 @@ class Call:
 
     def _update_given_buffers(self) -> None:
         buffers, step = self._given_buffers, self.step_context
-        if are_carried(buffers):
+        if self._carried is not None:
             layers = self.layers_with_changed_buffers
             changed = [path for path, layer in self.slots.buffers if layers and layer in layers and path in buffers]
-            replace_carried(buffers, self.other_tensors, changed, step)
+            self._carried.update(buffers, self.other_tensors, changed)
         elif step is None or not step.replaying:
             write_back(buffers, self.other_tensors)
             if step is not None and step.differentiable and self._statistics_mode is None:

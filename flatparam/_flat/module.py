@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from .._call.buffers import are_carried, check_buffers
+from .._call.buffers import check_buffers
 from .._call.call import current_scope
+from .._call.carried_buffers import carried_buffers
 from .._call.ddp import bypass_check, check_same_selection_in_ddp
 from .._changes import Assignment, Attributes, temporarily
 from .._errors import describe, did_you_mean
@@ -356,7 +357,7 @@ def _registered_for_replicas(runner: Runner, request: CallRequest) -> AbstractCo
             "mode='recompute' cannot replay DataParallel's threads exactly. Use mode='full', or "
             "DistributedDataParallel."
         )
-    if request.buffers and are_carried(request.buffers):
+    if request.buffers and carried_buffers() is not None:
         raise RuntimeError(
             "DataParallel keeps one replica's buffers and no gradient through them, so they cannot go through carry=. "
             "Call the flat model itself, or use DistributedDataParallel."

@@ -49,7 +49,7 @@ class Snapshots:
             return
         if self._schedule is None:  # only now is there a state to measure
             self._schedule = self._make_schedule(start)
-        elif start.carry is not None and self._requested_limit is None:
+        elif start.carry is not None and self._requested_limit is None and self._limit >= 2 * _DEFAULT_FEWEST:
             self._schedule = self._shrunk_schedule(step, start) or self._schedule
         wanted = next(self._schedule)
         self._discard(self._snapshots.keys() - wanted)

@@ -127,8 +127,9 @@ class Tape:
             self._has_warned = True
             warn(
                 f"mode='recompute' keeps the activations of step {index}, and of any like it. The gradient is exact, "
-                "but memory grows. The loss has a reentrant checkpoint, or hands a computed tensor that it captures "
-                "straight to TorchScript or an extension. Pass use_reentrant=False, or write tensor.view_as(tensor).",
+                "but memory grows. The loss has a reentrant checkpoint, hands a computed tensor that it captures "
+                "straight to TorchScript or an extension, or changes one in place. Pass use_reentrant=False, write "
+                "tensor.view_as(tensor), or put it in carry=.",
                 RuntimeWarning,
             )
 

@@ -146,6 +146,11 @@ def edges_of(node: Node | Context) -> list[Edge]:
     return [edge for edge in node.next_functions if edge[0] is not None]  # type: ignore[misc]
 
 
+def edge_of(tensor: Tensor) -> Edge:
+    node, output_number, *_ = get_gradient_edge(tensor)
+    return node, output_number
+
+
 def nodes_below_running_node() -> list[Node]:
     """Return the nodes to which the running one sends its gradients."""
     return [node for node, _ in edges_of(torch._C._current_autograd_node())]

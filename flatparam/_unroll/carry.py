@@ -5,10 +5,11 @@ the rule's state. The inner gradient is by the vector alone, and so takes the ca
 """
 
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 
 from .._errors import describe
-from .._torch.trees import contiguous_copy, map_tensors
+from .._torch.trees import contiguous_copy, map_tensors, tensors_in
 from .._torch.types import PyTree
 
 
@@ -25,3 +26,8 @@ def check_carry(carry: PyTree, name: str) -> None:
 def copy_carry(carry: PyTree) -> PyTree:
     """Return a copy that the loss may change. It is contiguous, or a replay from a file could round differently."""
     return map_tensors(contiguous_copy, carry)
+
+
+def nodes_of(carry: PyTree) -> set[Node]:
+    """Return the nodes at which a walk through one step's graph must stop, or it would cover all earlier steps."""
+    return {tensor.grad_fn for tensor in tensors_in(carry) if tensor.grad_fn is not None}

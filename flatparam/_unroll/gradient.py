@@ -1,88 +1,30 @@
 """The gradient of an inner loss: by ``torch.func.grad`` under a transform or the compiler, and else by autograd."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map
 
-from .._call.buffers import carrying_buffers
+from .._call.buffers import refuse_if_adapted
 from .._call.call import Scope, current_scope, note_node_hook
+from .._call.carried_buffers import CarriedBuffers, carried_buffers, carrying
 from .._call.second_order import has_traced_half_layer
-from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, Unpack, refusing_data_assignment
+from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, refusing_data_assignment
 from .._errors import describe, raise_with_explanation
 from .._recompute.checkpoint import choose_checkpoint
-from .._selection.layout import Layout
 from .._torch import patches
-from .._torch.autograd import edges_of, has_any_gradient_hooks, walk
 from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, version
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
 from .._torch.usage import traced_used_spans, used_spans
-from .carry import check_carry, copy_carry
+from .carry import check_carry, copy_carry, nodes_of
+from .mask_shortcut import MaskShortcut, NamesInMask
 from .step import LossAndGradient, LossInputs
-
-# Gives the names of a layout's tensors that have an entry in the mask.
-NamesInMask = Callable[[Layout], Collection[str]]
-
-
-def names_in_mask(mask: Tensor) -> NamesInMask:
-    @cache
-    def names(layout: Layout) -> list[str]:
-        in_mask = torch.stack([part.any() for part in layout.unpack(mask).values()]).tolist()
-        return [name for name, is_touched in zip(layout.shapes, in_mask, strict=True) if is_touched]
-
-    return names
-
-
-class _Aliases(NamedTuple):
-    in_mask: Tensor
-    outside_mask: Tensor
-
-
-class MaskShortcut:
-    """Keeps the inner gradient of one loss at ``vector`` out of the layers that have no entry in the mask.
-
-    All of a call's weights are normally views from one graph node, so asking for any gradient computes them all. Here
-    the tensors that the mask touches are cut from one alias of the vector, and the others from a second. The inner
-    gradient is then asked of the first alias alone. The meta-gradient still goes through both.
-    """
-
-    def __init__(self, vector: Tensor, in_mask: NamesInMask) -> None:
-        self._vector = vector
-        self._names_in_mask = in_mask
-        self._aliases: list[_Aliases] = []  # for each call
-
-    def unpack(self, layout: Layout, default_unpack: Unpack) -> dict[str, Tensor]:
-        """Return the weights for one call."""
-        aliases = _Aliases(self._vector.view_as(self._vector), self._vector.view_as(self._vector))
-        self._aliases.append(aliases)
-        in_mask = default_unpack(aliases.in_mask)
-        return default_unpack(aliases.outside_mask) | {name: in_mask[name] for name in self._names_in_mask(layout)}
-
-    def inputs_for(self, loss: Tensor, carry: PyTree) -> list[Tensor]:
-        """Return the aliases whose gradients add up to the masked one, or none if ``loss`` has another path."""
-        if not self._aliases or has_any_gradient_hooks(self._vector) or self._vector.retains_grad:
-            return []
-        vector_node = get_gradient_edge(self._vector).node
-        earlier = {vector_node, *_nodes_of(carry)}
-        nodes = walk([get_gradient_edge(loss).node], lambda edge: edge[0] not in earlier).nodes
-        others = nodes - {alias.grad_fn for aliases in self._aliases for alias in aliases}
-        if vector_node in nodes or any(below is vector_node for node in others for below, _ in edges_of(node)):
-            return []
-        return [aliases.in_mask for aliases in self._aliases if aliases.in_mask.grad_fn in nodes]
-
-
-def _nodes_of(carry: PyTree) -> set[Node]:
-    """Return the nodes at which a walk through one step's graph must stop, or it would cover all earlier steps."""
-    return {tensor.grad_fn for tensor in tensors_in(carry) if tensor.grad_fn is not None}
-
 
 # It gets the vector and a batch, and the carry if the loop has one.
 LossFunction = Callable[..., PyTree]
@@ -125,6 +67,11 @@ def loss_and_gradient(
             loss, grad, carry, aux = take_gradient(objective, vector, inputs, step_context)
         except RuntimeError as error:
             raise_with_explanation(error)
+            raise
+        except TypeError as error:
+            if "positional argument" in str(error):
+                arguments = "vector, batch), because carry is None" if inputs.carry is None else "vector, batch, carry)"
+                error.add_note(f"The loop calls loss_fn({arguments}. A carry that starts empty is (), or [None].")
             raise
     if step_context is not None:
         step_context.is_inner_pass = False
@@ -180,9 +127,11 @@ def _with_autograd(
     if step_context is not None and step_context.differentiable:
         patches.replace_checkpoints(choose_checkpoint)
         patches.observe_node_hooks(note_node_hook)
+    has_history = vector.requires_grad and (keeps_graph or torch.is_grad_enabled())
     with torch.enable_grad():
-        # The loss gets an alias, so that its uses of the original, as in a closure, get no inner gradient.
-        if keeps_graph and vector.requires_grad:
+        # The loss gets an alias, so that its uses of the original, as in a closure, get no inner gradient. At first
+        # order too, or a tensor that the loss puts aside would lead to no earlier step, with no error.
+        if has_history:
             vector = vector.view_as(vector)
             inputs = inputs._replace(batch=_with_new_nodes(inputs.batch))
         else:
@@ -218,12 +167,15 @@ def _evaluate(
     has_carry = inputs.carry is not None
     arguments = loss_arguments(vector, inputs)
     with Scope(objective.differentiable or outer.higher_order, step_context, outer.calls).entered():
-        if objective.carries_buffers:
-            with carrying_buffers(arguments[2:]):
+        if objective.carries_buffers or carried_buffers() is not None:  # a loop inside this one has its own
+            with carrying(CarriedBuffers(arguments[2:]) if objective.carries_buffers else None) as carried:
                 result = objective.loss_fn(*arguments)
         else:
-            result = objective.loss_fn(*arguments)
+            result, carried = objective.loss_fn(*arguments), None
     loss, carry, aux = _split_result(result, has_carry, objective.has_aux)
+    if carried is not None:
+        carry = carried.up_to_date(carry)
+        refuse_if_adapted(carry)
     if not loss.requires_grad:
         raise ValueError(_IGNORES_VECTOR)
     if step_context is not None:
@@ -231,7 +183,7 @@ def _evaluate(
             raise RuntimeError(EDITS_WEIGHTS_IN_STEP)
         step_context.data_copies.clear()
         if objective.notes_usage:
-            step_context.used_spans = used_spans(loss, vector, _nodes_of(inputs.carry))
+            step_context.used_spans = used_spans(loss, vector, nodes_of(inputs.carry))
     if loss.dim():
         loss = loss.reshape(())
     return loss if inputs.scale is None else _scaled(loss, inputs.scale, vector), carry, aux

@@ -50,7 +50,7 @@ class _StepValues(NamedTuple):
     vector: Tensor
 
 
-class Progress(_StepValues):
+class StepReport(_StepValues):
     """What ``on_step`` is told."""
 
     is_stopped = False
@@ -86,7 +86,7 @@ class LoopPlan(NamedTuple):
 
     batches: Iterator[list[PyTree]]  # those of each step
     rules: RulePerStep
-    on_step: Callable[[Progress], object] | None
+    on_step: Callable[[StepReport], object] | None
     has_aux: bool
     mask: Tensor | None
 
@@ -107,7 +107,7 @@ def run_loop(step: Step, start: LoopState, plan: LoopPlan) -> Unrolled:
             losses.append(loss)
             auxes += step_auxes
             checks.after_step(index, rule, restart, contexts)
-            if plan.on_step is not None and report_step(plan.on_step, Progress(index, loss, current.vector.detach())):
+            if plan.on_step is not None and report_step(plan.on_step, StepReport(index, loss, current.vector.detach())):
                 break
     if not losses:
         return Unrolled(start.vector, start.state, start.vector.new_zeros(0), None, start.carry)
@@ -116,19 +116,19 @@ def run_loop(step: Step, start: LoopState, plan: LoopPlan) -> Unrolled:
     return Unrolled(end.vector, end.state, torch.stack(losses), aux, end.carry)
 
 
-def report_step(on_step: Callable[[Progress], object], progress: Progress) -> bool:
+def report_step(on_step: Callable[[StepReport], object], report: StepReport) -> bool:
     """Run ``on_step``, and return whether it has stopped the loop."""
-    answer = on_step(progress)
+    answer = on_step(report)
     if isinstance(answer, Tensor):
         is_true = answer.dtype == torch.bool and (is_dynamo_compiling() or bool(batch_levels(answer) or answer.any()))
     else:
         is_true = type(answer).__name__ in ("bool", "bool_") and bool(answer)  # Python's or NumPy's
-    if is_true and not progress.is_stopped:
+    if is_true and not report.is_stopped:
         raise ValueError(
             "on_step returned True, which may mean 'stop' or may come from a progress bar's update. To end the loop, "
             "call step.stop(). For a bar, pass progress=True. Otherwise return nothing."
         )
-    return progress.is_stopped
+    return report.is_stopped
 
 
 def _stack_aux(auxes: list[PyTree]) -> PyTree:

@@ -1,7 +1,7 @@
 """``unroll(mask=...)``: only the entries of a mask move.
 
 An elementwise rule runs on those entries alone, and has no state for the others. Any other rule runs on the whole
-vector. ``MaskShortcut``, in ``gradient.py``, spares the gradients of the weights that lie wholly outside the mask.
+vector. ``mask_shortcut.py`` spares the gradients of the weights that lie wholly outside the mask.
 """
 
 from dataclasses import replace

@@ -64,14 +64,14 @@ class _BackwardBar:
         self._pass = -1
         self._bar: Any = None
 
-    def reach(self, steps_left: int, grads: Gradients) -> None:
+    def reach(self, steps_up_to_here: int, grads: Gradients) -> None:
         if not self.step_count or all(grad is None for grad in grads):
             return
         if pass_number() != self._pass:
             self._pass = pass_number()
             self._bar = self._new_bar(self.step_count)
             after_this_pass(partial(self._close, self._bar))
-        self._bar.update(max(self.step_count - steps_left - self._bar.n, 0))
+        self._bar.update(max(self.step_count - steps_up_to_here - self._bar.n, 0))
 
     def _close(self, bar: Any) -> None:
         bar.update(self.step_count - bar.n)

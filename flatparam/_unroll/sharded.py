@@ -29,7 +29,7 @@ from .._torch.distributed import is_dtensor
 from .._torch.transforms import version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree
-from .loop import LoopPlan, Progress, Unrolled, report_step, run_loop
+from .loop import LoopPlan, StepReport, Unrolled, report_step, run_loop
 from .masked import masked
 from .step import LoopState, LossAndGradient, LossInputs, Step
 
@@ -63,10 +63,10 @@ def run_sharded(step: Step, start: LoopState, plan: LoopPlan, mask: Tensor | Non
     def mean_over_ranks(losses: Tensor) -> Tensor:
         return shard.all_reduce(losses.to(ranks.device, torch.float64) / ranks.count, "the losses").to(losses)
 
-    def on_step(local: Progress) -> None:
+    def on_step(local: StepReport) -> None:
         """All ranks take part if one has a callback, and all stop if one asks to."""
-        progress = Progress(local.index, mean_over_ranks(local.loss), shard.all_gather(local.vector))
-        should_stop = plan.on_step is not None and report_step(plan.on_step, progress)
+        report = StepReport(local.index, mean_over_ranks(local.loss), shard.all_gather(local.vector))
+        should_stop = plan.on_step is not None and report_step(plan.on_step, report)
         if ranks.any(f"has finished step {local.index}", should_stop):
             local.stop()
 

@@ -39,8 +39,9 @@ from .batches import (
 )
 from .carry import check_carry
 from .compiled import CompiledMicrostep, CompiledTape, compiled
-from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient, names_in_mask
-from .loop import LoopPlan, Progress, RulePerStep, Unrolled, run_loop
+from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
+from .loop import LoopPlan, RulePerStep, StepReport, Unrolled, run_loop
+from .mask_shortcut import names_in_mask
 from .masked import run_masked
 from .precision import refuse_half_vector
 from .progress import check_progress, with_bars
@@ -61,7 +62,7 @@ class LoopOptions(NamedTuple):
     has_aux: bool = False
     accumulate: Accumulate = 1
     weight: BatchWeight | None = None
-    on_step: Callable[[Progress], object] | None = None
+    on_step: Callable[[StepReport], object] | None = None
     snapshots: int | None = None
     offload: Offload = None
     on_backward: Callable[[int], object] | None = None
@@ -83,7 +84,7 @@ def unroll(
     has_aux: bool = False,
     accumulate: Accumulate = 1,
     weight: BatchWeight | None = None,
-    on_step: Callable[[Progress], object] | None = None,
+    on_step: Callable[[StepReport], object] | None = None,
     snapshots: int | None = None,
     offload: Offload = None,
     on_backward: Callable[[int], object] | None = None,

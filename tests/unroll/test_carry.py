@@ -329,3 +329,56 @@ def test_a_hidden_state_outside_the_carry_is_exact_or_names_the_carry(loop, keep
     else:
         with pytest.raises(RuntimeError, match="carry="):
             gradient()
+
+
+@pytest.mark.parametrize("mode", ["full", "recompute", "vmap"])
+def test_calls_may_get_copies_of_the_dict(mode):
+    run, x = Normalised(), randn(3, 2, 3, 2, 5).requires_grad_()
+
+    def outcome(x, give):
+        def loss(w, pair, carry):
+            return sum(fp.call(run.net, w, each, buffers=give(carry)).sin().mean() for each in pair), carry
+
+        result = fp.unroll(loss, run.net.train().flat_param, x, fp.sgd(0.2), carry=run.buffers, **MODES.get(mode, {}))
+        return run.outer(result.vector, result.carry)
+
+    found = torch.vmap(partial(outcome, give=dict))(x[None])[0] if mode == "vmap" else outcome(x, dict)
+    expected = outcome(x, lambda carry: carry)
+    assert_close(*[(value, torch.autograd.grad(value, x)) for value in (found, expected)])
+    with pytest.raises(RuntimeError, match="carry="):
+        outcome(x, lambda carry: dict(run.buffers))
+
+
+def test_a_loop_inside_the_loss_has_buffers_of_its_own():
+    run, x = Normalised(), randn(2, 2, 3, 2, 5).requires_grad_()
+
+    def loss(w, batches, carry, is_shared=False):
+        buffers = carry if is_shared else copy.deepcopy(run.buffers)
+        adapted = fp.unroll(lambda v, x: run.loss(v, x, buffers)[0], w, batches, fp.sgd(0.1)).vector
+        return adapted.sin().sum(), carry
+
+    def outer(x, loss=loss):
+        return probe(fp.unroll(loss, run.net.flat_param, x, fp.sgd(0.1), carry=run.buffers).vector)
+
+    assert_derivative(outer, x, torch.autograd.grad(outer(x), x)[0])
+    with pytest.raises(RuntimeError, match="carry= too"):
+        outer(x, partial(loss, is_shared=True))
+
+
+def test_at_first_order_a_tensor_that_is_put_aside_leads_to_the_start():
+    start, total = randn(2).requires_grad_(), [0]
+
+    def loss(w, _):
+        total[0] = total[0] + w
+        return total[0].square().sum() / 4
+
+    fp.unroll(loss, start, range(4), fp.sgd(0.1), mode="first_order")
+    assert_close(torch.autograd.grad(total[0].sum(), start)[0], torch.full_like(start, 4))
+
+
+def test_a_wrong_number_of_arguments_is_explained(tmp_path):
+    with pytest.raises(TypeError, match="because carry is None"):
+        fp.unroll(decaying, randn(2), randn(2, 2), fp.sgd(), carry=None)
+    run = fp.StoredRun(tmp_path, decaying, start := randn(2).requires_grad_(), randn(2, 2), fp.sgd(), carry=randn(2))
+    with pytest.raises(TypeError, match=r"outer\(vector, carry\)"):
+        run.grad(lambda w: w.sum(), [start])

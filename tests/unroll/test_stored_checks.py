@@ -3,17 +3,19 @@
 import contextlib
 import itertools
 import os
+import random
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import flatparam as fp
-from flatparam._unroll.stored_files import Folder
+from flatparam._unroll.stored.files import Folder
 from tests.helpers import assert_identical, probe, randn
 from tests.unroll.test_stored_run import Killed, loss
 
@@ -74,10 +76,10 @@ def test_any_change_to_a_stored_step_raises(tmp_path_factory, change, step, kill
         program.stored(folder, **KILLS[kill]).grad(probe, [program.weights])
     starts = {file: file.read_bytes() for file in folder.glob("start*")}
     CHANGES[change](program := Attribution(dtype), step)
-    run = program.stored(folder)
     with pytest.raises(ValueError, match=f"holds another run: steps {step // 2 * 2} to"):
-        run.vector if reads_vector else run.grad(probe, [program.weights])
-    assert {file: file.read_bytes() for file in folder.glob("start*")} == starts
+        program.stored(folder).vector if reads_vector else program.stored(folder).grad(probe, [program.weights])
+    assert {file: file.read_bytes() for file in starts} == starts
+    assert_close((program := Attribution(dtype)).stored(folder).vector, fp.unroll(*program.arguments()).vector)
 
 
 # Each gives the values of ``weights[step]``. With ``differs``, its graph has the same nodes and another gradient.
@@ -166,7 +168,7 @@ def test_training_that_goes_on_without_the_losses_own_state_raises(tmp_path):
 
     with pytest.raises(Killed):
         run(on_step=kill_at(4))
-    with pytest.raises(RuntimeError, match=r"steps 4 to 5.*carry="):
+    with pytest.raises(ValueError, match=r"steps 2 to 3.*carry="):
         run()
 
 
@@ -228,6 +230,57 @@ def test_queries_take_memory_in_proportion_to_their_number(tmp_path):
     target = torch.ones(2, requires_grad=True)
     run = fp.StoredRun(tmp_path, lambda w, t: (w - t).square().sum(), torch.zeros(1), target, fp.sgd(0.1))
     with torch.profiler.profile(profile_memory=True) as profile:
-        (found,) = run.grad(lambda w: w * torch.arange(100.0), [target])
-    assert max(event.cpu_memory_usage for event in profile.events() if event.name.startswith("aten")) < 100 * 100
-    assert_close(found, torch.arange(100.0)[:, None] * torch.tensor([0.16, 0.2]))
+        (found,) = run.grad(lambda w: w * torch.arange(40.0), [target])
+    assert max(event.cpu_memory_usage for event in profile.events() if event.name.startswith("aten")) < 40 * 40
+    assert_close(found, torch.arange(40.0)[:, None] * torch.tensor([0.16, 0.2]))
+
+
+@pytest.mark.parametrize("threads", [None, 77])
+@pytest.mark.parametrize("changed", ["average", "count", "name"])
+def test_a_change_that_only_the_carry_shows_raises(changed, threads, tmp_path, monkeypatch):
+    def stored(average=0.1, count=1, name="a"):
+        def averaging(w, x, carry):
+            return loss(w, x), (carry[0].lerp(w, average), carry[1] + count, name)
+
+        return fp.StoredRun(tmp_path, averaging, data[0], data, fp.sgd(0.1), carry=(data[1], 0, ""), every=2)
+
+    data = randn(4, 3)
+    assert_identical(stored().carry[:2], stored().carry[:2])
+    if threads:
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    with pytest.raises(ValueError, match="holds another run"):
+        assert stored(**{changed: {"average": 0.2, "count": 2, "name": "b"}[changed]}).carry
+
+
+def test_on_step_may_draw_random_numbers(tmp_path):
+    data = randn(5, 6).requires_grad_()
+
+    def evaluate(step):
+        list(torch.utils.data.DataLoader(range(2)))
+        random.random()
+
+    def run(loop):
+        torch.manual_seed(0), random.seed()  # the steps do not use Python's generator, so it needs no seed
+        return loop(lambda w, x: loss(F.dropout(w), x), data[0].detach(), data, fp.sgd(0.1), on_step=evaluate)
+
+    expected = torch.autograd.grad(probe(run(fp.unroll).vector), data)
+    for _ in range(2):
+        assert_close(run(partial(fp.StoredRun, tmp_path, every=3)).grad(probe, [data]), expected)
+
+
+def test_a_changed_program_adds_nothing_to_an_unfinished_run(tmp_path):
+    with pytest.raises(Killed):
+        Attribution().stored(tmp_path, on_step=kill_at(5))
+    files, program = sorted(tmp_path.iterdir()), Attribution()
+    program.rates = [0.2] * STEPS
+    with pytest.raises(ValueError, match="holds another run"):
+        program.stored(tmp_path)
+    assert sorted(tmp_path.iterdir()) == files
+
+
+def test_a_run_from_inference_mode_whose_results_are_edited_still_has_its_gradient(tmp_path):
+    program = Attribution()
+    with torch.inference_mode():
+        run = program.stored(tmp_path)
+        run.state["momentum_buffer"].zero_(), run.losses.zero_()
+    assert_close(run.grad(probe, [program.weights]), program.expected([program.weights]))

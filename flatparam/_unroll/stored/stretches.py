@@ -9,25 +9,25 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .._call.call import Scope
-from .._call.step_context import DeferredChecks, StepContext
-from .._errors import describe, did_you_mean
-from .._optim.base import Rule
-from .._optim.state import for_whole_vector, map_differentiable
-from .._ranks import Shard
-from .._recompute.forward_context import on_copies_of_buffers
-from .._recompute.subgraph import with_history_of
-from .._torch.autograd import Edge, metadata_of, next_node_number, node_number, walk
-from .._torch.settings import RandomState
-from .._torch.trees import copy_batch, is_inexact, map_tensors, tensors_in
-from .._torch.types import PyTree
-from .batches import batches_by_step, check_accumulate, is_count
-from .gradient import LossFunction, loss_arguments
-from .loop import Progress, RulePerStep, needs_new_state
-from .sharded import to_dtensor, to_local
-from .step import LoopState, LossInputs
-from .stored_files import Start
-from .unroll import LoopOptions, unroll_with
+from ..._call.call import Scope
+from ..._call.step_context import DeferredChecks, StepContext
+from ..._errors import describe, did_you_mean
+from ..._optim.base import Rule
+from ..._optim.state import for_whole_vector, map_differentiable
+from ..._ranks import Shard
+from ..._recompute.forward_context import on_copies_of_buffers
+from ..._recompute.subgraph import with_history_of
+from ..._torch.autograd import Edge, metadata_of, next_node_number, node_number, walk
+from ..._torch.settings import RandomState
+from ..._torch.trees import copy_batch, is_inexact, map_tensors, tensors_in
+from ..._torch.types import PyTree
+from ..batches import batches_by_step, check_accumulate, is_count
+from ..gradient import LossFunction, loss_arguments
+from ..loop import RulePerStep, StepReport, needs_new_state
+from ..sharded import to_dtensor, to_local
+from ..step import LoopState, LossInputs
+from ..unroll import LoopOptions, unroll_with
+from .files import Start
 
 
 class StretchResult(NamedTuple):
@@ -82,7 +82,7 @@ class Stretches:
         self,
         start: Start,
         steps: range,
-        on_step: Callable[[Progress], object],
+        on_step: Callable[[StepReport], object] | None,
         on_backward: Callable[[int], object] | None = None,
         *,
         values_only: bool,
@@ -90,10 +90,11 @@ class Stretches:
         """Take the ``steps`` from ``start``. The callbacks get a step's index in the whole run."""
         was_stopped = False
 
-        def report(local: Progress) -> None:
+        def report(local: StepReport) -> None:
             nonlocal was_stopped
-            on_step(progress := Progress(steps[local.index], local.loss, local.vector))
-            if was_stopped := progress.is_stopped:
+            assert on_step is not None
+            on_step(in_run := StepReport(steps[local.index], local.loss, local.vector))
+            if was_stopped := in_run.is_stopped:
                 local.stop()
 
         RandomState.from_data(start["random"], start["vector"].device).restore()
@@ -104,7 +105,7 @@ class Stretches:
         rules = [self.rules.at(step) for step in steps]
         options = self.options._replace(
             accumulate=self.counts[steps.start : steps.stop],
-            on_step=report,
+            on_step=None if on_step is None else report,
             on_backward=None if on_backward is None or not self.has_tape else lambda index: on_backward(steps[index]),
         )
         loss_fn = self._loss_fn if options.compile else self._marking_loss()  # a compiled step keeps nothing unseen
@@ -136,7 +137,9 @@ class Stretches:
     def captured_by_first_loss(self, start: LoopState) -> list[Edge]:
         """Run the first loss once, and return the edges to what it captures. No generator and no buffer changes."""
         random_state = RandomState(start.vector.device)
-        as_replay = Scope(True, StepContext(True, DeferredChecks(), replaying=True))
+        as_replay = Scope(
+            higher_order=True, step_context=StepContext(differentiable=True, checks=DeferredChecks(), replaying=True)
+        )
         try:
             batch = self._batches[0]
             first_number = next_node_number()

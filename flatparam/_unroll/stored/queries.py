@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._call.call import higher_order
-from .._errors import describe
-from .._torch.types import Context, Gradients
-from .carry import copy_carry
-from .step import LoopState
-from .stored_files import Backward
+from ..._call.call import higher_order
+from ..._errors import describe
+from ..._torch.types import Context, Gradients
+from ..carry import copy_carry
+from ..step import LoopState
+from .files import Backward
 from .stretches import with_new_leaves
 
 
@@ -34,7 +34,12 @@ def start_backward(
     """Return the gradients of ``outer`` at the ``end`` of the run, and the shape of its result."""
     end, leaves = with_new_leaves(end)
     with higher_order():  # torch's own chunked loss allows only one backward pass, and each query takes one
-        queries = outer(end.vector) if end.carry is None else outer(end.vector, copy_carry(end.carry))
+        try:
+            queries = outer(end.vector) if end.carry is None else outer(end.vector, copy_carry(end.carry))
+        except TypeError as error:
+            if end.carry is not None:
+                error.add_note("This run has a carry, so grad calls outer(vector, carry).")
+            raise
     if not isinstance(queries, Tensor) or queries.dim() > 1 or not queries.numel():
         raise ValueError(f"outer must return a scalar or a 1-D tensor of queries, got {describe(queries)}.")
     grad = partial(torch.autograd.grad, inputs=[*leaves, *inputs], retain_graph=True, allow_unused=True)
@@ -62,7 +67,7 @@ def _vjp(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: list[Tensor | None], *, batched: bool
 ) -> list[Tensor | None]:
     """``autograd.grad`` for each query. If ``batched``, they share one pass, and so the steps that run again."""
-    used = [(y, dy) for y, dy in zip(outputs, cotangents, strict=False) if dy is not None and y.requires_grad]
+    used = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None and y.requires_grad]
     cotangents.clear()
     if not used:
         return [None] * len(inputs)

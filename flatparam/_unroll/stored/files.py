@@ -23,15 +23,21 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 from torch.utils.serialization import config
 
-from .._errors import describe
-from .._torch.distributed import unsharded
-from .._torch.memory import crc32
-from .._torch.settings import RandomData
-from .._torch.trees import copy_batch, map_tensors
-from .._torch.types import PyTree
+from ..._errors import describe
+from ..._torch.distributed import unsharded
+from ..._torch.memory import crc32
+from ..._torch.settings import RandomData
+from ..._torch.trees import copy_batch, map_tensors
+from ..._torch.types import PyTree
 
 _FORMAT = 2
-_ADDED_IN_FORMAT_2 = {"carry": None, "machine": None, "graphs": None}
+_ADDED_IN_FORMAT_2: dict[str, object] = {
+    "carry": None,
+    "machine": None,
+    "drawn": None,
+    "after_on_step": {},
+    "graphs": None,
+}
 
 # What a run was given, by argument: a number, or a checksum. A folder serves only the run that has the same.
 Identity = dict[str, int | str | None]
@@ -47,6 +53,9 @@ class Start(TypedDict):
     losses: Tensor  # of all the steps before it
     is_end: bool
     machine: str | None  # what decides the rounding, where the stretch before it ran
+    drawn: list[str] | None  # the generators from which the steps before it have drawn
+    # By step of the stretch before it: the generators from which on_step drew, as it left them.
+    after_on_step: dict[int, dict[str, object]]
 
 
 class Backward(TypedDict):
@@ -74,6 +83,11 @@ class Folder:
         """Return the stretches that have a file with this ``prefix``, in order."""
         files = self.path.glob(f"{prefix}-{'[0-9]' * 6}{self._suffix}")
         return sorted(int(file.name.removesuffix(self._suffix)[-6:]) for file in files)
+
+    def count_starts(self) -> int:
+        """Return how many ``Start`` files there are before the first that is missing."""
+        stored = self.stretches("start")
+        return next((position for position, stretch in enumerate(stored) if position != stretch), len(stored))
 
     @contextmanager
     def locked(self, prefix: str) -> Iterator[None]:
@@ -112,7 +126,8 @@ class Folder:
             partial.replace(file)
             self._sync_names()
         except (OSError, RuntimeError) as error:  # torch reports a full disk as the second
-            raise OSError(f"cannot write {file}. Free some disk space, and start again from the last file.") from error
+            advice = "Free some disk space or mend the cause above, and start again from the last file."
+            raise OSError(f"cannot write {file}. {advice}") from error
         finally:
             partial.unlink(missing_ok=True)
 
@@ -130,12 +145,12 @@ class Folder:
             if stretch not in keep:
                 self.file(prefix, stretch).unlink(missing_ok=True)
 
-    def read(self, prefix: str, stretch: int) -> Any:
+    def read(self, prefix: str, stretch: int, *, mmap: bool = False) -> Any:
         file = self.file(prefix, stretch)
         advice = "Delete it, and make the StoredRun again: it goes on from the file before."
         try:
             _check_archive(file)
-            saved = torch.load(file, self._restore_location, weights_only=True)
+            saved = torch.load(file, "cpu" if mmap else self._restore_location, weights_only=True, mmap=mmap)
         except FileNotFoundError:
             raise RuntimeError(f"{file} has gone. Make the StoredRun again, which writes it anew.") from None
         except (PermissionError, MemoryError, torch.OutOfMemoryError, UnpicklingError):  # the file is not at fault
