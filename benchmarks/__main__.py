@@ -19,6 +19,7 @@ SUITES = [
     "recompute",
     "long_runs",
     "stored_runs",
+    "carry",
     "fast_weights",
     "long_sequences",
     "compiled",

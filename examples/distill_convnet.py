@@ -7,6 +7,7 @@ After a kill, the same command goes on. Under torchrun, each rank trains a netwo
 
 import time
 import zlib
+from functools import partial
 from pathlib import Path
 
 import cifar
@@ -29,11 +30,11 @@ def real_loss(net, start, synthetic, real, steps_before, args):
     def loss(weights, batch):
         return F.cross_entropy(fp.call(net, weights, augment(batch.images, args.augment)), batch.labels)
 
-    rule = fp.adam(inner_rate(args, args.width), eps_root=1e-8)
+    rule = fp.adam(inner_rate(args, args.width), eps_root=1e-5)  # eps_root smooths the meta-gradient
     with torch.no_grad():
         early = fp.unroll(loss, start, [synthetic] * steps_before, rule)
     late = fp.unroll(loss, early.vector, [synthetic] * args.window, rule, state=early.state)
-    return loss(late.vector, real)  # the real images are distorted too, or a small data set would be learned by heart
+    return F.cross_entropy(in_chunks(partial(fp.call, net, late.vector), real.images), real.labels)
 
 
 def convnet(shape, width):
@@ -56,6 +57,12 @@ def augment(images, strength):
     return images.to(memory_format=torch.channels_last)  # pooling is then faster on the CPU
 
 
+def in_chunks(model, images):
+    """On the CPU, activations that fit its cache are faster."""
+    chunks = images.split(16) if images.is_cpu else [images]
+    return torch.cat([model(chunk.to(memory_format=torch.channels_last)) for chunk in chunks])
+
+
 def inner_rate(args, width):
     """Adam moves each weight by about its rate, so a network that is twice as wide needs half the rate."""
     return args.rate * TESTED_WIDTH / width
@@ -75,14 +82,15 @@ def accuracy_of_new_network(synthetic, part, args):
         optimizer.zero_grad()
         F.cross_entropy(model(augment(images, args.augment)), labels).backward()
         optimizer.step()
-    return part.accuracy(lambda many: torch.cat([model(few) for few in many.split(32)]))
+    return part.accuracy(partial(in_chunks, model))
 
 
 # The outer loop.
 
 SAVE_EVERY = 25
 VALIDATIONS = 8
-LABEL_RATE = 0.01
+LABEL_RATE = 0.002
+FEW_IMAGES = 10_000  # a smaller training set is augmented too, so that it is not learned by heart
 
 
 class Distilled(nn.Module):
@@ -131,8 +139,11 @@ def distill(model, args, ranks, train, validation):
         steps_before = int(torch.randint(args.steps - args.window + 1, ()))
         torch.manual_seed(hash((args.seed, iteration, ranks.rank)) % 2**32)
         start = net.layout.pack(convnet(shape, args.width).state_dict()).to(ranks.device)
+        real = train.sample(args.batch)
+        if len(train.labels) < FEW_IMAGES:
+            real = real._replace(images=augment(real.images, args.augment))
         optimizer.zero_grad()
-        real_loss(net, start, model.batch(), train.sample(args.batch), steps_before, args).backward()
+        real_loss(net, start, model.batch(), real, steps_before, args).backward()
         for tensor in filter(lambda tensor: tensor.requires_grad, model.parameters()):
             tensor.grad = ranks.mean(tensor.grad)
         model.clip_gradient()
@@ -191,7 +202,7 @@ def load(path):
 
 
 def parse(argv):
-    parser = common.options(__doc__, "distill_convnet", iterations=3600)
+    parser = common.options(__doc__, "distill_convnet", iterations=2400)
 
     def add(name, kind, default, meaning):
         parser.add_argument(name, type=kind, default=default, help=f"{meaning} (default: %(default)s)")
@@ -199,13 +210,13 @@ def parse(argv):
     parser.add_argument("--data", type=Path, help=DATA_HELP)
     add("--images-per-class", common.positive, 1, "distilled images")
     parser.add_argument("--learn-labels", action="store_true", help="learn a soft label for each image too")
-    add("--width", common.positive, 32, f"of the networks that distil. Those that are tested have {TESTED_WIDTH}")
+    add("--width", common.positive, 64, f"of the networks that distil. Those that are tested have {TESTED_WIDTH}")
     add("--steps", common.positive, 20, "the most inner steps")
     add("--window", common.positive, 10, "how many of them are differentiated")
     add("--rate", float, 0.00125, f"the inner Adam's rate at width {TESTED_WIDTH}")
     add("--augment", float, 0.05, "the strength of the random distortions, or 0 for none")
     add("--batch", common.positive, 96, "real images for each network")
-    add("--lr", float, 0.07, "the outer Adam's first rate")
+    add("--lr", float, 0.1, "the outer Adam's first rate")
     add("--networks", common.positive, 10, "how many new ones are tested")
     parser.add_argument("--resume", action="store_true", help="insist on a checkpoint in --out. One is always used")
     args = parser.parse_args(argv)
