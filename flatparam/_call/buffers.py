@@ -108,12 +108,12 @@ class _Overwrite(torch.autograd.Function):
         ctx.mark_non_differentiable(output)
 
 
-def needs_graph(slots: Slots, buffers: Mapping[str, Tensor], *, are_carried: bool) -> bool:
-    """Whether there are running statistics among ``buffers`` that must be read and updated differentiably."""
-    statistics = [buffers[path] for path, _ in _statistics(slots, buffers)]
+def have_history(buffers: Mapping[str, Tensor]) -> bool:
+    """Whether any of ``buffers`` requires grad, also outside the transforms that are active."""
+    tensors = list(buffers.values())
     if not is_dynamo_compiling():
-        statistics = [level for tensor in statistics for level in with_unwrapped(tensor)]
-    return any(are_carried or tensor.requires_grad for tensor in statistics)
+        tensors = [level for tensor in tensors for level in with_unwrapped(tensor)]
+    return any(tensor.requires_grad for tensor in tensors)
 
 
 def note_adapted(slots: Slots, buffers: Mapping[str, Tensor]) -> None:
@@ -138,7 +138,7 @@ def refuse_gradient_if_adapted(
 
     def refuse(grads: object) -> NoReturn:
         raise RuntimeError(
-            f"{adapted[0]!r} holds running statistics that an unroll has updated, outside its carry. So the "
+            f"{adapted[0]!r} holds running statistics that an unroll has updated outside its carry. So the "
             "meta-gradient would lack their terms. Give unroll the buffers as carry=, return them from loss_fn, and "
             "evaluate with buffers=result.carry. To treat them as constants on purpose, pass clones."
         )

@@ -39,13 +39,7 @@ from .._torch.modules import join, recurrent_weights, without_cached_weights
 from .._torch.transforms import in_vmap_or_forward_mode, storage_of, under_transform, version
 from .._torch.trees import tensors_in
 from .._torch.types import Context, PyTree, TorchFunction
-from .buffers import (
-    copy_buffers,
-    needs_graph,
-    note_adapted,
-    refuse_gradient_if_adapted,
-    write_back,
-)
+from .buffers import copy_buffers, have_history, note_adapted, refuse_gradient_if_adapted, write_back
 from .carried_buffers import CarriedBuffers, carried_buffers
 from .custom_functions import GuardedBackward, guard_transformed
 from .reachable import reachable_layers
@@ -127,7 +121,7 @@ class Call:
         elif buffers and self.step_context is not None:
             start = self.step_context.record_or_replay("buffers", start, _cloned)
         self.other_tensors.update(copy_buffers(self.slots, start, constants, (self.vector, inputs)))
-        if buffers and needs_graph(self.slots, start, are_carried=self._carried is not None):
+        if self._carried is not None or (buffers and have_history(start)):
             self._statistics_mode = StatisticsMode([self.other_tensors[path] for path in start])
 
     def representative_weights(self) -> list[Tensor]:
@@ -157,8 +151,8 @@ class Call:
         buffers, step = self._given_buffers, self.step_context
         if self._carried is not None:
             layers = self.layers_with_changed_buffers
-            changed = [path for path, layer in self.slots.buffers if layers and layer in layers and path in buffers]
-            self._carried.update(buffers, self.other_tensors, changed)
+            written = {path for path, layer in self.slots.buffers if layer in layers} if layers else ()
+            self._carried.update(buffers, self.other_tensors, written)
         elif step is None or not step.replaying:
             write_back(buffers, self.other_tensors)
             if step is not None and step.differentiable and self._statistics_mode is None:

@@ -9,13 +9,15 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._changes import Attributes, temporarily
-from .._torch.trees import map_tensors
+from .._torch.transforms import under_transform
+from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
 
 # For each buffer from before or after an update: a weak reference to the ``CarriedBuffers`` that made the update.
@@ -48,13 +50,23 @@ class CarriedBuffers:
         return map_tensors(latest, tree) if self._replaced else tree
 
     def update(
-        self, buffers: MutableMapping[str, Tensor], results: Mapping[str, Tensor], changed: Collection[str]
+        self, buffers: MutableMapping[str, Tensor], results: Mapping[str, Tensor], written: Collection[str]
     ) -> None:
-        """Put the ``changed`` ones of a call's ``results`` into ``buffers``."""
+        """Put a call's ``results`` into ``buffers``. The call is known to have ``written`` to some of them."""
         # A checkpoint's recomputation may go on to update the call's own tensors, so the dict gets clones.
-        if is_dynamo_compiling():  # which cannot tell what has changed
+        if is_dynamo_compiling():
             buffers.update({name: results[name].clone() for name in buffers})
             return
+        latest = self.up_to_date(dict(buffers))
+        own = set(map(id, tensors_in(self.up_to_date(self._carry))))
+
+        def may_differ(name: str) -> bool:
+            """A write through ``.data`` shows only in the values, whose comparison makes the host wait for a GPU."""
+            if name in written or id(latest[name]) in own:
+                return results[name] is not latest[name]
+            return not under_transform() and not torch.equal(latest[name], results[name])
+
+        changed = list(filter(may_differ, buffers))  # constants may stay outside the carry
         for name in changed:
             if buffers[name] in _updated_by and _updated_by[buffers[name]]() is not self:
                 raise RuntimeError(
@@ -62,7 +74,7 @@ class CarriedBuffers:
                     "would update it twice. Pass that dict as carry=, and return it from loss_fn beside the loss."
                 )
         for name in changed:
-            old, new = self.up_to_date(buffers[name]), results[name].clone()
+            old, new = latest[name], results[name].clone()
             self._replaced[id(old)] = old, new
             _updated_by[old] = _updated_by[new] = weakref.ref(self)
             buffers[name] = new

@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import pickle
 from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -208,6 +210,25 @@ class Checkpointed(nn.Sequential):
         return checkpoint(super().forward, x, use_reentrant=False)
 
 
+class OwnNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean, self.var = nn.Buffer(torch.zeros(4)), nn.Buffer(torch.ones(4))
+
+    def forward(self, x):
+        return F.batch_norm(x, self.mean, self.var, training=self.training)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        self.count.data.add_(1)  # which changes no version
+        return x / self.count
+
+
 def used_twice():
     norm = nn.BatchNorm1d(4)
     return nn.Sequential(norm, nn.Tanh(), norm)
@@ -269,10 +290,15 @@ def test_running_statistics_have_their_meta_gradient(norm, mode, tmp_path):
     assert_identical(run.buffers, before)
 
 
-def test_a_dict_that_is_made_from_the_carry_counts_too():
-    run, x = Normalised(), randn(4, 3, 2, 5).requires_grad_()
-    run.loss = lambda w, x, buffers, loss=run.loss: loss(w, x, {name: each.clone() for name, each in buffers.items()})
-    assert_derivative(run.in_plain_torch, x, torch.autograd.grad(run.unrolled(x, mode="recompute"), x)[0])
+@pytest.mark.parametrize("is_cloned", [False, True])
+@pytest.mark.parametrize("layer", [NORMS["batch"], OwnNorm, Counting])
+def test_any_layers_buffers_from_the_carry_or_made_from_it(layer, is_cloned):
+    run, x = Normalised(layer), randn(4, 3, 2, 5).requires_grad_()
+    if is_cloned:
+        run.loss = lambda w, x, buffers, loss=run.loss: loss(w, x, {name: t.clone() for name, t in buffers.items()})
+    value = run.unrolled(x, mode="recompute")
+    assert_close(value, run.in_plain_torch(x))
+    assert_derivative(run.in_plain_torch, x, torch.autograd.grad(value, x)[0])
 
 
 @pytest.mark.parametrize("kind", ["no carry", "another carry", "recompute", "stored"])
@@ -382,3 +408,8 @@ def test_a_wrong_number_of_arguments_is_explained(tmp_path):
     run = fp.StoredRun(tmp_path, decaying, start := randn(2).requires_grad_(), randn(2, 2), fp.sgd(), carry=randn(2))
     with pytest.raises(TypeError, match=r"outer\(vector, carry\)"):
         run.grad(lambda w: w.sum(), [start])
+
+
+def test_a_result_keeps_its_carry_in_a_pickle():
+    result = fp.unroll(decaying, randn(2), randn(2, 2), fp.sgd(), carry=randn(2))
+    assert_identical(pickle.loads(pickle.dumps(result)).carry, result.carry)
