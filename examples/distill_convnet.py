@@ -71,13 +71,15 @@ def inner_rate(args, width):
 # Evaluation, in plain torch.
 
 TESTED_WIDTH = 128
-TESTED_STEPS = 60  # on the validation images, new networks still gain a little after the steps that were unrolled
+# On the validation images, new networks do a little better with more and smaller steps than were unrolled.
+TESTED_STEPS = 60
+TESTED_SHARE_OF_RATE = 2 / 3
 
 
 def accuracy_of_new_network(synthetic, part, args):
     images, labels = (tensor.detach() for tensor in synthetic)
     model = convnet(images.shape[1:], TESTED_WIDTH).to(images.device, memory_format=torch.channels_last)
-    optimizer = torch.optim.Adam(model.parameters(), inner_rate(args, TESTED_WIDTH))
+    optimizer = torch.optim.Adam(model.parameters(), TESTED_SHARE_OF_RATE * inner_rate(args, TESTED_WIDTH))
     for _ in range(TESTED_STEPS):
         optimizer.zero_grad()
         F.cross_entropy(model(augment(images, args.augment)), labels).backward()

@@ -632,7 +632,7 @@ _OLD_PUBLIC_NAMES = {
     "_slices.selectors": "select",
     "_unroll.implicit": "implicit",
     "_unroll.loop": "Unrolled unroll",
-    "_unroll.stored.run": "StoredRun",
+    "_unroll.stored_run": "StoredRun",
     "compat.reparam_module": "ReparamModule",
 }
 

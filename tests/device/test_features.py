@@ -267,7 +267,8 @@ def carried_statistics(device, mode):
         return fp.call(net, w, x, buffers=buffers).sin().mean(), buffers
 
     result = fp.unroll(loss, net.flat_param, x, fp.sgd(0.1), carry=dict(net.module.named_buffers()), mode=mode)
-    return result.carry, gradient(probe(fp.call(net.eval(), result.vector, x[0], buffers=result.carry)), net.flat_param)
+    output = fp.call(net.eval(), result.vector, x[0], buffers=result.carry)
+    return output, gradient(probe(output), net.flat_param)
 
 
 @feature

@@ -82,6 +82,8 @@ class BackwardPass:
                 # Cotangents are as large as a start, so they wait in their file while the stretch runs forward.
                 is_last = stretch + 1 == forward.stretch_count
                 backward = self._at_end if is_last else self._folder.read(self._prefix, stretch + 1)
+                if is_last:  # no query depends on the state, whose tensors come after the vector
+                    backward["cotangents"][1:1] = [None] * (len(graph.ends) - len(backward["cotangents"]))
                 backward = continue_backward(backward, graph.ends, graph.starts, self._inputs, batched=batched)
                 if backward["graphs"] is not None:
                     backward["graphs"] = [graph.checksum, *backward["graphs"]]

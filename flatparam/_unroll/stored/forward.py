@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._recompute.forward_context import ForwardContext, on_copies_of_buffers
 from ..._torch.settings import RandomData, RandomState
 from ..._torch.trees import map_tensors
+from ..._torch.types import PyTree
 from ..loop import StepReport, report_step
 from ..step import LoopState
 from .checks import differing_generators, ends_agree, machine, with_generators
@@ -19,7 +20,7 @@ from .team import Team
 
 
 class ForwardPass:
-    end: Start  # after ``finish``
+    end: Start  # after ``finish``. A backward pass takes its state out
 
     def __init__(self, stretches: Stretches, folder: Folder, team: Team, device: torch.device, verify: bool) -> None:
         self.stretches = stretches
@@ -33,6 +34,7 @@ class ForwardPass:
         self.step_count = 0
         self._inherited_count = 0  # of the stretches that an earlier process has trained
         self._unchecked: set[int] = set()  # among those
+        self._has_state = True
 
     def finish(self, first: LoopState) -> None:
         """Go on from the last file to the end of the run, and leave the generators as that end has them."""
@@ -148,6 +150,15 @@ class ForwardPass:
         if self._unchecked:
             self._check(sorted(self._unchecked))
         return self.end
+
+    def checked_state(self) -> PyTree:
+        end = self.checked_end()
+        return end["state"] if self._has_state else self.folder.read("start", self.stretch_count)["state"]
+
+    def forget_state(self) -> None:
+        """Free the memory of the rule's last state, which is two vectors with Adam. Its file has it."""
+        self.end["state"] = None
+        self._has_state = False
 
     def _check(self, stretches: Collection[int]) -> None:
         step_count = sum(len(self.steps_of(stretch)) for stretch in stretches)

@@ -111,7 +111,7 @@ class StoredRun:
     @cached_property
     def state(self) -> PyTree:
         """The rule's state there."""
-        return self._forward.stretches.to_dtensor_state(self._forward.checked_end()["state"], self._forward.step_count)
+        return self._forward.stretches.to_dtensor_state(self._forward.checked_state(), self._forward.step_count)
 
     @cached_property
     def carry(self) -> PyTree:
@@ -138,6 +138,7 @@ class StoredRun:
             inputs = check_inputs(inputs)
             if not callable(outer):
                 raise TypeError(f"outer must be a function of the trained vector, got {describe(outer)}.")
+            self._forward.forget_state()
             at_end, shape = start_backward(outer, loop_state_of(self._forward.end), inputs)
             team.wait(f"has queries of shape {tuple(shape)}, for {len(inputs)} inputs")
             positions = positions_in_graph(inputs, [*map(edge_of, self._given_tensors), *self._captured])
