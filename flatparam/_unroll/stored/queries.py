@@ -43,7 +43,9 @@ def start_backward(
     if not isinstance(queries, Tensor) or queries.dim() > 1 or not queries.numel():
         raise ValueError(f"outer must return a scalar or a 1-D tensor of queries, got {describe(queries)}.")
     grad = partial(torch.autograd.grad, inputs=[*leaves, *inputs], retain_graph=True, allow_unused=True)
-    found = _stack([grad(query) for query in queries.reshape(-1)]) if queries.requires_grad else []
+    rows = queries.reshape(-1)
+    # Iterating would unbind the rows, whose backward makes a zero for every other query, each time.
+    found = _stack([grad(rows[index]) for index in range(len(rows))]) if queries.requires_grad else []
     cotangents = found[: len(leaves)]
     if all(cotangent is None for cotangent in cotangents):
         raise ValueError(
