@@ -81,7 +81,8 @@ class CarriedBuffers:
 
 
 class _ThisThread(threading.local):
-    carried: CarriedBuffers | None = None  # the scope cannot hold it, because the compiler sees no scope
+    def __init__(self) -> None:  # with a default in the class, the compiler's guard fails once the thread has set it
+        self.carried: CarriedBuffers | None = None  # the scope cannot hold it, because the compiler sees no scope
 
 
 _thread = _ThisThread()

@@ -22,7 +22,6 @@ class ForwardContext:
     """
 
     def __init__(self, device: torch.device, previous: "ForwardContext | None" = None) -> None:
-        self._device = device
         self._random_state: RandomState = RandomState(device, None if previous is None else previous._random_state)
         self._training_modes: dict[nn.Module, bool] = {} if previous is None else previous._training_modes
         self._autocast = [
@@ -53,8 +52,7 @@ class ForwardContext:
     def restored(self) -> Iterator[None]:
         """A context for the second run. It leaves the generators as it found them."""
         with ExitStack() as stack:
-            stack.callback(RandomState(self._device).restore)
-            self._random_state.restore()
+            stack.enter_context(self._random_state.restored())
             for device_type, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(device_type, dtype, enabled))
             stack.enter_context(torch.enable_grad())

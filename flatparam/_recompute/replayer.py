@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import compress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from .._torch.memory import trim_heap
 from .._torch.settings import deterministic_kernels
 from .._torch.trees import copy_batch, map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
-from .._unroll.step import LoopState, Microstep, MicrostepResult, Update, add_gradient, run_microstep
+from .._unroll.step import LoopState, Microstep, MicrostepResult, add_gradient, run_microstep
 from .fingerprint import GraphFingerprint, fingerprint, fingerprints_agree, graph_fingerprint, step_differs
 from .forward_context import ForwardContext, on_copies_of_buffers
 from .snapshots import Snapshots
@@ -186,21 +186,6 @@ def _fingerprint_result(start: Tensor, result: MicrostepResult) -> Tensor:
 _STEPS_PER_TRIM = 32
 
 
-class Record(Protocol):
-    """A microstep that can run again. ``MicrostepRecord`` implements and documents it."""
-
-    step: int
-    update: Update | None
-
-    def replay_values(self, start: LoopState, inplace: bool) -> MicrostepResult: ...
-
-    def replay(self, start: LoopState, request: VJPRequest, inplace: bool) -> Callable[[], Gradients]: ...
-
-    def mismatch_message(self) -> str: ...
-
-    def summary(self) -> PyTree: ...
-
-
 class Replayer:
     """Runs recorded microsteps again, in the order in which backward passes ask for them."""
 
@@ -211,7 +196,7 @@ class Replayer:
         on_backward: Callable[[int], object] | None,
         ranks: RankGroup | None,
     ) -> None:
-        self.records: list[list[Record]] = []  # by step
+        self.records: list[list[MicrostepRecord]] = []  # by step
         self.pool: Pool = {}
         self.snapshots = snapshots
         self.checks = checks
@@ -219,12 +204,12 @@ class Replayer:
         self.ranks = ranks
         self._lock = threading.RLock()
         self._depth = 0  # of ``running``
-        self._starts: dict[Record, LoopState] = {}  # of the earlier microsteps of the step that a pass is in
+        self._starts: dict[MicrostepRecord, LoopState] = {}  # of the earlier microsteps of the step that a pass is in
         self._pass = -1  # the number of the latest backward pass
         self._current_step = 0  # in that pass
         self._steps_run = 0  # in all passes
 
-    def vjp(self, record: Record, request: VJPRequest) -> Gradients:
+    def vjp(self, record: MicrostepRecord, request: VJPRequest) -> Gradients:
         """Return the gradients of the microstep's inputs and captured tensors."""
         create_graph = torch.is_grad_enabled()
         with self._lock, self.running(), self.checks.check_after_backward():
@@ -243,7 +228,7 @@ class Replayer:
                 self.checks.raise_if_failed()
             return gradients
 
-    def _start_of(self, record: Record) -> LoopState:
+    def _start_of(self, record: MicrostepRecord) -> LoopState:
         """Return what the microstep started from."""
         if record not in self._starts:
             self._starts = {}
@@ -255,7 +240,7 @@ class Replayer:
                 self._starts[each] = its_start  # backward comes to these next
         return self._starts.pop(record)
 
-    def _microsteps(self, step: int, start: LoopState) -> Iterator[tuple[Record, LoopState]]:
+    def _microsteps(self, step: int, start: LoopState) -> Iterator[tuple[MicrostepRecord, LoopState]]:
         """Yield each microstep of ``step`` with what it starts from, for which the one before it runs again."""
         *earlier, last = self.records[step]
         grad_sum, carry = None, start.carry

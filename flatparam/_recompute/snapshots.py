@@ -17,7 +17,6 @@ from .._errors import warn
 from .._ranks import RankGroup
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
-from .._unroll.step import LoopState
 from .offload import InFile, InMemory, Offload, Snapshot, snapshot_class
 
 # The default number of snapshots is as many as fit in these bytes, but within these bounds.
@@ -41,7 +40,7 @@ class Snapshots:
         self._schedule: Iterator[set[int]] | None = None
         self._last_reached = inf
 
-    def offer(self, step: int, start: LoopState) -> None:
+    def offer(self, step: int, start: PyTree, *, may_grow: bool = False) -> None:
         """In the forward pass, store the ``start`` of ``step`` if the schedule wants it."""
         start = map_tensors(Tensor.detach, start)
         if step == 0:
@@ -49,19 +48,19 @@ class Snapshots:
             return
         if self._schedule is None:  # only now is there a state to measure
             self._schedule = self._make_schedule(start)
-        elif start.carry is not None and self._requested_limit is None and self._limit >= 2 * _DEFAULT_FEWEST:
+        elif may_grow and self._requested_limit is None and self._limit >= 2 * _DEFAULT_FEWEST:
             self._schedule = self._shrunk_schedule(step, start) or self._schedule
         wanted = next(self._schedule)
         self._discard(self._snapshots.keys() - wanted)
         if step in wanted:
             self._snapshots[step] = self._store(start)
 
-    def _make_schedule(self, start: LoopState) -> Iterator[set[int]]:
+    def _make_schedule(self, start: PyTree) -> Iterator[set[int]]:
         expected_steps = self._expected_steps
         if self._ranks is not None:  # all must run the same steps again
             expected_steps = max(self._ranks.check_in_sync("counts its batches", expected_steps))
         self._limit = self._requested_limit or self._default_limit(start)
-        opaque = _object_with_tensors(start.state)
+        opaque = _object_with_tensors(start)
         if opaque is not None:
             # Such tensors cannot be detached from their graph, and a replay's would not be joined to the loop's.
             self._report_opaque_state(opaque)
@@ -69,13 +68,13 @@ class Snapshots:
             expected_steps = 0
         return islice(forward_schedule(self._limit, expected_steps), 1, None)
 
-    def _default_limit(self, start: LoopState) -> int:
+    def _default_limit(self, start: PyTree) -> int:
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(start))
         if self._ranks is not None:
             size = max(self._ranks.check_in_sync("measures a snapshot", size))
         return max(_DEFAULT_FEWEST, min(_DEFAULT_BYTES // max(size, 1), _DEFAULT_MOST))
 
-    def _shrunk_schedule(self, step: int, start: LoopState) -> Iterator[set[int]] | None:
+    def _shrunk_schedule(self, step: int, start: PyTree) -> Iterator[set[int]] | None:
         """If the carry has grown so that only half as many snapshots fit, return a schedule for those."""
         limit = self._default_limit(start)
         if self._limit == sys.maxsize or 2 * limit > self._limit:  # the first holds where no step can be left out
@@ -95,7 +94,7 @@ class Snapshots:
         """Whether overwriting the tensors that ``step`` starts from would change a snapshot."""
         return step in self._snapshots and self._snapshots[step].shares_memory
 
-    def reach(self, step: int, advance: Callable[[int, LoopState], LoopState], is_last_use: bool) -> LoopState:
+    def reach(self, step: int, advance: Callable[[int, PyTree], PyTree], is_last_use: bool) -> PyTree:
         """In a backward pass, return the start of ``step``. ``advance`` runs one step and returns the next start."""
         if step > self._last_reached and step not in self._snapshots:
             # This is a new pass, and the one before has left no room for another snapshot.
@@ -139,9 +138,9 @@ class Snapshots:
             self._snapshots.pop(step).discard()
 
 
-def _object_with_tensors(state: PyTree) -> object:
-    """Return an object in ``state``, such as a dataclass, that holds a tensor with a history; or None."""
-    for leaf in tree_flatten(state)[0]:
+def _object_with_tensors(start: PyTree) -> object:
+    """Return an object in ``start``, such as a dataclass, that holds a tensor with a history; or None."""
+    for leaf in tree_flatten(start)[0]:
         if not isinstance(leaf, Tensor) and any(t.grad_fn is not None for t in tensors_in(gc.get_referents(leaf))):
             return leaf
     return None

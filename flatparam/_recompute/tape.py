@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from .._torch.types import Context, Gradients, PyTree
 from .._unroll.step import LoopState, Microstep, MicrostepResult, Step
 from .forward_context import ForwardContext
 from .replayer import MicrostepRecord, Outputs, Replayer, outputs_of
-from .subgraph import DetachedOutputs, Subgraph, VJPFunction, VJPRequest, differentiable_tensors
+from .subgraph import DetachedOutputs, Subgraph, VJPRequest, differentiable_tensors
 
 
 class Tape:
@@ -42,7 +43,7 @@ class Tape:
             yield step._replace(
                 begin=lambda index, start: self._begin_step(index, step.begin(index, start)),
                 run=self.record,
-                finish=lambda end, aux: self._kept_alive_by(*step.finish(end, aux)),
+                finish=lambda end, aux: kept_alive_by(self, *step.finish(end, aux)),
             )
         self.replayer.pool.clear()
         self._outside_nodes.clear()
@@ -55,7 +56,7 @@ class Tape:
             # a snapshot from a file is, and other strides could make a replay round differently.
             start = map_tensors(contiguous_copy, start)
         self.replayer.count_step(start.vector)
-        self.replayer.snapshots.offer(index, start)
+        self.replayer.snapshots.offer(index, start, may_grow=start.carry is not None)
         self.replayer.records.append([])
         return start
 
@@ -89,7 +90,8 @@ class Tape:
         if self._on_all_ranks(DetachedOutputs.can_replace(subgraph)):
             detached = DetachedOutputs.of(outputs_of(result), subgraph)
             del result, subgraph  # this frees the activations
-            outputs = detached.attach(differentiable_tensors(start), self.vjp_of_last_record())
+            vjp = partial(self._link.vjp, index, len(self.replayer.records[index]) - 1)
+            outputs = detached.attach(differentiable_tensors(start), vjp)
         else:
             # The microstep keeps its graph, which gives the same gradient. If it was not watched, the next ones will
             # be, so memory does not grow and there is nothing to warn of.
@@ -97,14 +99,9 @@ class Tape:
                 self._warn_of_kept_graph(index)
             # The next step may overwrite its state in place. It gets a copy, because this graph has saved the state.
             outputs = map_tensors(Tensor.clone, outputs_of(result))
-        return self.finish_record(outputs, grad, loss)
+        return self._finish_record(outputs, grad, loss)
 
-    def vjp_of_last_record(self) -> VJPFunction:
-        """Return the backward function for the node that stands for the latest microstep."""
-        records = self.replayer.records
-        return partial(self._link.vjp, len(records) - 1, len(records[-1]) - 1)
-
-    def finish_record(self, outputs: Outputs, grad: Tensor, loss: Tensor) -> MicrostepResult:
+    def _finish_record(self, outputs: Outputs, grad: Tensor, loss: Tensor) -> MicrostepResult:
         """Return the latest microstep's result."""
         index = len(self.replayer.records) - 1
         # These hooks tell the replayer how far a backward pass has come, for ``on_backward`` and for freeing snapshots.
@@ -133,15 +130,9 @@ class Tape:
                 RuntimeWarning,
             )
 
-    def _kept_alive_by(self, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
-        """Return the loop's results, each with a node that holds this tape. ``_ReplayerLink`` says why."""
-
-        def hold(tensor: Tensor, copy_gradient: bool = False) -> Tensor:
-            return tensor if tensor.grad_fn is None else _HoldTape.apply(tensor, self, copy_gradient)
-
-        # Adam's backward overwrites the gradients of its state. The user may have passed those in, so it gets copies.
-        state = map_tensors(partial(hold, copy_gradient=True), end.state)
-        return LoopState(hold(end.vector), state, carry=map_tensors(hold, end.carry)), map_tensors(hold, aux)
+    def summaries(self) -> list[PyTree]:
+        """Return numbers and tensors that tell how each microstep has used what it captures."""
+        return [record.summary() for step in self.replayer.records for record in step]
 
     def __del__(self) -> None:
         # The results have gone, but a tensor that loss_fn put aside may still lead into the graph.
@@ -175,11 +166,22 @@ class _ReplayerLink:
             replayer.note_reached(step)
 
 
+def kept_alive_by(tape: object, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
+    """Return a loop's results, each with a node that holds its ``tape``. ``_ReplayerLink`` says why."""
+
+    def hold(tensor: Tensor, copy_gradient: bool = False) -> Tensor:
+        return tensor if tensor.grad_fn is None else _HoldTape.apply(tensor, tape, copy_gradient)
+
+    # Adam's backward overwrites the gradients of its state. The user may have passed those in, so it gets copies.
+    state = map_tensors(partial(hold, copy_gradient=True), end.state)
+    return LoopState(hold(end.vector), state, carry=map_tensors(hold, end.carry)), map_tensors(hold, aux)
+
+
 class _HoldTape(torch.autograd.Function):
     """The identity, with a node that keeps ``tape`` alive."""
 
     @staticmethod
-    def forward(ctx: Context, result: Tensor, tape: Tape, copy_gradient: bool) -> Tensor:
+    def forward(ctx: Context, result: Tensor, tape: object, copy_gradient: bool) -> Tensor:
         ctx.tape = tape
         ctx.copy_gradient = copy_gradient
         ctx.set_materialize_grads(False)
@@ -190,11 +192,10 @@ class _HoldTape(torch.autograd.Function):
         return grad.clone() if ctx.copy_gradient and grad is not None else grad, None, None
 
 
-def summaries_behind(nodes: Iterable[Node]) -> list[PyTree]:
-    """Return the ``summary`` of each microstep, for the recomputed loops whose results are among ``nodes``."""
-    tapes = dict.fromkeys(getattr(node, "tape", None) for node in nodes)
-    steps = [step for tape in tapes if isinstance(tape, Tape) for step in tape.replayer.records]
-    return [record.summary() for step in steps for record in step]
+def summaries_behind(nodes: Iterable[Any]) -> list[PyTree]:
+    """Return the ``summaries`` of the tapes whose loops have a result among ``nodes``."""
+    tapes = dict.fromkeys(node.tape for node in nodes if node.name() == "_HoldTapeBackward")
+    return [summary for tape in tapes for summary in tape.summaries()]
 
 
 @contextmanager

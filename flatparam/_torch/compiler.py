@@ -166,3 +166,44 @@ def example_of(node: Node) -> Any:
 
 def has_checkpoint(module: GraphModule) -> bool:
     return any(getattr(node.target, "__name__", None) == "tag_activation_checkpoint" for node in module.graph.nodes)
+
+
+class SideEffects:
+    """What the code that has just been traced changes in Python's objects. A backend makes one.
+
+    The compiler lists each object that the code writes to, even if it puts the old value back, as ``functional_call``
+    does. So the contents of dicts and modules are compared, before and after the graph's first run.
+    """
+
+    def __init__(self) -> None:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+        from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+        from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
+
+        output = InstructionTranslator.current_tx().output
+        effects = output.side_effects
+        objects = {id(each): each for each in effects.keepalive}
+        written = [
+            _contents(objects.get(key))
+            for key, variable in effects.id_to_variable.items()
+            if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+            and effects.is_modified(variable)
+            and not isinstance(variable, TorchFunctionModeStackVariable)  # each ``with mode:`` writes to that
+        ]
+        self._are_lasting = bool(output.random_calls) or None in written
+        self._before = [(contents, dict.copy(contents)) for contents in written if contents is not None]
+
+    def are_lasting(self) -> bool:
+        """Whether a run may leave any object changed. Ask this first after the first run."""
+        while self._before:
+            now, before = self._before.pop()
+            self._are_lasting |= list(now) != list(before) or any(now[key] is not before[key] for key in now)
+        return self._are_lasting
+
+
+def _contents(value: object) -> dict[Any, object] | None:
+    """Return the dict that holds all that a write to ``value`` can change, or None if there may be no such dict."""
+    if isinstance(value, dict):
+        return value
+    is_plain = isinstance(value, torch.nn.Module) or type(value).__module__.startswith("flatparam.")
+    return getattr(value, "__dict__", None) if is_plain else None

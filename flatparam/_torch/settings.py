@@ -177,24 +177,37 @@ class RandomData(TypedDict):
 class RandomState:
     """Python's, NumPy's and torch's generators, and that of ``device``, as they are now."""
 
-    def __init__(self, device: torch.device, previous: "RandomState | None" = None) -> None:
+    def __init__(
+        self, device: torch.device, previous: "RandomState | None" = None, *, only_torch: bool = False
+    ) -> None:
         """Python's state takes 24 kB, so it is shared with the ``previous`` one if it has not changed."""
         self._device = device
-        python = random.getstate()
+        python = () if only_torch else random.getstate()
         self._python: tuple[object, ...] = previous._python if previous and previous._python == python else python
         # NumPy 2 imports its generator at the first use, which may come inside the code that is to run twice.
-        numpy = getattr(sys.modules.get("numpy"), "random", None)
+        numpy = None if only_torch else getattr(sys.modules.get("numpy"), "random", None)
         self._numpy = None if numpy is None else numpy.get_state(legacy=False)
         self._cpu = torch.get_rng_state()
         self._accelerator = torch.get_device_module(device).get_rng_state(device) if _has_generator(device) else None
 
     def restore(self) -> None:
-        random.setstate(self._python)
+        if self._python:
+            random.setstate(self._python)
         if self._numpy is not None:
             sys.modules["numpy.random"].set_state(self._numpy)
         torch.set_rng_state(self._cpu)
         if self._accelerator is not None:
             torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """A context that starts from this state, and leaves the generators as it found them."""
+        present = RandomState(self._device, only_torch=not self._python)
+        try:
+            self.restore()
+            yield
+        finally:
+            present.restore()
 
     def as_data(self) -> RandomData:
         """Return the state in a form that ``torch.load`` accepts with ``weights_only``."""

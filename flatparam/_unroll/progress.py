@@ -30,16 +30,15 @@ def new_bar(title: str, total: int | None, progress: bool | None, ranks: RankGro
 
 
 @contextmanager
-def with_bars(step: Step, expected_steps: int, progress: bool | None, ranks: RankGroup | None) -> Iterator[Step]:
-    """A context for the whole forward pass. It gives ``step``, made to move the bars."""
-    backward = _BackwardBar(progress, ranks)
+def with_bars(step: Step, expected_steps: int, backward: "BackwardBar") -> Iterator[Step]:
+    """A context for the whole forward pass. It gives ``step``, made to move a bar of its own, and ``backward``."""
     steps_begun = 0
 
     def note_finished(vector: Tensor) -> None:
         bar.update()
         node = with_unwrapped(vector)[-1].grad_fn
         if node is not None:
-            node.register_prehook(partial(backward.reach, steps_begun))
+            node.register_prehook(partial(backward.note_gradients, steps_begun))
 
     def begin(index: int, start: LoopState) -> LoopState:
         nonlocal steps_begun
@@ -53,23 +52,27 @@ def with_bars(step: Step, expected_steps: int, progress: bool | None, ranks: Ran
         backward.step_count = steps_begun
         return step.finish(end, aux)
 
-    with new_bar("training", expected_steps or None, progress, ranks) as bar:
+    with backward.new_bar("training", expected_steps or None) as bar:
         yield step._replace(begin=begin, finish=finish)
 
 
-class _BackwardBar:
+class BackwardBar:
+    """Shows a new bar for each backward pass through one loop."""
+
     def __init__(self, progress: bool | None, ranks: RankGroup | None) -> None:
         self.step_count = 0  # until the loop has ended. A pass before that is one that the loss itself has started
-        self._new_bar = partial(new_bar, "backward", progress=progress, ranks=ranks)
+        self.new_bar = partial(new_bar, progress=progress, ranks=ranks)
         self._pass = -1
         self._bar: Any = None
 
-    def reach(self, steps_up_to_here: int, grads: Gradients) -> None:
-        if not self.step_count or all(grad is None for grad in grads):
-            return
+    def note_gradients(self, steps_up_to_here: int, grads: Gradients) -> None:
+        if self.step_count and any(grad is not None for grad in grads):
+            self.reach(steps_up_to_here)
+
+    def reach(self, steps_up_to_here: int) -> None:
         if pass_number() != self._pass:
             self._pass = pass_number()
-            self._bar = self._new_bar(self.step_count)
+            self._bar = self.new_bar("backward", self.step_count)
             after_this_pass(partial(self._close, self._bar))
         self._bar.update(max(self.step_count - steps_up_to_here - self._bar.n, 0))
 

@@ -38,13 +38,14 @@ from .batches import (
     relative_weights,
 )
 from .carry import check_carry
-from .compiled import CompiledMicrostep, CompiledTape, compiled
+from .compiled.runner import compiled
+from .compiled.tape import GraphTape
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
 from .loop import LoopPlan, RulePerStep, StepReport, Unrolled, run_loop
 from .mask_shortcut import names_in_mask
 from .masked import run_masked
 from .precision import refuse_half_vector
-from .progress import check_progress, with_bars
+from .progress import BackwardBar, check_progress, with_bars
 from .sharded import refuse_sharded, run_sharded
 from .step import LoopState, Step
 
@@ -180,13 +181,17 @@ def unroll_with(
         objective = _objective(loss_fn, vector, rules, mask, options, carries_buffers=is_stretch or carry is not None)
         scales = None if options.weight is None else partial(relative_weights, options.weight, ranks)
         step = Step(partial(loss_and_gradient, objective), objective.differentiable, checks, scales)
+        bar = None if options.progress is False else BackwardBar(options.progress, ranks)
         if options.compile and not stance_is_eager():
-            step = stack.enter_context(compiled(step, vector.device))
-        if options.mode == "recompute" and step.differentiable and not in_forward_mode():
+            has_history = torch.is_grad_enabled() and not values_only
+            tape = _new_graph_tape(step, batches, options, bar) if has_history else None
+            runs_users_code = _runs_users_code(batches, rules, options)
+            step = stack.enter_context(compiled(step, vector.device, tape, runs_users_code=runs_users_code))
+        elif options.mode == "recompute" and step.differentiable and not in_forward_mode():
             wrapped = without_history(step) if values_only else _new_tape(step, batches, options, ranks).recording(step)
             step = stack.enter_context(wrapped)
-        if options.progress is not False:
-            step = stack.enter_context(with_bars(step, _expected_steps(batches, options), options.progress, ranks))
+        if bar is not None:
+            step = stack.enter_context(with_bars(step, _expected_steps(batches, options), bar))
 
         plan = LoopPlan(batches_by_step(batches, options.accumulate), rules, options.on_step, options.has_aux, mask)
         if ranks is not None:
@@ -219,10 +224,26 @@ def _expected_steps(batches: Iterable[PyTree], options: LoopOptions) -> int:
     return count_steps(operator.length_hint(batches), options.accumulate)
 
 
+def _new_snapshots(batches: Iterable[PyTree], options: LoopOptions, ranks: RankGroup | None) -> Snapshots:
+    return Snapshots(options.snapshots, _expected_steps(batches, options), options.offload, ranks)
+
+
 def _new_tape(step: Step, batches: Iterable[PyTree], options: LoopOptions, ranks: RankGroup | None) -> Tape:
-    snapshots = Snapshots(options.snapshots, _expected_steps(batches, options), options.offload, ranks)
-    replayer = Replayer(snapshots, step.checks, options.on_backward, ranks)
-    return CompiledTape(replayer, step.run) if isinstance(step.run, CompiledMicrostep) else Tape(replayer)
+    return Tape(Replayer(_new_snapshots(batches, options, ranks), step.checks, options.on_backward, ranks))
+
+
+def _new_graph_tape(step: Step, batches: Iterable[PyTree], options: LoopOptions, bar: BackwardBar | None) -> GraphTape:
+    snapshots = _new_snapshots(batches, options, None) if options.mode == "recompute" else None
+    callbacks = [options.on_backward, None if bar is None else bar.reach]
+    return GraphTape(snapshots, step.checks, [callback for callback in callbacks if callback is not None])
+
+
+def _runs_users_code(batches: Iterable[PyTree], rules: RulePerStep, options: LoopOptions) -> bool:
+    """Whether the loop runs any of the user's Python between its microsteps: an iterator, a callback or a schedule."""
+    are_plain = type(batches) in (list, tuple, range, Tensor) and type(options.accumulate) in (int, list, tuple)
+    functions = [options.on_step, options.weight]
+    functions += [value for rule in dict.fromkeys(rules.rules) for value in rule.all_hyperparameter_values()]
+    return not are_plain or any(map(callable, functions))
 
 
 def _summary_for_ranks(options: LoopOptions, start: LoopState) -> str:

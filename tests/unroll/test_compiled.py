@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
-from flatparam._unroll import compiled_graph
+from flatparam._unroll.compiled import graph as compiled_graph
 from tests.call.test_caches import InAnAttribute
 from tests.helpers import Heads, assert_derivative, elsewhere, gradient, mlp, normed, probe, randn, slow_case
 from tests.unroll.test_carry import Normalised

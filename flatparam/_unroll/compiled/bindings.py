@@ -1,0 +1,147 @@
+"""How a microstep's tensors go into a graph, and how its result is put together from the graph's outputs."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ..._call.step_context import StepContext
+from ..._optim.base import UpdateRule
+from ..._torch.settings import RandomState
+from ..._torch.trees import map_tensors, tensors_in
+from ..._torch.types import PyTree
+from ..step import MicrostepResult
+from .graph import Graph
+
+_VALUE_TYPES = frozenset([type(None), bool, int, float, str, torch.Size])
+
+
+def signature_of(tree: PyTree, tensors: list[Tensor]) -> Hashable:
+    """Return all that a graph can know of ``tree`` but its plain tensors' values. Add those tensors to ``tensors``."""
+    if _is_plain_tensor(tree):
+        tensors.append(tree)
+        return tree.shape, tree.stride(), tree.dtype, tree.device, tree.requires_grad
+    kind = type(tree)
+    items: Collection[object]
+    if kind is dict:
+        keys, items = tuple(tree), tree.values()
+    elif _is_sequence(tree):
+        keys, items = (), tree
+    elif isinstance(tree, UpdateRule):
+        keys, items = (), tree.fields().values()
+    elif kind is slice:
+        keys, items = (), (tree.start, tree.stop, tree.step)
+    else:
+        return _Identity(tree)
+    # The types tell 1 from 1.0 and from True.
+    parts = [item if type(item) in _VALUE_TYPES else signature_of(item, tensors) for item in items]
+    return kind, keys, *map(type, items), *parts
+
+
+def map_plain_tensors(function: Callable[[Tensor], Tensor], tree: PyTree) -> PyTree:
+    """Return ``tree`` with ``function`` applied to the tensors that ``signature_of`` lists, in that order."""
+    kind = type(tree)
+    if _is_plain_tensor(tree):
+        return function(tree)
+    if _is_sequence(tree):
+        items = [map_plain_tensors(function, item) for item in tree]
+        return kind(items) if kind is tuple or kind is list else kind(*items)
+    if kind is dict:
+        return {key: map_plain_tensors(function, item) for key, item in tree.items()}
+    return kind(**map_plain_tensors(function, tree.fields())) if isinstance(tree, UpdateRule) else tree
+
+
+def _is_plain_tensor(value: PyTree) -> bool:
+    """Whether the shape, the strides, the dtype and the device tell all of ``value`` but its entries."""
+    is_dense = (type(value) is Tensor or type(value) is Parameter) and value.layout == torch.strided
+    return is_dense and not (vars(value) or value.is_conj() or value.is_neg() or value.is_nested)
+
+
+def _is_sequence(value: object) -> bool:
+    kind = type(value)
+    return kind is tuple or kind is list or (isinstance(value, tuple) and "_fields" in vars(kind))
+
+
+class _Identity:
+    """Equals another for the very same object. It keeps that object alive, so that no other can get its id."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._value is self._value
+
+
+class GraphRun(NamedTuple):
+    """One run of a graph in the forward pass."""
+
+    arguments: Sequence[Tensor]
+    outputs: Sequence[Tensor]  # without history
+    random_state: RandomState | None  # from before the run, if the graph draws random numbers
+
+
+def run_graph(graph: Graph, arguments: Sequence[Tensor]) -> GraphRun:
+    random_state = RandomState(graph.device, only_torch=True) if graph.uses_rng else None
+    with torch.no_grad():
+        # The compiler may return one tensor for two equal outputs, of which only one is differentiable.
+        return GraphRun(arguments, [output.detach() for output in graph.forward(*arguments)], random_state)
+
+
+# The vector, the sum of a step's earlier gradients, and each tensor of the state and of the carry lie in a *register*,
+# which has a name. A microstep reads some, and writes those for the next.
+VECTOR = "vector"
+GRAD_SUM = "grad_sum"
+
+_PLACEHOLDER = torch.empty(0, device="cpu")
+
+
+class Binding:
+    """Runs ``graph`` for a microstep that has the signature of the one from which this was made.
+
+    Args:
+        tensors: Those that ``signature_of`` lists for that microstep.
+        run: Its run of ``graph``, which gave ``result`` and did what ``step_context`` says.
+    """
+
+    def __init__(
+        self, graph: Graph, tensors: Sequence[Tensor], run: GraphRun, result: MicrostepResult, step_context: StepContext
+    ) -> None:
+        self.graph = graph
+        self.half_precision = step_context.half_precision
+        self.used_spans = step_context.used_spans
+        # For each argument: its position among the microstep's tensors, or the tensor that the loss captures.
+        among_tensors = {id(tensor): i for i, tensor in enumerate(tensors)}
+        self._sources = [among_tensors.get(id(argument), argument) for argument in run.arguments]
+
+        among_outputs = {id(output): i for i, output in enumerate(run.outputs)}
+
+        def positions(tree: PyTree) -> list[int]:
+            return [among_outputs[id(tensor)] for tensor in tensors_in(tree)]
+
+        self.result_positions = positions(result)
+        self._empty_result = map_tensors(lambda _: _PLACEHOLDER, result)
+        self._to_require_grad = set(graph.differentiable_outputs) & set(
+            positions((result.end, result.carry, result.aux))
+        )
+        self.aux_positions = positions(result.aux)
+        self.grad_position = positions(result.grad)[0] if result.end is None else None  # it is added to GRAD_SUM
+        # For each register that the microstep writes: the position of that output.
+        self.writes = {f"carry {i}": position for i, position in enumerate(positions(result.carry))}
+        if result.end is not None:
+            self.writes[VECTOR] = positions(result.end.vector)[0]
+            self.writes |= {f"state {i}": position for i, position in enumerate(positions(result.end.state))}
+
+    def arguments_from(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensors[source] if type(source) is int else source for source in self._sources]  # type: ignore[misc]
+
+    def result_from(self, outputs: Sequence[Tensor]) -> MicrostepResult:
+        """Return the microstep's result. What is differentiable requires grad, but has no history."""
+        for position in self._to_require_grad:
+            outputs[position].requires_grad_()
+        positions = iter(self.result_positions)
+        return map_tensors(lambda _: outputs[next(positions)], self._empty_result)

@@ -1,0 +1,122 @@
+"""The forward pass of a compiled loop: bring each microstep into a form that a graph can take, and run it."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ..._call.caches import left_by_runs
+from ..._call.step_context import StepContext
+from ..._optim.state import Counts, map_differentiable, with_counts
+from ..._torch.compiler import sharing_graphs
+from ..._torch.settings import deterministic_kernels
+from ..._torch.trees import contiguous_copy, is_inexact, map_tensors, tensors_in
+from ..._torch.types import PyTree
+from ..step import LoopState, Microstep, MicrostepResult, Step, Update
+from .bindings import Binding, run_graph, signature_of
+from .tape import GraphTape
+from .tracing import Tracer
+
+_MOST_BINDINGS = 16  # a batch that is compared by identity, such as a dataclass, has a new signature at every step
+
+
+@contextmanager
+def compiled(step: Step, device: torch.device, tape: GraphTape | None, *, runs_users_code: bool) -> Iterator[Step]:
+    """A context for the whole forward pass. It gives ``step``, made to run each microstep as one compiled graph.
+
+    Args:
+        tape: None if no backward pass is to follow.
+        runs_users_code: Whether any of the user's Python runs between two microsteps, and so may change the loss.
+    """
+    runner = _Runner(step, Tracer(device), tape, runs_users_code)
+    try:
+        # The user's own code gets the user's kernels. Without any, switching once for all steps saves a small model 5%.
+        with sharing_graphs(), nullcontext() if runs_users_code else deterministic_kernels():
+            yield step._replace(begin=runner.begin, run=runner.run, finish=runner.finish)
+    except BaseException:
+        if tape is not None:
+            tape.release()
+        raise
+
+
+class _Runner:
+    def __init__(self, step: Step, tracer: Tracer, tape: GraphTape | None, runs_users_code: bool) -> None:
+        self._step = step
+        self._tracer = tracer
+        self._tape = tape
+        self._runs_users_code = runs_users_code
+        self._index = 0  # of the running step
+        self._bindings: dict[Hashable, Binding] = {}  # by signature: those for which the guards cannot fail
+
+    def begin(self, index: int, start: LoopState) -> LoopState:
+        start = self._step.begin(index, start)
+        self._index = index
+        if self._tape is not None:
+            self._tape.begin_step()
+        if index:
+            return start
+        vector, state = _like_later_steps((start.vector, start.state))
+        return LoopState(vector, state, carry=map_tensors(_differentiable_copy, start.carry))
+
+    def run(self, microstep: Microstep, start: LoopState, step_context: StepContext, inplace: bool) -> MicrostepResult:
+        microstep, start, counts = self._for_graph(microstep, start)
+        tensors: list[Tensor] = []
+        signature = signature_of((microstep, start), tensors)
+        binding, put_aside = self._bindings.get(signature), None
+        if binding is not None:
+            run = run_graph(binding.graph, binding.arguments_from(tensors))
+        else:
+            with deterministic_kernels():
+                binding, run, put_aside = self._tracer.run(self._index, microstep, start, tensors)
+            if put_aside is not None or len(self._bindings) == _MOST_BINDINGS:
+                self._bindings.clear()
+            elif not self._runs_users_code:
+                self._bindings[signature] = binding
+        if self._tape is not None:
+            self._tape.record(binding, run, start.grad_sum)
+        if put_aside:
+            left_by_runs.update(dict.fromkeys(put_aside))
+            if self._tape is not None:
+                self._tape.refuse_gradients(put_aside)
+
+        step_context.half_precision, step_context.used_spans = binding.half_precision, binding.used_spans
+        result = binding.result_from(run.outputs)
+        if counts and result.end is not None:
+            result = result._replace(end=LoopState(result.end.vector, with_counts(result.end.state, counts)))
+        return result
+
+    def _for_graph(self, microstep: Microstep, start: LoopState) -> tuple[Microstep, LoopState, Counts]:
+        """Return both with tensors for the numbers that change from step to step, and the counts for the next state."""
+        gradient, batch, scale, update = microstep
+        vector, state, grad_sum, carry = start
+        # A scale of 0 stays a number: that batch's loss may be NaN, and must be left out, not multiplied.
+        if isinstance(scale, float) and scale != 0:
+            scale = torch.tensor(scale, dtype=torch.promote_types(vector.real.dtype, torch.float32))
+        if grad_sum is not None and self._step.differentiable:
+            grad_sum.requires_grad_()
+        counts: Counts = {}
+        if update is not None:
+            restarts_in_graph = False
+            if update.restart:
+                state = update.rule.init(vector)
+                self._bindings.clear()  # init may be the user's code
+                # After step 0 the vector has no history, so only the graph can differentiate a state made from it.
+                restarts_in_graph = self._index > 0 and any(tensor.requires_grad for tensor in tensors_in(state))
+                state = _like_later_steps(state)
+            rule, state, counts = update.rule.for_compiler(state, vector)
+            update, state = Update(rule, restarts_in_graph, update.batch_count), None if restarts_in_graph else state
+        return Microstep(gradient, batch, scale, update), LoopState(vector, state, grad_sum, carry), counts
+
+    def finish(self, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
+        return self._step.finish(*((end, aux) if self._tape is None else self._tape.attach(end, aux)))
+
+
+def _like_later_steps(start: PyTree) -> PyTree:
+    """Return plain copies that require grad, as a vector and a state are from step 1 on. One graph then serves all."""
+    return map_differentiable(_differentiable_copy, start)
+
+
+def _differentiable_copy(tensor: Tensor) -> Tensor:
+    tensor = contiguous_copy(tensor)
+    return tensor.requires_grad_() if is_inexact(tensor) and torch.is_grad_enabled() else tensor

@@ -1,0 +1,286 @@
+"""What a compiled loop keeps of its forward pass, and the one autograd node that runs it backwards."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._call.step_context import DeferredChecks
+from ..._recompute.snapshots import Snapshots
+from ..._recompute.tape import kept_alive_by
+from ..._torch.autograd import edges_of, is_last_pass, is_wanted
+from ..._torch.memory import trim_heap
+from ..._torch.settings import RandomState, deterministic_kernels
+from ..._torch.transforms import backward_is_transformed, version
+from ..._torch.trees import map_tensors, tensors_in
+from ..._torch.types import Context, Gradients, PyTree
+from ..step import LoopState, add_gradient
+from .bindings import GRAD_SUM, Binding, GraphRun
+
+Registers = dict[str, Tensor]  # see ``bindings.py``
+# The gradients of the registers, by name, and of the tensors from outside the loop, by id.
+_Gradients = dict[str | int, Tensor]
+
+_STEPS_PER_CHECK = 64  # comparing the fingerprints of one step takes as long as comparing so many
+_SECONDS_PER_TRIM = 0.5  # trimming the heap takes about 4 ms, which is ten steps of a small model
+
+
+class _Record(NamedTuple):
+    """All that is needed to run one microstep again, but the registers."""
+
+    binding: Binding
+    arguments: list[str | Tensor]  # for each of the graph's: a register's name, or a tensor from outside the loop
+    versions: list[int]  # of those tensors
+    random_state: RandomState | None
+    fingerprint: Tensor
+    batch_number: int  # its row in the stacked aux
+
+
+def _versions(arguments: Sequence[str | Tensor]) -> list[int]:
+    return [version(each) for each in arguments if not isinstance(each, str)]
+
+
+class GraphTape:
+    """The microsteps of one compiled loop.
+
+    Args:
+        snapshots: Holds the registers at the start of some steps. With None, those of all steps are kept.
+        on_backward: Each runs with a step's index when a backward pass has finished that step.
+    """
+
+    def __init__(
+        self, snapshots: Snapshots | None, checks: DeferredChecks, on_backward: Sequence[Callable[[int], object]]
+    ) -> None:
+        self._snapshots = snapshots
+        self._checks = checks
+        self._on_backward = on_backward
+        self._steps: list[list[_Record]] = []
+        self._starts: list[Registers] = []  # without ``snapshots``
+        self._registers: Registers = {}  # the latest. Step 0 has none: all its arguments come from outside the loop
+        self._batch_count = 0
+        # By id: the node's inputs, which are the differentiable tensors from outside, and each one's first step.
+        self._inputs: dict[int, tuple[Tensor, int]] = {}
+        self._refusal: tuple[Tensor, int] | None = None  # see ``refuse_gradients``
+        self._last_trim = time.monotonic()
+        self._lock = threading.RLock()
+
+    # The forward pass.
+
+    def begin_step(self) -> None:
+        if self._snapshots is None:
+            self._starts.append(self._registers)
+        else:
+            self._snapshots.offer(len(self._steps), self._registers)
+            self._trim_when_due()
+        self._steps.append([])
+
+    def record(self, binding: Binding, run: GraphRun, grad_sum: Tensor | None) -> None:
+        """Note a microstep's ``run``, which has got the sum of the step's earlier gradients as ``grad_sum``."""
+        names = {id(tensor): name for name, tensor in self._registers.items()} | {id(grad_sum): GRAD_SUM}
+        arguments = [names.get(id(argument)) or self._keep(argument) for argument in run.arguments]
+        fingerprint = run.outputs[binding.graph.fingerprint_position]
+        record = _Record(binding, arguments, _versions(arguments), run.random_state, fingerprint, self._batch_count)
+        self._steps[-1].append(record)
+        self._batch_count += 1
+        self._registers = _written(self._registers, binding, run.outputs)
+
+    def _keep(self, argument: Tensor) -> Tensor:
+        if argument.requires_grad:
+            self._inputs.setdefault(id(argument), (argument, len(self._steps) - 1))
+        elif not argument.dim():  # a scalar may be a counter or a rate that is later changed in place
+            return argument.clone()
+        return argument
+
+    def refuse_gradients(self, tensors: Sequence[Tensor]) -> None:
+        """Have a backward pass raise at ``tensors``, which the loop's node cannot have among its outputs."""
+        # The refusing node needs a path to every input so far, or autograd.grad would skip it. It gets that through the
+        # one before it, which has covered the first inputs.
+        earlier, covered = ([], 0) if self._refusal is None else ([self._refusal[0]], self._refusal[1])
+        new_inputs = [tensor for tensor, _ in list(self._inputs.values())[covered:]]
+        for tensor in tensors:
+            tensor.requires_grad_(False)
+        link, *_ = _PutAside.apply(len(tensors), *tensors, *earlier, *new_inputs)
+        self._refusal = link, len(self._inputs)
+
+    def attach(self, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
+        """Return the loop's results as the outputs of one node."""
+        names: dict[int, str | int] = {id(tensor): name for name, tensor in self._registers.items()}
+        names |= {id(tensor): i for i, tensor in enumerate(tensors_in(aux))}
+        results = [tensor for tensor in tensors_in((end, aux)) if tensor.requires_grad]
+        self._result_names = [names[id(tensor)] for tensor in results]  # a register's name, or a position in aux
+        self._registers, self._refusal = {}, None
+        attached = iter(_CompiledLoop.apply(weakref.ref(self), results, *[each for each, _ in self._inputs.values()]))
+        return kept_alive_by(self, *map_tensors(lambda t: next(attached) if t.requires_grad else t, (end, aux)))
+
+    def summaries(self) -> list[PyTree]:
+        """Return strings and tensors that tell how each microstep has used the tensors from outside."""
+        return [(record.binding.graph.code, record.arguments) for step in self._steps for record in step]
+
+    # The backward pass.
+
+    def vjp(self, grad_results: Gradients, wanted: Sequence[bool]) -> Gradients:
+        """Return the gradients of the node's inputs. It goes back as far as the first use of a ``wanted`` one."""
+        pairs = [(name, grad) for name, grad in zip(self._result_names, grad_results, strict=True) if grad is not None]
+        grads: _Gradients = {name: grad for name, grad in pairs if isinstance(name, str)}
+        aux_grads = {position: grad for position, grad in pairs if isinstance(position, int)}
+        first_uses = [step for (_, step), is_needed in zip(self._inputs.values(), wanted, strict=True) if is_needed]
+        steps = range(min(first_uses, default=len(self._steps)), len(self._steps))[::-1]
+        # The last step is checked at once, because a change before the pass would show in every step.
+        size = 1 if self._on_backward else _STEPS_PER_CHECK
+        chunks = [steps[:1], *[steps[first : first + size] for first in range(1, len(steps), size)]]
+        is_last = is_last_pass()
+        with self._lock, self._checks.check_after_backward(), ExitStack() as on_exit:
+            on_exit.callback(self.release)
+            for chunk in filter(None, chunks):
+                self._reverse(chunk, grads, aux_grads, is_last)
+                for callback in self._on_backward:
+                    callback(chunk[0])
+            gradients = tuple(grads.get(key) for key in self._inputs)
+            if is_last:
+                self._steps, self._starts, self._inputs = [], [], {}
+            else:
+                on_exit.pop_all()
+        return gradients
+
+    def _reverse(self, steps: range, grads: _Gradients, aux_grads: dict[int, Tensor], is_last: bool) -> None:
+        """Take ``grads`` back through ``steps``."""
+        found = []
+        with deterministic_kernels():
+            for step in steps:
+                microsteps = list(self._microsteps(step, self._start_of(step, is_last)))
+                while microsteps:
+                    record, arguments = microsteps.pop()
+                    found.append((step, record, _add_vjp(grads, aux_grads, record, arguments)))
+        self._check_fingerprints(found)
+
+    def _start_of(self, step: int, is_last_use: bool) -> Registers:
+        if self._snapshots is None:
+            return self._starts[step]
+        self._trim_when_due()
+        return self._snapshots.reach(step, self._advance, is_last_use)
+
+    def _microsteps(self, step: int, registers: Registers) -> Iterator[tuple[_Record, list[Tensor]]]:
+        """Yield each microstep of ``step`` with its arguments, for which the one before it runs again."""
+        for record in self._steps[step]:
+            if _versions(record.arguments) != record.versions:
+                raise RuntimeError(_differs(step))
+            arguments = [registers[each] if isinstance(each, str) else each for each in record.arguments]
+            yield record, arguments
+            if (grad_position := record.binding.grad_position) is not None:
+                outputs = _run_again(record, arguments)
+                grad_sum = add_gradient(registers.get(GRAD_SUM), outputs[grad_position])
+                registers = _written(registers, record.binding, outputs) | {GRAD_SUM: grad_sum}
+
+    def _advance(self, step: int, registers: Registers) -> Registers:
+        """Run ``step`` from its ``registers``, and return those of the next."""
+        self._trim_when_due()
+        *_, (last, arguments) = self._microsteps(step, registers)
+        return _written(registers, last.binding, _run_again(last, arguments))
+
+    def _check_fingerprints(self, found: Sequence[tuple[int, _Record, Tensor]]) -> None:
+        """Raise unless each VJP has ``found`` the fingerprint of its record."""
+        steps, records, fingerprints = zip(*found, strict=True)
+        expected = torch.stack([record.fingerprint for record in records])
+        tolerance = max(record.binding.graph.tolerance for record in records)
+        # The two graphs round differently. That alone can move a loss near 0, or switch a ReLU and so move the
+        # gradient's norm. So it is a mismatch only if both differ.
+        agree = torch.isclose(torch.stack(fingerprints), expected, tolerance, 0, equal_nan=True).any(1)
+        self._checks.require(agree.all(), lambda: _differs(steps[agree.tolist().index(False)]))
+
+    def _trim_when_due(self) -> None:
+        if time.monotonic() - self._last_trim > _SECONDS_PER_TRIM:
+            trim_heap()
+            self._last_trim = time.monotonic()
+
+    def release(self) -> None:
+        """Drop the snapshots that another backward pass could make again, and their file."""
+        if self._snapshots is not None:
+            self._snapshots.release()
+
+
+def _written(registers: Registers, binding: Binding, outputs: Sequence[Tensor]) -> Registers:
+    """Return the ``registers`` after a microstep. An update writes all that the next step reads."""
+    written = {name: outputs[position] for name, position in binding.writes.items()}
+    return written if binding.grad_position is None else registers | written
+
+
+def _run_again(record: _Record, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+    with _drawing_as_before(record):
+        return record.binding.graph.forward(*arguments)
+
+
+def _drawing_as_before(record: _Record) -> AbstractContextManager[object]:
+    return nullcontext() if record.random_state is None else record.random_state.restored()
+
+
+def _add_vjp(grads: _Gradients, aux_grads: dict[int, Tensor], record: _Record, arguments: Sequence[Tensor]) -> Tensor:
+    """Take ``grads`` from after a microstep to before it, and return the microstep's fingerprint."""
+    binding = record.binding
+    graph = binding.graph
+    of_outputs = {position: grads.pop(name, None) for name, position in binding.writes.items()}
+    if binding.grad_position is None:
+        grads.pop(GRAD_SUM, None)  # it is the later step's
+    else:
+        of_outputs[binding.grad_position] = grads.get(GRAD_SUM)
+    for i, grad in aux_grads.items():
+        of_outputs[binding.aux_positions[i]] = grad[record.batch_number]
+    if not graph.differentiable_outputs:
+        return record.fingerprint
+    with _drawing_as_before(record):
+        fingerprint, of_arguments = graph.vjp(arguments, [of_outputs.get(i) for i in graph.differentiable_outputs])
+    for position, found in zip(graph.differentiable_arguments, of_arguments, strict=True):
+        if found is not None:
+            source = record.arguments[position]
+            key = source if isinstance(source, str) else id(source)
+            grads[key] = add_gradient(grads.get(key), found)
+    return fingerprint
+
+
+def _differs(step: int) -> str:
+    return (
+        f"compile=True ran step {step} again and got another result, so the gradient would be wrong. If a tensor that "
+        "it uses has been changed in place, call backward() before that, or give the loop a copy."
+    )
+
+
+class _CompiledLoop(torch.autograd.Function):
+    """Returns a loop's ``results`` as a function of its tape's ``inputs``. The results keep the tape alive."""
+
+    @staticmethod
+    def forward(ctx: Context, tape: weakref.ref[GraphTape], results: list[Tensor], *inputs: Tensor) -> Gradients:
+        ctx.tape_reference = tape
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(torch.empty(0, device="cpu"))
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
+        _ = ctx.saved_tensors  # raises if an earlier pass has freed the graph
+        if torch.is_grad_enabled() or any(backward_is_transformed(grad) for grad in grads if grad is not None):
+            raise RuntimeError(
+                "a loop of compile=True has one plain backward pass, and so supports neither create_graph=True nor "
+                "is_grads_batched=True. Leave compile=True out, or take one gradient at a time."
+            )
+        wanted = [is_wanted(node) and any(grad is not None for grad in grads) for node, _ in edges_of(ctx)]
+        return None, None, *ctx.tape_reference().vjp(grads, wanted)
+
+
+class _PutAside(torch.autograd.Function):
+    """Gives the first ``count`` of ``tensors``, in place, a history that leads to the others, and raises."""
+
+    @staticmethod
+    def forward(ctx: Context, count: int, *tensors: Tensor) -> Gradients:
+        ctx.mark_dirty(*tensors[:count])
+        return torch.empty(0, device="cpu"), *tensors[:count]
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
+        raise RuntimeError(
+            "this tensor was put aside by loss_fn or the rule under compile=True, and cannot be differentiated. Return "
+            "it from loss_fn, with has_aux=True or carry=."
+        )

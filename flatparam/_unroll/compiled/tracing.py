@@ -1,0 +1,163 @@
+"""``torch.compile`` around ``run_microstep``. All loops share its graphs, and its guards choose among them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from ..._call.caches import left_by_runs
+from ..._call.step_context import DeferredChecks, StepContext
+from ..._torch.compiler import SideEffects, compiler_error, global_hooks_key, guard_on, has_checkpoint
+from ..._torch.trees import contiguous_copy, map_tensors
+from ..._torch.usage import UsedSpans
+from ..step import LoopState, Microstep, MicrostepResult, run_microstep
+from .bindings import Binding, GraphRun, map_plain_tensors, run_graph
+from .graph import Graph, loss_and_norm
+
+_MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
+
+
+class GuardedRun(NamedTuple):
+    binding: Binding
+    run: GraphRun
+    # None if the microstep has changed no Python object. Otherwise, the differentiable tensors that it may have stored.
+    put_aside: list[Tensor] | None
+
+
+class _ThisThread(threading.local):
+    # The one that is running. Only the compiler calls ``_Backend``, so this cannot be passed to it as an argument.
+    tracer: "Tracer"
+
+
+_thread = _ThisThread()
+
+
+class Tracer:
+    """Runs the microsteps of one loop through the compiler, which traces those that it has no graph for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._step = 0
+        self._steps_that_compiled: set[int] = set()
+        self._runs: list[tuple[_Backend, Graph, GraphRun]] = []  # the backend leaves one here, and ``run`` takes it out
+
+    def run(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> GuardedRun:
+        """Run a microstep of ``step``, for which ``signature_of`` has listed ``tensors``."""
+        self._step = step
+        # If a batch is also captured by the loss, the compiler makes one argument of the two, and a binding would
+        # then put the next batch in both places. So the compiler gets aliases, which nothing can have captured.
+        aliases = [tensor.data.requires_grad_(tensor.requires_grad) for tensor in tensors]
+        remaining = iter(aliases)
+        step_context = StepContext(True, DeferredChecks())
+        result, _, step_context.half_precision, step_context.used_spans = self._call_compiled(
+            *map_plain_tensors(lambda _: next(remaining), (microstep, start))
+        )
+        if not self._runs:
+            raise RuntimeError(
+                "compile=True found the compiler switched off, as by TORCHDYNAMO_DISABLE, or a stance that forces "
+                "another backend. Undo that, or leave compile=True out."
+            )
+        backend, graph, run = self._runs.pop()
+        binding = Binding(graph, aliases, run, result, step_context)
+        put_aside = None
+        if backend.side_effects.are_lasting():
+            put_aside = [run.outputs[i] for i in graph.differentiable_outputs if i not in binding.result_positions]
+            put_aside += [alias for alias in aliases if alias.requires_grad]
+        return GuardedRun(binding, run._replace(arguments=binding.arguments_from(tensors)), put_aside)
+
+    def _call_compiled(self, microstep: Microstep, start: LoopState) -> "_Traced":
+        _thread.tracer = self
+        try:
+            return _compiled_microstep()(microstep, start, global_hooks_key())
+        except compiler_error() as error:
+            raise self._cannot_compile(error) from error
+        except AssertionError as error:
+            if "_from_numpy" not in str(error):
+                raise
+            raise RuntimeError(
+                "compile=True cannot read a NumPy number or array that the loss captures. Convert it beforehand, with "
+                "float() or torch.as_tensor."
+            ) from error
+        finally:
+            vars(_thread).clear()
+
+    def _cannot_compile(self, error: Exception) -> RuntimeError:
+        first_line = str(error).strip().partition("\n")[0]
+        return RuntimeError(
+            f"compile=True cannot compile step {self._step}: {first_line}. The error above has the place. Run without "
+            "compile=True to see any error of the loss itself. A compiled step cannot print, log, update buffers= "
+            "that are not in carry=, or read a tensor's value, as a branch or a 0-D index does."
+        )
+
+    def make_graph(self, module: GraphModule, arguments: Sequence[Tensor]) -> Graph:
+        self._check_new_graph(module)
+        try:
+            return Graph(module, arguments, self._device)
+        except (RuntimeError, ValueError) as error:
+            raise self._cannot_compile(error) from error
+
+    def run_graph(self, backend: "_Backend", graph: Graph, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        run = run_graph(graph, arguments)
+        self._runs.append((backend, graph, run))
+        return run.outputs
+
+    def _check_new_graph(self, module: GraphModule) -> None:
+        if has_checkpoint(module):
+            raise RuntimeError(
+                "compile=True cannot run activation checkpoints. Turn them off, or leave compile=True out."
+            )
+        self._steps_that_compiled.add(self._step)
+        if self._steps_that_compiled.issuperset(range(self._step - _MOST_COMPILATIONS_IN_A_ROW, self._step)):
+            raise RuntimeError(
+                f"compile=True would compile again for step {self._step}, as it did for each of the "
+                f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches and the carry to one shape. If the loss or the "
+                "rule reads a Python number that changes, make it a tensor, and an index a 1-D one. "
+                "TORCH_LOGS=recompiles has more."
+            )
+
+
+# A microstep's result, its fingerprint, and its context's ``half_precision`` and ``used_spans``.
+_Traced = tuple[MicrostepResult, Tensor, bool, UsedSpans]
+
+
+def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _Traced:
+    guard_on(global_hooks)
+    step_context = StepContext(True, DeferredChecks())
+    result = run_microstep(microstep, start, step_context)
+    fingerprint = loss_and_norm(result.loss, result.grad)
+    # After an update nothing reads the gradient, and as an output it would cost a vector of zeros in the backward pass.
+    grad = result.grad if result.end is None else result.grad.detach().new_empty(0)
+    # The copies make each result a distinct output, which a binding finds by its id, and with the strides that it will
+    # have after a snapshot on disk. Inductor drops the needless ones.
+    result = map_tensors(contiguous_copy, MicrostepResult(result.end, grad, result.loss, result.carry, result.aux))
+    return result, fingerprint, step_context.half_precision, step_context.used_spans
+
+
+@cache
+def _compiled_microstep() -> Callable[[Microstep, LoopState, str], _Traced]:
+    torch.compiler.allow_in_graph(loss_and_norm)  # so that it is one node, which Graph can find
+    return torch.compile(_microstep, backend=_Backend, fullgraph=True, dynamic=False)
+
+
+class _Backend:
+    """The compiler makes one for each graph that it has traced, and then calls it in that graph's place."""
+
+    def __init__(self, module: GraphModule, example_inputs: list[Tensor]) -> None:
+        self.side_effects = SideEffects()
+        self._module = module
+        self._graph: Graph | None = None
+
+    def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
+        tracer = _thread.tracer
+        if left_by_runs and any(argument in left_by_runs for argument in arguments):
+            raise RuntimeError(
+                "compile=True cannot use a tensor that an earlier step or call has left behind, such as a layer's "
+                "cache, which may come from other weights. Clear it in the loss, or hand it on in carry=."
+            )
+        if self._graph is None:
+            self._graph = tracer.make_graph(self._module, arguments)
+        return tracer.run_graph(self, self._graph, arguments)
