@@ -3,6 +3,8 @@
 A meta-step is one step of ``unroll`` and the backward pass through it.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -36,19 +38,32 @@ def compare(words, length, chunked):
     net, tokens = fp.flatten(LanguageModel(words, length)), torch.randint(words, (length + 1,))
     upstream = torch.randn(net.layout.numel)
 
-    def meta_step():
-        vector = fp.unroll(lambda w, x: fp.call(net, w, (x, chunked)), net.flat_param, [tokens], fp.sgd(0.1)).vector
-        return torch.autograd.grad(vector, net.flat_param, upstream)
+    def loss(w, x):
+        return fp.call(net, w, (x, chunked))
+
+    def meta_step(**options):
+        vector = fp.unroll(loss, net.flat_param, [tokens], fp.sgd(0.1), **options).vector
+        return torch.autograd.grad(vector, net.flat_param, upstream)[0]
 
     runs = {
         "a meta-step": meta_step,
         "a plain step": lambda: torch.autograd.grad(model(tokens), list(model.parameters())),
+        "a recomputed meta-step": partial(meta_step, mode="recompute"),
+        "a compiled meta-step": partial(meta_step, mode="recompute", compile=True),
     }
+    expected = meta_step()
+    assert (runs["a compiled meta-step"]() - expected).norm() < 1e-3 * expected.norm()
     case = f"{length:,} tokens, {words:,} words"
-    yield Race(case, runs, rounds=7, calls=1, warmups=1).cost(*runs)
-    found, plain = (peak_tensor_bytes(run) / 1e6 for run in runs.values())
-    detail = f"{found:,.0f} vs {plain:,.0f} MB"
-    yield Row(f"{case}: a meta-step", "a plain step", [found / plain], "the memory", detail)
+    race = Race(case, runs, rounds=7, calls=1, warmups=1)
+    megabytes = {name: peak_tensor_bytes(run) / 1e6 for name, run in runs.items()}
+    for ours, theirs in [
+        ("a meta-step", "a plain step"),
+        ("a compiled meta-step", "a recomputed meta-step"),
+        ("a compiled meta-step", "a meta-step"),
+    ]:
+        yield race.cost(ours, theirs)
+        detail = f"{megabytes[ours]:,.0f} vs {megabytes[theirs]:,.0f} MB"
+        yield Row(f"{case}: {ours}", theirs, [megabytes[ours] / megabytes[theirs]], "the memory", detail)
 
 
 def rows():

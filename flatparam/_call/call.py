@@ -34,6 +34,7 @@ from .._torch.autograd import (
     next_node_number,
     running_node_number,
 )
+from .._torch.compiler import allow_nodes
 from .._torch.modes import active_mode, in_autograd_function, in_function_with_or_without_grad, mode_on_top
 from .._torch.modules import join, recurrent_weights, without_cached_weights
 from .._torch.transforms import in_vmap_or_forward_mode, storage_of, under_transform, version
@@ -306,6 +307,7 @@ class Scope(NamedTuple):
         with ExitStack() as stack:
             if is_dynamo_compiling():
                 if self.higher_order:
+                    allow_nodes()
                     stack.enter_context(mode_on_top(HigherOrderMode()))
                 yield
                 return

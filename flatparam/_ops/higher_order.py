@@ -15,11 +15,12 @@ from .._torch.modes import FunctionMode, is_causal_bias, mask_of_causal_bias
 from .._torch.transforms import are_constant, in_forward_mode
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
-from .blockwise import LINEAR_CROSS_ENTROPY, MIN_KEYS, attention, linear_cross_entropy
+from .attention import MIN_KEYS, attention
 from .convolutions import CONVOLUTIONS, convolve
 from .norms import NORM_REPLACEMENTS
 from .recurrent import RNN_REPLACEMENTS
 from .replacing import match_original
+from .vocabulary_loss import LINEAR_CROSS_ENTROPY, linear_cross_entropy
 from .weight_norm import weight_norm
 
 

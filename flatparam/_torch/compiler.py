@@ -5,6 +5,7 @@ No upstream request for public forms of these is known.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from logging import Logger
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,6 +15,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as torch_module
+
+from .._changes import temporarily
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
@@ -38,6 +41,24 @@ def run_while_compiling(function: FunctionT) -> FunctionT:
     """Have the compiler run ``function`` as it traces, as ``torch.compiler.assume_constant_result`` does."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+_one_node_functions: list[Callable[..., object]] = []
+
+
+def one_node(function: FunctionT) -> FunctionT:
+    """Have the compiler put ``function`` into its graph whole, once ``allow_nodes`` has run.
+
+    It then runs as plain Python on fake tensors, so its Functions keep their derivatives of every order.
+    """
+    _one_node_functions.append(function)
+    return function
+
+
+@run_while_compiling
+def allow_nodes() -> int:
+    """Tell the compiler of the ``one_node`` functions. That imports it. It needs some constant as the result."""
+    return len([torch.compiler.allow_in_graph(function) for function in _one_node_functions])
 
 
 def never_compiled(function: FunctionT, *, including_callees: bool) -> FunctionT:
@@ -109,7 +130,8 @@ def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Calla
     output.args = ([*results, *powers],)
     module.graph.set_codegen(CodeGen())  # the outputs are a plain list
     module.recompile()
-    compiled = compile(module, list(arguments), {"fallback_random": True})
+    # The callers check the shapes and the strides.
+    compiled = compile(module, list(arguments), {"fallback_random": True, "size_asserts": False})
     return lambda *tensors: compiled(*tensors)[: len(results)]
 
 
@@ -127,14 +149,32 @@ def _replace_views_with_reshapes(module: GraphModule) -> None:
             node.target = aten.reshape.default
 
 
-def sharing_graphs() -> AbstractContextManager[object]:
+def settings_for_steps() -> AbstractContextManager[object]:
     """Return a context in which one compiled function can serve any number of models.
 
     By default a function may have eight graphs, and a model with a hook would get the graph of a model without.
     """
     from torch._dynamo import config
 
-    return config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30, skip_nnmodule_hook_guards=False)
+    # transformers gives loggers these methods, and GPT-2 uses one whenever it gets labels.
+    once = {getattr(Logger, name) for name in ("warning_once", "info_once") if hasattr(Logger, name)}
+    return config.patch(
+        recompile_limit=2**30,
+        accumulated_recompile_limit=2**30,
+        skip_nnmodule_hook_guards=False,
+        ignore_logger_methods=config.ignore_logger_methods | once,
+    )
+
+
+def tracing_autograd_grad() -> AbstractContextManager[object]:
+    """Return a context in which the compiler takes ``torch.autograd.grad`` for an ordinary operation.
+
+    Its own handler for that function refuses it by default, and with ``trace_autograd_ops`` fails under ``torch.func``.
+    """
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+
+    handlers: Any = TorchInGraphFunctionVariable._get_handlers()
+    return temporarily([(handlers, torch.autograd.grad, None)] if torch.autograd.grad in handlers else [])
 
 
 def stance_is_eager() -> bool:

@@ -12,13 +12,14 @@
 | A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
 | A hook on registering a submodule | ``flatten``, ``fp.split`` | DDP, or a new parent, must find the parameters |
 | The operator ``flatparam::sampled_product`` | scattered split | ``torch.compile`` cannot trace sparse tensors |
+| The operator ``flatparam::blockwise`` | compiled long sequence | It would hold every score |
 | ``Unrolled`` is a pytree node | import | ``vmap`` must be able to return it |
 
 (1) Before torch 2.14: the attribute ``__dynamo_disable`` of ``checkpoint``, which holds the function that it calls.
 (2) Only before torch 2.14, which has a public hook for this.
 (3) Of a flat model, or of a model that has a backward rule.
 
-The last four use torch's own registries. The others wrap a function of torch's, call what was there before, and do
+The last five use torch's own registries. The others wrap a function of torch's, call what was there before, and do
 nothing for code that does not use flatparam. A new torch could stop going through such a function. Where the gradient
 would then be wrong with no error, the wrapper is tried once on a tiny example, and raises if it is not reached.
 
@@ -417,6 +418,7 @@ def define_operator(schema: str, kernel: TorchFunction, meta_kernel: TorchFuncti
     name = library.define(schema)
     library.impl(name, kernel, "CompositeExplicitAutograd")
     library.impl(name, meta_kernel, "Meta")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # torch's default turns autograd off in the kernel
     return library
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch.eager_transforms import enable_inplace_requires_grad
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -189,3 +190,13 @@ class _BoundArguments(NamedTuple):
 def version(tensor: Tensor) -> int:
     """Return a counter that rises with each in-place write, or 0 where torch keeps none."""
     return 0 if is_dynamo_compiling() or tensor.is_inference() else tensor._version
+
+
+def is_in_innermost_grad(tensor: Tensor) -> bool:
+    """Whether ``tensor`` belongs to the graph of the innermost transform, as all do that were computed under it."""
+    return _functorch.maybe_get_level(tensor) == retrieve_current_functorch_interpreter().level()
+
+
+def requiring_grad_allowed() -> AbstractContextManager[object]:
+    """Return a context in which ``requires_grad_`` works under ``torch.func.grad``."""
+    return enable_inplace_requires_grad(True)

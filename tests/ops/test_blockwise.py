@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
-from flatparam._ops import blockwise
+from flatparam._ops import attention as attention_module
 from flatparam._torch.trees import tensors_in
 from tests.helpers import assert_derivative, elsewhere, gradient, probe, randn
 
@@ -29,7 +29,7 @@ needs_chunked_loss = pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptio
 def _tiny_blocks():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"MIN_KEYS": 1, "_MIN_ROWS": 3, "_CPU_BLOCK_SCORES": 1}.items():
-            patch.setattr(blockwise, name, value)
+            patch.setattr(attention_module, name, value)
         yield
 
 
@@ -159,8 +159,8 @@ def test_models_get_the_meta_gradient_of_the_math_backend(kind, padding, monkeyp
     net, hidden = language_model(kind)
     start, tokens, calls = elsewhere(net), torch.randint(1, 11, (3, 2, 9)), []
     tokens[:, 0, :padding] = 0
-    run_blockwise = blockwise.run_blockwise
-    monkeypatch.setattr(blockwise, "run_blockwise", lambda *args: calls.append(1) or run_blockwise(*args))
+    run_blockwise = attention_module.run_blockwise
+    monkeypatch.setattr(attention_module, "run_blockwise", lambda *args: calls.append(1) or run_blockwise(*args))
 
     def outer(w, mode="recompute"):
         return probe(fp.unroll(lambda w, x: probe(hidden(w, x)), w, tokens, fp.sgd(1e-3), mode=mode).vector)
@@ -169,7 +169,7 @@ def test_models_get_the_meta_gradient_of_the_math_backend(kind, padding, monkeyp
     assert calls
     if kind != "llama":  # its norm rounds to float32
         assert_derivative(outer, start, found)
-    monkeypatch.setattr(blockwise, "MIN_KEYS", 100)
+    monkeypatch.setattr(attention_module, "MIN_KEYS", 100)
     assert_close(found, gradient(outer(start, "full"), start), rtol=1e-4, atol=1e-5)
 
 
@@ -210,7 +210,7 @@ def test_every_other_use_agrees_with_the_plain_form(layer, use, monkeypatch):
         assert_close(found, result(partial(head_loss, None)))
     else:
         found = result(partial(attention_loss, F.scaled_dot_product_attention))
-        monkeypatch.setattr(blockwise, "MIN_KEYS", 100)
+        monkeypatch.setattr(attention_module, "MIN_KEYS", 100)
         assert_close(found, result(partial(attention_loss, F.scaled_dot_product_attention)))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ..._torch.compiler import compile_with_inductor, example_of, trace_operators
+from ..._torch.compiler import compile_with_inductor, example_of, one_node, trace_operators
 from ..._torch.settings import deterministic_kernels
 from ..._torch.types import Gradients
 
@@ -17,6 +17,7 @@ _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 0.02
 
 
+@one_node
 def loss_and_norm(loss: Tensor, grad: Tensor) -> Tensor:
     """The fingerprint of a compiled microstep. Each graph must have it among its outputs."""
     norm = torch.linalg.vector_norm(grad.detach(), dtype=torch.promote_types(grad.dtype, torch.float32))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._call.caches import left_by_runs
 from ..._call.step_context import StepContext
 from ..._optim.state import Counts, map_differentiable, with_counts
-from ..._torch.compiler import sharing_graphs
+from ..._torch.compiler import settings_for_steps
 from ..._torch.settings import deterministic_kernels
 from ..._torch.trees import contiguous_copy, is_inexact, map_tensors, tensors_in
 from ..._torch.types import PyTree
@@ -32,7 +32,7 @@ def compiled(step: Step, device: torch.device, tape: GraphTape | None, *, runs_u
     runner = _Runner(step, Tracer(device), tape, runs_users_code)
     try:
         # The user's own code gets the user's kernels. Without any, switching once for all steps saves a small model 5%.
-        with sharing_graphs(), nullcontext() if runs_users_code else deterministic_kernels():
+        with settings_for_steps(), nullcontext() if runs_users_code else deterministic_kernels():
             yield step._replace(begin=runner.begin, run=runner.run, finish=runner.finish)
     except BaseException:
         if tape is not None:

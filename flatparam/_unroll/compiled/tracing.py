@@ -1,5 +1,6 @@
 """``torch.compile`` around ``run_microstep``. All loops share its graphs, and its guards choose among them."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,7 +12,15 @@ from torch.fx import GraphModule
 
 from ..._call.caches import left_by_runs
 from ..._call.step_context import DeferredChecks, StepContext
-from ..._torch.compiler import SideEffects, compiler_error, global_hooks_key, guard_on, has_checkpoint
+from ..._torch.compiler import (
+    SideEffects,
+    allow_nodes,
+    compiler_error,
+    global_hooks_key,
+    guard_on,
+    has_checkpoint,
+    tracing_autograd_grad,
+)
 from ..._torch.trees import contiguous_copy, map_tensors
 from ..._torch.usage import UsedSpans
 from ..step import LoopState, Microstep, MicrostepResult, run_microstep
@@ -19,6 +28,18 @@ from .bindings import Binding, GraphRun, map_plain_tensors, run_graph
 from .graph import Graph, loss_and_norm
 
 _MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
+# By words in the compiler's message. The first that matches is added to it.
+_WAYS_OUT = {
+    "differentiated Tensor|require.? grad|requires_grad": (
+        "To take a gradient in the loss, pass its input in batches, and call requires_grad_() on that."
+    ),
+    "print|[Ll]ogg|warn": "Return the values with has_aux=True, and print or log them after the loop.",
+    "[Dd]ata.dependent|[Dd]ynamic (shape|slic)|item|tolist|numpy|[Uu]nbacked|non-Tensor|Could not (guard|extract)": (
+        "A compiled step cannot read a tensor's value, as a branch, a random crop or a 0-D index does. Use torch.where "
+        "or a 1-D index, and augment outside the loss, in a generator of batches."
+    ),
+    "skipped|Unsupported (function|method)": "If the loss prepares its batch in that way, do so in a generator of batches.",
+}
 
 
 class GuardedRun(NamedTuple):
@@ -72,7 +93,8 @@ class Tracer:
     def _call_compiled(self, microstep: Microstep, start: LoopState) -> "_Traced":
         _thread.tracer = self
         try:
-            return _compiled_microstep()(microstep, start, global_hooks_key())
+            with tracing_autograd_grad():
+                return _compiled_microstep()(microstep, start, global_hooks_key())
         except compiler_error() as error:
             raise self._cannot_compile(error) from error
         except AssertionError as error:
@@ -86,11 +108,14 @@ class Tracer:
             vars(_thread).clear()
 
     def _cannot_compile(self, error: Exception) -> RuntimeError:
-        first_line = str(error).strip().partition("\n")[0]
+        cause: BaseException = error
+        while cause.__cause__ is not None:  # the compiler's own message may only say that a call has failed
+            cause = cause.__cause__
+        problem = str(cause).strip().partition("\n")[0].rstrip(".")
+        ways_out = [advice for words, advice in _WAYS_OUT.items() if re.search(words, problem)]
         return RuntimeError(
-            f"compile=True cannot compile step {self._step}: {first_line}. The error above has the place. Run without "
-            "compile=True to see any error of the loss itself. A compiled step cannot print, log, update buffers= "
-            "that are not in carry=, or read a tensor's value, as a branch or a 0-D index does."
+            " ".join([f"compile=True cannot compile step {self._step}: {problem}.", *ways_out[:1]])
+            + " The error above has the place. Run without compile=True to see any error of the loss itself."
         )
 
     def make_graph(self, module: GraphModule, arguments: Sequence[Tensor]) -> Graph:
@@ -126,6 +151,7 @@ _Traced = tuple[MicrostepResult, Tensor, bool, UsedSpans]
 
 def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _Traced:
     guard_on(global_hooks)
+    allow_nodes()
     step_context = StepContext(True, DeferredChecks())
     result = run_microstep(microstep, start, step_context)
     fingerprint = loss_and_norm(result.loss, result.grad)
@@ -139,7 +165,6 @@ def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _Tr
 
 @cache
 def _compiled_microstep() -> Callable[[Microstep, LoopState, str], _Traced]:
-    torch.compiler.allow_in_graph(loss_and_norm)  # so that it is one node, which Graph can find
     return torch.compile(_microstep, backend=_Backend, fullgraph=True, dynamic=False)
 
 
