@@ -1,8 +1,10 @@
 """Find, revert and repeat what a run has changed in the layers' plain attributes, and in the dicts among them."""
 
-from itertools import chain
-from operator import is_
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from itertools import compress, repeat
+from operator import contains, is_
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -63,54 +65,67 @@ class AttributeIndex:
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self.layers = layers
-        self._attributes = [vars(layer) for layer in layers]
-        self._attribute_count = sum(map(len, self._attributes))
-        # The attributes that hold a dict, or that are None and so may get one.
-        self._possible_dicts = [
-            (layer, name)
-            for layer in layers
-            for name, value in vars(layer).items()
-            if name not in _NOT_STATE and (value is None or isinstance(value, dict))
-        ]
+        self._layer_vars = [vars(layer) for layer in layers]
+        self._index()
 
-    def is_outdated(self) -> bool:
-        """Whether the layers have gained or lost attributes, among which there may be a dict."""
-        return self._attribute_count != sum(map(len, self._attributes))
+    def _index(self) -> None:
+        self._lengths = list(map(len, self._layer_vars))
+        # Most of a layer's attributes are torch's own, and are left out.
+        self._places = [(layer, name) for layer in self.layers for name in vars(layer) if name not in _NOT_STATE]
+        self._dicts = [vars(layer) for layer, _ in self._places]
+        self._names = [name for _, name in self._places]
+
+    def update(self) -> bool:
+        """Learn of the attributes that the layers have gained or lost, and return whether there are any."""
+        if list(map(len, self._layer_vars)) == self._lengths and all(map(contains, self._dicts, self._names)):
+            return False
+        self._index()
+        return True
 
     def copy(self) -> "AttributeCopies":
-        held = [(layer, name) for layer, name in self._possible_dicts if isinstance(vars(layer).get(name), dict)]
-        return AttributeCopies(self.layers, held, self._attributes + [vars(layer)[name] for layer, name in held])
+        """Call ``update`` first."""
+        return AttributeCopies(self.layers, self._places, partial(_read, self._layer_vars, self._dicts, self._names))
+
+
+_Contents = tuple[list[int], list[object]]  # the number of each layer's attributes, and the values of the indexed ones
+
+
+def _read(layer_vars: list[dict[str, object]], dicts: list[dict[str, object]], names: list[str]) -> _Contents:
+    return list(map(len, layer_vars)), list(map(dict.get, dicts, names, repeat(MISSING)))
 
 
 class AttributeCopies:
-    """Shallow copies of ``dicts``: the ``vars`` of each of the ``layers``, then each dict that is ``held`` there."""
+    """What ``read`` gives now for the ``places`` of ``layers``, and a shallow copy of each dict among that."""
 
     def __init__(
-        self, layers: list[nn.Module], held: list[tuple[nn.Module, str]], dicts: list[dict[str, object]]
+        self, layers: list[nn.Module], places: list[tuple[nn.Module, str]], read: Callable[[], _Contents]
     ) -> None:
         self._layers = layers
-        self._held = held
-        self._dicts = dicts
-        self._copies = list(map(dict.copy, dicts))
+        self._places = places
+        self._read = read
+        self._lengths, self._values = read()
+        pairs = compress(zip(places, self._values, strict=True), map(isinstance, self._values, repeat(dict)))
+        self._held: list[tuple[tuple[nn.Module, str], Any, Any]] = [(at, held, dict.copy(held)) for at, held in pairs]
 
     def edits_since(self) -> dict[nn.Module, Edits]:
         """Return, by layer, the places that hold another object now than when the copies were made."""
-        if _hold_the_same(self._copies, self._dicts):
-            return {}
         found: dict[nn.Module, Edits] = {}
-        owners = [*((layer, None) for layer in self._layers), *self._held]
-        for (layer, dict_name), old, new in zip(owners, self._copies, self._dicts, strict=True):
-            if _hold_the_same([old], [new]):
-                continue
-            for key in old.keys() | new.keys():
-                location = Location(key) if dict_name is None else Location(dict_name, key)
-                edit = Edit(old.get(key, MISSING), new.get(key, MISSING))
-                if edit.before is not edit.after and location.attribute not in _NOT_STATE:
-                    found.setdefault(layer, {})[location] = edit
+        lengths, values = self._read()
+        if lengths != self._lengths or not all(map(is_, values, self._values)):
+            before: dict[nn.Module, dict[str, object]] = {layer: {} for layer in self._layers}
+            for (layer, name), value in zip(self._places, self._values, strict=True):
+                before[layer][name] = value
+            for layer, old in before.items():
+                if edits := {Location(key): edit for key, edit in _edits(old, vars(layer)) if key not in _NOT_STATE}:
+                    found[layer] = edits
+        for (layer, name), held, old in self._held:
+            for key, edit in _edits(old, held):
+                found.setdefault(layer, {})[Location(name, key)] = edit
         return found
 
 
-def _hold_the_same(old: list[dict[str, object]], new: list[dict[str, object]]) -> bool:
-    old_values = chain.from_iterable(map(dict.values, old))
-    new_values = chain.from_iterable(map(dict.values, new))
-    return list(map(len, old)) == list(map(len, new)) and all(map(is_, old_values, new_values))
+def _edits(old: dict[Any, object], new: dict[Any, object]) -> list[tuple[Any, Edit]]:
+    if len(old) == len(new) and all(map(is_, dict.values(old), dict.values(new))):
+        return []
+    pairs = [(key, Edit(old.get(key, MISSING), new.get(key, MISSING))) for key in old.keys() | new.keys()]
+    return [(key, edit) for key, edit in pairs if edit.before is not edit.after]

@@ -80,7 +80,7 @@ class CacheTracker:
             caches = self._supplied_caches.items()
             stale = {layer: _in_place(layer, cache.edits) for layer, cache in caches if not (same and cache.reusable)}
             self.revert_supplied(stale)
-        if self._attributes.is_outdated():
+        if self._attributes.update():
             self.watch(self._attributes.layers)
         hidden = {}
         if call.vector is not None:
@@ -94,6 +94,8 @@ class CacheTracker:
             for layer, edits in hidden.items():
                 stack.callback(apply_edits, layer, edits)
                 revert_edits(layer, edits)
+            if hidden:
+                self._attributes.update()
             if call.vector is not None and (suspects := self._unchecked(stale | hidden)):
                 stack.callback(setattr, self, "_probe", None)
                 self._probe = call, Probe(suspects, self._attributes, call.slots, self._findings)

@@ -217,8 +217,9 @@ class Call:
 
     def _tensors(self, paths: Iterable[str] | None) -> dict[str, Tensor]:
         """Return the tensor for each slot, by path."""
-        weights = {path: self.weights[self.paths[path]] for path in (self.paths if paths is None else paths)}
-        return weights | self.other_tensors
+        names = self.paths if paths is None else {path: self.paths[path] for path in paths}
+        weights = self.weights
+        return {path: weights[name] for path, name in names.items()} | self.other_tensors
 
     @contextmanager
     def _occupying_module(self, tensors: Mapping[str, Tensor], *, has_all: bool) -> Iterator[None]:

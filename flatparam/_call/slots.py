@@ -1,9 +1,10 @@
 """The places where a module keeps its tensors, and running it with other tensors there."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
+from operator import getitem
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from .._torch.compiler import get_jit_trace, set_jit_trace
 from .._torch.modules import computed_weights, join, split_path
 
 T = TypeVar("T")
+_Places = tuple[list[Namespace], list[str], list[str]]  # of some slots: the dicts, the keys, and the parent's paths
 
 
 class Slots:
@@ -40,6 +42,7 @@ class Slots:
         }
         self._parent = _Parent(self.layers)
         self._parent_paths: dict[str, str] = {}  # by path: the same slot, as seen from the parent
+        self._last_lookup: tuple[tuple[str, ...], _Places] = (), ([], [], [])
         for path, layer in self.layers.items():
             for key in layer._parameters:
                 self._add(path, layer._parameters, key)
@@ -80,23 +83,40 @@ class Slots:
 
     def functional_call(self, tensors: Mapping[str, Tensor], function: Callable[[], T]) -> T:
         """Return ``function()``, run while the slots hold ``tensors``."""
-        places = [self.places[path] for path in tensors]
-        before = [(namespace, key, namespace[key]) for namespace, key in places]
-        by_parent_path = {self._parent_paths[path]: tensor for path, tensor in tensors.items()}
+        paths = tuple(tensors)
+        namespaces, keys, parent_paths = self._look_up(paths) if is_dynamo_compiling() else self._known_paths(paths)
+        before = list(map(getitem, namespaces, keys))
+        by_parent_path = dict(zip(parent_paths, tensors.values(), strict=True))
         jit_trace = None if is_dynamo_compiling() else get_jit_trace()
+        must_restore = True
         try:
             if is_dynamo_compiling():  # or torch's look at the slots would make the module's own weights graph inputs
-                assign([(namespace, key, None) for namespace, key in places])
+                assign([(*self.places[path], None) for path in paths])
             elif jit_trace is not None:  # functional_call refuses to start under torch.jit.trace
                 set_jit_trace(None)
                 function = partial(_resume_jit_trace, jit_trace, function)
             # Each slot of a tied weight is in ``tensors`` already, so torch need not search for them.
-            return torch.func.functional_call(self._parent, by_parent_path, (function,), tie_weights=False)
+            result = torch.func.functional_call(self._parent, by_parent_path, (function,), tie_weights=False)
+            must_restore = is_dynamo_compiling()
+            return result
         finally:
             # torch has put the old tensors back, unless Ctrl-C stopped it halfway. One Ctrl-C cannot stop both of us.
-            assign(before)
+            if must_restore:
+                assign(list(zip(namespaces, keys, before, strict=True)))
             if jit_trace is not None:
                 set_jit_trace(jit_trace)
+
+    def _known_paths(self, paths: tuple[str, ...]) -> _Places:
+        """``_look_up``. Nearly every call swaps the same slots as the one before."""
+        known_paths, places = self._last_lookup
+        if paths != known_paths:
+            places = self._look_up(paths)
+            self._last_lookup = paths, places
+        return places
+
+    def _look_up(self, paths: Sequence[str]) -> _Places:
+        places = [self.places[path] for path in paths]
+        return [each for each, _ in places], [key for _, key in places], [self._parent_paths[path] for path in paths]
 
 
 class _Parent(nn.Module):

@@ -5,6 +5,8 @@ Otherwise an optimizer on the layers' parameters would decay a weight that no st
 
 from collections.abc import Collection, Iterable
 from functools import partial
+from itertools import compress, repeat
+from operator import is_
 
 import torch
 from torch import Tensor
@@ -62,7 +64,7 @@ class ReachedWeights:
             self._reached.clear()
         self._last_pass = pass_number()
         # DataParallel gives zeros to the unused parameters of a plain model too.
-        missed = {name for name, grad in zip(self._names, grads, strict=True) if grad is None and not is_replica}
+        missed = set() if is_replica else set(compress(self._names, map(is_, grads, repeat(None))))
         self._reached.update([name for name in self._names if name not in missed] if missed else self._names)
         if has_ranks:
             self._missed_under_ddp = missed if self._missed_under_ddp is None else self._missed_under_ddp & missed

@@ -282,7 +282,8 @@ class Runner:
             request = self._waiting_request() or default
             function = partial(self._function_to_run(runnable, request.method or default.method), *args, **kwargs)
             # The request is not for the calls that the model makes of itself.
-            stack.enter_context(self.requests.holding(pending=None, claimed=None))
+            if request is not default:
+                stack.enter_context(self.requests.holding(pending=None, claimed=None))
             node_count = traced_node_count() if is_dynamo_compiling() else 0
             call = stack.enter_context(self.new_call(request, (args, kwargs)))
             if is_dynamo_compiling():

@@ -245,7 +245,8 @@ class Vector:
     def weights_held_by(self, optimizer: torch.optim.Optimizer) -> set[str]:
         """Return the names of its weights. Raise if it holds the vector, but has groups that were meant for those."""
         held = ids_in(optimizer)
-        names = {name for name, weight in self.weights.items() if id(weight) in held}
+        has_only_vector = held == {id(self.parameter)}
+        names = set() if has_only_vector else {name for name, weight in self.weights.items() if id(weight) in held}
         if id(self.parameter) not in held or isinstance(optimizer, SharedGradOptimizer):
             return names
         if names:

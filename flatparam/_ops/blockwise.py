@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._torch.autograd import without_overrides
+from .._torch.autograd import autograd_in_operator, without_overrides
 from .._torch.compiler import compiling
 from .._torch.patches import define_operator
 from .._torch.transforms import (
@@ -118,7 +118,7 @@ def _kernel_from(name: str, settings: Sequence[float]) -> BlockwiseKernel:
 def _run_operator(
     name: str, settings: Sequence[float], needs: Sequence[bool], given: Gradients, inputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+    with autograd_in_operator(), torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         results = _run_method(_kernel_from(name, settings), needs, given, inputs)
     return [result.contiguous() for result in compress(results, _wanted(needs, given)) if result is not None]
 

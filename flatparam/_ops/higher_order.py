@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.modes import FunctionMode, is_causal_bias, mask_of_causal_bias
-from .._torch.transforms import are_constant, in_forward_mode
+from .._torch.transforms import are_constant, in_forward_mode, under_transform
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
 from .attention import MIN_KEYS, attention
@@ -30,10 +30,19 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
-    """Use plain operations in forward mode, which fails on torch's backward pass if the target has no tangent."""
-    if not in_forward_mode() or input.shape != target.shape or any(value is not None for value in options.values()):
+    """Use plain operations where torch's backward pass will not do.
+
+    In forward mode that fails if the target has no tangent. Under ``vmap`` it runs in Python, and takes a tenth of the
+    time of MAML on a small model.
+    """
+    is_plain = input.shape == target.shape and all(value is None for value in options.values())
+    is_wide = input.dtype == target.dtype and input.dtype in (torch.float32, torch.float64)  # autocast changes nothing
+    if not (
+        is_plain and reduction in ("mean", "sum", "none") and (in_forward_mode() or (is_wide and under_transform()))
+    ):
         return F.mse_loss(input, target, reduction=reduction, **options)
-    squares = (input - target).square()
+    difference = input - target
+    squares = difference * difference
     if reduction == "mean":
         return squares.mean()
     return squares.sum() if reduction == "sum" else squares

@@ -6,7 +6,7 @@ Upstream: pytorch/pytorch#76185 (double backward of custom Functions).
 
 import traceback
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cache, partial
 from typing import NamedTuple, NoReturn
 
@@ -191,9 +191,13 @@ def is_wanted(node: Node) -> bool:
 
 def accumulates_into(leaf: Tensor) -> bool:
     """Whether the running pass adds to ``leaf.grad``."""
+    if not leaf.requires_grad:
+        return False
+    # Finding a leaf's node takes an operation, and it is usually the next one.
+    node = next((node for node in nodes_below_running_node() if accumulated_tensor(node) is leaf), None)
     try:
         with untransformed():
-            return leaf.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(leaf).node)
+            return torch._C._will_engine_execute_node(node or get_gradient_edge(leaf).node)
     except RuntimeError:  # autograd.grad was asked for it
         return False
 
@@ -317,3 +321,12 @@ def without_saved_tensor_hooks() -> AbstractContextManager[object]:
     if not has_saved_tensor_hooks():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def autograd_in_operator() -> AbstractContextManager[object]:
+    """Return a context in which an operator's kernel can use autograd. The dispatcher has turned that off for it."""
+    key = torch._C.DispatchKey
+    stack = ExitStack()
+    for each in key.AutogradFunctionality, key.ADInplaceOrView:
+        stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(each, False))
+    return stack

@@ -6,7 +6,6 @@ They are worked through in chunks that fit in the cache, and the results are wri
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -137,9 +136,9 @@ def unpack_views(vector: Tensor, templates: Sequence[Tensor]) -> Sequence[Tensor
         return _Unpack.apply(vector, templates)
 
 
-def unpacked_sizes(node: Any) -> list[int] | None:
-    """If ``node`` is that of ``unpack_views``, return the number of entries in each view."""
-    return [each.numel() for each in node.templates] if getattr(node, "_forward_cls", None) is _Unpack else None
+def is_unpacking(node: object) -> bool:
+    """Whether ``node`` is that of ``unpack_views``, and so has its ``templates``."""
+    return getattr(node, "_forward_cls", None) is _Unpack
 
 
 class _Unpack(torch.autograd.Function):

@@ -418,7 +418,6 @@ def define_operator(schema: str, kernel: TorchFunction, meta_kernel: TorchFuncti
     name = library.define(schema)
     library.impl(name, kernel, "CompositeExplicitAutograd")
     library.impl(name, meta_kernel, "Meta")
-    library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # torch's default turns autograd off in the kernel
     return library
 
 

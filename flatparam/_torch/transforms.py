@@ -97,9 +97,8 @@ def _has_tangent(tensor: Tensor) -> bool:
     return in_forward_mode() and torch._unpack_dual(tensor, forward_ad._current_level)[1] is not None
 
 
-def is_legacy_batched(tensor: Tensor) -> bool:
-    """Whether ``tensor`` comes from ``autograd.grad(is_grads_batched=True)``, which uses an older ``vmap``."""
-    return _functorch.is_legacy_batchedtensor(tensor)
+# Whether a tensor comes from ``autograd.grad(is_grads_batched=True)``, which uses an older ``vmap``.
+is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 
 
 def map_batched_gradient(function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:

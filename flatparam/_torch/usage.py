@@ -13,25 +13,28 @@ from torch import Tensor, fx
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .compiler import example_of, name_of, run_while_compiling, traced_nodes
-from .long_vectors import unpacked_sizes
+from .long_vectors import is_unpacking
 
 # The start and the stop of each used part of a vector, or None if all of it may be used.
 UsedSpans = tuple[tuple[int, int], ...] | None
 # What a loss may do to the vector before a call, such as masking it: the traced operations, and autograd's nodes.
 _ENTRYWISE = {"view_as", "contiguous", "clone", "to", "add", "sub", "mul", "truediv", "where"}
+_SPLIT = "SplitWithSizesBackward0"
 _ENTRYWISE_NODE = re.compile(r"(View|Clone|ToCopy|Add|Sub|Mul|Div|Where)Backward\d")
 
 
 def unpacking_node_of(weight: Tensor) -> Node | None:
     """Return the node that has cut ``weight`` from its vector. It has an output for each weight."""
     node = weight.grad_fn
-    while node is not None and _cut_sizes(node) is None:
+    while node is not None and not (is_unpacking(node) or node.name() == _SPLIT):
         node = node.next_functions[0][0] if node.next_functions else None
     return node
 
 
 def _cut_sizes(node: Any) -> Sequence[int] | None:
-    return node._saved_split_sizes if node.name() == "SplitWithSizesBackward0" else unpacked_sizes(node)
+    if is_unpacking(node):
+        return [template.numel() for template in node.templates]
+    return node._saved_split_sizes if node.name() == _SPLIT else None
 
 
 def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
