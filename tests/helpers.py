@@ -141,3 +141,7 @@ def train(model, x, optimizer=None):
         probe(model(x).sin()).backward()
         optimizer.step()
     return dict(model.state_dict())
+
+
+# The compiler hides these warnings of its own from users, but not from a filter that makes warnings errors.
+compilers_warnings = pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")

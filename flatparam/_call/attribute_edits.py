@@ -87,7 +87,7 @@ class AttributeIndex:
         return AttributeCopies(self.layers, self._places, partial(_read, self._layer_vars, self._dicts, self._names))
 
 
-_Contents = tuple[list[int], list[object]]  # the number of each layer's attributes, and the values of the indexed ones
+_Contents = tuple[list[int], list[Any]]  # the number of each layer's attributes, and the values of the indexed ones
 
 
 def _read(layer_vars: list[dict[str, object]], dicts: list[dict[str, object]], names: list[str]) -> _Contents:
@@ -105,7 +105,7 @@ class AttributeCopies:
         self._read = read
         self._lengths, self._values = read()
         pairs = compress(zip(places, self._values, strict=True), map(isinstance, self._values, repeat(dict)))
-        self._held: list[tuple[tuple[nn.Module, str], Any, Any]] = [(at, held, dict.copy(held)) for at, held in pairs]
+        self._held = [(place, held, dict.copy(held)) for place, held in pairs]
 
     def edits_since(self) -> dict[nn.Module, Edits]:
         """Return, by layer, the places that hold another object now than when the copies were made."""

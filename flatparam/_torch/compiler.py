@@ -3,8 +3,8 @@
 No upstream request for public forms of these is known.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from logging import Logger
 from typing import Any, TypeVar, cast
 
@@ -166,15 +166,25 @@ def settings_for_steps() -> AbstractContextManager[object]:
     )
 
 
-def tracing_autograd_grad() -> AbstractContextManager[object]:
-    """Return a context in which the compiler takes ``torch.autograd.grad`` for an ordinary operation.
+@contextmanager
+def as_operations(*functions: object) -> Iterator[None]:
+    """A context in which the compiler takes ``functions`` for ordinary operations, which function modes can see.
 
-    Its own handler for that function refuses it by default, and with ``trace_autograd_ops`` fails under ``torch.func``.
+    Otherwise it looks into ``F.linear_cross_entropy``. And it refuses ``torch.autograd.grad`` or, with
+    ``trace_autograd_ops``, fails on it under ``torch.func``.
     """
+    from torch._dynamo.trace_rules import _allowed_callable_ids as allowed
     from torch._dynamo.variables import TorchInGraphFunctionVariable
 
     handlers: Any = TorchInGraphFunctionVariable._get_handlers()
-    return temporarily([(handlers, torch.autograd.grad, None)] if torch.autograd.grad in handlers else [])
+    with ExitStack() as stack:
+        for function in filter(None, functions):
+            if function in handlers:
+                stack.enter_context(temporarily([(handlers, cast(Any, function), None)]))
+            elif id(function) not in allowed:
+                stack.callback(allowed.remove, id(function))
+                allowed.add(id(function))
+        yield
 
 
 def stance_is_eager() -> bool:

@@ -199,3 +199,8 @@ def is_in_innermost_grad(tensor: Tensor) -> bool:
 def requiring_grad_allowed() -> AbstractContextManager[object]:
     """Return a context in which ``requires_grad_`` works under ``torch.func.grad``."""
     return enable_inplace_requires_grad(True)
+
+
+def after_grad(tensor: Tensor) -> Tensor:
+    """Return ``tensor`` without the wrapper of a ``torch.func.grad`` that has ended, which a tracer cannot follow."""
+    return torch._C._functorch.unwrap_if_dead(tensor)

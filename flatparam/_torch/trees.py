@@ -54,6 +54,17 @@ def _is_own_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and kind.__module__.startswith("flatparam.")
 
 
+def is_sequence(value: object) -> bool:
+    """Whether ``value`` is a plain tuple or list, or a named tuple, which ``sequence_like`` can make again."""
+    kind = type(value)
+    return kind is tuple or kind is list or (isinstance(value, tuple) and "_fields" in vars(kind))
+
+
+def sequence_like(sequence: PyTree, items: list[PyTree]) -> PyTree:
+    kind = type(sequence)
+    return kind(items) if kind is tuple or kind is list else kind(*items)
+
+
 def copy_batch(batch: PyTree, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> PyTree:
     """Return ``batch`` in new containers, with ``convert`` applied to each tensor."""
 

@@ -17,16 +17,15 @@ from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, refusing_da
 from .._errors import describe, raise_with_explanation
 from .._recompute.checkpoint import choose_checkpoint
 from .._torch import patches
-from .._torch.compiler import allow_nodes, refuse_custom_backwards_since, traced_node_count
-from .._torch.modes import mode_on_top
+from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, version
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
 from .._torch.usage import traced_used_spans, used_spans
 from .carry import check_carry, copy_carry, nodes_of
+from .compiled.traced_loss import TracedBatch, allowing_gradients
 from .mask_shortcut import MaskShortcut, NamesInMask
 from .step import LossAndGradient, LossInputs
-from .traced_gradients import TracedGradientsMode, in_inner_graph, refuse_gradients_by_captured
 
 # It gets the vector and a batch, and the carry if the loop has one.
 LossFunction = Callable[..., PyTree]
@@ -112,11 +111,11 @@ def _evaluate_while_compiling(
     node_count = traced_node_count()
     # The compiler takes the vector itself for a constant, and would skip the backward of a Function that gets it.
     vector = vector.view_as(vector)
-    allow_nodes()
-    inputs = LossInputs(*in_inner_graph((inputs.batch, inputs.carry)), inputs.scale)
-    with mode_on_top(TracedGradientsMode()):
+    if isinstance(inputs.batch, TracedBatch):
+        with allowing_gradients(inputs) as inputs:
+            loss, carry, aux = _evaluate(objective, vector, inputs, None)
+    else:
         loss, carry, aux = _evaluate(objective, vector, inputs, None)
-    refuse_gradients_by_captured(node_count)
     if step_context is not None:
         step_context.half_precision = has_traced_half_layer(node_count)
         if objective.notes_usage:

@@ -1,7 +1,7 @@
 """How a microstep's tensors go into a graph, and how its result is put together from the graph's outputs."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.nn import Parameter
 from ..._call.step_context import StepContext
 from ..._optim.base import UpdateRule
 from ..._torch.settings import RandomState
-from ..._torch.trees import map_tensors, tensors_in
+from ..._torch.trees import is_sequence, map_tensors, sequence_like, tensors_in
 from ..._torch.types import PyTree
 from ..step import MicrostepResult
 from .graph import Graph
@@ -27,7 +27,7 @@ def signature_of(tree: PyTree, tensors: list[Tensor]) -> Hashable:
     items: Collection[object]
     if kind is dict:
         keys, items = tuple(tree), tree.values()
-    elif _is_sequence(tree):
+    elif is_sequence(tree):
         keys, items = (), tree
     elif isinstance(tree, UpdateRule):
         keys, items = (), tree.fields().values()
@@ -37,7 +37,7 @@ def signature_of(tree: PyTree, tensors: list[Tensor]) -> Hashable:
         return _Identity(tree)
     # The types tell 1 from 1.0 and from True.
     parts = [item if type(item) in _VALUE_TYPES else signature_of(item, tensors) for item in items]
-    return kind, keys, *map(type, items), *parts
+    return cast(Hashable, (kind, keys, *map(type, items), *parts))
 
 
 def map_plain_tensors(function: Callable[[Tensor], Tensor], tree: PyTree) -> PyTree:
@@ -45,9 +45,8 @@ def map_plain_tensors(function: Callable[[Tensor], Tensor], tree: PyTree) -> PyT
     kind = type(tree)
     if _is_plain_tensor(tree):
         return function(tree)
-    if _is_sequence(tree):
-        items = [map_plain_tensors(function, item) for item in tree]
-        return kind(items) if kind is tuple or kind is list else kind(*items)
+    if is_sequence(tree):
+        return sequence_like(tree, [map_plain_tensors(function, item) for item in tree])
     if kind is dict:
         return {key: map_plain_tensors(function, item) for key, item in tree.items()}
     return kind(**map_plain_tensors(function, tree.fields())) if isinstance(tree, UpdateRule) else tree
@@ -57,11 +56,6 @@ def _is_plain_tensor(value: PyTree) -> bool:
     """Whether the shape, the strides, the dtype and the device tell all of ``value`` but its entries."""
     is_dense = (type(value) is Tensor or type(value) is Parameter) and value.layout == torch.strided
     return is_dense and not (vars(value) or value.is_conj() or value.is_neg() or value.is_nested)
-
-
-def _is_sequence(value: object) -> bool:
-    kind = type(value)
-    return kind is tuple or kind is list or (isinstance(value, tuple) and "_fields" in vars(kind))
 
 
 class _Identity:

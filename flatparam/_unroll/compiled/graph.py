@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from ..._torch.compiler import compile_with_inductor, example_of, one_node, trace_operators
 from ..._torch.settings import deterministic_kernels
+from ..._torch.transforms import after_grad
 from ..._torch.types import Gradients
 
 _TOLERANCE = 1e-4
@@ -22,6 +23,10 @@ def loss_and_norm(loss: Tensor, grad: Tensor) -> Tensor:
     """The fingerprint of a compiled microstep. Each graph must have it among its outputs."""
     norm = torch.linalg.vector_norm(grad.detach(), dtype=torch.promote_types(grad.dtype, torch.float32))
     return torch.stack([loss.to(norm), norm])
+
+
+def _run(module: GraphModule, *arguments: Tensor) -> list[Tensor]:
+    return [after_grad(output) for output in module(*arguments)]  # the loss may have stored a tensor, as on a layer
 
 
 class Graph:
@@ -36,7 +41,7 @@ class Graph:
         # The arguments for which the VJP gives a gradient, and the outputs for which it takes one.
         self.differentiable_arguments = [i for i, argument in enumerate(arguments) if argument.requires_grad]
         output_nodes = cast(Sequence[Node], module.graph.output_node().args[0])
-        self._fake_outputs = [example_of(node) for node in output_nodes]
+        self._fake_outputs = [after_grad(example_of(node)) for node in output_nodes]
         self.differentiable_outputs = [i for i, output in enumerate(self._fake_outputs) if output.requires_grad]
         self.fingerprint_position = [node.target for node in output_nodes].index(loss_and_norm)
         values = [value for node in module.graph.nodes if isinstance(value := example_of(node), Tensor)]
@@ -44,7 +49,7 @@ class Graph:
         self.tolerance = _HALF_TOLERANCE if has_halves else _TOLERANCE  # for the fingerprint that the VJP gives
 
         # Both are traced now, while autocast and the other settings are those of the forward pass.
-        traced = trace_operators(module, arguments)
+        traced = trace_operators(partial(_run, module), arguments)
         tags = {tag for node in traced.graph.nodes for tag in getattr(node.target, "tags", ())}
         self.uses_rng = torch.Tag.nondeterministic_seeded in tags
         self.forward = self._compile(traced, arguments)
@@ -56,7 +61,7 @@ class Graph:
 
     def _run_with_vjp(self, module: GraphModule, argument_count: int, *tensors: Tensor) -> list[Tensor | None]:
         arguments, grad_outputs = tensors[:argument_count], tensors[argument_count:]
-        outputs = module(*arguments)
+        outputs = _run(module, *arguments)
         differentiable = [outputs[i] for i in self.differentiable_outputs]
         inputs = [arguments[i] for i in self.differentiable_arguments]
         with self._without_autocast():

@@ -12,20 +12,22 @@ from torch.fx import GraphModule
 
 from ..._call.caches import left_by_runs
 from ..._call.step_context import DeferredChecks, StepContext
+from ..._ops.vocabulary_loss import LINEAR_CROSS_ENTROPY
 from ..._torch.compiler import (
     SideEffects,
     allow_nodes,
+    as_operations,
     compiler_error,
     global_hooks_key,
     guard_on,
     has_checkpoint,
-    tracing_autograd_grad,
 )
 from ..._torch.trees import contiguous_copy, map_tensors
 from ..._torch.usage import UsedSpans
 from ..step import LoopState, Microstep, MicrostepResult, run_microstep
 from .bindings import Binding, GraphRun, map_plain_tensors, run_graph
 from .graph import Graph, loss_and_norm
+from .traced_loss import TracedBatch
 
 _MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
 # By words in the compiler's message. The first that matches is added to it.
@@ -33,6 +35,7 @@ _WAYS_OUT = {
     "differentiated Tensor|require.? grad|requires_grad": (
         "To take a gradient in the loss, pass its input in batches, and call requires_grad_() on that."
     ),
+    "Random|fake_mode|numpy.random": "Draw random numbers with torch's functions, or in a generator of batches.",
     "print|[Ll]ogg|warn": "Return the values with has_aux=True, and print or log them after the loop.",
     "[Dd]ata.dependent|[Dd]ynamic (shape|slic)|item|tolist|numpy|[Uu]nbacked|non-Tensor|Could not (guard|extract)": (
         "A compiled step cannot read a tensor's value, as a branch, a random crop or a 0-D index does. Use torch.where "
@@ -74,9 +77,9 @@ class Tracer:
         aliases = [tensor.data.requires_grad_(tensor.requires_grad) for tensor in tensors]
         remaining = iter(aliases)
         step_context = StepContext(True, DeferredChecks())
-        result, _, step_context.half_precision, step_context.used_spans = self._call_compiled(
-            *map_plain_tensors(lambda _: next(remaining), (microstep, start))
-        )
+        microstep, start = map_plain_tensors(lambda _: next(remaining), (microstep, start))
+        microstep = microstep._replace(batch=TracedBatch(microstep.batch))
+        result, _, step_context.half_precision, step_context.used_spans = self._call_compiled(microstep, start)
         if not self._runs:
             raise RuntimeError(
                 "compile=True found the compiler switched off, as by TORCHDYNAMO_DISABLE, or a stance that forces "
@@ -93,7 +96,7 @@ class Tracer:
     def _call_compiled(self, microstep: Microstep, start: LoopState) -> "_Traced":
         _thread.tracer = self
         try:
-            with tracing_autograd_grad():
+            with as_operations(torch.autograd.grad, LINEAR_CROSS_ENTROPY):
                 return _compiled_microstep()(microstep, start, global_hooks_key())
         except compiler_error() as error:
             raise self._cannot_compile(error) from error
@@ -108,11 +111,12 @@ class Tracer:
             vars(_thread).clear()
 
     def _cannot_compile(self, error: Exception) -> RuntimeError:
-        cause: BaseException = error
-        while cause.__cause__ is not None:  # the compiler's own message may only say that a call has failed
-            cause = cause.__cause__
-        problem = str(cause).strip().partition("\n")[0].rstrip(".")
-        ways_out = [advice for words, advice in _WAYS_OUT.items() if re.search(words, problem)]
+        message = str(error).strip().partition("from user code")[0]
+        # If an operation or the loss has raised, the compiler's first line only says that.
+        raised = re.search(r"\w+Error\(\[?(?:ConstantVariable\(str: )?['\"](.*?)['\"][\])]*$", message, re.MULTILINE)
+        problem = (raised[1] if raised else message.partition("\n")[0]).rstrip(".")
+        explanation = " ".join([problem, *re.findall("Explanation: (.*)", "" if raised else message)])
+        ways_out = [advice for words, advice in _WAYS_OUT.items() if re.search(words, explanation)]
         return RuntimeError(
             " ".join([f"compile=True cannot compile step {self._step}: {problem}.", *ways_out[:1]])
             + " The error above has the place. Run without compile=True to see any error of the loss itself."
@@ -140,8 +144,8 @@ class Tracer:
             raise RuntimeError(
                 f"compile=True would compile again for step {self._step}, as it did for each of the "
                 f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches and the carry to one shape. If the loss or the "
-                "rule reads a Python number that changes, make it a tensor, and an index a 1-D one. "
-                "TORCH_LOGS=recompiles has more."
+                "rule reads a Python number that changes, make it a tensor, and an index a 1-D one. For "
+                "range(steps), write [None] * steps. TORCH_LOGS=recompiles has more."
             )
 
 

@@ -1,43 +1,33 @@
-"""``compile=True`` against the eager loop. Without ``--slow``, the traced graphs run in eager mode, to save time."""
+"""``compile=True`` against the eager loop."""
 
+import random
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
-from flatparam._unroll.compiled import graph as compiled_graph
 from tests.call.test_caches import InAnAttribute
-from tests.helpers import Heads, assert_derivative, elsewhere, gradient, mlp, normed, probe, randn, slow_case
+from tests.helpers import (
+    Heads,
+    assert_derivative,
+    compilers_warnings,
+    elsewhere,
+    gradient,
+    mlp,
+    normed,
+    probe,
+    randn,
+    slow_case,
+)
 from tests.unroll.test_carry import Normalised
 
-# The compiler hides these warnings of its own from users, but not from a filter that makes warnings errors.
-pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
-
-
-def run_sharing_outputs(module, *tensors):
-    """Like inductor, return one tensor for equal scalars."""
-    by_value = {}
-    return [y if y is None or y.dim() else by_value.setdefault((y.item(), y.dtype), y) for y in module(*tensors)]
-
-
-@pytest.fixture(autouse=True)
-def graphs(slow, monkeypatch):
-    """The graphs that the test has compiled."""
-    torch.compiler.reset()
-    if not slow:
-        monkeypatch.setattr(
-            compiled_graph, "compile_with_inductor", lambda module, _: partial(run_sharing_outputs, module)
-        )
-    made, init = [], compiled_graph.Graph.__init__
-    monkeypatch.setattr(compiled_graph.Graph, "__init__", lambda self, *args: made.append(init(self, *args)))
-    return made
+pytestmark = compilers_warnings
 
 
 class Problem:
@@ -128,7 +118,7 @@ def test_a_language_model(kind, graphs):
     tokens[1:, 0, -2:] = 0
 
     def loss(w, x):
-        return F.cross_entropy(fp.call(net, w, x, {"attention_mask": x != 0}).logits[:, :-1].mT, x[:, 1:])
+        return fp.call(net, w, x, {"attention_mask": x != 0, "labels": x}).loss
 
     def meta_gradient(**options):
         torch.manual_seed(1)
@@ -239,8 +229,11 @@ class Cube(torch.autograd.Function):
     ("loss", "message"),
     [
         (lambda w, i: w.sin().sum() * i, "compile again for step 3.*make it a tensor"),
-        (lambda w, i: w.sum() if w[0] > 0 else w.sin().sum(), "cannot compile step 0"),
+        (lambda w, i: w.sum() if w[0] > 0 else w.sin().sum(), "cannot compile step 0.*torch.where"),
         (lambda w, i: w.sin()[w.argmax()], "cannot compile step 0.*0-D index"),
+        (lambda w, i: w.sum() if torch.rand(()).item() < 0.5 else -w.sum(), "augment outside the loss"),
+        (lambda w, i: w.sum() * random.uniform(1, 2), "torch's functions"),
+        (lambda w, i: print(w) or w.sum(), "has_aux=True"),
         (lambda w, i: checkpoint(torch.sin, w, use_reentrant=False).sum(), "activation checkpoints"),
         (lambda w, i: Cube.apply(w).sum(), "custom autograd Function"),
     ],
@@ -342,3 +335,10 @@ def test_a_weight_without_a_gradient_is_noticed():
     assert_close(run([0, 0], compile=True).vector, run([0, 0]).vector)
     with pytest.raises(ValueError, match="got no gradient"):
         run([0, 1], compile=True)
+
+
+def test_what_the_loss_ignores_of_a_batch_needs_no_graph(graphs):
+    batches = [{"x": randn(3), "id": str(i), "words": ["a"] * i} for i in range(5)]
+    run = partial(fp.unroll, lambda w, batch: simple(w, batch["x"]), randn(3), batches, fp.sgd(0.1))
+    assert_close(run(compile=True).vector, run().vector)
+    assert len(graphs) == 1
