@@ -18,6 +18,8 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 collect_ignore = [
     "tests/sweep.py",  # it has its own make target
+    "flatparam/_ops/attention/triton_kernels.py",  # importing it for doctests would need Triton
+    "tests/ops/triton_program.py",
     "tests/device/simulator.py",  # importing it for doctests would install it
 ]
 if chosen.NAME == "cpu":  # those tests compare another device with the CPU

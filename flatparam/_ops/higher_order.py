@@ -15,10 +15,10 @@ from .._torch.modes import FunctionMode, is_causal_bias, mask_of_causal_bias
 from .._torch.transforms import are_constant, in_forward_mode, under_transform
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
-from .attention import MIN_KEYS, attention
+from .attention.function import MIN_KEYS, attention
 from .convolutions import CONVOLUTIONS, convolve
 from .norms import NORM_REPLACEMENTS
-from .recurrent import RNN_REPLACEMENTS
+from .recurrent import RNN_REPLACEMENTS, has_dropout
 from .replacing import match_original
 from .vocabulary_loss import LINEAR_CROSS_ENTROPY, linear_cross_entropy
 from .weight_norm import weight_norm
@@ -67,16 +67,18 @@ class HigherOrderMode(FunctionMode):
             return mse_loss(*args, **kwargs)
         if func in CONVOLUTIONS:
             return convolve(func, args, kwargs)
-        if func in _REPLACEMENTS and _needs_replacement(tensors_in((args, kwargs))):
+        if func in _REPLACEMENTS and _needs_replacement(tensors_in((args, kwargs)), has_dropout(func, args)):
             return _run_replacement(func, args, kwargs)
         if is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # the compiler cannot trace the method under a mode
         return func(*args, **kwargs)
 
 
-def _needs_replacement(tensors: list[Tensor]) -> bool:
+def _needs_replacement(tensors: list[Tensor], is_rnn_with_dropout: bool) -> bool:
     """Return False for constants, so that frozen layers keep their fast kernels, and for nested or empty tensors."""
-    return not (are_constant(tensors) or any(tensor.is_nested or not tensor.numel() for tensor in tensors))
+    # cuDNN keeps a state of its own for an RNN's dropout, which a second run could not get back.
+    may_stay_fused = (tensors[0].is_cpu or not is_rnn_with_dropout) and are_constant(tensors)
+    return not (may_stay_fused or any(tensor.is_nested or not tensor.numel() for tensor in tensors))
 
 
 def _run_replacement(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
@@ -97,9 +99,12 @@ def _run_attention(
     if is_causal_bias(attn_mask):
         attn_mask = mask_of_causal_bias(attn_mask, query.device)
         is_causal |= attn_mask is None
-    args = sample = query, key, value, attn_mask, dropout_p, is_causal
+    args = query, key, value, attn_mask, dropout_p, is_causal
+    sample_query, sample_mask = query, attn_mask if query.is_cpu else None  # a mask can crash CUDA's kernels
     if query.dim() > 1 and query.shape[-2] > MIN_KEYS:  # torch's own function may hold every score, so it gets few rows
         few = ..., slice(MIN_KEYS // 4), slice(None)
-        few_masks = attn_mask[few] if attn_mask is not None and attn_mask.dim() > 1 else attn_mask
-        sample = query[few], key, value, few_masks, dropout_p, is_causal
+        sample_query = query[few]
+        sample_mask = sample_mask[few] if sample_mask is not None and sample_mask.dim() > 1 else sample_mask
+    # Flash attention takes is_causal only with as many queries as keys. It changes no dtype and no stride.
+    sample = sample_query, key, value, sample_mask, dropout_p, is_causal and query.is_cpu
     return match_original(_ATTENTION, sample, options, lambda: attention(*args, **options))

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch.types import TorchFunction
+from .._torch.types import Args, TorchFunction
 
 # The hidden state, followed in an LSTM by the cell state.
 State = tuple[Tensor, ...]
@@ -161,3 +161,11 @@ RNN_REPLACEMENTS: dict[TorchFunction, TorchFunction] = {
     torch.rnn_tanh_cell: partial(_run_cell, _tanh_cell),
     torch.rnn_relu_cell: partial(_run_cell, _relu_cell),
 }
+
+
+def has_dropout(func: TorchFunction, args: Args) -> bool:
+    """Whether this is a call of an RNN that drops activations. ``_run_sequence`` has the two signatures."""
+    if func not in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+        return False
+    dropout, train = args[6:8] if isinstance(args[3], list | tuple) else args[5:7]
+    return bool(dropout and train)

@@ -4,6 +4,7 @@ Those differ between devices, kernels and releases. So the original runs on zero
 tensors' shapes, strides, dtypes and devices, the other arguments, and the autocast dtype.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
@@ -86,7 +87,9 @@ def _run_on_zeros(original: TorchFunction, args: Args, kwargs: Kwargs, device: t
     accelerators = [] if device.type in ("cpu", "meta") else [device]
     with untransformed(), torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
         args, kwargs = tree_map_only(Tensor, placeholder, (args, kwargs))
-        results = tensors_in(original(*args, **kwargs))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights are not part")  # cuDNN says that of the placeholders
+            results = tensors_in(original(*args, **kwargs))
     return [_Format(t.dtype, sorted(range(t.dim()), key=t.stride, reverse=True)) for t in results]
 
 

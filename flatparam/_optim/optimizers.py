@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._errors import describe
 from .._ranks import Shard
+from .._torch.cuda_graphs import runs_for_capture
 from .._torch.long_vectors import are_long_and_plain
 from .._torch.transforms import batch_levels
 from .._torch.types import PyTree
@@ -201,11 +202,12 @@ class Adam(BuiltInRule[FieldT]):
     ) -> tuple[Tensor, RuleState]:
         grad = descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
         has_tensors = any(isinstance(value, Tensor) for value in (self.beta1, self.beta2, self.eps, self.eps_root))
-        if not (has_tensors or self.amsgrad) and are_long_and_plain(
+        if not (has_tensors or self.amsgrad or runs_for_capture()) and are_long_and_plain(
             vector, grad, state["exp_avg"], state["exp_avg_sq"]
         ):
             return self._update_in_chunks(vector, grad, state, inplace)
-        step = state["step"].cpu() + 1  # torch.load may have put it on a GPU
+        # torch.load may have put the count on a GPU. It stays there only for a graph, which cannot wait for a copy.
+        step = (state["step"] if is_dynamo_compiling() or runs_for_capture() else state["step"].cpu()) + 1
         mean = self.beta1 * state["exp_avg"] + (1 - self.beta1) * grad
         square = self.beta2 * state["exp_avg_sq"] + (1 - self.beta2) * grad * grad
         new_state = {"step": step, "exp_avg": mean, "exp_avg_sq": square}

@@ -15,6 +15,7 @@ from torch.autograd.graph import Node
 from .._call.call import bind_to_scope, current_scope
 from .._call.step_context import StepContext
 from .._changes import temporarily
+from .._torch.cuda_graphs import CannotCapture, runs_for_capture
 from .._torch.patches import CheckpointImplementation
 from .._torch.settings import deterministic_kernels
 from .._torch.transforms import backward_is_transformed, compiling_or_transformed, version
@@ -36,6 +37,8 @@ from .subgraph import (
 
 def choose_checkpoint() -> CheckpointImplementation | None:
     """Return this file's checkpoint within a step that is to be differentiated, and None, for torch's, elsewhere."""
+    if runs_for_capture():
+        raise CannotCapture("has an activation checkpoint, whose random numbers a graph cannot draw twice. Turn it off")
     step_context = current_scope().step_context
     if step_context is None or not (step_context.differentiable and torch.is_grad_enabled()):
         return None

@@ -71,9 +71,15 @@ class SubgraphTracer(TorchFunctionMode):
         # activations alive, and a set of their numbers could match another thread's nodes.
         self._dependence_key = object()
 
-    def add_inputs(self, values: list[Tensor], sources: Sequence[Tensor] | None) -> Sequence[Tensor]:
-        """Return ``values`` as the subgraph's inputs. Their gradients go on to ``sources``, if there are any."""
-        inputs = _Inputs.apply(values, sources is not None, *(sources or [torch.empty(0, requires_grad=True)]))
+    def add_inputs(
+        self, values: list[Tensor], sources: Sequence[Tensor] | None, anchor: Tensor | None = None
+    ) -> Sequence[Tensor]:
+        """Return ``values`` as the subgraph's inputs. Their gradients go on to ``sources``, if there are any.
+
+        Otherwise a gradient that reaches them raises, in any backward pass that needs one for ``anchor``.
+        """
+        anchor = torch.empty(0, requires_grad=True) if anchor is None else anchor
+        inputs = _Inputs.apply(values, sources is not None, *(sources or [anchor]))
         self._first_input = inputs[0]
         self._inputs = [(tensor.grad_fn, tensor.output_nr) for tensor in inputs]
         metadata_of(inputs[0].grad_fn)[self._dependence_key] = True
@@ -160,7 +166,7 @@ class _Inputs(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return None, None, None
         raise RuntimeError(
-            "this tensor was put aside by loss_fn or the rule while mode='recompute' ran them again, and cannot be "
+            "this tensor was put aside by loss_fn or the rule in an extra run of a step, and cannot be "
             "differentiated. Return what you need from loss_fn, with has_aux=True or carry=, and keep a rule's "
             "tensors in its state, within tuples, lists and dicts."
         )

@@ -272,7 +272,9 @@ def _sampled_product(left: Tensor, right: Tensor, starts: Tensor, columns: Tenso
     """Return the entries of ``left.T @ right`` that the CSR indices ``starts`` and ``columns`` name."""
     dtype = torch.promote_types(left.dtype, torch.float32)  # sampled_addmm has no half-precision kernel
     zeros = left.new_zeros(columns.shape, dtype=dtype)
-    total = torch.sparse_csr_tensor(starts, columns, zeros, (left.shape[1], right.shape[1]), check_invariants=False)
+    total = torch.sparse_csr_tensor(
+        starts, columns, zeros, (left.shape[1], right.shape[1]), device=left.device, check_invariants=False
+    )
     # The kernel wants both factors transposed in memory. On a CPU, doing that here in chunks that fit the cache is
     # three times as fast as leaving it to the kernel.
     chunk_size = _ROWS_IN_CACHE if left.is_cpu else max(len(left), 1)

@@ -130,8 +130,8 @@ def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Calla
     output.args = ([*results, *powers],)
     module.graph.set_codegen(CodeGen())  # the outputs are a plain list
     module.recompile()
-    # The callers check the shapes and the strides.
-    compiled = compile(module, list(arguments), {"fallback_random": True, "size_asserts": False})
+    # With its own CUDA graphs, which the user may have turned on, Inductor would overwrite the outputs of a step.
+    compiled = compile(module, list(arguments), {"fallback_random": True, "triton.cudagraphs": False})
     return lambda *tensors: compiled(*tensors)[: len(results)]
 
 

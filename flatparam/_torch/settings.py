@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_map
@@ -29,11 +30,13 @@ class Defaults(NamedTuple):
     device: torch.device | None
     dtype: torch.dtype
     uses_cudnn: bool
+    attention_backends: tuple[SDPBackend, ...]  # those that ``sdpa_kernel`` allows, which round differently
 
     @staticmethod
     def current() -> "Defaults":
         devices = [mode.device for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
-        return Defaults(devices[-1] if devices else None, torch.get_default_dtype(), torch.backends.cudnn.enabled)
+        device, backends = devices[-1] if devices else None, tuple(_cur_sdpa_kernel_backends())
+        return Defaults(device, torch.get_default_dtype(), torch.backends.cudnn.enabled, backends)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -48,6 +51,8 @@ class Defaults(NamedTuple):
             if self.uses_cudnn != present.uses_cudnn:
                 stack.callback(torch._C._set_cudnn_enabled, present.uses_cudnn)
                 torch._C._set_cudnn_enabled(self.uses_cudnn)
+            if self.attention_backends != present.attention_backends:
+                stack.enter_context(sdpa_kernel(list(self.attention_backends)))
             yield
 
 

@@ -51,7 +51,8 @@ def map_tensors(function: Callable[[Tensor], object], tree: PyTree) -> PyTree:
 
 
 def _is_own_named_tuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and kind.__module__.startswith("flatparam.")
+    # The compiler of torch 2.11 cannot read the module of torch.Size, which has no fields.
+    return issubclass(kind, tuple) and hasattr(kind, "_fields") and kind.__module__.startswith("flatparam.")
 
 
 def is_sequence(value: object) -> bool:

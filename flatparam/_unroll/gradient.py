@@ -18,12 +18,13 @@ from .._errors import describe, raise_with_explanation
 from .._recompute.checkpoint import choose_checkpoint
 from .._torch import patches
 from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
+from .._torch.cuda_graphs import runs_for_capture
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, version
 from .._torch.trees import map_tensors, tensors_in
 from .._torch.types import PyTree
 from .._torch.usage import traced_used_spans, used_spans
 from .carry import check_carry, copy_carry, nodes_of
-from .compiled.traced_loss import TracedBatch, allowing_gradients
+from .graphed.traced_loss import TracedBatch, allowing_gradients
 from .mask_shortcut import MaskShortcut, NamesInMask
 from .step import LossAndGradient, LossInputs
 
@@ -130,7 +131,7 @@ def _with_autograd(
     keeps_graph = objective.differentiable or (
         _has_differentiable_results(objective, inputs) and torch.is_grad_enabled()
     )
-    if step_context is not None and step_context.differentiable:
+    if step_context is not None and (step_context.differentiable or runs_for_capture()):
         patches.replace_checkpoints(choose_checkpoint)
         patches.observe_node_hooks(note_node_hook)
     has_history = vector.requires_grad and (keeps_graph or torch.is_grad_enabled())

@@ -4,11 +4,11 @@ A step takes a gradient for each of its batches, and gives their mean to the rul
 *microstep*, and the last microstep also holds the update. With ``accumulate=1``, a step is one microstep.
 
 A ``Step`` is a record of functions. Each feature of ``unroll`` returns a copy in which some of them are wrapped.
-``compile=True`` and the tape each put their own ``run`` in the place of the plain one, so a loop has only one of them.
+The graphs and the tape each put their own ``run`` in the place of the plain one, so a loop has only one of them.
 
 | Feature | Wraps | In |
 |---|---|---|
-| ``compile=True`` | ``begin``, ``run``, ``finish`` | ``compiled/runner.py`` |
+| ``compile=True``, ``cuda_graph=True`` | ``begin``, ``run``, ``finish`` | ``graphed/runner.py`` |
 | ``mode="recompute"`` | ``begin``, ``run``, ``finish`` | ``_recompute/tape.py`` |
 | ``group=`` | ``gradient``, ``wrap_rule``, ``finish`` | ``sharded.py`` |
 | ``mask=`` | ``wrap_rule`` | ``masked.py`` |

@@ -24,6 +24,7 @@ from .._recompute.snapshots import Snapshots
 from .._recompute.tape import Tape, without_history
 from .._selection.selectors import check_mask
 from .._torch.compiler import stance_is_eager
+from .._torch.cuda_graphs import can_capture
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, under_transform
 from .._torch.trees import copy_batch
 from .._torch.types import PyTree
@@ -38,9 +39,9 @@ from .batches import (
     relative_weights,
 )
 from .carry import check_carry
-from .compiled.runner import compiled
-from .compiled.tape import GraphTape
 from .gradient import LossFunction, Objective, check_loss_and_vector, loss_and_gradient
+from .graphed.runner import graphed
+from .graphed.tape import GraphTape
 from .loop import LoopPlan, RulePerStep, StepReport, Unrolled, run_loop
 from .mask_shortcut import names_in_mask
 from .masked import run_masked
@@ -69,6 +70,7 @@ class LoopOptions(NamedTuple):
     on_backward: Callable[[int], object] | None = None
     group: GroupLike = None
     compile: bool = False
+    cuda_graph: bool = False
     progress: bool | None = False
 
 
@@ -91,6 +93,7 @@ def unroll(
     on_backward: Callable[[int], object] | None = None,
     group: GroupLike = None,
     compile: bool = False,
+    cuda_graph: bool = False,
     progress: bool | None = False,
 ) -> Unrolled:
     """Take one step of ``rule`` per batch, from ``vector``, on ``loss_fn(vector, batch)``.
@@ -125,6 +128,8 @@ def unroll(
         group: A process group, or a mesh of one dimension, to share the loop. Each rank passes the same vector and
             its own part of each batch, and a step uses the mean of their losses. The state is sharded.
         compile: Run each step as one graph from ``torch.compile``. That graph serves both passes, and later calls too.
+        cuda_graph: On a CUDA device, capture a step and its backward pass once, and replay them. The loss's Python
+            then runs only for the first and the last step. On another device this changes nothing.
         progress: Show a bar for the loop, and for each backward pass through it. None shows them only on a terminal.
 
     >>> def loss(w, target):
@@ -135,12 +140,24 @@ def unroll(
     (tensor([-0.6400]),)
     """
     options = LoopOptions(
-        mask, mode, has_aux, accumulate, weight, on_step, snapshots, offload, on_backward, group, compile, progress
+        mask,
+        mode,
+        has_aux,
+        accumulate,
+        weight,
+        on_step,
+        snapshots,
+        offload,
+        on_backward,
+        group,
+        compile,
+        cuda_graph,
+        progress,
     )
     start = LoopState(vector, state, carry=carry)
     # An outer torch.compile cannot trace the tape's autograd hooks, a wait for other ranks, a second compiler or a bar.
     has_tape = mode == "recompute" and torch.is_grad_enabled()
-    if is_dynamo_compiling() and (has_tape or group is not None or compile or progress is not False):
+    if is_dynamo_compiling() and (has_tape or group is not None or compile or cuda_graph or progress is not False):
         return torch.compiler.disable(unroll_with)(loss_fn, start, batches, rule, options)
     return unroll_with(loss_fn, start, batches, rule, options)
 
@@ -165,6 +182,8 @@ def unroll_with(
             batches = (copy_batch(batch, Tensor.clone) for batch in batches)
             return unroll_with(loss_fn, start, batches, rule, options._replace(mask=mask), is_stretch=is_stretch)
 
+    if options.cuda_graph is True and not can_capture(vector.device):
+        options = options._replace(cuda_graph=False)
     # A loop inside another loop's loss shares that one's checks. Its own would be read at the end of a backward pass,
     # and a replay stops its passes before they end.
     outer_step = current_scope().step_context
@@ -182,11 +201,13 @@ def unroll_with(
         scales = None if options.weight is None else partial(relative_weights, options.weight, ranks)
         step = Step(partial(loss_and_gradient, objective), objective.differentiable, checks, scales)
         bar = None if options.progress is False else BackwardBar(options.progress, ranks)
-        if options.compile and not stance_is_eager():
+        compiles = options.compile and not stance_is_eager()
+        if compiles or options.cuda_graph:
             has_history = torch.is_grad_enabled() and not values_only
             tape = _new_graph_tape(step, batches, options, bar) if has_history else None
             runs_users_code = _runs_users_code(batches, rules, options)
-            step = stack.enter_context(compiled(step, vector.device, tape, runs_users_code=runs_users_code))
+            flags = {"compile": compiles, "cuda_graph": options.cuda_graph, "runs_users_code": runs_users_code}
+            step = stack.enter_context(graphed(step, vector.device, tape, **flags))
         elif options.mode == "recompute" and step.differentiable and not in_forward_mode():
             wrapped = without_history(step) if values_only else _new_tape(step, batches, options, ranks).recording(step)
             step = stack.enter_context(wrapped)
@@ -214,7 +235,9 @@ def _objective(
     if differentiable:
         refuse_half_vector(vector)
     in_mask = None
-    if mask is not None and not (options.compile or compiling_or_transformed() or in_forward_mode()):
+    if mask is not None and not (
+        options.compile or options.cuda_graph or compiling_or_transformed() or in_forward_mode()
+    ):
         in_mask = names_in_mask(mask)
     notes_usage = any(each is not None and each.weights for each in map(optimizer_rule_in, rules.rules))
     return Objective(loss_fn, differentiable, options.has_aux, in_mask, notes_usage, carries_buffers)
@@ -276,13 +299,18 @@ def _check_options(options: LoopOptions, vector: Tensor, batches: object, rules:
     _check_recompute_options(options)
     check_callbacks(options)
     check_progress(options.progress)
-    if not isinstance(options.compile, bool):
-        raise TypeError(f"compile must be True or False, got {describe(options.compile)}.")
-    if options.compile and options.group is not None:
-        raise ValueError("compile=True cannot wait for the other ranks of group= within a step. Leave one of them out.")
-    if options.compile and (under_transform() or in_forward_mode()):
+    _check_graph_option("compile", options.compile, options.group)
+    _check_graph_option("cuda_graph", options.cuda_graph, options.group)
+
+
+def _check_graph_option(name: str, value: object, group: GroupLike) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {describe(value)}.")
+    if value and group is not None:
+        raise ValueError(f"{name}=True cannot wait for the other ranks of group= within a step. Leave one of them out.")
+    if value and (under_transform() or in_forward_mode()):
         raise RuntimeError(
-            "compile=True needs plain autograd, and cannot run under vmap, torch.func or forward mode. Leave it out, "
+            f"{name}=True needs plain autograd, and cannot run under vmap, torch.func or forward mode. Leave it out, "
             "and put torch.compile around the transformed function."
         )
 

@@ -5,10 +5,11 @@ Importing this module installs it as torch's accelerator, for the rest of the pr
 - An operation refuses tensors from two devices, apart from CPU scalars and indices.
 - The device has its own random generator, its own autocast, and its own thread for backward passes.
 - Attention is one kernel that has no second derivative.
+- A "CUDA graph" records operators, with their memory and their CPU scalars. A replay runs those, and no Python.
 - Reading a value, and a copy to or from the host that is not both pinned and non-blocking, makes the host wait.
 
-``counts`` has the launches and the waits. An ATen operator counts as one launch, and a view as none. There are no
-streams, no cuDNN and no sparse tensors. The memory is the CPU's, under a storage that has the other device's name.
+``counts`` has the launches and the waits. An ATen operator counts as one launch, and a view as none. There is one
+stream, no cuDNN and no sparse tensor. The memory is the CPU's, under a storage that has the other device's name.
 An exception from a hook or a checkpoint's recomputation, in a backward pass on this device, can abort the process.
 """
 
@@ -48,6 +49,50 @@ _generator = torch.Generator()
 _pinned = weakref.WeakSet()  # of storages
 
 
+class _Stream:
+    def wait_stream(self, other):
+        pass
+
+
+class Graph:
+    def __init__(self):
+        self.operations = []  # each is a function, and the memory that gets its results
+
+    def pool(self):
+        return None
+
+    def replay(self):
+        counts["launch"] += 1
+        with without_function_modes(), below_autograd(), torch.no_grad():
+            for function, results in self.operations:
+                for result, value in zip(results, _tensors_in(function()), strict=True):
+                    result.copy_(value)
+
+
+_captures = []  # the graph that is being captured, if any
+
+
+@contextmanager
+def _capturing(graph, **options):
+    """A real capture computes nothing. This one does, and then spoils the results."""
+    random_state = _generator.get_state()
+    _captures.append(graph)
+    try:
+        yield
+    finally:
+        _captures.pop()
+        _generator.set_state(random_state)
+    for _, results in graph.operations:
+        for result in results:
+            if result.is_floating_point():
+                result.fill_(torch.nan)
+
+
+def _refuse_in_capture(name):
+    if _captures:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {name}")
+
+
 def _backend_module():
     module = types.ModuleType("sim")
     module.is_available = module.is_initialized = lambda: True
@@ -58,9 +103,14 @@ def _backend_module():
     module.device = lambda index: nullcontext()
     module.synchronize = lambda device=None: None
     module.manual_seed_all = _generator.manual_seed
-    module.get_rng_state = lambda device=None: _generator.get_state()
+    module.get_rng_state = lambda device=None: _refuse_in_capture("get_rng_state") or _generator.get_state()
     module.set_rng_state = lambda state, device=None: _generator.set_state(state)
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+    module.CUDAGraph, module.graph = Graph, _capturing
+    module.is_current_stream_capturing = lambda: bool(_captures)
+    stream = _Stream()
+    module.Stream = module.current_stream = lambda device=None: stream
+    module.stream = lambda stream: nullcontext()
     return module
 
 
@@ -108,6 +158,12 @@ def _map_tensors(function, value):
     return value
 
 
+def _tensors_in(value):
+    tensors = []
+    _map_tensors(tensors.append, value)
+    return tensors
+
+
 # Kernels.
 
 
@@ -128,14 +184,22 @@ def run_operator(operator, *args, **kwargs):
 
         if "device" in host_kwargs:
             host_kwargs["device"] = HOST
-        with _device_generator() if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
-            result = replaced_kernels.get(operator, operator)(*host_args, **host_kwargs)
+        result = _run_kernel(operator, host_args, host_kwargs)
+        if _captures:
+            from_host = {id(tensor) for tensor in tensors if tensor.is_cpu}
+            recorded = _map_tensors(lambda t: t.clone() if id(t) in from_host else t, (host_args, host_kwargs))
+            _captures[0].operations.append((partial(_run_kernel, operator, *recorded), _tensors_in(result)))
 
         for tensor, alias in aliases.values():
             if alias.shape != tensor.shape:  # the kernel has resized an out= argument
                 _set_storage_from(tensor, alias)
         given = {id(alias): tensor for tensor, alias in aliases.values()}
         return _map_tensors(lambda t: given[id(t)] if id(t) in given else _as_device(t), result)
+
+
+def _run_kernel(operator, args, kwargs):
+    with _device_generator() if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
+        return replaced_kernels.get(operator, operator)(*args, **kwargs)
 
 
 def _check_and_count(operator, args, tensors):
@@ -147,7 +211,10 @@ def _check_and_count(operator, args, tensors):
         if tensor.is_cpu and (tensor.dim() or is_written) and not is_index:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got sim:0 and cpu")
         if is_index and (tensor.is_cpu or tensor.dtype == torch.bool):  # it is copied, or its True entries counted
+            _refuse_in_capture(name)
             counts[name] += 1
+    if name in _SYNCHRONIZING_OPERATORS:
+        _refuse_in_capture(name)
     if not name.startswith("empty"):
         counts[name if name in _SYNCHRONIZING_OPERATORS else "launch"] += 1
 
@@ -174,7 +241,12 @@ def _copy(source, target, non_blocking=False):
         counts[("copy to host" if target.is_cpu else "copy to device") if waits else "launch"] += 1
         for observe in observers:
             observe(aten.copy_.default, [source, target])
-        _as_host(target).copy_(_as_host(source))
+        if host_side is not None:
+            _refuse_in_capture("a copy to or from the host")
+        host_source, host_target = _as_host(source), _as_host(target)
+        host_target.copy_(host_source)
+        if _captures:
+            _captures[0].operations.append((lambda: host_source, [host_target]))
     return target
 
 

@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
-from flatparam._ops import attention as attention_module
+from flatparam._ops.attention import blocks
+from flatparam._ops.attention import function as attention_module
 from flatparam._torch.trees import tensors_in
 from tests.helpers import assert_derivative, elsewhere, gradient, probe, randn
 
@@ -28,8 +29,9 @@ needs_chunked_loss = pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptio
 @pytest.fixture(autouse=True, scope="module")
 def _tiny_blocks():
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"MIN_KEYS": 1, "_MIN_ROWS": 3, "_CPU_BLOCK_SCORES": 1}.items():
-            patch.setattr(attention_module, name, value)
+        patch.setattr(attention_module, "MIN_KEYS", 1)
+        patch.setattr(blocks, "_MIN_ROWS", 3)
+        patch.setattr(blocks, "_CPU_BLOCK_SCORES", 1)
         yield
 
 

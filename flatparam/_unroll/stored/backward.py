@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._recompute.subgraph import with_history_of
+from ..._torch.cuda_graphs import can_capture
 from .files import Backward
 from .forward import ForwardPass
 from .graphs import graph_checksum, nodes_behind, query_checksum
@@ -69,7 +70,8 @@ class BackwardPass:
 
     def _go_back_from(self, stretches_left: int) -> None:
         forward, options = self._forward, self._forward.stretches.options
-        batched = self._team.ranks is None and not options.compile
+        replays = options.cuda_graph and can_capture(forward.end["vector"].device)
+        batched = self._team.ranks is None and not (options.compile or replays)
         with self._team.bar("backward", forward.step_count, self._steps_from(stretches_left)) as bar:
 
             def on_backward(step: int) -> None:

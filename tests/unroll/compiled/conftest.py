@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from flatparam._unroll.compiled import graph as compiled_graph
+from flatparam._unroll.graphed import inductor as compiled_graph
 
 
 def run_sharing_outputs(module, *tensors):
@@ -22,6 +22,6 @@ def graphs(slow, monkeypatch):
         monkeypatch.setattr(
             compiled_graph, "compile_with_inductor", lambda module, _: partial(run_sharing_outputs, module)
         )
-    made, init = [], compiled_graph.Graph.__init__
-    monkeypatch.setattr(compiled_graph.Graph, "__init__", lambda self, *args: made.append(init(self, *args)))
+    made, init = [], compiled_graph.CompiledGraph.__init__
+    monkeypatch.setattr(compiled_graph.CompiledGraph, "__init__", lambda self, *args: made.append(init(self, *args)))
     return made

@@ -207,7 +207,7 @@ def test_a_batch_that_changes_before_backward_raises(change):
     data, start = randn(3, 3), randn(3).requires_grad_()
     vector = fp.unroll(simple, start, data, fp.sgd(0.1), compile=True, mode="recompute").vector
     change(data)
-    with pytest.raises(RuntimeError, match=r"step 2 again.*changed in place"):
+    with pytest.raises(RuntimeError, match=r"step 2 ran again.*changed in place"):
         vector.sum().backward()
 
 

@@ -9,9 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
-from flatparam._ops import attention
+from flatparam._ops.attention import function as attention
 from flatparam._torch.trees import tensors_in
-from flatparam._unroll.compiled import graph as compiled_graph
+from flatparam._unroll.graphed import inductor as compiled_graph
 from tests.helpers import assert_derivative, compilers_warnings, elsewhere, gradient, mlp, probe, randn, slow_case
 from tests.ops.test_blockwise import needs_chunked_loss
 

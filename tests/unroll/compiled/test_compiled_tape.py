@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import flatparam as fp
 from flatparam._torch.autograd import walk
-from flatparam._unroll.compiled.tracing import Tracer
+from flatparam._unroll.graphed.compiler import Tracer
 from tests.helpers import compilers_warnings, elsewhere, gradient, normed, probe, randn
 from tests.unroll.compiled.test_compiled import Anchored, simple
 
@@ -174,7 +174,7 @@ def test_a_change_to_an_early_batch_is_found():
     data, start = randn(70, 3), randn(3).requires_grad_()
     vector = fp.unroll(simple, start, [x.clone() for x in data[:2]] + list(data[2:]), fp.sgd(0.01), compile=True).vector
     data.data[3] += 1
-    with pytest.raises(RuntimeError, match="step 3 again"):
+    with pytest.raises(RuntimeError, match="step 3 ran again"):
         vector.sum().backward()
 
 

@@ -10,10 +10,10 @@ from torch.nn import Parameter
 from ..._call.step_context import StepContext
 from ..._optim.base import UpdateRule
 from ..._torch.settings import RandomState
-from ..._torch.trees import is_sequence, map_tensors, sequence_like, tensors_in
+from ..._torch.trees import contiguous_copy, is_sequence, map_tensors, sequence_like, tensors_in
 from ..._torch.types import PyTree
 from ..step import MicrostepResult
-from .graph import Graph
+from .graph import Graph, loss_and_norm
 
 _VALUE_TYPES = frozenset([type(None), bool, int, float, str, torch.Size])
 
@@ -80,10 +80,10 @@ class GraphRun(NamedTuple):
 
 
 def run_graph(graph: Graph, arguments: Sequence[Tensor]) -> GraphRun:
-    random_state = RandomState(graph.device, only_torch=True) if graph.uses_rng else None
+    random_state = RandomState(graph.spec.device, only_torch=True) if graph.spec.uses_rng else None
     with torch.no_grad():
         # The compiler may return one tensor for two equal outputs, of which only one is differentiable.
-        return GraphRun(arguments, [output.detach() for output in graph.forward(*arguments)], random_state)
+        return GraphRun(arguments, [output.detach() for output in graph.forward(arguments)], random_state)
 
 
 # The vector, the sum of a step's earlier gradients, and each tensor of the state and of the carry lie in a *register*,
@@ -98,28 +98,34 @@ class Binding:
     """Runs ``graph`` for a microstep that has the signature of the one from which this was made.
 
     Args:
-        tensors: Those that ``signature_of`` lists for that microstep.
-        run: Its run of ``graph``, which gave ``result`` and did what ``step_context`` says.
+        sources: For each of the graph's arguments: its position among the tensors that ``signature_of`` lists, or the
+            tensor that the loss captures.
+        outputs: The graph's, from which that microstep has got ``result``.
+        step_context: What its loss has done.
     """
 
     def __init__(
-        self, graph: Graph, tensors: Sequence[Tensor], run: GraphRun, result: MicrostepResult, step_context: StepContext
+        self,
+        graph: Graph,
+        sources: Sequence[int | Tensor],
+        outputs: Sequence[Tensor],
+        result: MicrostepResult,
+        step_context: StepContext,
     ) -> None:
         self.graph = graph
         self.half_precision = step_context.half_precision
         self.used_spans = step_context.used_spans
-        # For each argument: its position among the microstep's tensors, or the tensor that the loss captures.
-        among_tensors = {id(tensor): i for i, tensor in enumerate(tensors)}
-        self._sources = [among_tensors.get(id(argument), argument) for argument in run.arguments]
+        self.ddp_check_hook = step_context.ddp_check_hook
+        self._sources = sources
 
-        among_outputs = {id(output): i for i, output in enumerate(run.outputs)}
+        among_outputs = {id(output): i for i, output in enumerate(outputs)}
 
         def positions(tree: PyTree) -> list[int]:
             return [among_outputs[id(tensor)] for tensor in tensors_in(tree)]
 
         self.result_positions = positions(result)
         self._empty_result = map_tensors(lambda _: _PLACEHOLDER, result)
-        self._to_require_grad = set(graph.differentiable_outputs) & set(
+        self._to_require_grad = set(graph.spec.differentiable_outputs) & set(
             positions((result.end, result.carry, result.aux))
         )
         self.aux_positions = positions(result.aux)
@@ -133,9 +139,31 @@ class Binding:
     def arguments_from(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[source] if type(source) is int else source for source in self._sources]  # type: ignore[misc]
 
+    def captured_positions(self) -> list[int]:
+        return [i for i, source in enumerate(self._sources) if not isinstance(source, int)]
+
     def result_from(self, outputs: Sequence[Tensor]) -> MicrostepResult:
         """Return the microstep's result. What is differentiable requires grad, but has no history."""
         for position in self._to_require_grad:
             outputs[position].requires_grad_()
         positions = iter(self.result_positions)
         return map_tensors(lambda _: outputs[next(positions)], self._empty_result)
+
+
+class TracedRun(NamedTuple):
+    """A microstep's run through a tracer, which has run the user's Python or checked that it has not changed."""
+
+    binding: Binding
+    run: GraphRun
+    # None if the microstep has changed no Python object. Otherwise, the differentiable tensors that it may have stored.
+    put_aside: list[Tensor] | None
+
+
+def as_outputs(result: MicrostepResult) -> tuple[MicrostepResult, Tensor]:
+    """Return ``result`` as a graph gives it, and its fingerprint."""
+    # After an update nothing reads the gradient, and as an output it would cost a vector of zeros in the backward pass.
+    grad = result.grad if result.end is None else result.grad.detach().new_empty(0)
+    # The copies make each result a distinct output, which a binding finds by its id, and with the strides that it will
+    # have after a snapshot on disk. Inductor drops the needless ones.
+    copies = map_tensors(contiguous_copy, MicrostepResult(result.end, grad, result.loss, result.carry, result.aux))
+    return copies, loss_and_norm(result.loss, result.grad)

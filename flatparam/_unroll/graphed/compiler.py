@@ -4,7 +4,6 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +20,13 @@ from ..._torch.compiler import (
     global_hooks_key,
     guard_on,
     has_checkpoint,
+    settings_for_steps,
 )
-from ..._torch.trees import contiguous_copy, map_tensors
 from ..._torch.usage import UsedSpans
 from ..step import LoopState, Microstep, MicrostepResult, run_microstep
-from .bindings import Binding, GraphRun, map_plain_tensors, run_graph
-from .graph import Graph, loss_and_norm
+from .bindings import Binding, GraphRun, TracedRun, as_outputs, map_plain_tensors, run_graph
+from .graph import Graph
+from .inductor import CompiledGraph
 from .traced_loss import TracedBatch
 
 _MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
@@ -43,13 +43,6 @@ _WAYS_OUT = {
     ),
     "skipped|Unsupported (function|method)": "If that prepares the batch, do it in a generator of batches.",
 }
-
-
-class GuardedRun(NamedTuple):
-    binding: Binding
-    run: GraphRun
-    # None if the microstep has changed no Python object. Otherwise, the differentiable tensors that it may have stored.
-    put_aside: list[Tensor] | None
 
 
 class _ThisThread(threading.local):
@@ -69,7 +62,7 @@ class Tracer:
         self._steps_that_compiled: set[int] = set()
         self._runs: list[tuple[_Backend, Graph, GraphRun]] = []  # the backend leaves one here, and ``run`` takes it out
 
-    def run(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> GuardedRun:
+    def run(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
         """Run a microstep of ``step``, for which ``signature_of`` has listed ``tensors``."""
         self._step = step
         # If a batch is also captured by the loss, the compiler makes one argument of the two, and a binding would
@@ -86,17 +79,19 @@ class Tracer:
                 "another backend. Undo that, or leave compile=True out."
             )
         backend, graph, run = self._runs.pop()
-        binding = Binding(graph, aliases, run, result, step_context)
+        among_tensors = {id(alias): i for i, alias in enumerate(aliases)}
+        sources = [among_tensors.get(id(argument), argument) for argument in run.arguments]
+        binding = Binding(graph, sources, run.outputs, result, step_context)
         put_aside = None
         if backend.side_effects.are_lasting():
-            put_aside = [run.outputs[i] for i in graph.differentiable_outputs if i not in binding.result_positions]
+            put_aside = [run.outputs[i] for i in graph.spec.differentiable_outputs if i not in binding.result_positions]
             put_aside += [alias for alias in aliases if alias.requires_grad]
-        return GuardedRun(binding, run._replace(arguments=binding.arguments_from(tensors)), put_aside)
+        return TracedRun(binding, run._replace(arguments=binding.arguments_from(tensors)), put_aside)
 
     def _call_compiled(self, microstep: Microstep, start: LoopState) -> "_Traced":
         _thread.tracer = self
         try:
-            with as_operations(torch.autograd.grad, LINEAR_CROSS_ENTROPY):
+            with settings_for_steps(), as_operations(torch.autograd.grad, LINEAR_CROSS_ENTROPY):
                 return _compiled_microstep()(microstep, start, global_hooks_key())
         except compiler_error() as error:
             raise self._cannot_compile(error) from error
@@ -125,7 +120,7 @@ class Tracer:
     def make_graph(self, module: GraphModule, arguments: Sequence[Tensor]) -> Graph:
         self._check_new_graph(module)
         try:
-            return Graph(module, arguments, self._device)
+            return CompiledGraph(module, arguments, self._device)
         except (RuntimeError, ValueError) as error:
             raise self._cannot_compile(error) from error
 
@@ -157,13 +152,7 @@ def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _Tr
     guard_on(global_hooks)
     allow_nodes()
     step_context = StepContext(True, DeferredChecks())
-    result = run_microstep(microstep, start, step_context)
-    fingerprint = loss_and_norm(result.loss, result.grad)
-    # After an update nothing reads the gradient, and as an output it would cost a vector of zeros in the backward pass.
-    grad = result.grad if result.end is None else result.grad.detach().new_empty(0)
-    # The copies make each result a distinct output, which a binding finds by its id, and with the strides that it will
-    # have after a snapshot on disk. Inductor drops the needless ones.
-    result = map_tensors(contiguous_copy, MicrostepResult(result.end, grad, result.loss, result.carry, result.aux))
+    result, fingerprint = as_outputs(run_microstep(microstep, start, step_context))
     return result, fingerprint, step_context.half_precision, step_context.used_spans
 
 

@@ -1,7 +1,8 @@
-"""The forward pass of a compiled loop: bring each microstep into a form that a graph can take, and run it."""
+"""The forward pass of a loop of graphs: bring each microstep into a form that a graph can take, and run it."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,30 +10,36 @@ from torch import Tensor
 from ..._call.caches import left_by_runs
 from ..._call.step_context import StepContext
 from ..._optim.state import Counts, map_differentiable, with_counts
-from ..._torch.compiler import settings_for_steps
 from ..._torch.settings import deterministic_kernels
 from ..._torch.trees import contiguous_copy, is_inexact, map_tensors, tensors_in
 from ..._torch.types import PyTree
 from ..step import LoopState, Microstep, MicrostepResult, Step, Update
-from .bindings import Binding, run_graph, signature_of
+from .bindings import Binding, map_plain_tensors, run_graph, signature_of
+from .compiler import Tracer
+from .cuda_graphs import CudaGraphs, LastMicrostep
+from .eager import EagerTracer
 from .tape import GraphTape
-from .tracing import Tracer
 
 _MOST_BINDINGS = 16  # a batch that is compared by identity, such as a dataclass, has a new signature at every step
 
 
 @contextmanager
-def compiled(step: Step, device: torch.device, tape: GraphTape | None, *, runs_users_code: bool) -> Iterator[Step]:
-    """A context for the whole forward pass. It gives ``step``, made to run each microstep as one compiled graph.
+def graphed(
+    step: Step, device: torch.device, tape: GraphTape | None, *, compile: bool, cuda_graph: bool, runs_users_code: bool
+) -> Iterator[Step]:
+    """A context for the whole forward pass. It gives ``step``, made to run each microstep as one graph.
 
     Args:
         tape: None if no backward pass is to follow.
         runs_users_code: Whether any of the user's Python runs between two microsteps, and so may change the loss.
     """
-    runner = _Runner(step, Tracer(device), tape, runs_users_code)
+    anchor = None if tape is None else tape.refuse_gradients
+    tracer = Tracer(device) if compile else EagerTracer(step.differentiable, anchor)
+    cuda_graphs = CudaGraphs(tracer, device, has_vjp=tape is not None) if cuda_graph else None
+    runner = _Runner(step, cuda_graphs or tracer, tape, runs_users_code)
     try:
         # The user's own code gets the user's kernels. Without any, switching once for all steps saves a small model 5%.
-        with settings_for_steps(), nullcontext() if runs_users_code else deterministic_kernels():
+        with nullcontext() if runs_users_code else deterministic_kernels():
             yield step._replace(begin=runner.begin, run=runner.run, finish=runner.finish)
     except BaseException:
         if tape is not None:
@@ -41,13 +48,17 @@ def compiled(step: Step, device: torch.device, tape: GraphTape | None, *, runs_u
 
 
 class _Runner:
-    def __init__(self, step: Step, tracer: Tracer, tape: GraphTape | None, runs_users_code: bool) -> None:
+    def __init__(
+        self, step: Step, tracer: Tracer | EagerTracer | CudaGraphs, tape: GraphTape | None, runs_users_code: bool
+    ) -> None:
         self._step = step
         self._tracer = tracer
         self._tape = tape
         self._runs_users_code = runs_users_code
         self._index = 0  # of the running step
-        self._bindings: dict[Hashable, Binding] = {}  # by signature: those for which the guards cannot fail
+        self._bindings: dict[Hashable, Binding] = {}  # by signature: those that need no tracer
+        self._replays = isinstance(tracer, CudaGraphs)
+        self._last: LastMicrostep | None = None  # if it replays
 
     def begin(self, index: int, start: LoopState) -> LoopState:
         start = self._step.begin(index, start)
@@ -61,6 +72,8 @@ class _Runner:
 
     def run(self, microstep: Microstep, start: LoopState, step_context: StepContext, inplace: bool) -> MicrostepResult:
         microstep, start, counts = self._for_graph(microstep, start)
+        if self._replays:
+            microstep, start = map_plain_tensors(partial(_for_buffer, start.vector.device), (microstep, start))
         tensors: list[Tensor] = []
         signature = signature_of((microstep, start), tensors)
         binding, put_aside = self._bindings.get(signature), None
@@ -69,22 +82,28 @@ class _Runner:
         else:
             with deterministic_kernels():
                 binding, run, put_aside = self._tracer.run(self._index, microstep, start, tensors)
-            if put_aside is not None or len(self._bindings) == _MOST_BINDINGS:
+            if len(self._bindings) == _MOST_BINDINGS or (put_aside is not None and not self._replays):
                 self._bindings.clear()
-            elif not self._runs_users_code:
+            if self._replays or (put_aside is None and not self._runs_users_code):
                 self._bindings[signature] = binding
+        if self._replays:
+            self._last = LastMicrostep(self._index, microstep, start, tensors, binding.graph, run)
         if self._tape is not None:
             self._tape.record(binding, run, start.grad_sum)
-        if put_aside:
-            left_by_runs.update(dict.fromkeys(put_aside))
-            if self._tape is not None:
-                self._tape.refuse_gradients(put_aside)
+        self._refuse_later_use(put_aside)
 
         step_context.half_precision, step_context.used_spans = binding.half_precision, binding.used_spans
+        step_context.ddp_check_hook = binding.ddp_check_hook
         result = binding.result_from(run.outputs)
         if counts and result.end is not None:
             result = result._replace(end=LoopState(result.end.vector, with_counts(result.end.state, counts)))
         return result
+
+    def _refuse_later_use(self, put_aside: list[Tensor] | None) -> None:
+        if put_aside:
+            left_by_runs.update(dict.fromkeys(put_aside))
+            if self._tape is not None:
+                self._tape.refuse_gradients(put_aside)
 
     def _for_graph(self, microstep: Microstep, start: LoopState) -> tuple[Microstep, LoopState, Counts]:
         """Return both with tensors for the numbers that change from step to step, and the counts for the next state."""
@@ -109,7 +128,19 @@ class _Runner:
         return Microstep(gradient, batch, scale, update), LoopState(vector, state, grad_sum, carry), counts
 
     def finish(self, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
+        if isinstance(self._tracer, CudaGraphs) and self._last is not None:
+            with deterministic_kernels():
+                self._refuse_later_use(self._tracer.check_last(self._last).put_aside)
         return self._step.finish(*((end, aux) if self._tape is None else self._tape.attach(end, aux)))
+
+
+def _for_buffer(device: torch.device, tensor: Tensor) -> Tensor:
+    """Return ``tensor`` on ``device``, with strides that a copy has too. A CUDA graph would record a host's values."""
+    if tensor.device == device:
+        return tensor if tensor.is_contiguous() else tensor.clone()
+    if tensor.dim() or tensor.requires_grad:
+        return tensor.to(device)
+    return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)  # unlike a copy, this makes nobody wait
 
 
 def _like_later_steps(start: PyTree) -> PyTree:

@@ -1,4 +1,4 @@
-"""What a compiled loop keeps of its forward pass, and the one autograd node that runs it backwards."""
+"""What a loop of graphs keeps of its forward pass, and the one autograd node that runs it backwards."""
 
 import threading
 import time
@@ -46,7 +46,7 @@ def _versions(arguments: Sequence[str | Tensor]) -> list[int]:
 
 
 class GraphTape:
-    """The microsteps of one compiled loop.
+    """The microsteps of one loop.
 
     Args:
         snapshots: Holds the registers at the start of some steps. With None, those of all steps are kept.
@@ -82,30 +82,38 @@ class GraphTape:
     def record(self, binding: Binding, run: GraphRun, grad_sum: Tensor | None) -> None:
         """Note a microstep's ``run``, which has got the sum of the step's earlier gradients as ``grad_sum``."""
         names = {id(tensor): name for name, tensor in self._registers.items()} | {id(grad_sum): GRAD_SUM}
-        arguments = [names.get(id(argument)) or self._keep(argument) for argument in run.arguments]
-        fingerprint = run.outputs[binding.graph.fingerprint_position]
+        fixed = binding.graph.fixed_arguments
+        arguments = [
+            names.get(id(argument)) or self._keep(argument, may_copy=i not in fixed)
+            for i, argument in enumerate(run.arguments)
+        ]
+        fingerprint = run.outputs[binding.graph.spec.fingerprint_position]
         record = _Record(binding, arguments, _versions(arguments), run.random_state, fingerprint, self._batch_count)
         self._steps[-1].append(record)
         self._batch_count += 1
         self._registers = _written(self._registers, binding, run.outputs)
 
-    def _keep(self, argument: Tensor) -> Tensor:
+    def _keep(self, argument: Tensor, *, may_copy: bool) -> Tensor:
         if argument.requires_grad:
             self._inputs.setdefault(id(argument), (argument, len(self._steps) - 1))
-        elif not argument.dim():  # a scalar may be a counter or a rate that is later changed in place
+        elif may_copy and not argument.dim():  # a scalar may be a counter or a rate that is later changed in place
             return argument.clone()
         return argument
 
-    def refuse_gradients(self, tensors: Sequence[Tensor]) -> None:
-        """Have a backward pass raise at ``tensors``, which the loop's node cannot have among its outputs."""
+    def refuse_gradients(self, tensors: Sequence[Tensor] = ()) -> Tensor:
+        """Have a backward pass raise at ``tensors``, which the loop's node cannot have among its outputs.
+
+        Return one more tensor at which it raises.
+        """
         # The refusing node needs a path to every input so far, or autograd.grad would skip it. It gets that through the
         # one before it, which has covered the first inputs.
-        earlier, covered = ([], 0) if self._refusal is None else ([self._refusal[0]], self._refusal[1])
+        earlier, covered = self._refusal or (torch.empty(0, device="cpu", requires_grad=True), 0)
         new_inputs = [tensor for tensor, _ in list(self._inputs.values())[covered:]]
         for tensor in tensors:
             tensor.requires_grad_(False)
-        link, *_ = _PutAside.apply(len(tensors), *tensors, *earlier, *new_inputs)
+        link, *_ = _PutAside.apply(len(tensors), *tensors, earlier, *new_inputs)
         self._refusal = link, len(self._inputs)
+        return link
 
     def attach(self, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
         """Return the loop's results as the outputs of one node."""
@@ -114,12 +122,12 @@ class GraphTape:
         results = [tensor for tensor in tensors_in((end, aux)) if tensor.requires_grad]
         self._result_names = [names[id(tensor)] for tensor in results]  # a register's name, or a position in aux
         self._registers, self._refusal = {}, None
-        attached = iter(_CompiledLoop.apply(weakref.ref(self), results, *[each for each, _ in self._inputs.values()]))
+        attached = iter(_GraphedLoop.apply(weakref.ref(self), results, *[each for each, _ in self._inputs.values()]))
         return kept_alive_by(self, *map_tensors(lambda t: next(attached) if t.requires_grad else t, (end, aux)))
 
     def summaries(self) -> list[PyTree]:
         """Return strings and tensors that tell how each microstep has used the tensors from outside."""
-        return [(record.binding.graph.code, record.arguments) for step in self._steps for record in step]
+        return [(record.binding.graph.spec.code, record.arguments) for step in self._steps for record in step]
 
     # The backward pass.
 
@@ -186,7 +194,7 @@ class GraphTape:
         """Raise unless each VJP has ``found`` the fingerprint of its record."""
         steps, records, fingerprints = zip(*found, strict=True)
         expected = torch.stack([record.fingerprint for record in records])
-        tolerance = max(record.binding.graph.tolerance for record in records)
+        tolerance = max(record.binding.graph.spec.tolerance for record in records)
         # The two graphs round differently. That alone can move a loss near 0, or switch a ReLU and so move the
         # gradient's norm. So it is a mismatch only if both differ.
         agree = torch.isclose(torch.stack(fingerprints), expected, tolerance, 0, equal_nan=True).any(1)
@@ -211,7 +219,7 @@ def _written(registers: Registers, binding: Binding, outputs: Sequence[Tensor]) 
 
 def _run_again(record: _Record, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
     with _drawing_as_before(record):
-        return record.binding.graph.forward(*arguments)
+        return record.binding.graph.forward(arguments)
 
 
 def _drawing_as_before(record: _Record) -> AbstractContextManager[object]:
@@ -221,7 +229,7 @@ def _drawing_as_before(record: _Record) -> AbstractContextManager[object]:
 def _add_vjp(grads: _Gradients, aux_grads: dict[int, Tensor], record: _Record, arguments: Sequence[Tensor]) -> Tensor:
     """Take ``grads`` from after a microstep to before it, and return the microstep's fingerprint."""
     binding = record.binding
-    graph = binding.graph
+    graph, spec = binding.graph, binding.graph.spec
     of_outputs = {position: grads.pop(name, None) for name, position in binding.writes.items()}
     if binding.grad_position is None:
         grads.pop(GRAD_SUM, None)  # it is the later step's
@@ -229,11 +237,12 @@ def _add_vjp(grads: _Gradients, aux_grads: dict[int, Tensor], record: _Record, a
         of_outputs[binding.grad_position] = grads.get(GRAD_SUM)
     for i, grad in aux_grads.items():
         of_outputs[binding.aux_positions[i]] = grad[record.batch_number]
-    if not graph.differentiable_outputs:
+    if not spec.differentiable_outputs:
         return record.fingerprint
+    grad_outputs = spec.dense([of_outputs.get(i) for i in spec.differentiable_outputs])
     with _drawing_as_before(record):
-        fingerprint, of_arguments = graph.vjp(arguments, [of_outputs.get(i) for i in graph.differentiable_outputs])
-    for position, found in zip(graph.differentiable_arguments, of_arguments, strict=True):
+        fingerprint, of_arguments = graph.vjp(arguments, grad_outputs)
+    for position, found in zip(spec.differentiable_arguments, of_arguments, strict=True):
         if found is not None:
             source = record.arguments[position]
             key = source if isinstance(source, str) else id(source)
@@ -243,12 +252,12 @@ def _add_vjp(grads: _Gradients, aux_grads: dict[int, Tensor], record: _Record, a
 
 def _differs(step: int) -> str:
     return (
-        f"compile=True ran step {step} again and got another result, so the gradient would be wrong. If a tensor that "
-        "it uses has been changed in place, call backward() before that, or give the loop a copy."
+        f"the graph of step {step} ran again and gave another result, so the gradient would be wrong. If a tensor that "
+        "it uses has been changed in place, call backward() before that, or give each batch a copy of it."
     )
 
 
-class _CompiledLoop(torch.autograd.Function):
+class _GraphedLoop(torch.autograd.Function):
     """Returns a loop's ``results`` as a function of its tape's ``inputs``. The results keep the tape alive."""
 
     @staticmethod
@@ -263,8 +272,8 @@ class _CompiledLoop(torch.autograd.Function):
         _ = ctx.saved_tensors  # raises if an earlier pass has freed the graph
         if torch.is_grad_enabled() or any(backward_is_transformed(grad) for grad in grads if grad is not None):
             raise RuntimeError(
-                "a loop of compile=True has one plain backward pass, and so supports neither create_graph=True nor "
-                "is_grads_batched=True. Leave compile=True out, or take one gradient at a time."
+                "a loop with compile=True or cuda_graph=True has one plain backward pass, and so supports neither "
+                "create_graph=True nor is_grads_batched=True. Leave that option out, or take one gradient at a time."
             )
         wanted = [is_wanted(node) and any(grad is not None for grad in grads) for node, _ in edges_of(ctx)]
         return None, None, *ctx.tape_reference().vjp(grads, wanted)
@@ -281,6 +290,6 @@ class _PutAside(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> Gradients:
         raise RuntimeError(
-            "this tensor was put aside by loss_fn or the rule under compile=True, and cannot be differentiated. Return "
-            "it from loss_fn, with has_aux=True or carry=."
+            "this tensor was put aside by loss_fn or the rule under compile=True or cuda_graph=True, and cannot be "
+            "differentiated. Return it from loss_fn, with has_aux=True or carry=."
         )
