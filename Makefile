@@ -23,9 +23,10 @@ pytest: $(VENV)/.test
 pytest-sim: $(VENV)/.test
 	FLATPARAM_DEVICE=sim $(BIN)/pytest -q tests/device
 
-gpu: $(VENV)/.test
-	FLATPARAM_DEVICE=$(DEVICE) $(BIN)/pytest -q tests/device tests/parallel/test_data_parallel.py
-	FLATPARAM_DEVICE=$(DEVICE) $(BIN)/python -m benchmarks.gpu
+# It installs nothing, because a machine with a GPU has its own torch, and often no network.
+gpu:
+	FLATPARAM_DEVICE=$(DEVICE) $(PYTHON) -m pytest -q --slow tests/device tests/parallel/test_data_parallel.py
+	FLATPARAM_DEVICE=$(DEVICE) $(PYTHON) -m benchmarks.gpu
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --slow

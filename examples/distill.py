@@ -30,7 +30,8 @@ def real_loss(net, start, synthetic, rates, real, smoothing):
         return F.cross_entropy(fp.call(net, weights, batch.images), batch.labels)
 
     with smoothed(net, smoothing):  # it has no effect on the tanh net
-        trained = fp.unroll(loss, start, [synthetic] * len(rates), [fp.sgd(rate) for rate in rates]).vector
+        rules = [fp.sgd(rate) for rate in rates]
+        trained = fp.unroll(loss, start, [synthetic] * len(rates), rules, cuda_graph=True).vector
     return loss(trained, real)
 
 

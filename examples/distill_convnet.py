@@ -32,8 +32,8 @@ def real_loss(net, start, synthetic, real, steps_before, args):
 
     rule = fp.adam(inner_rate(args, args.width), eps_root=1e-5)  # eps_root smooths the meta-gradient
     with torch.no_grad():
-        early = fp.unroll(loss, start, [synthetic] * steps_before, rule)
-    late = fp.unroll(loss, early.vector, [synthetic] * args.window, rule, state=early.state)
+        early = fp.unroll(loss, start, [synthetic] * steps_before, rule, cuda_graph=True)
+    late = fp.unroll(loss, early.vector, [synthetic] * args.window, rule, state=early.state, cuda_graph=True)
     return F.cross_entropy(in_chunks(partial(fp.call, net, late.vector), real.images), real.labels)
 
 
@@ -49,9 +49,10 @@ def convnet(shape, width):
 def augment(images, strength):
     """Shift, scale, turn and shear each image at random, differentiably. Photographs are mirrored too."""
     if strength:
-        matrices = torch.eye(2, 3) + strength * (2 * torch.rand(len(images), 2, 3) - 1)
+        device = images.device  # a CUDA graph cannot replay the host's random numbers
+        matrices = torch.eye(2, 3, device=device) + strength * (2 * torch.rand(len(images), 2, 3, device=device) - 1)
         if images.shape[1] == 3:
-            matrices[:, 0] *= 2 * torch.randint(2, (len(images), 1)) - 1
+            matrices[:, 0] *= 2 * torch.randint(2, (len(images), 1), device=device) - 1
         grid = F.affine_grid(matrices.to(images), images.shape, align_corners=False)
         images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
     return images.to(memory_format=torch.channels_last)  # pooling is then faster on the CPU

@@ -145,3 +145,11 @@ def train(model, x, optimizer=None):
 
 # The compiler hides these warnings of its own from users, but not from a filter that makes warnings errors.
 compilers_warnings = pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
+
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def relative_error(found, expected):
+    found, expected = (tensor.detach().cpu().double() for tensor in (found, expected))
+    return ((found - expected).norm() / expected.norm()).item()

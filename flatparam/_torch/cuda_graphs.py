@@ -198,3 +198,8 @@ def _written_by(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     if given.get("training") and "backward" not in str(func):  # batch norm's schema leaves these out
         names += ["running_mean", "running_var"]
     return tensors_in([given.get(name) for name in names])
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each of ``sources`` into its target, in one launch if they have one dtype."""
+    torch._foreach_copy_(list(targets), list(sources))

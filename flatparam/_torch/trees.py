@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from .types import PyTree
 
 # The next two functions have shortcuts for the usual containers, with which a small model's step is a tenth faster.
-_LEAF_TYPES = (type(None), bool, int, float, str)
+_LEAF_TYPES = (type(None), bool, int, float, str, torch.Size)  # torch 2.11 cannot compile a look at that one's module
 
 
 def tensors_in(tree: PyTree) -> list[Tensor]:
@@ -51,8 +51,7 @@ def map_tensors(function: Callable[[Tensor], object], tree: PyTree) -> PyTree:
 
 
 def _is_own_named_tuple(kind: type) -> bool:
-    # The compiler of torch 2.11 cannot read the module of torch.Size, which has no fields.
-    return issubclass(kind, tuple) and hasattr(kind, "_fields") and kind.__module__.startswith("flatparam.")
+    return issubclass(kind, tuple) and kind.__module__.startswith("flatparam.")
 
 
 def is_sequence(value: object) -> bool:

@@ -11,6 +11,8 @@ if NAME not in ("cpu", "cuda", "sim"):
     raise ValueError(f"FLATPARAM_DEVICE must be cpu, cuda or sim, got {NAME!r}.")
 if NAME == "cuda" and not torch.cuda.is_available():
     raise RuntimeError("FLATPARAM_DEVICE is cuda, but torch finds no GPU. To simulate one, set it to sim.")
+if NAME != "cuda":  # the other tests are for the CPU, also in the programs that they start
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if NAME == "sim":
     from . import simulator
 else:

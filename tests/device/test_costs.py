@@ -101,5 +101,5 @@ def test_a_snapshot_on_the_host_is_pinned_and_nobody_waits_for_it():
 @pytest.mark.skipif(simulator is None, reason="make gpu runs them at full size")
 def test_the_gpu_benchmarks_run():
     rows = list(gpu.timed_rows())
-    assert len(rows) == 9
+    assert len(rows) == 16
     assert all(ratio > 0 for row in rows for ratio in row.ratios)

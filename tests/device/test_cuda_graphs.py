@@ -2,9 +2,14 @@
 
 import gc
 import random
+import sys
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
+import distill
+import distill_convnet
+import mnist
 import pytest
 import torch
 import torch.nn.functional as F
@@ -290,3 +295,25 @@ def test_with_the_compiler(captures, monkeypatch):
     for _ in range(2):
         close(*both(run))
         assert len(captures) == 2
+
+
+@pytest.mark.parametrize("example", ["LeNet", "ConvNet"])
+def test_the_distillation_examples_capture_once(example, captures, monkeypatch):
+    shape = (1, 28, 28) if example == "LeNet" else (3, 8, 8)
+    model = distill.lenet("relu", pool_first=True) if example == "LeNet" else distill_convnet.convnet(shape, 4)
+    net, log_rates = fp.flatten(model.to(DEVICE)), torch.full((3,), -3.0, device=DEVICE, requires_grad=True)
+    images = randn(2, *shape).requires_grad_()
+    synthetic = real = mnist.Part(images, torch.arange(2, device=DEVICE))
+    arguments = SimpleNamespace(augment=0.1, rate=1e-4, width=4, window=3)
+
+    def meta_gradient():
+        torch.manual_seed(1)
+        start = net.flat_param.detach().clone()
+        if example == "LeNet":
+            return gradient(distill.real_loss(net, start, synthetic, log_rates.exp(), real, 0.1), images)
+        return gradient(distill_convnet.real_loss(net, start, synthetic, real, 2, arguments), images)
+
+    found = [meta_gradient() for _ in range(3)]
+    assert len(captures) == (2 if example == "LeNet" else 3)
+    monkeypatch.setattr(sys.modules["flatparam._unroll.unroll"], "can_capture", lambda device: False)
+    close(found, [meta_gradient()] * 3)

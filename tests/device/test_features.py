@@ -44,7 +44,7 @@ def assert_same_on_both(function):
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.device == DEVICE
         assert ours.dtype == theirs.dtype
-        assert (ours.cpu() - theirs).norm() <= 2e-4 * theirs.norm()
+        assert (ours.cpu() - theirs).norm() <= 2e-4 * theirs.norm() + 1e-6  # some are 0 but for rounding
 
 
 class Mixed(nn.Module):

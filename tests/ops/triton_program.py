@@ -117,7 +117,7 @@ def compile_for_cards(everything):
         problem = Attention(x, x, x, mask, mask is None, 0.3)
         kernels._shared_memory = lambda device, capability=capability: SHARED_MEMORY[capability]
         if kernels.tiling_for(x) is None:
-            assert (width, precision) == (256, "ieee")
+            assert (width, dtype) == (256, torch.float32)
             continue
         kernels.double_backward(problem, x, [x] * 3)  # it needs the most memory
         if capability == 80 and width == 64:

@@ -108,6 +108,8 @@ def test_keywords_methods_and_a_parent_module(device):
 
 
 def test_batch_norm_behaves_as_in_the_plain_model(device):
+    if device == "cuda" and torch.cuda.device_count() < 3:
+        pytest.skip("replicas of the plain model that share a GPU share their buffers too, and each updates them")
     net, twin = pair(normed().to(device))
     parallel, plain, x = wrap(net, device), wrap(twin, device), randn(9, 3).to(device)
     assert_close(gradient(probe(parallel(x)), net.flat_param), plain_gradient(twin, probe(plain(x))))

@@ -242,6 +242,8 @@ def tiling_for(query: Tensor) -> Tiling | None:
         row_bytes *= 2
     if _shared_memory(query.device) >= 2 * 99 * 1024:
         row_bytes //= 2
+    elif _columns(query) * query.element_size() > 512:  # even the smallest blocks do not fit
+        return None
     return _TILINGS.get(max(128, row_bytes))
 
 
@@ -251,7 +253,7 @@ def _columns(query: Tensor) -> int:
 
 @cache
 def _shared_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def forward(problem: Attention) -> Tensor:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch.cuda_graphs import CannotCapture, capture
+from ..._torch.cuda_graphs import CannotCapture, capture, copy_all
 from ..._torch.settings import RandomState
 from ..._torch.types import Gradients
 from ..step import LoopState, Microstep
@@ -54,14 +54,14 @@ class _ReplayedGraph(Graph):
 
     def forward(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         with self._lock:
-            torch._foreach_copy_(self._buffers, [arguments[i] for i in self._copied])
+            copy_all(self._buffers, [arguments[i] for i in self._copied])
             self._forward.replay()
             return [output.clone() for output in self._outputs]
 
     def vjp(self, arguments: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
         with self._lock:
             given = [*[arguments[i] for i in self._copied], *grad_outputs]
-            torch._foreach_copy_([*self._buffers, *self._grad_outputs], given)
+            copy_all([*self._buffers, *self._grad_outputs], given)
             self._vjp.replay()
             return self._fingerprint.clone(), tuple(None if grad is None else grad.clone() for grad in self._grads)
 
