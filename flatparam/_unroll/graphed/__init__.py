@@ -1,19 +1,24 @@
-"""``unroll(compile=True)``: each microstep is one compiled graph, and the whole loop is one autograd node.
+"""``unroll(compile=True)`` and ``unroll(cuda_graph=True)``: each microstep is one graph, and the loop one autograd node.
+
+A ``Graph`` (``graph.py``) is a microstep as a function of tensors, with its vector-Jacobian product (VJP). The VJP runs
+the microstep again, so the backward pass needs its arguments, and none of its activations.
 
 The algorithm
 -------------
-Forward:
+Forward (``runner.py``):
 
-1. ``torch.compile`` traces ``run_microstep`` (``tracing.py``). Its guards give a change in the loss, the model or the
-   batch's shape a graph of its own. A rate and a schedule's values go in as tensors.
-2. That graph is compiled twice: as it is, and together with its vector-Jacobian product (VJP) (``graph.py``). So the
-   backward pass needs a microstep's arguments, and none of its activations.
-3. The guards of a small model take longer than its graph. So a *binding* notes where each of the graph's arguments came
-   from (``bindings.py``). While none of the user's Python runs between the steps, the guards cannot fail for another
-   microstep of the same *signature*, and that one runs through the binding alone (``runner.py``).
-4. No step makes an autograd node. A tape keeps each graph's arguments, but for the vector, the state and the carry,
+1. A *tracer* runs the microstep, and gives its graph. With ``compile=True`` that is ``torch.compile`` (``compiler.py``,
+   ``traced_loss.py``), whose graph goes to Inductor (``inductor.py``). Otherwise the graph is the user's Python itself
+   (``eager.py``). With ``cuda_graph=True``, either is then captured (``cuda_graphs.py``). A rate and a schedule's
+   values go in as tensors.
+2. A *binding* notes where each of the graph's arguments came from (``bindings.py``). A later microstep of the same
+   *signature*, which is all about it but its tensors' values, can run through the binding and skip the tracer. With
+   CUDA graphs it always does. With the compiler alone it does so only if the compiler's guards cannot fail: none of the
+   user's Python runs between the steps, and the loss changes no Python object. Those guards take longer than a small
+   model's step.
+3. No step makes an autograd node. A tape keeps each graph's arguments, but for the vector, the state and the carry,
    which it has as snapshots (``tape.py``). When the loop ends, one node joins the results to all those arguments.
 
 Backward, in that node: for each step from the last, reach its start from a snapshot, and run its VJP. The VJP also
-gives the loss and the gradient's norm again, which must be those of the forward pass.
+gives a *fingerprint*, the loss and the gradient's norm, which must be that of the forward pass.
 """
