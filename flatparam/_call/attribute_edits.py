@@ -83,7 +83,7 @@ class AttributeIndex:
         return True
 
     def copy(self) -> "AttributeCopies":
-        """Call ``update`` first."""
+        """Return a copy of the indexed attributes. Call ``update`` first, or new ones are missed."""
         return AttributeCopies(self.layers, self._places, partial(_read, self._layer_vars, self._dicts, self._names))
 
 
@@ -105,7 +105,7 @@ class AttributeCopies:
         self._read = read
         self._lengths, self._values = read()
         pairs = compress(zip(places, self._values, strict=True), map(isinstance, self._values, repeat(dict)))
-        self._held = [(place, held, dict.copy(held)) for place, held in pairs]
+        self._dict_copies = [(place, held, dict.copy(held)) for place, held in pairs]
 
     def edits_since(self) -> dict[nn.Module, Edits]:
         """Return, by layer, the places that hold another object now than when the copies were made."""
@@ -118,14 +118,14 @@ class AttributeCopies:
             for layer, old in before.items():
                 if edits := {Location(key): edit for key, edit in _edits(old, vars(layer)) if key not in _NOT_STATE}:
                     found[layer] = edits
-        for (layer, name), held, old in self._held:
+        for (layer, name), held, old in self._dict_copies:
             for key, edit in _edits(old, held):
                 found.setdefault(layer, {})[Location(name, key)] = edit
         return found
 
 
 def _edits(old: dict[Any, object], new: dict[Any, object]) -> list[tuple[Any, Edit]]:
-    if len(old) == len(new) and all(map(is_, dict.values(old), dict.values(new))):
+    if list(old) == list(new) and all(map(is_, dict.values(old), dict.values(new))):
         return []
     pairs = [(key, Edit(old.get(key, MISSING), new.get(key, MISSING))) for key in old.keys() | new.keys()]
     return [(key, edit) for key, edit in pairs if edit.before is not edit.after]

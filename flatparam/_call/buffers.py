@@ -1,7 +1,7 @@
 """Keep a call away from the module's buffers, and bring the caller's own up to date."""
 
 from collections.abc import Callable, Collection, Mapping, MutableMapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import describe, did_you_mean
+from .._torch.modules import join
 from .._torch.transforms import (
     batch_levels,
     constant_copy,
@@ -29,7 +30,12 @@ _adapted = WeakTensorKeyDictionary()
 def check_buffers(module: nn.Module, buffers: object) -> None:
     if not isinstance(buffers, MutableMapping):
         raise TypeError(f"buffers must be a dict keyed as net.module.named_buffers(), got {describe(buffers)}.")
-    own = dict(module.named_buffers())
+    if is_dynamo_compiling():  # torch 2.11 cannot trace a flat model's named_buffers()
+        own: dict[str, Any] = {
+            join(path, k): b for path, each in module.named_modules() for k, b in each._buffers.items()
+        }
+    else:
+        own = dict(module.named_buffers())
     for name, value in buffers.items():
         if name not in own:
             raise ValueError(

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from .._ops.handlers import is_metadata_access, operation_name, reads_values
+from .._torch.cuda_graphs import untraced
 from .._torch.modes import FunctionMode, mode_on_top
 from .._torch.settings import RandomState
 from .._torch.transforms import under_transform, version, with_unwrapped
@@ -103,7 +104,9 @@ class Probe:
         """Return ``forward()``, as it is without the suspects."""
         attributes = self._attributes.copy()
         random_state = RandomState(device)
-        buffers = {path: (b, b.clone()) for path, _ in self._slots.buffers if (b := self._slots.read(path)) is not None}
+        with untraced():
+            present = {path: self._slots.read(path) for path, _ in self._slots.buffers}
+            buffers = {path: (buffer, buffer.clone()) for path, buffer in present.items() if buffer is not None}
         contents = list(_contents_of(inputs))
 
         output, used, unchanged = self._run_with_suspects(forward)
@@ -165,7 +168,8 @@ class Probe:
 def _without_graphs(value: PyTree) -> PyTree:
     """A tensor from a transform that has ended allows no operation, so it stays as it is."""
     has_graph = any(tensor.grad_fn is not None and len(with_unwrapped(tensor)) == 1 for tensor in tensors_in(value))
-    return map_tensors(Tensor.detach, value) if has_graph else value
+    with untraced():
+        return map_tensors(Tensor.detach, value) if has_graph else value
 
 
 def _check_refilled(kept: _Kept, random_state: RandomState) -> None:

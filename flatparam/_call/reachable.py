@@ -40,7 +40,7 @@ def reachable_layers(roots: Iterable[object], limit: int) -> set[nn.Module] | No
 
 def _referents(value: object) -> Iterable[object]:
     if isinstance(value, FunctionType):
-        named = () if _is_torchs(value.__module__) else _named_globals(value)
+        named = () if _is_torchs(value.__module__) else [each for _, each in named_globals(value)]
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
     if isinstance(value, type):
         is_users_layer = issubclass(value, nn.Module) and not _is_torchs(value.__module__)
@@ -50,13 +50,15 @@ def _referents(value: object) -> Iterable[object]:
     return [] if isinstance(value, ModuleType) else gc.get_referents(value)
 
 
-def _named_globals(function: FunctionType) -> list[object]:
+def named_globals(function: FunctionType) -> list[tuple[str, object]]:
     """Return the globals that ``function`` names, and the attributes that it names of the Python modules among them."""
-    names = _names_in(function.__code__)
-    found = [function.__globals__.get(name) for name in names]
-    modules = [value for value in found if isinstance(value, ModuleType) and not _is_torchs(value.__name__)]
-    found += [vars(module).get(name) for module in modules for name in names]
-    return [value for value in found if not (isinstance(value, FunctionType) and _is_torchs(value.__module__))]
+    names = sorted(_names_in(function.__code__))
+    found = [(name, function.__globals__.get(name)) for name in names]
+    modules = [value for _, value in found if isinstance(value, ModuleType) and not _is_torchs(value.__name__)]
+    found += [(name, vars(module).get(name)) for module in modules for name in names]
+    return [
+        (name, each) for name, each in found if not (isinstance(each, FunctionType) and _is_torchs(each.__module__))
+    ]
 
 
 def _names_in(code: CodeType) -> set[str]:

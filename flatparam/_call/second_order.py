@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from .._ops.higher_order import HigherOrderMode
 from .._torch.compiler import example_of, name_of, run_while_compiling, traced_nodes
 from .._torch.modes import in_function_with_or_without_grad
+from .._torch.transforms import under_transform
 from .._torch.types import Args, Kwargs, TorchFunction
 from .lost_graphs import ForwardTracker
 from .step_context import StepContext
@@ -46,6 +47,8 @@ class SecondOrderMode(HigherOrderMode):
         return result
 
     def _report(self, step: StepContext, func: TorchFunction, args: Args, kwargs: Kwargs, result: Any) -> object:
+        if func == _GET_DATA and under_transform():  # it has left only the innermost transform's graph
+            result = result.detach()
         if func is Tensor.register_hook:
             tensor, hook = (*args, *kwargs.values())
             if not tensor.is_leaf:

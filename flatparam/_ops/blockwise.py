@@ -169,7 +169,7 @@ class _Backward(torch.autograd.Function):
         grad, *inputs = saved = ctx.saved_tensors
         if all(tangent is None for tangent in tangents):
             return (None,) * (2 + len(saved))
-        # Around torch.func.grad, an input may need this gradient although it has needed no first one.
+        # An outer autograd may need an input's gradient, although the inner torch.func.grad did not.
         needs = ctx.needs_input_grad[3:]
         if torch.is_grad_enabled() or under_transform() or in_forward_mode():
             first_derivative = partial(_reference_backward, ctx.kernel, ctx.needs)

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from .._torch.autograd import without_overrides
 from .._torch.compiler import compiling
+from .._torch.cuda_graphs import untraced
 from .._torch.modes import autocast_dtype
 from .._torch.transforms import functionalized, in_forward_mode, untransformed
 from .._torch.trees import tensors_in
@@ -63,7 +64,8 @@ def _original_formats(original: TorchFunction, args: Args, kwargs: Kwargs) -> li
     if formats is None:
         if len(_formats_by_signature) > _MAX_SIGNATURES:
             _formats_by_signature.clear()
-        formats = _run_on_zeros(original, args, kwargs, device)
+        with untraced():
+            formats = _run_on_zeros(original, args, kwargs, device)
         _formats_by_signature[signature] = formats
     return formats
 

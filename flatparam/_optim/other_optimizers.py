@@ -206,7 +206,7 @@ class Rprop(BuiltInRule[FieldT]):
         agreement = grad * state["prev"]
         size = state["step_size"] if "step_size" in state else torch.zeros_like(vector) + self.lr
         size = torch.where(agreement > 0, size * self.grow, torch.where(agreement < 0, size * self.shrink, size))
-        size = size.clamp(float(self.smallest), float(self.largest))
+        size = size.clamp(min=self.smallest).clamp(max=self.largest)
         grad = grad.masked_fill(agreement < 0, 0)
         return vector - grad.sign() * size, {"prev": grad, "step_size": size}
 

@@ -330,3 +330,8 @@ def autograd_in_operator() -> AbstractContextManager[object]:
     for each in key.AutogradFunctionality, key.ADInplaceOrView:
         stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(each, False))
     return stack
+
+
+def function_of(node: Node) -> type[Function] | None:
+    """Return the custom Function that has made ``node``, if any."""
+    return getattr(node, "_forward_cls", None)

@@ -11,12 +11,13 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.graph import CodeGen
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as torch_module
 
 from .._changes import temporarily
+from .cuda_graphs import written_arguments
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
@@ -57,7 +58,7 @@ def one_node(function: FunctionT) -> FunctionT:
 
 @run_while_compiling
 def allow_nodes() -> int:
-    """Tell the compiler of the ``one_node`` functions. That imports it. It needs some constant as the result."""
+    """Tell the compiler of the ``one_node`` functions. That imports it. Its rules demand some result."""
     return len([torch.compiler.allow_in_graph(function) for function in _one_node_functions])
 
 
@@ -108,6 +109,14 @@ def refuse_custom_backwards_since(node_count: int) -> None:
             )
 
 
+@run_while_compiling
+def detach_data_since(node_count: int) -> None:
+    """Turn each later ``x.data`` into ``x.detach()``. Under ``torch.func.grad`` it would keep its outer graph."""
+    for node in traced_nodes()[node_count:]:
+        if name_of(node) == "_get_data_attr":
+            node.op, node.target = "call_method", "detach"
+
+
 def trace_operators(function: Callable[..., object], arguments: Sequence[Tensor]) -> GraphModule:
     """Return the ATen operators that ``function`` runs, those of its backward passes too. Nothing is computed."""
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -135,17 +144,28 @@ def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Calla
     return lambda *tensors: compiled(*tensors)[: len(results)]
 
 
+def _storage_of(node: Any) -> StorageWeakRef:
+    return StorageWeakRef(node.meta["val"].untyped_storage())
+
+
+def _written_storages(module: GraphModule) -> set[StorageWeakRef]:
+    writers: Any = [n for n in module.graph.nodes if hasattr(n.target, "_schema") and n.target._schema.is_mutable]
+    written: list[Any] = []
+    for node in writers:
+        map_arg(written_arguments(node.target, node.args, node.kwargs), written.append)
+    return set(map(_storage_of, written))
+
+
+def writes_to_arguments(module: GraphModule) -> bool:
+    """Whether a graph from ``trace_operators`` changes any of its arguments in place."""
+    return not _written_storages(module).isdisjoint(map(_storage_of, module.graph.find_nodes(op="placeholder")))
+
+
 def _replace_views_with_reshapes(module: GraphModule) -> None:
     """Inductor may give a tensor other strides than it had in the trace. Only a view that is written to must stay."""
-
-    def storage(node: Any) -> StorageWeakRef:
-        return StorageWeakRef(node.meta["val"].untyped_storage())
-
-    aten = torch.ops.aten
-    writers = [n for n in module.graph.nodes if hasattr(n.target, "_schema") and n.target._schema.is_mutable]
-    written = {storage(n) for node in writers for n in node.all_input_nodes if isinstance(n.meta.get("val"), Tensor)}
+    aten, written = torch.ops.aten, _written_storages(module)
     for node in module.graph.nodes:
-        if node.target in (aten.view.default, aten._unsafe_view.default) and storage(node) not in written:
+        if node.target in (aten.view.default, aten._unsafe_view.default) and _storage_of(node) not in written:
             node.target = aten.reshape.default
 
 
@@ -201,7 +221,7 @@ def global_hooks_key() -> str:
 
 @run_while_compiling
 def guard_on(key: str) -> int:
-    """Have the compiler trace the caller again for another ``key``. It needs some constant as the result."""
+    """Have the compiler trace the caller again for another ``key``. The result is unused, but it demands one."""
     return len(key)
 
 
@@ -243,7 +263,7 @@ class SideEffects:
         self._are_lasting = bool(output.random_calls) or None in written
         self._before = [(contents, dict.copy(contents)) for contents in written if contents is not None]
 
-    def are_lasting(self) -> bool:
+    def outlive_the_run(self) -> bool:
         """Whether a run may leave any object changed. Ask this first after the first run."""
         while self._before:
             now, before = self._before.pop()
@@ -257,3 +277,7 @@ def _contents(value: object) -> dict[Any, object] | None:
         return value
     is_plain = isinstance(value, torch.nn.Module) or type(value).__module__.startswith("flatparam.")
     return getattr(value, "__dict__", None) if is_plain else None
+
+
+# A context in which no autocast is on. It takes a tenth of the time of ``torch.autocast(enabled=False)``.
+without_autocast = torch._C._DisableAutocast

@@ -21,6 +21,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_map
 
+from .cuda_graphs import runs_for_capture
 from .modes import mode_on_top
 from .types import PyTree
 
@@ -239,8 +240,8 @@ class RandomState:
 
 
 def _has_generator(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return not torch.cuda.is_current_stream_capturing()  # a CUDA graph's capture forbids reading it
+    if runs_for_capture() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return False  # a CUDA graph's capture forbids reading it
     return device.type not in ("cpu", "meta")
 
 

@@ -17,7 +17,7 @@ from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, refusing_da
 from .._errors import describe, raise_with_explanation
 from .._recompute.checkpoint import choose_checkpoint
 from .._torch import patches
-from .._torch.compiler import refuse_custom_backwards_since, traced_node_count
+from .._torch.compiler import detach_data_since, refuse_custom_backwards_since, traced_node_count
 from .._torch.cuda_graphs import runs_for_capture
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, version
 from .._torch.trees import map_tensors, tensors_in
@@ -99,6 +99,8 @@ def _with_func_grad(
         return loss, (tensors_in(carry), aux)
 
     grad, (loss, (carried, aux)) = torch.func.grad_and_value(loss_and_tensors, has_aux=True)(vector)
+    if is_dynamo_compiling():
+        detach_data_since(node_count)
     if is_dynamo_compiling() and objective.differentiable:
         refuse_custom_backwards_since(node_count)
     unwrapped = iter(carried)

@@ -241,7 +241,7 @@ def _copy(source, target, non_blocking=False):
         counts[("copy to host" if target.is_cpu else "copy to device") if waits else "launch"] += 1
         for observe in observers:
             observe(aten.copy_.default, [source, target])
-        if host_side is not None:
+        if host_side is not None and source.numel():
             _refuse_in_capture("a copy to or from the host")
         host_source, host_target = _as_host(source), _as_host(target)
         host_target.copy_(host_source)

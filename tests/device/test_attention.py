@@ -89,7 +89,7 @@ def test_no_mask_reaches_torchs_kernels_and_nobody_waits(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_triton_serves_this_card(dtype):
     x = torch.zeros(1, 1, KEYS, 64, device=DEVICE, dtype=dtype)
-    assert triton_checked.own_kernels(blocks.Attention(x, x, x, None, True, 1.0)) is not blocks
+    assert triton_checked.own_kernels(blocks.AttentionProblem(x, x, x, None, True, 1.0)) is not blocks
 
 
 @needs_cuda

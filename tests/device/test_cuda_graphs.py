@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
 from benchmarks import launches
-from flatparam._unroll.graphed import cuda_graphs, inductor
+from flatparam._unroll.graphed import cuda_graphs, eager, inductor
 from tests.device.chosen import DEVICE, cost, simulator
 from tests.device.test_features import Signs, mixed, moved, small
 from tests.helpers import compilers_warnings, gradient, mlp, probe, slow_case
@@ -70,7 +70,10 @@ OPTIONS = {
     "groups": lambda net, rate: {
         "rule": fp.grouped(net, [("*.weight", fp.muon(0.01)), ("*.bias", fp.adam(rate / 10))])
     },
-    **{name: from_optimizer(getattr(torch.optim, name)) for name in ("AdamW", "NAdam", "RAdam", "ASGD", "Adagrad")},
+    **{
+        name: from_optimizer(getattr(torch.optim, name))
+        for name in ("AdamW", "NAdam", "RAdam", "ASGD", "Adagrad", "Rprop")
+    },
 }
 
 
@@ -146,12 +149,12 @@ def simple(w, x):
     return (w * x).sin().sum()
 
 
-def test_a_step_costs_a_few_launches_no_wait_and_no_python():
-    start, calls = randn(3).requires_grad_(), []
+def test_a_step_costs_a_few_launches_no_wait_and_no_python(monkeypatch):
+    start, calls, run_microstep = randn(3).requires_grad_(), [], eager.run_microstep
+    monkeypatch.setattr(eager, "run_microstep", lambda *args: calls.append(None) or run_microstep(*args))
     rule = fp.adam(lambda step: 0.01 / (1 + step), eps_root=1e-4)
 
     def loss(w, x):
-        calls.append(None)
         for _ in range(20):
             w = w.sin()
         return simple(w, x)
@@ -208,7 +211,8 @@ def test_the_graphs_keep_no_tensor_of_the_users_alive():
 
 
 @pytest.mark.parametrize("what", ["a number", "an index into equal values", "a tensor", "a scalar on the host"])
-def test_a_change_that_the_replays_missed_is_reported(what):
+@pytest.mark.parametrize("last_size", [2, 1])
+def test_a_change_that_the_replays_missed_is_reported(what, last_size):
     table, now = torch.ones(2, device=DEVICE, requires_grad=True), {"number": 1.0, "index": 0}
     now |= {"tensor": torch.ones(3, device=DEVICE), "host": torch.ones(())}
     change = {
@@ -221,9 +225,14 @@ def test_a_change_that_the_replays_missed_is_reported(what):
     def loss(w, x):
         return simple(w * now["tensor"], x) * now["number"] * table[now["index"]] * now["host"]
 
-    with pytest.raises(RuntimeError, match="replayed step 2, but the loss or the rule now does something else"):
+    with pytest.raises(RuntimeError, match=r"replayed step \d, but the loss or the rule now does something else"):
         fp.unroll(
-            loss, randn(3), randn(3, 3), fp.sgd(0.1), on_step=lambda s: s.index or change() or None, cuda_graph=True
+            loss,
+            randn(3),
+            [*randn(2, 2, 3), randn(last_size, 3)],
+            fp.sgd(0.1),
+            on_step=lambda s: s.index or change() or None,
+            cuda_graph=True,
         )
 
 
@@ -237,37 +246,112 @@ def test_a_captured_scalar_that_changes_before_the_backward_pass_is_reported():
 
 def test_what_a_graph_cannot_hold_is_named_and_changes_nothing():
     counter, norm, calls = torch.zeros((), device=DEVICE), nn.BatchNorm1d(3).to(DEVICE), iter(range(1, 100))
-    on_host = torch.ones((), requires_grad=True)
+    on_host, log, count = torch.ones((), requires_grad=True), [], 0
+
+    def counting(w):
+        nonlocal count
+        count += 1
+        return w.sum() * (count < 50)
+
+    class Counting(nn.Module):
+        steps = 0
+
+        def forward(self, w):
+            self.steps += 1
+            return w.sum()
+
+    layer = Counting()
+    layer.steps = 0
     losses = {
         "reads a tensor's values": [lambda w: w.sum() * w[0].item(), lambda w: w[w > 0].sum(), lambda w: w.cpu().sum()],
         "copies between": [lambda w: w[[0, 1]].sum(), lambda w: (w * torch.ones(3).to(DEVICE)).sum()],
         "in place": [lambda w: (w * counter.add_(1)).sum(), lambda w: norm(w.expand(2, 3)).sum()],
         "random numbers on the host": [lambda w: w.sum() * random.random(), lambda w: w.sum() * torch.rand(())],
         "something else each time": [lambda w: w.sum() * next(calls)],
+        "changes '(log|count|steps)' each time": [lambda w: log.append(1) or w.sum(), counting, layer],
         "activation checkpoint": [lambda w: checkpoint(torch.sin, w, use_reentrant=False).sum()],
         "captures a tensor on cpu": [lambda w: w.sum() * on_host],
     }
     for message, functions in losses.items():
         for loss in functions:
             with pytest.raises(RuntimeError, match=f"cannot capture step 0, because .*{message}"):
-                fp.unroll(lambda w, _, loss=loss: loss(w), randn(3), [None], fp.sgd(0.1), cuda_graph=True)
+                fp.unroll(partial(lambda loss, w, _: loss(w), loss), randn(3), [None], fp.sgd(0.1), cuda_graph=True)
     assert counter == norm.num_batches_tracked == 0
     with pytest.raises(RuntimeError, match=r"new graph for step 3.*\[None\] \* steps"):
         fp.unroll(lambda w, _: w.sum(), randn(3), range(5), fp.sgd(0.1), cuda_graph=True)
     close(*both(lambda **options: fp.unroll(simple, randn(3), randn(2, 3), fp.sgd(0.1), **options).vector))
 
 
-def test_what_the_loss_puts_aside_has_its_last_value_and_refuses_a_gradient():
-    kept, start, data = {}, randn(3).requires_grad_(), randn(3, 3)
+class Storing(nn.Linear):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+def test_what_a_layer_stores_has_its_last_value_and_refuses_a_gradient():
+    net, data = fp.flatten(nn.Sequential(Storing(3, 3), nn.BatchNorm1d(3)).to(DEVICE)), randn(3, 4, 3)
+    start, layer = moved(net), net.module[0]
 
     def run(**options):
-        result = fp.unroll(lambda w, x: kept.update(last=w * x) or simple(w, x), start, data, fp.sgd(0.1), **options)
-        return result.vector, kept["last"]
+        result = fp.unroll(
+            lambda w, x: fp.call(net, w, x).sin().sum() + layer.last.mean(), start, data, fp.sgd(0.1), **options
+        )
+        return result.vector, layer.last
 
-    ((vector, last), _), expected = both(run)
-    close(last, expected[0][1])
+    found, expected = both(run)
+    close(found, expected)
     with pytest.raises(RuntimeError, match="put aside"):
-        gradient(vector.sum() + last.sum(), start)
+        gradient(sum(tensor.sum() for tensor in found[0]), start)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.factor * grad, None
+
+
+def test_a_number_that_only_the_outer_pass_reads_gets_a_new_graph():
+    start, data = randn(3), randn(2, 3).requires_grad_()
+
+    def run(factor, **options):
+        vector = fp.unroll(
+            lambda w, x: simple(w, Reversed.apply(x, factor)), start, data, fp.sgd(0.1), **options
+        ).vector
+        return gradient(probe(vector), data)
+
+    for factor in 1.0, 0.1:
+        close(*both(partial(run, factor)))
+
+
+def test_ordinary_code_is_not_refused():
+    (net, x), indices = small(DEVICE), torch.arange(2, device=DEVICE)
+    model, tokens = launches.gpt2(1)
+    language = fp.flatten(model)
+
+    def loss(w, x):
+        with torch.no_grad():
+            target = (
+                fp.call(net, w, 2 * x)
+                + fp.call(language, language.flat_param, tokens, {"use_cache": True}).logits.mean()
+            )
+        target[indices] = 1.0
+        return (
+            (fp.call(net, w, x) * temperature - target).repeat_interleave(indices + 1, 1, output_size=3).square().sum()
+        )
+
+    def run(**options):
+        temperature.fill_(1)
+        with torch.no_grad():
+            cooling = {"on_step": lambda _: temperature.mul_(0.5).abs()}
+            return fp.unroll(loss, net.flat_param, [x] * 3, fp.sgd(0.01), **cooling, **options).vector
+
+    temperature = torch.ones((), device=DEVICE)
+    close(*both(run))
 
 
 def test_on_the_cpu_it_changes_nothing(captures):

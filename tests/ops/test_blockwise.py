@@ -308,3 +308,10 @@ def test_the_chunked_loss_with_banned_tokens_and_for_each_example():
     assert chunked(hidden.requires_grad_(), targets + 1).isposinf()
     per_example = [torch.vmap(torch.func.grad(each))(hidden[:, None], targets[:, None]) for each in (chunked, loss)]
     assert_close(*per_example)
+
+
+def test_the_output_may_be_changed_in_place_and_other_widths_are_refused():
+    x, mask = randn(1, 1, 5, 4).requires_grad_(), torch.full((5, 5), -1e9, dtype=torch.float64)
+    assert_close(attention_module.attention(x, x, x, mask).mul_(2), 2 * F.scaled_dot_product_attention(x, x, x, mask))
+    with pytest.raises(RuntimeError):
+        attention_module.attention(x, x[..., :2], x)

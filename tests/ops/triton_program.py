@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flatparam._ops.attention import blocks, triton_checked
 from flatparam._ops.attention import triton_kernels as kernels
-from flatparam._ops.attention.blocks import Attention
+from flatparam._ops.attention.blocks import AttentionProblem
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that one block of threads may have
 
@@ -51,13 +51,13 @@ def interpret(everything):
         query, key, value, grad = tensors
         tangents = [torch.randn_like(tensor) for tensor in (query, key, value)]
         for name, mask in [("none", None), ("causal", None), *masks(queries, keys, dtype)]:
-            problem = Attention(query, key, value, mask, name == "causal", 0.3)
+            problem = AttentionProblem(query, key, value, mask, name == "causal", 0.3)
             found = [kernels.forward(problem), *kernels.backward(problem, grad)]
             found += kernels.double_backward(problem, grad, tangents)
             tolerance = 2e-5 if dtype == torch.float32 else 5e-3
             for i, (ours, exact) in enumerate(zip(found, by_autograd(problem, grad, tangents), strict=True)):
                 assert (ours - exact).norm() <= tolerance * (exact.norm() + 1), (dtype, queries, name, i)
-    first_use(Attention(query, key, value, torch.ones(1, 1, 1, keys, dtype=torch.bool), False, 0.3))
+    first_use(AttentionProblem(query, key, value, torch.ones(1, 1, 1, keys, dtype=torch.bool), False, 0.3))
 
 
 def first_use(problem):
@@ -114,7 +114,7 @@ def compile_for_cards(everything):
         torch.backends.cuda.matmul.fp32_precision = precision
         x = torch.zeros(2, 2, 256, width, dtype=dtype)
         mask = None if mask_dtype is None else torch.zeros(2, 1, 256, 256, dtype=mask_dtype)
-        problem = Attention(x, x, x, mask, mask is None, 0.3)
+        problem = AttentionProblem(x, x, x, mask, mask is None, 0.3)
         kernels._shared_memory = lambda device, capability=capability: SHARED_MEMORY[capability]
         if kernels.tiling_for(x) is None:
             assert (width, dtype) == (256, torch.float32)

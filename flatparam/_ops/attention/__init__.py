@@ -6,7 +6,7 @@ them again, a block at a time (``function.py``). Three kinds of code can do that
 | Code | Serves |
 |---|---|
 | torch's fused kernels | The output and the first derivative, where they are known to be right |
-| ``triton_kernels.py`` | All else on a CUDA device, once ``triton_checked.py`` has compared it with the next |
+| ``triton_kernels.py`` | All else on a CUDA device, once ``triton_checked.py`` has compared it with ``blocks.py`` |
 | ``blocks.py``, in plain operations | All else |
 
 The mathematics
@@ -21,6 +21,8 @@ gradient of ``sum(g o')``::
     o' = p' v + p v'                b = rowsum(g o')      gs = ds (s' - a) + p (g v'ᵀ - b)
 
     for g: o'      for q: scale (gs k + ds k')      for k: scale (gsᵀ q + dsᵀ q')      for v: p'ᵀ g
+
+A product of two matrices of scores, such as ``p s'``, is entry by entry. The others are matrix products.
 
 The blocks, and the softmax that is rescaled as they come, are those of Dao et al. (2022), "FlashAttention".
 """

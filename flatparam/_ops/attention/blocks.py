@@ -13,7 +13,7 @@ _DEVICE_BLOCK_SCORES = 2**26  # so that there are few launches
 _Index = tuple[slice, slice]
 
 
-class Attention(NamedTuple):
+class AttentionProblem(NamedTuple):
     """The tensors have the dimensions batch, head, position and width. The mask's may each be 1."""
 
     query: Tensor
@@ -28,15 +28,15 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(mask, 0.0, -torch.inf).to(dtype) if mask.dtype == torch.bool else mask
 
 
-def forward(problem: Attention) -> Tensor:
+def forward(problem: AttentionProblem) -> Tensor:
     q, k, v = _as_matrices(*problem[:3])
-    output = torch.empty_like(q)
+    output = problem.query.new_empty(problem.query.shape)  # no view, so that the model may change it in place
     for rows, keys, p in _probabilities(problem, q * problem.scale, k):
-        output[rows] = p @ v[keys]
-    return _as_results(problem, output)[0]
+        output.flatten(0, 1)[rows] = p @ v[keys]
+    return output
 
 
-def backward(problem: Attention, grad: Tensor) -> Sequence[Tensor]:
+def backward(problem: AttentionProblem, grad: Tensor) -> Sequence[Tensor]:
     """Return the gradients of the query, the key and the value."""
     g, q, k, v = _as_matrices(grad, *problem[:3])
     q = q * problem.scale
@@ -49,7 +49,7 @@ def backward(problem: Attention, grad: Tensor) -> Sequence[Tensor]:
     return _as_results(problem, g_q, g_k, g_v)
 
 
-def double_backward(problem: Attention, grad: Tensor, tangents: Sequence[Tensor]) -> Sequence[Tensor]:
+def double_backward(problem: AttentionProblem, grad: Tensor, tangents: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return the gradients of ``grad``, the query, the key and the value. ``g_x`` is the one for ``x``."""
     g, q, k, v, q_tan, k_tan, v_tan = _as_matrices(grad, *problem[:3], *tangents)
     q, q_tan = q * problem.scale, q_tan * problem.scale
@@ -73,11 +73,11 @@ def _as_matrices(*tensors: Tensor) -> list[Tensor]:
     return [each.to(torch.promote_types(each.dtype, torch.float32)).flatten(0, 1).contiguous() for each in tensors]
 
 
-def _as_results(problem: Attention, *matrices: Tensor) -> list[Tensor]:
+def _as_results(problem: AttentionProblem, *matrices: Tensor) -> list[Tensor]:
     return [each.unflatten(0, problem.query.shape[:2]).to(problem.query.dtype) for each in matrices]
 
 
-def _probabilities(problem: Attention, scaled_q: Tensor, k: Tensor) -> Iterator[tuple[_Index, _Index, Tensor]]:
+def _probabilities(problem: AttentionProblem, scaled_q: Tensor, k: Tensor) -> Iterator[tuple[_Index, _Index, Tensor]]:
     """For each block, yield the index of its queries, that of the keys which they can see, and the softmax."""
     query_count, key_count = scaled_q.shape[1], k.shape[1]
     mask = None if problem.mask is None else problem.mask.expand(-1, -1, query_count, key_count)

@@ -14,7 +14,7 @@ from ..._torch.settings import deterministic_attention
 from ..._torch.transforms import with_unwrapped
 from ..._torch.types import Gradients
 from ..blockwise import blockwise_kernel, can_run_blockwise, run_blockwise
-from .blocks import Attention, additive
+from .blocks import AttentionProblem, additive
 from .triton_checked import own_kernels
 
 MIN_KEYS = 256  # with fewer, the math backend is as fast, and its scores are no larger than the other activations
@@ -57,7 +57,8 @@ def _can_run_blockwise(query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
         return False
     if mask is not None and (mask.dim() > 4 or any(each.requires_grad for each in with_unwrapped(mask))):
         return False
-    return max(query.dim(), key.dim(), value.dim()) <= 4
+    is_valid = query.shape[-1] == key.shape[-1] and all(tensor.numel() for tensor in (query, key, value))
+    return is_valid and max(query.dim(), key.dim(), value.dim()) <= 4
 
 
 def _blockwise_attention(
@@ -89,9 +90,9 @@ class _AttentionKernel(NamedTuple):
     is_causal: bool
     scale: float
 
-    def _problem(self, inputs: Sequence[Tensor]) -> Attention:
+    def _problem(self, inputs: Sequence[Tensor]) -> AttentionProblem:
         query, key, value, *masks = inputs
-        return Attention(query, key, value, masks[0] if masks else None, self.is_causal, self.scale)
+        return AttentionProblem(query, key, value, masks[0] if masks else None, self.is_causal, self.scale)
 
     def reference(self, *inputs: Tensor) -> Tensor:
         query, key, value, mask, is_causal, scale = self._problem(inputs)
@@ -125,12 +126,12 @@ class _AttentionKernel(NamedTuple):
         return *own_kernels(problem).double_backward(problem, grad, given), *[None] * (len(inputs) - 3)
 
 
-def _with_torch(problem: Attention) -> Tensor:
+def _with_torch(problem: AttentionProblem) -> Tensor:
     query, key, value, mask, is_causal, scale = problem
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale)
 
 
-def _suits_torch(problem: Attention) -> bool:
+def _suits_torch(problem: AttentionProblem) -> bool:
     """Whether torch has a kernel for ``problem`` that holds no scores, and is right."""
     query, key, value, mask, is_causal, _ = problem
     if query.is_cpu:

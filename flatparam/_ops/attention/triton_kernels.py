@@ -20,7 +20,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .blocks import Attention
+from ..._torch.cuda_graphs import note_in_trace
+from .blocks import AttentionProblem
 
 # The rows of the table that ``_rows_kernel`` writes for each head, with an entry for each query.
 _LARGEST = tl.constexpr(0)
@@ -33,7 +34,7 @@ _TABLE_ROWS = tl.constexpr(5)
 
 @triton.jit
 def _load(matrices, head, positions, count, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
-    """Return rows of this ``head``'s matrix, which has ``count`` of them. What lies outside it is 0."""
+    """Return rows of this ``head``'s matrix, which has ``count`` of them. They are padded to ``COLUMNS`` with 0."""
     columns = tl.arange(0, COLUMNS)[None, :]
     pointers = matrices + head * count * WIDTH + (positions[:, None] * WIDTH + columns)
     return tl.load(pointers, (positions[:, None] < count) & (columns < WIDTH), 0.0)
@@ -82,23 +83,23 @@ def _product(left, right, PRECISION: tl.constexpr, total=None):
 def _rows_kernel(
     inputs, output, table, mask, strides, scale, heads, query_count, key_count,
     ORDER: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OUTER: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
     """At order 0 the ``output`` is ``o``, and at order 2 it is ``o'``. Both derivatives also get the ``table``."""
-    block_count = tl.cdiv(query_count, OWN)
+    block_count = tl.cdiv(query_count, OUTER)
     head = (tl.program_id(0) // block_count).to(tl.int64)
-    first = (block_count - 1 - tl.program_id(0) % block_count) * OWN  # the longest causal rows start first
-    queries = first + tl.arange(0, OWN)
+    first = (block_count - 1 - tl.program_id(0) % block_count) * OUTER  # the longest causal rows start first
+    queries = first + tl.arange(0, OUTER)
     q = _load(inputs[0], head, queries, query_count, WIDTH, COLUMNS)
     if ORDER == 2:
         q_tan = _load(inputs[4], head, queries, query_count, WIDTH, COLUMNS)
 
     # All these sums are still to be divided by ``total``.
-    largest = tl.full([OWN], float("-inf"), tl.float32)
-    total, a = tl.zeros([OWN], tl.float32), tl.zeros([OWN], tl.float32)
-    o, o_tan = tl.zeros([OWN, COLUMNS], tl.float32), tl.zeros([OWN, COLUMNS], tl.float32)
-    for start in range(0, tl.minimum(first + OWN, key_count) if CAUSAL else key_count, OTHER):
-        keys = start + tl.arange(0, OTHER)
+    largest = tl.full([OUTER], float("-inf"), tl.float32)
+    total, a = tl.zeros([OUTER], tl.float32), tl.zeros([OUTER], tl.float32)
+    o, o_tan = tl.zeros([OUTER, COLUMNS], tl.float32), tl.zeros([OUTER, COLUMNS], tl.float32)
+    for start in range(0, tl.minimum(first + OUTER, key_count) if CAUSAL else key_count, INNER):
+        keys = start + tl.arange(0, INNER)
         k = _load(inputs[1], head, keys, key_count, WIDTH, COLUMNS)
         v = _load(inputs[2], head, keys, key_count, WIDTH, COLUMNS)
         s = _product(q, k.T, PRECISION) * scale
@@ -137,12 +138,12 @@ def _rows_kernel(
 def _query_kernel(
     inputs, output, table, mask, strides, scale, heads, query_count, key_count,
     ORDER: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OUTER: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
-    block_count = tl.cdiv(query_count, OWN)
+    block_count = tl.cdiv(query_count, OUTER)
     head = (tl.program_id(0) // block_count).to(tl.int64)
-    first = (block_count - 1 - tl.program_id(0) % block_count) * OWN
-    queries = first + tl.arange(0, OWN)
+    first = (block_count - 1 - tl.program_id(0) % block_count) * OUTER
+    queries = first + tl.arange(0, OUTER)
     q = _load(inputs[0], head, queries, query_count, WIDTH, COLUMNS)
     g = _load(inputs[3], head, queries, query_count, WIDTH, COLUMNS)
     largest = _read(table, head, _LARGEST, queries, query_count)[:, None]
@@ -153,9 +154,9 @@ def _query_kernel(
         a = _read(table, head, _A, queries, query_count)[:, None]
         b = _read(table, head, _B, queries, query_count)[:, None]
 
-    for_q = tl.zeros([OWN, COLUMNS], tl.float32)
-    for start in range(0, tl.minimum(first + OWN, key_count) if CAUSAL else key_count, OTHER):
-        keys = start + tl.arange(0, OTHER)
+    for_q = tl.zeros([OUTER, COLUMNS], tl.float32)
+    for start in range(0, tl.minimum(first + OUTER, key_count) if CAUSAL else key_count, INNER):
+        keys = start + tl.arange(0, INNER)
         k = _load(inputs[1], head, keys, key_count, WIDTH, COLUMNS)
         v = _load(inputs[2], head, keys, key_count, WIDTH, COLUMNS)
         s = _product(q, k.T, PRECISION) * scale
@@ -177,22 +178,22 @@ def _query_kernel(
 def _key_kernel(
     inputs, outputs, table, mask, strides, scale, heads, query_count, key_count,
     ORDER: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OUTER: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
     """Its blocks of scores are transposed: they have a row for each key."""
-    block_count = tl.cdiv(key_count, OWN)
+    block_count = tl.cdiv(key_count, OUTER)
     head = (tl.program_id(0) // block_count).to(tl.int64)
-    first = tl.program_id(0) % block_count * OWN
-    keys = first + tl.arange(0, OWN)
+    first = tl.program_id(0) % block_count * OUTER
+    keys = first + tl.arange(0, OUTER)
     k = _load(inputs[1], head, keys, key_count, WIDTH, COLUMNS)
     v = _load(inputs[2], head, keys, key_count, WIDTH, COLUMNS)
     if ORDER == 2:
         k_tan = _load(inputs[5], head, keys, key_count, WIDTH, COLUMNS)
         v_tan = _load(inputs[6], head, keys, key_count, WIDTH, COLUMNS)
 
-    for_k, for_v = tl.zeros([OWN, COLUMNS], tl.float32), tl.zeros([OWN, COLUMNS], tl.float32)
-    for start in range(first if CAUSAL else 0, query_count, OTHER):
-        queries = start + tl.arange(0, OTHER)
+    for_k, for_v = tl.zeros([OUTER, COLUMNS], tl.float32), tl.zeros([OUTER, COLUMNS], tl.float32)
+    for start in range(first if CAUSAL else 0, query_count, INNER):
+        queries = start + tl.arange(0, INNER)
         q = _load(inputs[0], head, queries, query_count, WIDTH, COLUMNS)
         g = _load(inputs[3], head, queries, query_count, WIDTH, COLUMNS)
         s = _product(k, q.T, PRECISION) * scale
@@ -216,11 +217,11 @@ def _key_kernel(
 
 
 class Tiling(NamedTuple):
-    """A program keeps ``own`` queries or keys, and goes over the others so many at a time."""
+    """A program keeps ``outer`` queries or keys, and loops over the other kind, ``inner`` at a time."""
 
-    own: int
-    other: int
-    stages: int  # of the loop's pipeline. Each holds the others' blocks once more
+    outer: int
+    inner: int
+    stages: int  # of the loop's pipeline. Each holds the inner blocks once more
 
 
 # By the bytes in a row of a block. Each fits the 99 kB of shared memory that sm_86 has. None has been tuned on a card.
@@ -228,7 +229,7 @@ _TILINGS = {128: Tiling(64, 64, 2), 256: Tiling(64, 32, 1), 512: Tiling(32, 16, 
 
 
 def precision_for(dtype: torch.dtype) -> str:
-    """float32 products are three TF32 ones, which is as exact, unless the user allows torch's own to be one."""
+    """Return tf32x3, which is as accurate as float32, unless the user allows TF32. Half precision ignores it."""
     is_exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     return "tf32x3" if is_exact else "tf32"
 
@@ -256,17 +257,17 @@ def _shared_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
-def forward(problem: Attention) -> Tensor:
+def forward(problem: AttentionProblem) -> Tensor:
     output = problem.query.new_empty(problem.query.shape)
     _launch(_rows_kernel, 0, problem, _contiguous(*problem[:3]), output, None)
     return output
 
 
-def backward(problem: Attention, grad: Tensor) -> Sequence[Tensor]:
+def backward(problem: AttentionProblem, grad: Tensor) -> Sequence[Tensor]:
     return _derivative(1, problem, _contiguous(*problem[:3], grad), None)
 
 
-def double_backward(problem: Attention, grad: Tensor, tangents: Sequence[Tensor]) -> Sequence[Tensor]:
+def double_backward(problem: AttentionProblem, grad: Tensor, tangents: Sequence[Tensor]) -> Sequence[Tensor]:
     for_grad = grad.new_empty(grad.shape)
     return for_grad, *_derivative(2, problem, _contiguous(*problem[:3], grad, *tangents), for_grad)
 
@@ -275,7 +276,9 @@ def _contiguous(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.contiguous() for tensor in tensors)
 
 
-def _derivative(order: int, problem: Attention, inputs: Sequence[Tensor], for_grad: Tensor | None) -> Sequence[Tensor]:
+def _derivative(
+    order: int, problem: AttentionProblem, inputs: Sequence[Tensor], for_grad: Tensor | None
+) -> Sequence[Tensor]:
     batch, heads, query_count, _ = problem.query.shape
     table = problem.query.new_empty(batch * heads, _TABLE_ROWS.value, query_count, dtype=torch.float32)
     for_query, for_key, for_value = (tensor.new_empty(tensor.shape) for tensor in problem[:3])
@@ -286,7 +289,7 @@ def _derivative(order: int, problem: Attention, inputs: Sequence[Tensor], for_gr
 
 
 def _launch(
-    kernel: Any, order: int, problem: Attention, inputs: Sequence[Tensor], outputs: object, table: Tensor | None
+    kernel: Any, order: int, problem: AttentionProblem, inputs: Sequence[Tensor], outputs: object, table: Tensor | None
 ) -> None:
     """The ``inputs`` are as many as this ``order`` needs of ``q``, ``k``, ``v``, ``g``, ``q'``, ``k'`` and ``v'``."""
     query, key, _, mask, is_causal, scale = problem
@@ -300,10 +303,11 @@ def _launch(
         strides = mask.stride()
     tiling = tiling_for(query)
     assert tiling is not None
-    programs = batch * heads * triton.cdiv(key_count if kernel is _key_kernel else query_count, tiling.own)
+    programs = batch * heads * triton.cdiv(key_count if kernel is _key_kernel else query_count, tiling.outer)
+    note_in_trace(order, is_causal, scale)
     with torch.cuda.device_of(query):  # Triton launches on the current device
         kernel[(programs,)](
             inputs, outputs, table, mask, strides, scale, heads, query_count, key_count,
-            order, is_causal, precision_for(query.dtype), width, _columns(query), tiling.own, tiling.other,
+            order, is_causal, precision_for(query.dtype), width, _columns(query), tiling.outer, tiling.inner,
             num_warps=4, num_stages=tiling.stages, enable_fp_fusion=True,
         )  # fmt: skip

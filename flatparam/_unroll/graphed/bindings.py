@@ -1,7 +1,7 @@
 """How a microstep's tensors go into a graph, and how its result is put together from the graph's outputs."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ..._optim.base import UpdateRule
 from ..._torch.settings import RandomState
 from ..._torch.trees import contiguous_copy, is_sequence, map_tensors, sequence_like, tensors_in
 from ..._torch.types import PyTree
-from ..step import MicrostepResult
+from ..step import LoopState, Microstep, MicrostepResult
 from .graph import Graph, loss_and_norm
 
 _VALUE_TYPES = frozenset([type(None), bool, int, float, str, torch.Size])
@@ -100,7 +100,7 @@ class Binding:
     Args:
         sources: For each of the graph's arguments: its position among the tensors that ``signature_of`` lists, or the
             tensor that the loss captures.
-        outputs: The graph's, from which that microstep has got ``result``.
+        outputs: The graph's outputs in that microstep's run. Each tensor of ``result`` is one of them.
         step_context: What its loss has done.
     """
 
@@ -124,7 +124,7 @@ class Binding:
             return [among_outputs[id(tensor)] for tensor in tensors_in(tree)]
 
         self.result_positions = positions(result)
-        self._empty_result = map_tensors(lambda _: _PLACEHOLDER, result)
+        self._result_template = map_tensors(lambda _: _PLACEHOLDER, result)
         self._to_require_grad = set(graph.spec.differentiable_outputs) & set(
             positions((result.end, result.carry, result.aux))
         )
@@ -147,7 +147,7 @@ class Binding:
         for position in self._to_require_grad:
             outputs[position].requires_grad_()
         positions = iter(self.result_positions)
-        return map_tensors(lambda _: outputs[next(positions)], self._empty_result)
+        return map_tensors(lambda _: outputs[next(positions)], self._result_template)
 
 
 class TracedRun(NamedTuple):
@@ -155,8 +155,8 @@ class TracedRun(NamedTuple):
 
     binding: Binding
     run: GraphRun
-    # None if the microstep has changed no Python object. Otherwise, the differentiable tensors that it may have stored.
-    put_aside: list[Tensor] | None
+    has_side_effects: bool = False  # whether the compiler has seen it change a Python object
+    put_aside: Sequence[Tensor] = ()  # the differentiable tensors that it may have stored there
 
 
 def as_outputs(result: MicrostepResult) -> tuple[MicrostepResult, Tensor]:
@@ -167,3 +167,8 @@ def as_outputs(result: MicrostepResult) -> tuple[MicrostepResult, Tensor]:
     # have after a snapshot on disk. Inductor drops the needless ones.
     copies = map_tensors(contiguous_copy, MicrostepResult(result.end, grad, result.loss, result.carry, result.aux))
     return copies, loss_and_norm(result.loss, result.grad)
+
+
+class Tracer(Protocol):
+    def trace(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
+        """Run a microstep of the step number ``step``, for which ``signature_of`` has listed ``tensors``."""

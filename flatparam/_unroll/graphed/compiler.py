@@ -22,6 +22,7 @@ from ..._torch.compiler import (
     has_checkpoint,
     settings_for_steps,
 )
+from ..._torch.trees import map_tensors
 from ..._torch.usage import UsedSpans
 from ..step import LoopState, Microstep, MicrostepResult, run_microstep
 from .bindings import Binding, GraphRun, TracedRun, as_outputs, map_plain_tensors, run_graph
@@ -30,8 +31,10 @@ from .inductor import CompiledGraph
 from .traced_loss import TracedBatch
 
 _MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
-# By words in the compiler's message. The first that matches is added to it.
+# Advice, by a regular expression for the compiler's message. The first that matches is added to that.
 _WAYS_OUT = {
+    r"setattr.*requires_grad|Variable|_LegacyVariableBase": "In place of that, write x.requires_grad_().",
+    "convert args/kwargs to proxy": "For torch.autograd.functional, use torch.autograd.grad or torch.func.",
     "differentiated Tensor|require.? grad|requires_grad": (
         "To take a gradient in the loss, pass its input in batches, and call requires_grad_() on that."
     ),
@@ -47,23 +50,24 @@ _WAYS_OUT = {
 
 class _ThisThread(threading.local):
     # The one that is running. Only the compiler calls ``_Backend``, so this cannot be passed to it as an argument.
-    tracer: "Tracer"
+    tracer: "CompilingTracer"
 
 
 _thread = _ThisThread()
 
 
-class Tracer:
+class CompilingTracer:
     """Runs the microsteps of one loop through the compiler, which traces those that it has no graph for."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._step = 0
         self._steps_that_compiled: set[int] = set()
-        self._runs: list[tuple[_Backend, Graph, GraphRun]] = []  # the backend leaves one here, and ``run`` takes it out
+        self._runs: list[
+            tuple[_Backend, Graph, GraphRun]
+        ] = []  # the backend leaves one here, and ``trace`` takes it out
 
-    def run(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
-        """Run a microstep of ``step``, for which ``signature_of`` has listed ``tensors``."""
+    def trace(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
         self._step = step
         # If a batch is also captured by the loss, the compiler makes one argument of the two, and a binding would
         # then put the next batch in both places. So the compiler gets aliases, which nothing can have captured.
@@ -82,13 +86,18 @@ class Tracer:
         among_tensors = {id(alias): i for i, alias in enumerate(aliases)}
         sources = [among_tensors.get(id(argument), argument) for argument in run.arguments]
         binding = Binding(graph, sources, run.outputs, result, step_context)
-        put_aside = None
-        if backend.side_effects.are_lasting():
-            put_aside = [run.outputs[i] for i in graph.spec.differentiable_outputs if i not in binding.result_positions]
+        put_aside = [run.outputs[i] for i in graph.spec.differentiable_outputs if i not in binding.result_positions]
+        has_side_effects = backend.side_effects.outlive_the_run()
+        if has_side_effects:
             put_aside += [alias for alias in aliases if alias.requires_grad]
-        return TracedRun(binding, run._replace(arguments=binding.arguments_from(tensors)), put_aside)
+        elif put_aside:
+            raise TypeError(
+                "compile=True cannot follow the tensors that the rule's state has inside an object, such as a "
+                "dataclass. Hold them in tuples, lists and dicts."
+            )
+        return TracedRun(binding, run._replace(arguments=binding.arguments_from(tensors)), has_side_effects, put_aside)
 
-    def _call_compiled(self, microstep: Microstep, start: LoopState) -> "_Traced":
+    def _call_compiled(self, microstep: Microstep, start: LoopState) -> "_MicrostepOutputs":
         _thread.tracer = self
         try:
             with settings_for_steps(), as_operations(torch.autograd.grad, LINEAR_CROSS_ENTROPY):
@@ -114,7 +123,7 @@ class Tracer:
         ways_out = [advice for words, advice in _WAYS_OUT.items() if re.search(words, explanation)]
         return RuntimeError(
             " ".join([f"compile=True cannot compile step {self._step}: {problem}.", *ways_out[:1]])
-            + " The error above has the place. Run without compile=True to see any error of the loss itself."
+            + " The traceback above shows the line. Run without compile=True to see any error of the loss itself."
         )
 
     def make_graph(self, module: GraphModule, arguments: Sequence[Tensor]) -> Graph:
@@ -138,26 +147,28 @@ class Tracer:
         if self._steps_that_compiled.issuperset(range(self._step - _MOST_COMPILATIONS_IN_A_ROW, self._step)):
             raise RuntimeError(
                 f"compile=True would compile again for step {self._step}, as it did for each of the "
-                f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches and the carry to one shape. If the loss or the "
-                "rule reads a Python number that changes, make it a tensor, and an index a 1-D one. For "
-                "range(steps), write [None] * steps. TORCH_LOGS=recompiles has more."
+                f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches and the carry to one shape. If the loss or a "
+                "list of rules has a Python number that changes, make it a tensor, and an index a 1-D one. For "
+                "range(steps), write [None] * steps. If the loss appends to a list, return that value with "
+                "has_aux=True. TORCH_LOGS=recompiles has more."
             )
 
 
 # A microstep's result, its fingerprint, and its context's ``half_precision`` and ``used_spans``.
-_Traced = tuple[MicrostepResult, Tensor, bool, UsedSpans]
+_MicrostepOutputs = tuple[MicrostepResult, Tensor, bool, UsedSpans]
 
 
-def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _Traced:
+def _microstep(microstep: Microstep, start: LoopState, global_hooks: str) -> _MicrostepOutputs:
     guard_on(global_hooks)
     allow_nodes()
-    step_context = StepContext(True, DeferredChecks())
+    step_context = StepContext(True, DeferredChecks())  # nothing that is traced reads these two
+    start = start._replace(state=map_tensors(Tensor.clone, start.state))  # a user's rule may write to it
     result, fingerprint = as_outputs(run_microstep(microstep, start, step_context))
     return result, fingerprint, step_context.half_precision, step_context.used_spans
 
 
 @cache
-def _compiled_microstep() -> Callable[[Microstep, LoopState, str], _Traced]:
+def _compiled_microstep() -> Callable[[Microstep, LoopState, str], _MicrostepOutputs]:
     return torch.compile(_microstep, backend=_Backend, fullgraph=True, dynamic=False)
 
 

@@ -1,30 +1,30 @@
 """``unroll(cuda_graph=True)``: a microstep and its VJP are each one CUDA graph.
 
 A CUDA graph launches the kernels that it has recorded, on the memory that they had. So the microstep's own tensors are
-copied into buffers that stay in place, and the tensors that the loss captures are read where they lie.
+copied into buffers that stay in place, and the tensors in the loss's closure are read where they lie.
 
-A replay runs none of the user's Python. So the first microstep of each signature, and the loop's last, also run through
+A replay runs none of the user's Python. So the first and the last microstep of each signature also run through
 a tracer: the compiler, or ``EagerTracer``. Each must then launch the same kernels on the same captured memory as the
 CUDA graph does, and give the same fingerprint. By that test a later loop also knows that it can use the same graphs.
 """
 
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._torch.cuda_graphs import CannotCapture, capture, copy_all
+from ..._torch.cuda_graphs import CannotCapture, capture, copy_all, precision_settings
 from ..._torch.settings import RandomState
-from ..._torch.types import Gradients
+from ..._torch.transforms import version
+from ..._torch.types import Gradients, PyTree
 from ..step import LoopState, Microstep
-from .bindings import GraphRun, TracedRun, run_graph
-from .compiler import Tracer
-from .eager import EagerTracer
+from .bindings import GraphRun, TracedRun, Tracer, run_graph
 from .graph import Graph
+from .python_state import PythonState
 
 _MOST_TRACED_STEPS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
 _TOLERANCE = 1e-3  # a few kernels add in another order each time
@@ -41,13 +41,13 @@ class _ReplayedGraph(Graph):
         self._buffers = [arguments[i].detach().clone() for i in self._copied]
         self._lock = threading.Lock()
         buffers = dict(zip(self._copied, self._buffers, strict=True))
-        in_place = [buffers.get(i, argument) for i, argument in enumerate(arguments)]
+        static_arguments = [buffers.get(i, argument) for i, argument in enumerate(arguments)]
         with torch.no_grad():
-            self._forward, self._outputs = capture(lambda: graph.forward(in_place), self.spec.device)
+            self._forward, self._outputs = capture(lambda: graph.forward(static_arguments), self.spec.device)
             if has_vjp and self.spec.differentiable_outputs:
-                self._grad_outputs = self.spec.dense([None] * len(self.spec.differentiable_outputs))
+                self._grad_outputs = self.spec.materialize_grads([None] * len(self.spec.differentiable_outputs))
                 self._vjp, (self._fingerprint, self._grads) = capture(
-                    lambda: graph.vjp(in_place, self._grad_outputs), self.spec.device, self._forward.pool()
+                    lambda: graph.vjp(static_arguments, self._grad_outputs), self.spec.device, self._forward.pool()
                 )
 
     # The next replay of either graph overwrites the results, so each method returns copies.
@@ -71,38 +71,46 @@ class _ReplayedGraph(Graph):
 _recent_graphs: deque[dict[Hashable, _ReplayedGraph]] = deque(maxlen=2)
 
 
-class LastMicrostep(NamedTuple):
+class _Replay(NamedTuple):
     step: int
     microstep: Microstep
     start: LoopState
     tensors: Sequence[Tensor]  # that ``signature_of`` has listed
-    graph: Graph
     run: GraphRun
+    versions: list[int]  # of the run's arguments
 
 
-class CudaGraphs:
-    """Gives bindings to CUDA graphs for one loop, where its ``tracer`` gives bindings to other graphs."""
+class _Attempt(NamedTuple):
+    """A microstep's run without a CUDA graph."""
 
-    def __init__(self, tracer: Tracer | EagerTracer, device: torch.device, *, has_vjp: bool) -> None:
+    traced: TracedRun
+    key: Hashable  # of the CUDA graph that would repeat it
+    changed: set[str]  # the names of the Python variables that it has changed
+
+
+class CapturingTracer:
+    """Wraps the ``tracer`` of one loop, and replaces each graph that it gives with CUDA graphs."""
+
+    def __init__(self, tracer: Tracer, device: torch.device, *, has_vjp: bool) -> None:
         self._tracer = tracer
         self._device = device
         self._has_vjp = has_vjp
         self._traced_steps: set[int] = set()
+        self._unchecked: dict[Graph, _Replay] = {}  # the latest replay of each graph, in the order in which they ran
         self._graphs: dict[Hashable, _ReplayedGraph] = {}
         self._known = {key: graph for graphs in list(_recent_graphs) for key, graph in graphs.items()}
         _recent_graphs.append(self._graphs)
 
-    def run(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
-        """Run a microstep whose signature is new in this loop."""
-        self._check_not_every_step(step)
+    def trace(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
+        self._check_not_every_step(step, microstep.batch)
+        self.check_replays()  # a short last batch must not hide a change that the earlier ones have missed
         random_state = RandomState(self._device)
-        last_key = None
-        # A first run may fill caches, and so differ from all later ones. So a new graph takes two equal runs.
-        for _ in range(3):
+        last = None
+        for _ in range(3):  # one run may fill caches, and the next two must match
             with random_state.restored(), self._explaining(step):
-                traced, key = self._trace(step, microstep, start, tensors)
-                binding, expected, _ = traced
-                if is_new := key == last_key:
+                traced, key, _ = attempt = self._attempt(step, microstep, start, tensors, last)
+                binding, expected = traced.binding, traced.run
+                if has_captured := last is not None and key == last.key:
                     fixed = binding.captured_positions()
                     self._known[key] = _ReplayedGraph(binding.graph, expected.arguments, fixed, key, self._has_vjp)
             if key in self._known:
@@ -111,44 +119,65 @@ class CudaGraphs:
                     binding.graph = self._graphs[key] = self._known[key]
                     return traced._replace(run=run)
                 random_state.restore()
-            if is_new:
+            if has_captured:
                 raise RuntimeError(
                     f"cuda_graph=True replayed step {step} and got another result than without a graph. The loss may "
                     "run a kernel that is not deterministic, or on a stream of its own. Leave cuda_graph=True out."
                 )
-            last_key = key
+            last = attempt
         with self._explaining(step):
             raise CannotCapture(
-                "does something else each time it runs, such as reading a counter or what it has put aside. Pass what "
-                "changes as a tensor, in batches or in carry="
+                "does something else each time it runs, such as reading an iterator or what it has put aside. Pass "
+                "what changes as a tensor, in batches or in carry="
             )
 
-    def check_last(self, last: LastMicrostep) -> TracedRun:
-        """Raise unless the user's Python would still do what the ``last`` replay has done."""
-        random_state = last.run.random_state or RandomState(self._device, only_torch=True)
-        for _ in range(2):  # a cache may have been cleared since
-            with random_state.restored(), self._explaining(last.step):
-                traced, key = self._trace(last.step, last.microstep, last.start, last.tensors)
-            if key == last.graph.key and _agree(last.graph, last.run, traced.run):
+    def note_replay(
+        self, graph: Graph, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor], run: GraphRun
+    ) -> None:
+        self._unchecked.pop(graph, None)
+        self._unchecked[graph] = _Replay(step, microstep, start, tensors, run, list(map(version, run.arguments)))
+
+    def check_replays(self) -> Sequence[Tensor]:
+        """Raise unless the user's Python would still do what each graph did last. Return what it has put aside."""
+        replays, self._unchecked = self._unchecked, {}
+        return [tensor for graph, replay in replays.items() for tensor in self._check(graph, replay).put_aside]
+
+    def _check(self, graph: Graph, replay: _Replay) -> TracedRun:
+        step, microstep, start, tensors, run, versions = replay
+        random_state = run.random_state or RandomState(self._device, only_torch=True)
+        has_same_values = versions == list(map(version, run.arguments))  # on_step may have changed a tensor in place
+        last = None
+        for _ in range(2):  # the first may fill a cache that has been cleared since
+            with random_state.restored(), self._explaining(step):
+                traced, key, changed = attempt = self._attempt(step, microstep, start, tensors, last)
+            is_same = key == graph.key and (not has_same_values or _agree(graph, run, traced.run))
+            if is_same and (last is not None or not changed):
                 return traced
+            last = attempt
         raise RuntimeError(
-            f"cuda_graph=True replayed step {last.step}, but the loss or the rule now does something else than when it "
-            "was captured. A replay runs no Python, and so misses any change of a variable, a counter or a model's "
-            "mode. Pass what changes as a tensor, in batches or in carry=, or give each part of the run its own loop."
+            f"cuda_graph=True replayed step {step}, but the loss or the rule now does something else than when it was "
+            "captured. A replay runs no Python, and so misses any change of a variable or of a model's mode. Pass "
+            "what changes as a tensor, in batches or in carry=, or give each part of the run its own loop."
         )
 
-    def _trace(
-        self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]
-    ) -> tuple[TracedRun, Hashable]:
-        """Run the microstep without a CUDA graph. Return that run, and the key of the graph that would repeat it."""
-        on_host = RandomState(torch.device("cpu"))
-        traced = self._tracer.run(step, microstep, start, tensors)
+    def _attempt(
+        self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor], last: _Attempt | None
+    ) -> _Attempt:
+        on_host, python_state = RandomState(torch.device("cpu")), PythonState(microstep.gradient)
+        traced = self._tracer.trace(step, microstep, start, tensors)
         if on_host.has_advanced():
             raise CannotCapture("draws random numbers on the host. Draw them with torch, on the vector's device")
-        captured = [traced.run.arguments[i] for i in traced.binding.captured_positions()]
-        places = tuple(map(self._place_of, captured))
+        changed = python_state.changed()
+        if last is not None and (names := changed & last.changed):  # what changes only once is a cache
+            raise CannotCapture(
+                f"changes {min(names)!r} each time it runs, and no replay would. Count with a tensor in carry=, and "
+                "collect values with has_aux=True"
+            )
+        places = tuple(self._place_of(traced.run.arguments[i]) for i in traced.binding.captured_positions())
         stream = torch.get_device_module(self._device).current_stream(self._device)  # two would race for the buffers
-        return traced, (traced.binding.graph.key, places, stream, self._has_vjp)
+        return _Attempt(
+            traced, (traced.binding.graph.key, places, precision_settings(), stream, self._has_vjp), changed
+        )
 
     def _place_of(self, captured: Tensor) -> Hashable:
         if captured.device == self._device:
@@ -164,17 +193,20 @@ class CudaGraphs:
         except CannotCapture as error:
             raise RuntimeError(
                 f"cuda_graph=True cannot capture step {step}, because the loss or the rule {error}. Or leave "
-                "cuda_graph=True out. The error above has the place."
+                "cuda_graph=True out. The traceback above shows the line."
             ) from error
 
-    def _check_not_every_step(self, step: int) -> None:
+    def _check_not_every_step(self, step: int, batch: PyTree) -> None:
         self._traced_steps.add(step)
         if self._traced_steps.issuperset(range(step - _MOST_TRACED_STEPS_IN_A_ROW, step)):
+            is_mapping = isinstance(batch, Mapping) and type(batch) is not dict
             raise RuntimeError(
                 f"cuda_graph=True would need a new graph for step {step}, as for each of the "
                 f"{_MOST_TRACED_STEPS_IN_A_ROW} before. Batches and the carry must keep one shape, and hold only "
-                "tensors in tuples, lists and dicts, and values that stay the same. For range(steps), write "
-                "[None] * steps. In a list of rules, only the rates and tensors may differ."
+                "tensors in tuples, lists and dicts. Leave out ids and texts. For range(steps), write [None] * steps. "
+                "In a list of rules, only the rates and tensors may differ."
+                + f" A {type(batch).__name__} is no dict: write dict(batch)."
+                * is_mapping
             )
 
 

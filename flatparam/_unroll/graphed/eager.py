@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ..._call.step_context import DeferredChecks, StepContext
 from ..._recompute.fingerprint import structure_hash
@@ -19,7 +20,8 @@ from ..._recompute.subgraph import (
     replace_where,
     subgraph_vjp,
 )
-from ..._torch.autograd import without_saved_tensor_hooks
+from ..._torch.autograd import function_of, without_saved_tensor_hooks
+from ..._torch.compiler import without_autocast
 from ..._torch.cuda_graphs import CannotCapture, OperatorTrace, as_in_capture
 from ..._torch.trees import tensors_in
 from ..._torch.types import Gradients
@@ -39,19 +41,19 @@ class _Run(NamedTuple):
 
 
 class EagerTracer:
-    """Runs a microstep, and finds the tensors that it captures. ``Tracer`` does the same with the compiler.
+    """Runs a microstep, and finds the tensors that it captures. ``CompilingTracer`` does the same with the compiler.
 
     Args:
         differentiable: Whether the inner gradient will itself be differentiated.
-        anchor: Gives a tensor with a path to all that the loop has used. What the loss puts aside leads to that, and
-            so no backward pass can skip the error that it raises.
+        anchor: Returns a tensor that depends on all of the loop's inputs so far. What the loss puts aside depends on
+            that, so ``autograd.grad`` cannot prune the error that it raises.
     """
 
     def __init__(self, differentiable: bool, anchor: Callable[[], Tensor] | None) -> None:
         self._differentiable = differentiable
         self._anchor = anchor
 
-    def run(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
+    def trace(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
         graph = _EagerGraph(microstep, start, tensors, self._differentiable)
         # The copies tell the microstep's own tensors from captured ones that have the same memory.
         run = graph.run(
@@ -60,7 +62,10 @@ class EagerTracer:
         captured = (
             [] if run.subgraph is None else tensors_in(list(compress(run.subgraph.captured, run.is_from_outside)))
         )
-        constants = [tensor.detach() for tensor in run.trace.older]
+        outputs = [output.detach() for output in run.outputs]
+        if self._anchor is not None and run.subgraph is not None and any(map(_may_read_more, run.subgraph.nodes)):
+            graph.take_vjp(run, [torch.zeros_like(output) for output in run.outputs if output.requires_grad])
+        constants = [tensor.detach() for tensor in run.trace.preexisting]
         differentiable = list(compress(range(len(tensors)), graph.is_input))
         graph.key = run.trace.digest()
         graph.spec = GraphSpec(
@@ -75,11 +80,11 @@ class EagerTracer:
         arguments = [*tensors, *captured, *constants]
         sources: list[int | Tensor] = [*range(len(tensors)), *captured, *constants]
         binding = Binding(graph, sources, run.outputs, run.result, run.step_context)
-        return TracedRun(binding, GraphRun(arguments, [output.detach() for output in run.outputs], None), None)
+        return TracedRun(binding, GraphRun(arguments, outputs, None))
 
 
 class _EagerGraph(Graph):
-    """Its first arguments are the microstep's tensors. The others are those that the loss itself finds."""
+    """A graph whose first arguments are the microstep's tensors. The loss itself finds the others."""
 
     def __init__(self, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor], differentiable: bool) -> None:
         self._microstep = microstep, start
@@ -114,12 +119,13 @@ class _EagerGraph(Graph):
         return [output.detach() for output in self.run(arguments).outputs]
 
     def vjp(self, arguments: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
-        run = self.run(arguments)
+        return self.take_vjp(self.run(arguments), grad_outputs)
+
+    def take_vjp(self, run: _Run, grad_outputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
         assert run.subgraph is not None
         wanted = [True] * len(run.subgraph.inputs) + run.is_from_outside
         request = VJPRequest(tuple(grad_outputs), (), (), [], wanted, len(run.subgraph.nodes))
-        # The trace is for its refusals alone. A backward pass may write to what the forward pass has made.
-        with as_in_capture(), torch.autocast(self.spec.device.type, enabled=False), run.trace.continued(grad_outputs):
+        with as_in_capture(), torch.no_grad(), without_autocast(), run.trace.continued(grad_outputs):
             grads = subgraph_vjp(run.subgraph, request)
         return run.outputs[-1], tuple(compress(grads, wanted))
 
@@ -132,4 +138,13 @@ def _check_captured(subgraph: Subgraph, trace: OperatorTrace) -> list[bool]:
             "hands a computed tensor that it captures straight to TorchScript or an extension. Pass it in batches"
         )
     trace.note([captured, structure_hash(subgraph)])
-    return list(map(trace.is_older, captured))
+    return list(map(trace.is_preexisting, captured))
+
+
+def _may_read_more(node: Node) -> bool:
+    """Whether the backward of ``node`` may read numbers or tensors that the forward pass does not show.
+
+    A gradient reversal's factor is one. The VJP must then be traced too, or a later loop could get a stale graph.
+    """
+    function = function_of(node)
+    return function is not None and not function.__module__.startswith(("flatparam._ops", "flatparam._torch"))

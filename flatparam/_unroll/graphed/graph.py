@@ -10,7 +10,7 @@ from ..._torch.compiler import one_node
 from ..._torch.types import Gradients
 
 _TOLERANCE = 1e-4
-_HALF_TOLERANCE = 0.02
+_HALF_PRECISION_TOLERANCE = 0.02
 
 
 @one_node
@@ -22,7 +22,7 @@ def loss_and_norm(loss: Tensor, grad: Tensor) -> Tensor:
 
 class GraphSpec(NamedTuple):
     device: torch.device  # the vector's
-    code: str  # it is the same for graphs that run the same operations, also in another process
+    operations_id: str  # the same for graphs that run the same operations, also in another process
     differentiable_arguments: list[int]  # the positions of those for which the VJP gives a gradient
     # By position: the shape, dtype and device of each output for which the VJP takes a gradient.
     differentiable_outputs: dict[int, tuple[torch.Size, torch.dtype, torch.device]]
@@ -33,9 +33,9 @@ class GraphSpec(NamedTuple):
     @property
     def tolerance(self) -> float:
         """How far rounding may move the fingerprint."""
-        return _HALF_TOLERANCE if self.has_half_precision else _TOLERANCE
+        return _HALF_PRECISION_TOLERANCE if self.has_half_precision else _TOLERANCE
 
-    def dense(self, grad_outputs: Sequence[Tensor | None]) -> list[Tensor]:
+    def materialize_grads(self, grad_outputs: Sequence[Tensor | None]) -> list[Tensor]:
         """Return a contiguous gradient for each differentiable output."""
         pairs = zip(grad_outputs, self.differentiable_outputs.values(), strict=True)
         return [
@@ -49,19 +49,19 @@ def differentiable_among(outputs: Sequence[Tensor]) -> dict[int, tuple[torch.Siz
 
 
 class Graph:
-    """Its outputs depend on its arguments and on torch's generators alone.
+    """A function whose outputs depend on its arguments and on torch's generators alone.
 
     Every call has arguments of the same shapes and strides, and runs under ``no_grad`` and ``deterministic_kernels``.
     """
 
     spec: GraphSpec
     key: Hashable  # it is equal for graphs that launch the very same kernels
-    # The positions of the arguments that it reads where they lay at first, whatever is passed in their place.
+    # The positions of the arguments that a CUDA graph reads from a recorded address. It ignores what is passed there.
     fixed_arguments: Collection[int] = ()
 
     def forward(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         raise NotImplementedError
 
     def vjp(self, arguments: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
-        """Run it again. Return its fingerprint, and the gradients of the differentiable arguments."""
+        """Run the graph again. Return its fingerprint, and the gradients of the differentiable arguments."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ..._torch.compiler import compile_with_inductor, example_of, trace_operators
+from ..._torch.compiler import compile_with_inductor, example_of, trace_operators, without_autocast, writes_to_arguments
 from ..._torch.transforms import after_grad
 from ..._torch.types import Gradients
 from .graph import Graph, GraphSpec, differentiable_among, loss_and_norm
@@ -21,6 +21,8 @@ class CompiledGraph(Graph):
         values = [value for node in module.graph.nodes if isinstance(value := example_of(node), Tensor)]
         # Both passes are traced now, while autocast and the other settings are those of the forward pass.
         traced = trace_operators(partial(_run, module), arguments)
+        if writes_to_arguments(traced):
+            raise ValueError("the rule changes one of its own tensors in place. Keep that tensor in the rule's state")
         tags = {tag for node in traced.graph.nodes for tag in getattr(node.target, "tags", ())}
         self.key = object()
         self.spec = GraphSpec(
@@ -35,7 +37,7 @@ class CompiledGraph(Graph):
         self._forward = self._compile(traced, arguments)
         self._vjp: Callable[..., Sequence[Tensor]] | None = None
         if self.spec.differentiable_outputs:
-            grad_outputs = self.spec.dense([None] * len(self.spec.differentiable_outputs))
+            grad_outputs = self.spec.materialize_grads([None] * len(self.spec.differentiable_outputs))
             with_vjp = partial(self._run_with_vjp, module, len(arguments))
             self._traced_vjp = trace_operators(with_vjp, [*arguments, *grad_outputs])
 
@@ -49,12 +51,14 @@ class CompiledGraph(Graph):
         return [outputs[self.spec.fingerprint_position], *grads]
 
     def forward(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        return self._forward(*arguments)
+        with without_autocast():  # the graph has its casts already
+            return self._forward(*arguments)
 
     def vjp(self, arguments: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
         if self._vjp is None:
             self._vjp = self._compile(self._traced_vjp, [*arguments, *grad_outputs])
-        fingerprint, *grads = self._vjp(*arguments, *grad_outputs)
+        with without_autocast():
+            fingerprint, *grads = self._vjp(*arguments, *grad_outputs)
         return fingerprint, tuple(grads)
 
     def _compile(self, module: GraphModule, arguments: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:

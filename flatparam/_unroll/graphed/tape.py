@@ -26,7 +26,7 @@ Registers = dict[str, Tensor]  # see ``bindings.py``
 # The gradients of the registers, by name, and of the tensors from outside the loop, by id.
 _Gradients = dict[str | int, Tensor]
 
-_STEPS_PER_CHECK = 64  # comparing the fingerprints of one step takes as long as comparing so many
+_STEPS_PER_CHECK = 64  # comparing fingerprints costs about the same for one step as for so many
 _SECONDS_PER_TRIM = 0.5  # trimming the heap takes about 4 ms, which is ten steps of a small model
 
 
@@ -65,7 +65,8 @@ class GraphTape:
         self._batch_count = 0
         # By id: the node's inputs, which are the differentiable tensors from outside, and each one's first step.
         self._inputs: dict[int, tuple[Tensor, int]] = {}
-        self._refusal: tuple[Tensor, int] | None = None  # see ``refuse_gradients``
+        self._unanchored: list[Tensor] = []  # the latest ``new_anchor``, and the inputs that have come since
+        self._result_keys: list[str | int] = []  # for each of the node's outputs: a register's name, or a place in aux
         self._last_trim = time.monotonic()
         self._lock = threading.RLock()
 
@@ -95,45 +96,44 @@ class GraphTape:
 
     def _keep(self, argument: Tensor, *, may_copy: bool) -> Tensor:
         if argument.requires_grad:
-            self._inputs.setdefault(id(argument), (argument, len(self._steps) - 1))
+            if id(argument) not in self._inputs:
+                self._inputs[id(argument)] = argument, len(self._steps) - 1
+                self._unanchored.append(argument)
         elif may_copy and not argument.dim():  # a scalar may be a counter or a rate that is later changed in place
             return argument.clone()
         return argument
 
-    def refuse_gradients(self, tensors: Sequence[Tensor] = ()) -> Tensor:
-        """Have a backward pass raise at ``tensors``, which the loop's node cannot have among its outputs.
+    def new_anchor(self, put_aside: Sequence[Tensor] = ()) -> Tensor:
+        """Return a tensor at which a backward pass raises, as it will at those that the loss has ``put_aside``.
 
-        Return one more tensor at which it raises.
+        Their node has a path to every input so far, or ``autograd.grad`` would skip it.
         """
-        # The refusing node needs a path to every input so far, or autograd.grad would skip it. It gets that through the
-        # one before it, which has covered the first inputs.
-        earlier, covered = self._refusal or (torch.empty(0, device="cpu", requires_grad=True), 0)
-        new_inputs = [tensor for tensor, _ in list(self._inputs.values())[covered:]]
-        for tensor in tensors:
+        for tensor in put_aside:
             tensor.requires_grad_(False)
-        link, *_ = _PutAside.apply(len(tensors), *tensors, earlier, *new_inputs)
-        self._refusal = link, len(self._inputs)
-        return link
+        sources = self._unanchored or [torch.empty(0, device="cpu", requires_grad=True)]
+        anchor, *_ = _PutAside.apply(len(put_aside), *put_aside, *sources)
+        self._unanchored = [anchor]
+        return anchor
 
     def attach(self, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
         """Return the loop's results as the outputs of one node."""
         names: dict[int, str | int] = {id(tensor): name for name, tensor in self._registers.items()}
         names |= {id(tensor): i for i, tensor in enumerate(tensors_in(aux))}
         results = [tensor for tensor in tensors_in((end, aux)) if tensor.requires_grad]
-        self._result_names = [names[id(tensor)] for tensor in results]  # a register's name, or a position in aux
-        self._registers, self._refusal = {}, None
+        self._result_keys = [names[id(tensor)] for tensor in results]
+        self._registers, self._unanchored = {}, []
         attached = iter(_GraphedLoop.apply(weakref.ref(self), results, *[each for each, _ in self._inputs.values()]))
         return kept_alive_by(self, *map_tensors(lambda t: next(attached) if t.requires_grad else t, (end, aux)))
 
     def summaries(self) -> list[PyTree]:
         """Return strings and tensors that tell how each microstep has used the tensors from outside."""
-        return [(record.binding.graph.spec.code, record.arguments) for step in self._steps for record in step]
+        return [(record.binding.graph.spec.operations_id, record.arguments) for step in self._steps for record in step]
 
     # The backward pass.
 
     def vjp(self, grad_results: Gradients, wanted: Sequence[bool]) -> Gradients:
         """Return the gradients of the node's inputs. It goes back as far as the first use of a ``wanted`` one."""
-        pairs = [(name, grad) for name, grad in zip(self._result_names, grad_results, strict=True) if grad is not None]
+        pairs = [(name, grad) for name, grad in zip(self._result_keys, grad_results, strict=True) if grad is not None]
         grads: _Gradients = {name: grad for name, grad in pairs if isinstance(name, str)}
         aux_grads = {position: grad for position, grad in pairs if isinstance(position, int)}
         first_uses = [step for (_, step), is_needed in zip(self._inputs.values(), wanted, strict=True) if is_needed]
@@ -141,26 +141,26 @@ class GraphTape:
         # The last step is checked at once, because a change before the pass would show in every step.
         size = 1 if self._on_backward else _STEPS_PER_CHECK
         chunks = [steps[:1], *[steps[first : first + size] for first in range(1, len(steps), size)]]
-        is_last = is_last_pass()
+        frees_graph = is_last_pass()
         with self._lock, self._checks.check_after_backward(), ExitStack() as on_exit:
             on_exit.callback(self.release)
             for chunk in filter(None, chunks):
-                self._reverse(chunk, grads, aux_grads, is_last)
+                self._reverse(chunk, grads, aux_grads, frees_graph)
                 for callback in self._on_backward:
                     callback(chunk[0])
             gradients = tuple(grads.get(key) for key in self._inputs)
-            if is_last:
+            if frees_graph:
                 self._steps, self._starts, self._inputs = [], [], {}
             else:
                 on_exit.pop_all()
         return gradients
 
-    def _reverse(self, steps: range, grads: _Gradients, aux_grads: dict[int, Tensor], is_last: bool) -> None:
+    def _reverse(self, steps: range, grads: _Gradients, aux_grads: dict[int, Tensor], frees_graph: bool) -> None:
         """Take ``grads`` back through ``steps``."""
         found = []
         with deterministic_kernels():
             for step in steps:
-                microsteps = list(self._microsteps(step, self._start_of(step, is_last)))
+                microsteps = list(self._microsteps(step, self._start_of(step, frees_graph)))
                 while microsteps:
                     record, arguments = microsteps.pop()
                     found.append((step, record, _add_vjp(grads, aux_grads, record, arguments)))
@@ -173,10 +173,10 @@ class GraphTape:
         return self._snapshots.reach(step, self._advance, is_last_use)
 
     def _microsteps(self, step: int, registers: Registers) -> Iterator[tuple[_Record, list[Tensor]]]:
-        """Yield each microstep of ``step`` with its arguments, for which the one before it runs again."""
+        """Yield each microstep of ``step`` with its arguments. The earlier ones run again, to give those."""
         for record in self._steps[step]:
             if _versions(record.arguments) != record.versions:
-                raise RuntimeError(_differs(step))
+                raise RuntimeError(_mismatch_message(step))
             arguments = [registers[each] if isinstance(each, str) else each for each in record.arguments]
             yield record, arguments
             if (grad_position := record.binding.grad_position) is not None:
@@ -198,7 +198,7 @@ class GraphTape:
         # The two graphs round differently. That alone can move a loss near 0, or switch a ReLU and so move the
         # gradient's norm. So it is a mismatch only if both differ.
         agree = torch.isclose(torch.stack(fingerprints), expected, tolerance, 0, equal_nan=True).any(1)
-        self._checks.require(agree.all(), lambda: _differs(steps[agree.tolist().index(False)]))
+        self._checks.require(agree.all(), lambda: _mismatch_message(steps[agree.tolist().index(False)]))
 
     def _trim_when_due(self) -> None:
         if time.monotonic() - self._last_trim > _SECONDS_PER_TRIM:
@@ -232,14 +232,14 @@ def _add_vjp(grads: _Gradients, aux_grads: dict[int, Tensor], record: _Record, a
     graph, spec = binding.graph, binding.graph.spec
     of_outputs = {position: grads.pop(name, None) for name, position in binding.writes.items()}
     if binding.grad_position is None:
-        grads.pop(GRAD_SUM, None)  # it is the later step's
+        grads.pop(GRAD_SUM, None)  # the step that was reversed before this one has left it
     else:
         of_outputs[binding.grad_position] = grads.get(GRAD_SUM)
     for i, grad in aux_grads.items():
         of_outputs[binding.aux_positions[i]] = grad[record.batch_number]
     if not spec.differentiable_outputs:
         return record.fingerprint
-    grad_outputs = spec.dense([of_outputs.get(i) for i in spec.differentiable_outputs])
+    grad_outputs = spec.materialize_grads([of_outputs.get(i) for i in spec.differentiable_outputs])
     with _drawing_as_before(record):
         fingerprint, of_arguments = graph.vjp(arguments, grad_outputs)
     for position, found in zip(spec.differentiable_arguments, of_arguments, strict=True):
@@ -250,7 +250,7 @@ def _add_vjp(grads: _Gradients, aux_grads: dict[int, Tensor], record: _Record, a
     return fingerprint
 
 
-def _differs(step: int) -> str:
+def _mismatch_message(step: int) -> str:
     return (
         f"the graph of step {step} ran again and gave another result, so the gradient would be wrong. If a tensor that "
         "it uses has been changed in place, call backward() before that, or give each batch a copy of it."
@@ -264,7 +264,7 @@ class _GraphedLoop(torch.autograd.Function):
     def forward(ctx: Context, tape: weakref.ref[GraphTape], results: list[Tensor], *inputs: Tensor) -> Gradients:
         ctx.tape_reference = tape
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(torch.empty(0, device="cpu"))
+        ctx.save_for_backward(torch.empty(0, device="cpu"))  # by this, backward knows of a freed graph
         return tuple(result.detach() for result in results)
 
     @staticmethod

@@ -76,7 +76,7 @@ def _alias(tensor: Tensor) -> Tensor:
 
 
 class _TracedLossMode(FunctionMode):
-    """Is on while the compiler traces a loss."""
+    """Replaces what ``torch.func.grad`` would refuse, while the compiler traces a loss."""
 
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if getattr(func, "__name__", None) == "requires_grad_":
@@ -96,7 +96,7 @@ def _requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
 
 @run_while_compiling
 def _refuse_gradients_by_captured(node_count: int) -> None:
-    """Raise if a later node takes a gradient by a tensor outside that graph. With ``allow_unused`` it would be None."""
+    """Raise if a later node takes a gradient for a tensor outside the inner graph, which could silently be None."""
     for node in traced_nodes()[node_count:]:
         if node.target is torch.autograd.grad:
             inputs = map_arg(node.kwargs["inputs"] if "inputs" in node.kwargs else node.args[1], example_of)

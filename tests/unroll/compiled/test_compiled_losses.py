@@ -164,3 +164,22 @@ def test_a_loop_under_torch_compile_stays_blockwise(monkeypatch):
         found = gradient(compiled(start), start)
     assert "flatparam::blockwise" in {event.name for event in profile.events()}
     assert_derivative(outer, start, found)
+
+
+@pytest.mark.parametrize("way", ["compile=True", "torch.compile", "torch.func"])
+def test_data_cuts_the_meta_gradient_as_in_the_plain_loop(way):
+    start, data = randn(3), randn(2, 3).requires_grad_()
+
+    def outer(data, **options):
+        def loss(w, x):
+            y = (w * x).sin()
+            return (y * y.data * x.cos().data).sum()
+
+        return fp.unroll(loss, start, data.unbind(), fp.sgd(0.1), **options).vector.sin().sum()
+
+    ways = {
+        "compile=True": lambda: gradient(outer(data, compile=True), data),
+        "torch.compile": lambda: gradient(torch.compile(outer, fullgraph=True, backend="aot_eager")(data), data),
+        "torch.func": lambda: torch.func.grad(outer)(data),
+    }
+    assert_close(ways[way](), gradient(outer(data), data))

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import flatparam as fp
 from flatparam._torch.autograd import walk
-from flatparam._unroll.graphed.compiler import Tracer
+from flatparam._unroll.graphed.compiler import CompilingTracer
 from tests.helpers import compilers_warnings, elsewhere, gradient, normed, probe, randn
 from tests.unroll.compiled.test_compiled import Anchored, simple
 
@@ -23,8 +23,10 @@ pytestmark = compilers_warnings
 @pytest.fixture
 def guarded(monkeypatch):
     """The steps that have gone through the compiler's guards."""
-    steps, run = [], Tracer.run
-    monkeypatch.setattr(Tracer, "run", lambda self, step, *args: steps.append(step) or run(self, step, *args))
+    steps, run = [], CompilingTracer.trace
+    monkeypatch.setattr(
+        CompilingTracer, "trace", lambda self, step, *args: steps.append(step) or run(self, step, *args)
+    )
     return steps
 
 
@@ -200,6 +202,7 @@ def test_results_that_their_callback_holds_are_collected():
         def report(self, step):
             pass
 
+    fp.unroll(simple, randn(3).requires_grad_(), randn(1, 3), fp.adam(), compile=True)  # compiling keeps its frames
     experiment, batch = Experiment(), randn(3)
     options = {"mode": "recompute", "on_backward": experiment.report, "compile": True}
     experiment.result = fp.unroll(simple, randn(3).requires_grad_(), [batch] * 2, fp.adam(), **options)
@@ -207,3 +210,38 @@ def test_results_that_their_callback_holds_are_collected():
     del experiment, options, batch
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+class Counting:
+    def init(self, vector):
+        return {"step": torch.zeros(())}
+
+    def step(self, vector, grad, state):
+        state["step"] += 1
+        return vector - 0.1 * grad / (1 + state["step"]), state
+
+
+def test_a_rule_may_write_to_its_state_but_not_to_its_own_tensors():
+    data = randn(4, 3)
+    agrees_with_eager(lambda: (simple, data, Counting(), {}))
+
+    class Forgetful(Counting):
+        own = {"step": torch.zeros(())}  # noqa: RUF012
+
+        def step(self, vector, grad, state):
+            return Counting.step(self, vector, grad, self.own)[0], state
+
+    with pytest.raises(RuntimeError, match="in the rule's state"):
+        fp.unroll(simple, randn(3), data, Forgetful(), compile=True)
+
+
+def test_a_state_inside_an_object_is_refused():
+    class Momentum:
+        def init(self, vector):
+            return Batch(torch.zeros_like(vector))
+
+        def step(self, vector, grad, state):
+            return vector - state.x, Batch(grad)
+
+    with pytest.raises(TypeError, match="inside an object"):
+        fp.unroll(simple, randn(3), randn(2, 3), Momentum(), compile=True)
