@@ -3,13 +3,15 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._call.caches import left_by_runs
 from ..._call.step_context import StepContext
-from ..._optim.state import Counts, map_differentiable, with_counts
+from ..._optim.base import RuleForCompiler, UpdateRule
+from ..._optim.state import Counts, is_counting, map_differentiable, with_counts
 from ..._torch.settings import deterministic_kernels
 from ..._torch.trees import contiguous_copy, is_inexact, map_tensors, tensors_in
 from ..._torch.types import PyTree
@@ -56,6 +58,7 @@ class _Runner:
         self._runs_users_code = runs_users_code
         self._index = 0  # of the running step
         self._bindings: dict[Hashable, Binding] = {}  # by signature: those that need no tracer
+        self._steady_rule: tuple[object, Any] = None, None  # for ``_rule_for_graph``: its last argument and result
         self._cuda_graphs = tracer if isinstance(tracer, CapturingTracer) else None
 
     def begin(self, index: int, start: LoopState) -> LoopState:
@@ -123,9 +126,18 @@ class _Runner:
                 # After step 0 the vector has no history, so only the graph can differentiate a state made from it.
                 restarts_in_graph = self._index > 0 and any(tensor.requires_grad for tensor in tensors_in(state))
                 state = _differentiable_copies(state)
-            rule, state, counts = update.rule.for_compiler(state, vector)
+            rule, state, counts = self._rule_for_graph(update.rule, state, vector)
             update, state = Update(rule, restarts_in_graph, update.batch_count), None if restarts_in_graph else state
         return Microstep(gradient, batch, scale, update), LoopState(vector, state, grad_sum, carry), counts
+
+    def _rule_for_graph(self, rule: UpdateRule, state: PyTree, vector: Tensor) -> RuleForCompiler:
+        """``rule.for_compiler``, which gives the same rule at every step for an optimizer that has no schedule."""
+        if rule is self._steady_rule[0] and not is_counting(state):
+            return RuleForCompiler(self._steady_rule[1], state, {})
+        result = rule.for_compiler(state, vector)
+        if rule.is_built_in and not result.next_counts:
+            self._steady_rule = rule, result.rule
+        return result
 
     def finish(self, end: LoopState, aux: PyTree) -> tuple[LoopState, PyTree]:
         if self._cuda_graphs is not None:
