@@ -1,5 +1,7 @@
 """Any ``nn.Module`` as a function of one flat weight vector. The gradient is exact, or the error says why not."""
 
+import importlib
+
 from . import _formats, compat
 from ._backward.direct import direct_feedback
 from ._backward.straight_through import straight_through
@@ -14,6 +16,7 @@ from ._optim.optimizers import adam, adamw, muon, rmsprop, sgd
 from ._optim.wrappers import clip
 from ._selection.layout import Layout
 from ._selection.selectors import select
+from ._split.base_weights import base_weights
 from ._split.delta import delta, load_delta
 from ._split.masked_optimizer import MaskedOptimizer
 from ._split.split import merge, split
@@ -31,6 +34,7 @@ __all__ = [
     "Unrolled",
     "adam",
     "adamw",
+    "base_weights",
     "call",
     "clip",
     "compat",
@@ -56,3 +60,10 @@ __all__ = [
 ]
 
 _formats.register_names({name: globals()[name] for name in __all__ if name != "compat"})
+
+
+def __getattr__(name: str) -> object:
+    """``flatparam.transformers`` imports that library, so it is loaded on first use."""
+    if name != "transformers":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -17,6 +17,7 @@ for unflattened, ``overlays`` and ``hook`` for backward rules, ``flat`` for ``en
 | 1 | 0.1.0 | Its objects, under their classes' own modules and names |
 | 2, 3 | 0.2.0, 0.3.0 | Its objects, by kind |
 | 4 | 0.4.0 | A recipe |
+| 5 | 0.8.0 | A recipe, whose history has the base's values, and which may have quantised layers |
 """
 
 import inspect
@@ -58,6 +59,9 @@ from ._split.copies import CopyLink
 from ._split.layer_hooks import install_slices, sliced_weights_in, sliced_weights_of
 from ._split.masked_optimizer import MaskedOptimizer, optimizer_recipe, rebuild_optimizer
 from ._split.model_split import Split, splits_in
+from ._split.model_tensors import tensors_of
+from ._split.quantised import can_dequantise, dense_shape
+from ._split.quantised_layer import QuantisedLayer, QuantisedSlices, SavingRefused, refuse_save_pretrained
 from ._split.sliced_weight import SlicedParameter, SlicedWeight
 from ._torch.copying import Addition, Leftover, drop_leftovers, when_complete
 from ._torch.modules import drop_hooks, place_of
@@ -65,7 +69,7 @@ from ._torch.types import Args, TorchFunction
 from ._unroll.loop import StepReport, Unrolled
 from .compat import LayerContainer, ReparamModule
 
-_FORMAT = 4
+_FORMAT = 5
 State = dict[str, Any]
 
 # By kind: a class, of which pickle gets a blank instance to fill, or a function of the stored arguments.
@@ -188,7 +192,7 @@ _store_value(Layout, "Layout", "_shapes _aliases", lambda each: (dict(each.shape
 
 # Models. A recipe is applied in the order in which a user would have made the calls.
 
-_LEFTOVERS, _SLICES, _SPLIT, _RULES, _FLATTEN, _OPTIMIZER = range(6)
+_LEFTOVERS, _QUANTISED, _SLICES, _SPLIT, _RULES, _FLATTEN, _OPTIMIZER = range(7)
 
 
 def _leftover(layer: nn.Module | None) -> Leftover:
@@ -200,6 +204,35 @@ def _leftover(layer: nn.Module | None) -> Leftover:
 
 _store_as_call(Addition, "leftover", _leftover, lambda addition: (addition.layer(),))
 _store_as_call(Attachment, "leftover", _leftover, lambda attachment: (None,))
+
+
+def _dump_quantised(quantised: QuantisedLayer) -> Args:
+    shape = dense_shape(quantised.layer().weight)
+    cpu = torch.device("cpu")
+    return quantised.layer(), [(region.to(cpu).positions(shape), values) for region, values in quantised.patches]
+
+
+def _load_quantised(layer: nn.Module, patches: list[tuple[Tensor, Tensor]]) -> Leftover:
+    def apply() -> None:
+        regions = [region_of(positions, dense_shape(layer.get_parameter("weight"))) for positions, _ in patches]
+        pairs = zip(regions, patches, strict=True)
+        QuantisedLayer(
+            layer, [(each.to(values.device), values.view(each.shape)) for each, (_, values) in pairs]
+        ).install()
+
+    leftover = _leftover(layer)
+    when_complete(layer, apply, _QUANTISED, with_descendants=False)
+    return leftover
+
+
+def _load_refusal(model: nn.Module) -> Leftover:
+    leftover = _leftover(model)
+    when_complete(model, partial(refuse_save_pretrained, model), _SPLIT, with_descendants=True)
+    return leftover
+
+
+_store_as_call(QuantisedLayer, "quantised layer", _load_quantised, _dump_quantised)
+_store_as_call(SavingRefused, "saving refused", _load_refusal, lambda refusal: (refusal.layer(),))
 
 
 def _dump_slices(sliced: SlicedWeight) -> Args:
@@ -218,8 +251,9 @@ def _load_slices(
         weight = getattr(layer, key)
         if type(weight) is SlicedParameter:  # a shallow copy of the layer has brought the recipe a second time
             return
-        regions = [region_of(where, weight.shape) for where in positions.values()]
-        sliced = SlicedWeight(layer, key, name, weight, regions, {each: getattr(layer, each) for each in positions})
+        regions = [region_of(where, dense_shape(weight)) for where in positions.values()]
+        kind = QuantisedSlices if can_dequantise(layer, key) else SlicedWeight
+        sliced = kind(layer, key, name, weight, regions, {each: getattr(layer, each) for each in positions})
         if isinstance(link, CopyLink):  # as in a deep copy, and not in a pickle
             sliced.copies.link = link
         install_slices(sliced)
@@ -251,6 +285,10 @@ def _load_split(
         history.restore(histories)
         sliced_weights = [each for layer, key in places for each in sliced_weights_of(layer) if each.key == key]
         Split(model, was_trainable, dtype).take_effect(whole, sliced_weights)
+        # Before format 5, a history did not list the present selection, and the model may have trained it.
+        for each in tensors_of(model):
+            if each.record is None and (each.sliced is not None or each.name in whole):
+                history.start_record(each.layer, each.key, each.shape, None)
 
     leftover = _leftover(model)
     when_complete(model, apply, _SPLIT, with_descendants=True)

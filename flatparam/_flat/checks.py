@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._errors import describe
 from .._selection.layout import layout_of
 from .._selection.selectors import Resolver
+from .._split.penalties import stop_watching
 from .._torch.autograd import has_any_gradient_hooks
 from .._torch.modules import INTERNALS, computed_weights, is_hiding, join
 from .._torch.trees import tensors_in
@@ -61,6 +62,7 @@ def select_whole(module: nn.Module, parameters: Mapping[str, ParameterT], only: 
 
 def check_parameters(module: nn.Module, parameters: Mapping[str, Tensor]) -> None:
     """Raise if these ``parameters`` of ``module`` cannot become one vector."""
+    stop_watching(parameters.values())
     if not parameters:
         raise ValueError("module has no parameter that requires grad. Unfreeze some with requires_grad_().")
     first_name, first = next(iter(parameters.items()))

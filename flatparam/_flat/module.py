@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
@@ -16,6 +17,7 @@ from .._changes import Assignment, Attributes, temporarily
 from .._errors import describe, did_you_mean
 from .._selection.layout import Layout, check_disjoint
 from .._selection.selectors import Selector, as_mask, resolve
+from .._split.split import check_dtype
 from .._torch.modules import place_of
 from .._torch.wrapper import ModuleWrapper
 from .checks import check_module, check_parameters, select_whole
@@ -93,7 +95,7 @@ class FlatModule(ModuleWrapper):
         """Return a bool vector that is True at the selected entries. Combine masks with ``|``, ``&`` and ``~``.
 
         Args:
-            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+            selectors: Those of ``fp.split``, or bool vectors.
 
         >>> net = fp.flatten(nn.Linear(2, 1))
         >>> net.mask("bias", fp.select("weight")[0, 0])
@@ -109,7 +111,7 @@ class FlatModule(ModuleWrapper):
         Weight decay and momentum still move entries whose gradient is zero; ``MaskedOptimizer`` does not.
 
         Args:
-            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+            selectors: Those of ``fp.split``, or bool vectors.
 
         >>> net = fp.flatten(nn.Linear(2, 1))
         >>> net.mask_grad("bias")
@@ -127,13 +129,14 @@ class FlatModule(ModuleWrapper):
         if vector.grad_mask is not None:
             vector.grad_mask.attach(vector.parameter)
 
-    def split(self, *selectors: Selector) -> list[nn.Parameter]:
+    def split(self, *selectors: Selector, dtype: torch.dtype | None = None) -> list[nn.Parameter]:
         """Make the selected entries the only trainable parameters, in place of any earlier split.
 
         It splits the wrapped module as ``fp.split`` does, and returns the leaves that ``fp.split`` would.
 
         Args:
-            selectors: Names, globs, ``fp.select(...)`` with an index, or bool vectors.
+            selectors: Those of ``fp.split``, or bool vectors.
+            dtype: As in ``fp.split``.
 
         >>> net = fp.flatten(nn.Linear(4, 6))
         >>> [tuple(leaf.shape) for leaf in net.split(fp.select("weight")[:2], "bias")]
@@ -143,7 +146,8 @@ class FlatModule(ModuleWrapper):
         runner.check_usable("split")
         pieces = resolve(selectors, self.layout, runner.module)
         check_disjoint(pieces)
-        return runner.start_split(pieces)
+        check_dtype(dtype)
+        return runner.start_split(pieces, dtype)
 
     def merge(self) -> None:
         """End a split, if there is one: ``flat_param`` is the one trainable parameter again.

@@ -127,19 +127,21 @@ class Runner:
             if not is_hiding(layer):  # if it is, it belongs to another flat model
                 fuse_weight_norm(layer)
 
-    def start_split(self, pieces: Sequence[Piece]) -> list[nn.Parameter]:
+    def start_split(self, pieces: Sequence[Piece], dtype: torch.dtype | None) -> list[nn.Parameter]:
         """Train ``pieces`` of the vector alone, and return their leaves. An error leaves the model as it was."""
         with self.synced(), torch.inference_mode(False):  # or the leaves could not train
             old = self.split
             is_made_by_net = old.is_made_by_net if old else not (splits_in(self.module) or self.vector.sliced_weights)
             if not is_made_by_net:
                 check_whole_tensors(self.vector.layout, pieces)
+                if dtype not in (None, self.vector.specs.dtype):
+                    raise ValueError(f"dtype is {dtype}, but the model was split before flatten. Give it to fp.split.")
             try:
                 if old is None:
                     run_to_completion(self.hand_back, is_made_by_net)
                 assert self.split is not None
                 if is_made_by_net:
-                    leaves = split_module(self.module, self.vector, pieces)
+                    leaves = split_module(self.module, self.vector, pieces, dtype)
                 else:
                     leaves = self.split.freeze_all_but([piece.name for piece in pieces])
             except BaseException:

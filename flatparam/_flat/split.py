@@ -28,6 +28,7 @@ from .._selection.layout import Layout, Piece, start_of, whole_piece
 from .._selection.regions import region_of
 from .._split.copies import are_identical, same_entries
 from .._split.gradients import Attach
+from .._split.model_tensors import tensors_of
 from .._split.optimizer_hooks import (
     SELECTION_KEY,
     checksum_of,
@@ -38,7 +39,7 @@ from .._split.optimizer_hooks import (
     listen_to_steps,
 )
 from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, sliced_weight_of
-from .._split.split import SplitPlan, end_splits, selectable_weights
+from .._split.split import SplitPlan, end_splits
 from .._torch import patches
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_dtensor
@@ -53,13 +54,16 @@ from .specs import WeightSpecs
 from .vector import Vector, read_outside_call_message
 
 
-def split_module(module: nn.Module, vector: Vector, pieces: Sequence[Piece]) -> list[nn.Parameter]:
+def split_module(
+    module: nn.Module, vector: Vector, pieces: Sequence[Piece], dtype: torch.dtype | None
+) -> list[nn.Parameter]:
     """Split ``module`` so that, of the vector's entries, only ``pieces`` train. Return their leaves."""
-    is_mixed = any(spec.dtype != vector.specs.dtype for spec in vector.specs.by_name.values())
-    plan = SplitPlan(module, vector.layout, pieces, vector.specs.dtype if is_mixed else None, keep_leaves=False)
+    if dtype is None and any(spec.dtype != vector.specs.dtype for spec in vector.specs.by_name.values()):
+        dtype = vector.specs.dtype
+    plan = SplitPlan(module, vector.layout, pieces, dtype, keep_leaves=False)
     # Parameters that flatten(only=...) has left out are no part of the vector, and go on training.
-    weights = selectable_weights(module).items()
-    outside = [weight for name, weight in weights if weight.requires_grad and name not in vector.layout.shapes]
+    others = [each.tensor for each in tensors_of(module) if each.name not in vector.layout.shapes]
+    outside = [tensor for tensor in others if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
     plan.apply()
     for parameter in outside:
         parameter.requires_grad_()

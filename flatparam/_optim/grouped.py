@@ -12,7 +12,7 @@ from .._errors import describe
 from .._flat.module import FlatModule, runner_of
 from .._ranks import Shard
 from .._selection.layout import Piece, check_disjoint
-from .._selection.selectors import Resolver, Selector
+from .._selection.selectors import Resolver, Selector, check_not_empty
 from .._torch.types import PyTree
 from .base import Rule, RuleForCompiler, StateMap, UpdateRule, as_update_rule, check_rule
 from .joined import TensorUpdate, broadcasts_to, update_all
@@ -42,10 +42,10 @@ def grouped(net: FlatModule, groups: Sequence[tuple[Selector | Sequence[Selector
     pairs = []
     for selector, rule in groups:
         check_rule(rule, f"the rule for {selector!r}")
-        for piece in resolver.pieces([selector]):
+        for piece in resolver.each_piece(selector):
             _check_fit(as_update_rule(rule), piece, selector)
             pairs.append((piece, rule))
-    check_disjoint(piece for piece, _ in pairs)
+    check_disjoint(check_not_empty([piece for piece, _ in pairs], [selector for selector, _ in groups]))
     return grouped_by_pieces(net, pairs)
 
 

@@ -1,8 +1,9 @@
 """Where each parameter lies in the flat vector, and selected entries by their positions there."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
+from operator import attrgetter
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Piece(NamedTuple):
         return vector.index_select(0, self.where).view(self.shape)
 
     def write(self, vector: Tensor, values: Tensor) -> None:
-        vector[self.where] = values.reshape(-1)
+        vector[self.where] = values.reshape(-1).to(vector.dtype)
 
     def positions(self) -> Tensor:
         """Return ``where`` as a 1-D index on the CPU."""
@@ -180,12 +181,14 @@ class Layout:
         return f"Layout({len(self._shapes)} tensors, {self._numel} entries)"
 
 
-def layout_of(module: nn.Module, parameters: Mapping[str, Tensor]) -> Layout:
+def layout_of(
+    module: nn.Module, parameters: Mapping[str, Tensor], shape_of: Callable[[Tensor], torch.Size] = attrgetter("shape")
+) -> Layout:
     """Return the layout of these ``parameters``. It also records the other names that ``module`` has for them."""
     names = {id(parameter): name for name, parameter in parameters.items()}
     named = module.named_parameters(remove_duplicate=False)
     first_names = {alias: names[id(parameter)] for alias, parameter in named if id(parameter) in names}
-    return Layout({name: parameter.shape for name, parameter in parameters.items()}, _aliases=first_names)
+    return Layout({name: shape_of(parameter) for name, parameter in parameters.items()}, _aliases=first_names)
 
 
 # These are functions and not methods, because the methods of Layout are public.

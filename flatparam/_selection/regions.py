@@ -138,17 +138,6 @@ def select_along(tensor: Tensor, dim: int, axis: Axis) -> Tensor:
     return tensor if is_all(axis) else tensor.narrow(dim, axis.start, axis.stop - axis.start)
 
 
-def region_contains(region: Region, positions: Tensor, shape: torch.Size) -> Tensor:
-    """Return whether each of the row-major ``positions`` is in ``region``. Both are on the CPU."""
-    if isinstance(region, Scattered):
-        return torch.isin(positions, region.positions(shape))
-    contains = torch.ones_like(positions, dtype=torch.bool)
-    for dim, axis in enumerate((region.rows, region.columns)):
-        if not is_all(axis):
-            contains &= torch.isin(positions // shape[dim + 1 :].numel() % shape[dim], axis_indices(axis, shape[dim]))
-    return contains
-
-
 class RegionPart(NamedTuple):
     """The entries of a region that lie in some rows of its weight."""
 

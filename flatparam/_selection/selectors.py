@@ -1,11 +1,11 @@
-"""Selectors name part of a model: by name or glob, by ``select(...)[index]``, or by a mask. They resolve to pieces."""
+"""Selectors name part of a model: by name, glob or class, by ``select(...)[index]``, or by masks. They give pieces."""
 
 import re
 import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,28 @@ class NameIndex:
         found = {self._aliases[alias] for alias in self._sorted[start:stop] if _matches(alias, pattern, is_glob)}
         if not found:
             raise ValueError(self._explain_no_match(pattern))
+        return sorted(found, key=self._order.__getitem__)
+
+    def named(self, name: str) -> str:
+        """Return the first name of the parameter ``name``, which is no pattern."""
+        if name not in self._aliases:
+            raise ValueError(
+                f"a dict of masks has the key {name!r}, which is not the name of a parameter that can train here."
+                f"{did_you_mean(str(name), self._aliases)} {self._listing} lists all {len(self._order)} names."
+            )
+        return self._aliases[name]
+
+    def within(self, kind: type[nn.Module]) -> list[str]:
+        """Return the first names of the parameters in all layers of this class, in order. Raise if there are none."""
+        found = {
+            self._aliases[name]
+            for path, layer in self._module.named_modules()
+            if isinstance(layer, kind)
+            for name, _ in layer.named_parameters(path, remove_duplicate=False)
+            if name in self._aliases
+        }
+        if not found:
+            raise ValueError(f"the model has no {kind.__name__} with a parameter that can be selected here.")
         return sorted(found, key=self._order.__getitem__)
 
     def _explain_no_match(self, pattern: str) -> str:
@@ -94,7 +116,11 @@ def _format_index(index: object) -> str:
     return "..." if index is ... else repr(index)
 
 
-Selector = str | Selection | Tensor
+Selector = str | type[nn.Module] | Selection | Tensor | Mapping[str, Tensor]
+
+
+def is_layer_class(selector: object) -> TypeGuard[type[nn.Module]]:
+    return isinstance(selector, type) and issubclass(selector, nn.Module)
 
 
 def select(pattern: str) -> Selection:
@@ -125,23 +151,41 @@ class Resolver:
         self._names = NameIndex(aliases(layout), module, listing)
 
     def pieces(self, selectors: Sequence[object]) -> list[Piece]:
-        """Return one piece for each selector and each parameter that it matches. Selectors may be in nested lists."""
+        """Return one piece for each selector and each parameter of which it selects something. Raise for none."""
         if not selectors:
             raise ValueError("selectors is empty. Give at least one; '*' selects everything.")
-        pieces = []
-        for selector in selectors:
-            if isinstance(selector, list | tuple):
-                pieces += self.pieces(selector)
-            elif isinstance(selector, str | Selection):
-                selection = select(selector) if isinstance(selector, str) else selector
-                pieces += _pieces_of_selection(selection, self._layout, self._names)
-            elif isinstance(selector, Tensor):
-                pieces += _pieces_of_mask(selector, self._layout)
-            else:
-                raise TypeError(
-                    f"a selector must be a name, a glob, fp.select(...)[...] or a bool mask, got {describe(selector)}."
-                )
-        return pieces
+        return check_not_empty(list(self.each_piece(selectors)), selectors)
+
+    def each_piece(self, selector: object) -> Iterator[Piece]:
+        """Yield the pieces of a selector, or of nested lists of them. There may be none."""
+        if isinstance(selector, list | tuple):
+            for each in selector:
+                yield from self.each_piece(each)
+        elif isinstance(selector, str | Selection):
+            selection = select(selector) if isinstance(selector, str) else selector
+            yield from _pieces_of_selection(selection, self._layout, self._names)
+        elif is_layer_class(selector):
+            yield from (whole_piece(self._layout, name) for name in self._names.within(selector))
+        elif isinstance(selector, Tensor):
+            _check_vector_mask(selector, self._layout)
+            yield from self.each_piece(self._layout.unpack(selector.cpu()))
+        elif isinstance(selector, Mapping):
+            for name, mask in selector.items():
+                yield from _pieces_of_mask(self._names.named(name), mask, self._layout)
+        else:
+            raise TypeError(
+                "a selector must be a name, a glob, a layer's class, fp.select(...)[...], a bool mask or a dict of "
+                f"those by name, got {describe(selector)}."
+            )
+
+
+def check_not_empty(pieces: list[Piece], selectors: Sequence[object]) -> list[Piece]:
+    if not pieces:
+        first = selectors[0]
+        shown = repr(first) if isinstance(first, Selection) else describe(first)
+        others = ", and nor does any other selector" if len(selectors) > 1 else ""
+        raise ValueError(f"{shown} selects no entry{others}. In a mask, True means train.")
+    return pieces
 
 
 def _pieces_of_selection(selection: Selection, layout: Layout, names: NameIndex) -> Iterator[Piece]:
@@ -154,9 +198,8 @@ def _pieces_of_selection(selection: Selection, layout: Layout, names: NameIndex)
             positions = _positions(shape, selection.indices)
         except (IndexError, TypeError, ValueError, RuntimeError) as error:
             raise IndexError(f"{selection!r} does not fit {name!r}, of shape {tuple(shape)}: {error}") from None
-        if not positions.numel():
-            raise ValueError(f"{selection!r} selects no entry of {name!r}, of shape {tuple(shape)}.")
-        yield piece_at(name, positions + start_of(layout, name))
+        if positions.numel():
+            yield piece_at(name, positions + start_of(layout, name))
 
 
 def _positions(shape: torch.Size, indices: tuple[_Index, ...]) -> Tensor:
@@ -198,18 +241,25 @@ def check_mask(mask: object, numel: int, argument: str) -> None:
         )
 
 
-def _pieces_of_mask(mask: Tensor, layout: Layout) -> Iterator[Piece]:
+def _check_vector_mask(mask: Tensor, layout: Layout) -> None:
     if mask.is_floating_point() and mask.shape != (layout.numel,):
         raise TypeError(
             f"a selector must be a bool tensor or name its entries, got {describe(mask)}. In place of "
             "model.fc.weight[:10], write fp.select('fc.weight')[:10]."
         )
     check_mask(mask, layout.numel, "a mask")
-    if not mask.any():
-        raise ValueError("a mask selects no entry: it is False everywhere. True means train.")
-    for name, part in layout.unpack(mask.cpu()).items():
-        if part.any():
-            yield piece_at(name, part.flatten().nonzero()[:, 0] + start_of(layout, name))
+
+
+def _pieces_of_mask(name: str, mask: object, layout: Layout) -> Iterator[Piece]:
+    shape = layout.shapes[name]
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        raise TypeError(f"the mask for {name!r} must be a bool tensor, as score > threshold is, got {describe(mask)}.")
+    if mask.shape != shape:
+        raise ValueError(
+            f"the mask for {name!r} must have that parameter's shape, {tuple(shape)}, got {describe(mask)}."
+        )
+    if mask.any():
+        yield piece_at(name, mask.flatten().nonzero()[:, 0].cpu() + start_of(layout, name))
 
 
 def as_mask(pieces: Iterable[Piece], numel: int, device: torch.device) -> Tensor:

@@ -15,24 +15,26 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from .._errors import warn
-from .._selection.layout import Layout, Piece, layout_of, start_of
+from .._selection.layout import Layout, Piece, start_of
 from .._selection.selectors import Resolver
 from .._torch.distributed import all_unsharded, copy_into, is_dtensor, reshard, unsharded
 from .._torch.memory import crc32
-from .._torch.modules import place_of
+from .._torch.modules import unwrapped_path, unwrapped_place
 from .._torch.optimizers import Options
+from .._torch.transforms import version
 from .._torch.wrapper import ModuleWrapper, check_usable, note_selection
 from . import history
 from .history import LayerHistory
 from .model_split import Split, split_on
+from .model_tensors import Entries
+from .quantised import dense_dtype
 from .sliced_weight import SlicedWeight
-from .split import SplitPlan, check_ordinary_module, selectable_weights
+from .split import SplitPlan, check_ordinary_module, leaf_dtype, selectable_layout
 
 # The selection as a ``state_dict`` holds it, in values that ``weights_only`` can load.
 
 
-_FORMAT = 1
+_FORMAT = 2  # the history of format 1 has no values of the base
 
 
 class StoredPiece(TypedDict):
@@ -49,10 +51,12 @@ class StoredSelection(TypedDict):
     format: int
     pieces: list[StoredPiece]
     declared: list[Options]  # each group's options as the user gave them, before any scheduler
+    unrounded: NotRequired[
+        list[Tensor]
+    ]  # each leaf's or a vector's cohort's values, if they are wider than the weights
     # The rest is only for an ordinary model, where ``pieces`` are the cohorts within these leaves.
     leaves: NotRequired[list[list[StoredPiece]]]  # by group
     history: NotRequired[dict[str, LayerHistory]]  # by the layer's path
-    unrounded: NotRequired[list[Tensor]]  # each leaf's values, if they have a wider dtype than the weights
 
 
 def store_selection(pieces: Sequence[Piece], declared: list[Options], layout: Layout) -> StoredSelection:
@@ -61,7 +65,7 @@ def store_selection(pieces: Sequence[Piece], declared: list[Options], layout: La
 
 def restore_pieces(selection: StoredSelection, layout: Layout) -> list[Piece]:
     """Return the pieces of ``selection`` in a vector with this ``layout``. Raise if they do not fit it."""
-    if selection["format"] != _FORMAT:
+    if selection["format"] > _FORMAT:
         raise ValueError(
             f"state_dict has format {selection['format']}, and this release reads {_FORMAT}. Upgrade flatparam."
         )
@@ -123,11 +127,21 @@ class VectorCohorts:
     def resolver(self) -> Resolver:
         return Resolver(self.layout, self.model.module)
 
+    def _is_wider(self) -> bool:
+        """Whether the cohorts hold their entries more exactly than the vector can."""
+        return leaf_dtype(self.vector.dtype) != self.vector.dtype
+
     def prepare(self, selection: PiecesByGroup, pieces: list[Piece]) -> Prepared:
         """Check ``selection``, which is divided into the cohorts ``pieces``, and change nothing yet."""
         vector = self.vector.data
         note_selection(self.model, self, _checksum(selection))
-        cohorts: Cohorts = {nn.Parameter(piece.to(vector.device).read(vector)): piece for piece in pieces}
+        values = [piece.to(vector.device).read(vector).to(leaf_dtype(vector.dtype)) for piece in pieces]
+        if self._is_wider() and self.cohorts:
+            exact = Entries.of(
+                [piece.positions() for piece in self.cohorts.values()], [each.data for each in self.cohorts]
+            )
+            values = [exact.overwrite(piece.positions(), each) for piece, each in zip(pieces, values, strict=True)]
+        cohorts: Cohorts = dict(zip(map(nn.Parameter, values), pieces, strict=True))
         return Prepared(list(cohorts), partial(setattr, self, "cohorts", cohorts))
 
     def parameters(self, group_count: int) -> list[list[Tensor]]:
@@ -139,8 +153,9 @@ class VectorCohorts:
         vector = self.vector
         for tensor, piece in self.cohorts.items():
             piece = self.cohorts[tensor] = piece.to(vector.device)
-            tensor.data = piece.read(vector.data)
-            tensor.grad = None if vector.grad is None else piece.read(vector.grad.detach())
+            values = piece.read(vector.data)
+            tensor.data = _unrounded(values, tensor.data, vector.dtype) if self._is_wider() else values
+            tensor.grad = None if vector.grad is None else piece.read(vector.grad.detach()).to(tensor.dtype)
 
     def scatter(self) -> None:
         vector = self.vector
@@ -151,10 +166,15 @@ class VectorCohorts:
         increment_version(vector)  # autograd does not see writes through .data
 
     def check_gradients(self) -> None:
-        """After a step, warn if the latest change of selection has cost it a gradient."""
+        """Before a step, raise if the latest change of selection has cost it a gradient."""
+
+    def note_gradients_used(self) -> None:
+        """Note that a step has used the present gradients, or that they are being cleared."""
 
     def save(self, stored: StoredSelection) -> None:
         """Add what ``restore`` needs beside the cohorts."""
+        if self._is_wider():
+            stored["unrounded"] = [tensor.data.clone() for tensor in self.cohorts]
 
     def saved_selection(self, stored: StoredSelection, cohorts: PiecesByGroup) -> PiecesByGroup:
         """Return the selection that was saved. ``cohorts`` has each group's saved cohorts."""
@@ -162,6 +182,15 @@ class VectorCohorts:
 
     def restore(self, stored: StoredSelection) -> None:
         """Finish loading, after the switch to the saved selection."""
+        if self._is_wider() and "leaves" not in stored:
+            for tensor, exact in zip(self.cohorts, stored.get("unrounded", ()), strict=False):
+                tensor.data.copy_(exact)
+
+
+def _unrounded(present: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the ``exact`` values where they round to the ``present`` ones in ``dtype``, and those elsewhere."""
+    exact = exact.to(present.device, leaf_dtype(present.dtype))
+    return torch.where(exact.to(dtype) == present.to(dtype), exact, present)
 
 
 def _checksum(selection: PiecesByGroup) -> int:
@@ -183,13 +212,11 @@ class LeafCohorts:
 
     vector = None
 
-    def __init__(self, model: nn.Module, on_new_leaves: weakref.WeakMethod[Callable[[], None]]) -> None:
-        """``on_new_leaves`` is called when ``fully_shard`` has replaced leaves."""
-        self._on_new_leaves = on_new_leaves
+    def __init__(self, model: nn.Module) -> None:
         check_ordinary_module(model)
         reshard(model)
         self.model = model
-        self.layout = layout_of(model, selectable_weights(model))
+        self.layout = selectable_layout(model)
         self.cohorts: Cohorts = {}
         self._selection: PiecesByGroup = []
         self._records: list[_LeafRecord] = []
@@ -197,7 +224,9 @@ class LeafCohorts:
         self._unrounded: list[Tensor] = []  # the leaves' loaded values, until the next step
         self._split: Split | None = None
         self._selection_version = 0  # that split's, when this object last changed it
-        self._leaves_with_dropped_grads: list[Tensor] = []  # their entries changed while there were gradients
+        self._used_grads: list[tuple[weakref.ref[Tensor], int]] = []  # those of the last step, with their versions
+        # The zeros that leaves have been given in place of a gradient that no step had used. Any zero_grad drops them.
+        self._partial_grads: list[tuple[Tensor, Tensor]] = []
 
     def check_usable(self) -> None:
         split = self._split
@@ -225,13 +254,14 @@ class LeafCohorts:
         tensors = [tensor for record in records for tensor in record.tensors]
 
         def switch() -> None:
-            had_gradients = any(parameter.grad is not None for parameter in self._leaves)
-            unchanged = set(self._leaves).difference(*(change.sliced.leaves for change in plan.changes))
+            had_gradients = self._has_unused_gradients()
+            unchanged = set(self._present_leaves()).difference(*(change.sliced.leaves for change in plan.changes))
             self._split = plan.apply()
-            self._split.sharding.on_new_leaves = self._on_new_leaves
             self._unrounded = []
             self._selection_version = self._split.selection_version
-            self._leaves_with_dropped_grads = [leaf for leaf in plan.leaves if had_gradients and leaf not in unchanged]
+            for leaf in [leaf for leaf in plan.leaves if had_gradients and leaf not in unchanged]:
+                leaf.grad = torch.zeros_like(leaf)
+                self._partial_grads.append((leaf, leaf.grad))
             self.cohorts = dict(zip(tensors, pieces, strict=True))
             self._selection = selection
             self._records = records
@@ -279,20 +309,37 @@ class LeafCohorts:
                 copy_into(parameter, values)
         increment_version(self._leaves)  # autograd does not see writes through .data
 
+    def _has_unused_gradients(self) -> bool:
+        used = {(id(grad()), number) for grad, number in self._used_grads}
+        grads = [leaf.grad for leaf in self._present_leaves() if leaf.grad is not None]
+        return any(unsharded(grad).any() for grad in grads if (id(grad), version(grad)) not in used)
+
     def check_gradients(self) -> None:
-        lacking, self._leaves_with_dropped_grads = self._leaves_with_dropped_grads, []
-        if lacking and all(leaf.grad is None for leaf in lacking):
-            warn(
-                "reselect came between a backward pass and its step, so the tensors whose selection changed had no "
-                "gradient, and have skipped this step. Call reselect after the step."
+        if any(leaf.grad is grad for leaf, grad in self._partial_grads):
+            raise RuntimeError(
+                "reselect came between a backward pass and its step, so the entries that joined lack that pass's "
+                "gradient. Call reselect after the step. If that pass was only for scores, call optimizer.zero_grad() "
+                "after it."
             )
+
+    def note_gradients_used(self) -> None:
+        self._partial_grads = []
+        self._used_grads = [
+            (weakref.ref(leaf.grad), version(leaf.grad)) for leaf in self._leaves if leaf.grad is not None
+        ]
 
     def save(self, stored: StoredSelection) -> None:
         stored["leaves"] = [[store_piece(piece, self.layout) for piece in group] for group in self._selection]
-        stored["history"] = history.by_path(self.model)
+        paths = {layer: unwrapped_path(path) for path, layer in self.model.named_modules()}
+        stored["history"] = {paths[layer]: each for layer, each in history.by_layer(self.model)}
         # The model's state_dict has only the rounded values.
-        if self._split is not None and self._split.dtype is not None:
+        if any(
+            leaf.dtype != self._dtype_of(record.name) for record, leaf in zip(self._records, self._leaves, strict=True)
+        ):
             stored["unrounded"] = [each.clone() for each in all_unsharded(self._present_leaves())]
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return dense_dtype(getattr(*unwrapped_place(self.model, name)))
 
     def saved_selection(self, stored: StoredSelection, cohorts: PiecesByGroup) -> PiecesByGroup:
         if "leaves" not in stored:
@@ -300,27 +347,26 @@ class LeafCohorts:
                 "state_dict is from a flat model's MaskedOptimizer. Load it into one on fp.flatten(model)."
             )
         split = split_on(self.model)
-        if "unrounded" in stored and (split is None or split.dtype is None):
-            dtype = stored["unrounded"][0].dtype
-            raise ValueError(
-                f"state_dict is for leaves of {dtype}. Call fp.split(model, ..., dtype={dtype}) before you make the "
-                "optimizer, as the saved run did."
-            )
-        return [[restore_piece(piece, self.layout) for piece in group] for group in stored["leaves"]]
+        selection = [[restore_piece(piece, self.layout) for piece in group] for group in stored["leaves"]]
+        for piece, saved in zip(chain.from_iterable(selection), stored.get("unrounded", ()), strict=False):
+            if saved.itemsize > leaf_dtype(self._dtype_of(piece.name), None if split is None else split.dtype).itemsize:
+                raise ValueError(
+                    f"state_dict is for leaves of {saved.dtype}. Call fp.split(model, ..., dtype={saved.dtype}) before "
+                    "you make the optimizer, as the saved run did."
+                )
+        return selection
 
     def restore(self, stored: StoredSelection) -> None:
-        layers = dict(self.model.named_modules())
-        history.restore((layers[path], each) for path, each in stored["history"].items() if path in layers)
+        layers = {unwrapped_path(path): layer for path, layer in self.model.named_modules()}  # the innermost of each
+        saved = {unwrapped_path(path): each for path, each in stored["history"].items()}
+        history.restore((layers[path], each) for path, each in saved.items() if path in layers)
         self._unrounded = list(stored.get("unrounded", ()))
         self._set_unrounded()
 
     def _set_unrounded(self) -> None:
         """Set them only where the model has the saved weights: loading an optimizer must not change those."""
         for record, parameter, exact in zip(self._records, self._leaves, self._unrounded, strict=False):
-            dtype = self.model.get_parameter(record.name).dtype
-            present = unsharded(parameter)
-            exact = exact.to(present)
-            copy_into(parameter, torch.where(exact.to(dtype) == present.to(dtype), exact, present))
+            copy_into(parameter, _unrounded(unsharded(parameter), exact, self._dtype_of(record.name)))
 
 
 def _cohorts_by_leaf(selected: Sequence[Piece], cohorts: Sequence[Piece]) -> Iterator[list[Piece]]:
@@ -350,7 +396,7 @@ def _finder(
 ) -> Callable[[], Tensor]:
     """Return a function that gives the tensor which has taken the place of ``parameter``."""
     if name not in sliced_weights:
-        return partial(getattr, *place_of(model, name))
+        return partial(getattr, *unwrapped_place(model, name))
     sliced = sliced_weights[name]
     index = next(index for index, leaf in enumerate(sliced.leaves) if leaf is parameter)
     return lambda: sliced.leaves[index]

@@ -24,7 +24,15 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .._selection.regions import Region, RegionPart, within_rows
-from .._torch.distributed import copy_into, local_rows, padded_with_zeros, row_range, sum_over_ranks
+from .._torch.distributed import (
+    copy_into,
+    is_dtensor,
+    local_rows,
+    padded_with_zeros,
+    row_range,
+    sum_over_ranks,
+    unsharded,
+)
 from .._torch.modes import no_subclasses, plain_alias
 from .._torch.transforms import version
 
@@ -59,6 +67,7 @@ class LeafCopies:
         self.last_written = self.copy_leaves()
         self._written_dtype = dtype
         self._versions_at_write = self._leaf_versions()
+        self.write_count = 0  # how often ``write`` has raised the weight's version
 
     def set_regions(self, regions: Sequence[Region], values: list[Tensor]) -> None:
         """Go on with other ``regions``. The leaves have been given their ``values``."""
@@ -89,6 +98,12 @@ class LeafCopies:
     def note_leaf_change(self) -> None:
         """Note a change of the leaves that their versions may not show, as a fused optimizer's does not."""
         self._versions_at_write = []
+
+    def note_written(self) -> None:
+        """Note that the caller has given the weight and the leaves the same values."""
+        self._versions_at_write = self._leaf_versions()
+        if self.may_be_edited:
+            self.expect_edits(self._written_dtype, [unsharded(leaf).clone() for leaf in self.leaves])
 
     def expect_edits(self, dtype: torch.dtype, last_written: list[Tensor] | None = None) -> None:
         """Expect edits of the weight, which has this ``dtype``. By default, it holds the leaves' present values."""
@@ -142,6 +157,7 @@ class LeafCopies:
         if has_changed:
             # A compiled graph computes layer(weight) + layer(leaf - weight), so its backward must raise from now on.
             increment_version(weight)
+            self.write_count += 1
         self._versions_at_write = versions
         if self.may_be_edited:
             self.expect_edits(base.dtype)
@@ -178,7 +194,9 @@ def are_identical(a: Tensor, b: Tensor) -> bool:
 
 
 class WeightShards:
-    """This rank's part of ``weight``, under FSDP2. It and the leaves of ``copies`` are DTensors, sharded by rows.
+    """This rank's part of ``weight``, under FSDP2. The leaves of ``copies`` are DTensors, sharded by rows.
+
+    So is the weight, unless it is among FSDP2's ``ignored_params``. Then every rank has all of it.
 
     A leaf's rows and its entries of the weight can lie on different ranks. So the ranks exchange the selected entries,
     and each writes its own part of both.
@@ -223,7 +241,8 @@ class WeightShards:
         for region, part, leaf in zip(self.copies.regions, self._own_parts(), self.copies.leaves, strict=True):
             in_weight = local.new_zeros(region.shape)
             in_weight[part.index_in_region] = part.region.read(local)
-            tensors += [in_weight, padded_with_zeros(leaf)]
+            counts = is_dtensor(self.weight) or row_range(leaf).start == 0  # of equal copies, the first rank's
+            tensors += [in_weight if counts else in_weight.zero_(), padded_with_zeros(leaf)]
         return tensors
 
     def write(self, values: list[Tensor]) -> None:
@@ -239,9 +258,9 @@ class WeightShards:
 
 def reconcile_shards(weights: Sequence[WeightShards]) -> None:
     """Make each of ``weights`` agree with its leaves. It is one collective, which every rank must call."""
-    weights = [shards for shards in weights if not shards.weight.is_meta]
+    weights = [shards for shards in weights if not (shards.weight.is_meta or shards.copies.leaves[0].is_meta)]
     own = [tensor for shards in weights for tensor in shards.own_entries()]
-    like = [shards.weight for shards in weights for _ in range(2 * len(shards.copies.leaves))]
+    like = [leaf for shards in weights for leaf in shards.copies.leaves for _ in range(2)]
     whole = iter(sum_over_ranks(own, like))
     for shards in weights:
         shards.write([shards.latest(index, next(whole), next(whole)) for index in range(len(shards.copies.leaves))])

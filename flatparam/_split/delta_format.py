@@ -7,30 +7,44 @@ overlap, the lower number wins. The fields are:
 - ``shape``: the shape of the whole tensor.
 - ``rows`` and ``columns``: the indices of a block. Each is left out if all are selected.
 - ``positions``: in place of those two, the row-major positions of scattered entries.
+- ``leaf``, if the part was training: the leaf's place in the selection, the split's ``dtype``, and the leaf's shape.
 
-``"flatparam_delta"`` is the header, a vector of integers: the format, the number of other tensors, their checksum, a
-checksum of their dtypes, and then the samples of the base model. Format 1 has only the first two.
+``"<name>/parameter"`` and ``"<name>/buffer"`` hold the fingerprint of the rest of a tensor: all of it, with zeros where
+the parts are. ``"flatparam_delta"`` is the header, a vector of integers:
+
+| Format | Release | The header has the format, the number of other tensors, and | Lacks |
+|---|---|---|---|
+| 1 | 0.2.0 | Nothing else. A user also sets this format to turn the checksums off | ``leaf``, fingerprints |
+| 2 | 0.3.0 | The tensors' checksum, that of their dtypes, and samples of the base | ``leaf``, fingerprints |
+| 3 | 0.8.0 | The floating-point tensors' checksum, that of their dtypes, and the other tensors' checksum | |
 """
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._errors import describe, did_you_mean
-from .._selection.regions import ALL, Block, Region, axis_indices, is_all, region_contains, region_of
-from .._torch.distributed import is_dtensor, unsharded
+from .._selection.regions import ALL, Block, Region, axis_indices, is_all, region_of
 from .._torch.memory import crc32
-from .split import is_quantised
+from .._torch.modules import unwrapped_path
+from .._torch.trees import is_inexact
+from .fingerprints import DTYPES, Fingerprint
 
-_FORMAT = 2
+_FORMAT = 3
 _HEADER = "flatparam_delta"
-_FIELDS = {"values", "shape", "rows", "columns", "positions"}
-_SAMPLES_START = 4  # in the header
+_FIELDS = {"values", "shape", "rows", "columns", "positions", "leaf"}
+_REST_KINDS = "parameter", "buffer"
 _BLOCK_AXES = "rows", "columns"
+
+
+class Leaf(NamedTuple):
+    number: int  # among the leaves of the selection
+    split_dtype: torch.dtype | None
+    shape: torch.Size
 
 
 class Part(NamedTuple):
@@ -38,28 +52,61 @@ class Part(NamedTuple):
     shape: torch.Size  # of the whole tensor
     region: Region
     values: Tensor
+    leaf: Leaf | None = None
+
+
+class Rest(NamedTuple):
+    """A tensor's entries outside its parts."""
+
+    name: str
+    is_buffer: bool
+    fingerprint: Fingerprint
+
+
+class Target(NamedTuple):
+    """A tensor that parts are for."""
+
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 class Contents(NamedTuple):
     parts: list[Part]
-    base_samples: Tensor  # empty in format 1
+    rests: list[Rest]
+    samples: dict[str, Tensor]  # only in format 2
 
 
-def encode_delta(contents: Contents) -> dict[str, Tensor]:
+def encode_delta(parts: Iterable[Part], rests: Iterable[Rest]) -> dict[str, Tensor]:
+    tensors = encode_parts(parts)
+    tensors |= {f"{rest.name}/{_REST_KINDS[rest.is_buffer]}": _integers(rest.fingerprint) for rest in rests}
+    return {_HEADER: _integers([_FORMAT, len(tensors), *_checksums(list(tensors.values()))])} | tensors
+
+
+def encode_parts(parts: Iterable[Part]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     parts_so_far: Counter[str] = Counter()
-    for name, shape, region, values in contents.parts:
-        fields = {
-            "values": values.cpu(),
-            "shape": torch.tensor(shape, dtype=torch.long, device="cpu"),
-            **_encode_region(region, shape),
-        }
+    for name, shape, region, values, leaf in parts:
+        fields = {"values": values.cpu(), "shape": _integers(shape), **_encode_region(region, shape)}
+        if leaf is not None:
+            dtype = DTYPES.index(leaf.split_dtype) if leaf.split_dtype in DTYPES else -1
+            fields["leaf"] = _integers([leaf.number, dtype, *leaf.shape])
         for field, tensor in fields.items():
             tensors[f"{name}/{parts_so_far[name]}/{field}"] = tensor
         parts_so_far[name] += 1
-    checksum = _checksum([*tensors.values(), contents.base_samples])
-    numbers = [_FORMAT, len(tensors), checksum, _dtypes_checksum(list(tensors.values()))]
-    return {_HEADER: torch.cat([torch.tensor(numbers, device="cpu"), contents.base_samples])} | tensors
+    return tensors
+
+
+def _integers(numbers: Sequence[int]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.long, device="cpu")
+
+
+def _checksums(tensors: Sequence[Tensor]) -> list[int]:
+    inexact = [tensor for tensor in tensors if is_inexact(tensor)]
+    return [
+        _checksum(inexact),
+        _dtypes_checksum(inexact),
+        _checksum([each for each in tensors if not is_inexact(each)]),
+    ]
 
 
 def _checksum(tensors: Sequence[Tensor]) -> int:
@@ -86,22 +133,49 @@ def _encode_indices(indices: Tensor) -> Tensor:
     return differences.to(next(dtype for dtype in dtypes if largest <= torch.iinfo(dtype).max))
 
 
-def decode_delta(delta: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> Contents:
-    """Return what ``delta`` holds. Raise if it is damaged, or does not fit the model's tensors, ``targets``."""
+def decode_delta(delta: Mapping[str, Tensor], targets: Mapping[str, Target]) -> Contents:
+    """Return what ``delta`` holds. Raise if it is damaged, or its parts do not fit the model's tensors, ``targets``."""
     header = _checked_header(delta)
+    tensors = {key: tensor for key, tensor in delta.items() if key != _HEADER}
+    rest_keys = {key for key in tensors if key.rpartition("/")[2] in _REST_KINDS}
+    for key, tensor in tensors.items():
+        _check_claimed_size(key, tensor)
+    parts = decode_parts({key: tensor for key, tensor in tensors.items() if key not in rest_keys}, targets)
+    rests = [_decode_rest(key, tensors[key]) for key in sorted(rest_keys)]
+    if header[0] != 1:
+        _check_checksums(header, list(tensors.values()))
+    return Contents(parts, rests, _decode_samples(header[4:], targets) if header[0] == 2 else {})
+
+
+def decode_parts(tensors: Mapping[str, Tensor], targets: Mapping[str, Target]) -> list[Part]:
     parts = []
-    for (name, _), fields in sorted(_group_by_part(delta).items()):
+    for (stored_name, _), fields in sorted(_group_by_part(tensors).items()):
+        name = stored_name if stored_name in targets else unwrapped_path(stored_name)
         if name not in targets:
             raise ValueError(
                 f"delta has values for {name!r}, which model.named_parameters() lacks.{did_you_mean(name, targets)}"
             )
         shape = targets[name].shape
         _check_part_fits(name, fields, targets[name])
-        parts.append(Part(name, shape, _decode_region(name, fields, shape), fields["values"].detach()))
-    if header[0] == 1:
-        return Contents(parts, header[:0])
-    _check_checksum(header, [tensor for key, tensor in delta.items() if key != _HEADER])
-    return Contents(parts, header[_SAMPLES_START:])
+        region, values = _decode_region(name, fields, shape), fields["values"].detach()
+        leaf = _decode_leaf(name, fields["leaf"], values) if "leaf" in fields else None
+        parts.append(Part(name, shape, region, values, leaf))
+    return parts
+
+
+def _decode_leaf(name: str, numbers: Tensor, values: Tensor) -> Leaf:
+    if numbers.dtype == torch.long and numbers.dim() == 1 and len(numbers) >= 2:
+        number, dtype, *shape = numbers.tolist()
+        if -1 <= dtype < len(DTYPES) and min(shape, default=1) > 0 and torch.Size(shape).numel() == values.numel():
+            return Leaf(number, None if dtype == -1 else DTYPES[dtype], torch.Size(shape))
+    raise _damaged(name, "has a 'leaf' that does not fit its values")
+
+
+def _decode_rest(key: str, numbers: Tensor) -> Rest:
+    name, _, kind = key.rpartition("/")
+    if numbers.dtype != torch.long or numbers.shape != (1 + len(DTYPES),) or not -1 <= numbers[0] < len(DTYPES):
+        raise ValueError(f"delta is damaged: {key!r} is no fingerprint, but {describe(numbers)}. Save it again.")
+    return Rest(unwrapped_path(name), kind == "buffer", numbers.tolist())
 
 
 def _checked_header(delta: object) -> Tensor:
@@ -117,50 +191,52 @@ def _checked_header(delta: object) -> Tensor:
             "checkpoint with model.load_state_dict."
         )
     _check_claimed_size(_HEADER, header)
-    saved_format, saved_count = header[:2]
-    if saved_format not in (1, _FORMAT):
-        raise ValueError(f"delta has format {int(saved_format)}, and this release reads {_FORMAT}. Upgrade flatparam.")
+    saved_format, saved_count = header[:2].tolist()
+    if saved_format not in range(1, _FORMAT + 1):
+        raise ValueError(f"delta has format {saved_format}, and this release reads {_FORMAT}. Upgrade flatparam.")
     count = len(delta) - 1
     if count != saved_count:
         raise ValueError(
-            f"delta has {count} tensors, but was saved with {int(saved_count)}. Load all of one file at a time."
+            f"delta has {count} tensors, but was saved with {saved_count}. Load all of one file at a time."
         )
     return header.cpu()
 
 
 def _check_claimed_size(key: str, tensor: Tensor) -> None:
     """With a stride of 0, a few bytes in a file from ``torch.save`` can claim to be a tensor of any size."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"delta has {describe(tensor)} under {key!r}, which fp.delta did not put there.")
     if tensor.layout != torch.strided or tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
         raise ValueError(f"delta is damaged: {key!r} is {describe(tensor)}, but lacks that much data. Save it again.")
 
 
-def _check_checksum(header: Tensor, tensors: list[Tensor]) -> None:
-    if len(header) >= _SAMPLES_START and header.dtype == torch.long:
-        _, _, checksum, dtypes_checksum = header[:_SAMPLES_START].tolist()
-        was_converted = dtypes_checksum != _dtypes_checksum(tensors)  # as by .half(), which is no damage
-        if was_converted or checksum == _checksum([*tensors, header[_SAMPLES_START:]]):
-            return
-    raise ValueError(
-        "delta is damaged: its tensors do not have the checksum that it was saved with. Copy or save it again. If you "
-        f"have edited it on purpose, set delta[{_HEADER!r}][0] = 1, which is the format that has no checksum."
-    )
+def _check_checksums(header: Tensor, tensors: list[Tensor]) -> None:
+    """Values that have been converted, as by ``half()``, have another checksum, and that is no damage."""
+    is_whole: bool | Tensor = False
+    if header[0] == 2 and len(header) >= 4 and header.dtype == torch.long:
+        is_whole = header[3] != _dtypes_checksum(tensors) or header[2] == _checksum([*tensors, header[4:]])
+    elif len(header) == 5:
+        (values, dtypes, others), saved = _checksums(tensors), header[2:].tolist()
+        is_whole = others == saved[2] and (dtypes != saved[1] or values == saved[0])
+    if not is_whole:
+        raise ValueError(
+            "delta is damaged: its tensors do not have the checksum that it was saved with. Copy or save it again. If "
+            f"you have edited it on purpose, set delta[{_HEADER!r}][0] = 1, which is the format that has no checksum."
+        )
 
 
 def _group_by_part(delta: Mapping[str, Tensor]) -> dict[tuple[str, int], dict[str, Tensor]]:
     """Return the fields of each part, by name and part number."""
     parts: dict[tuple[str, int], dict[str, Tensor]] = {}
     for key, tensor in delta.items():
-        if key == _HEADER:
-            continue
         *prefix, field = key.rsplit("/", 2)
-        if len(prefix) != 2 or not prefix[1].isdecimal() or field not in _FIELDS or not isinstance(tensor, Tensor):
+        if len(prefix) != 2 or not prefix[1].isdecimal() or field not in _FIELDS:
             raise ValueError(f"delta has {describe(tensor)} under {key!r}, which fp.delta did not put there.")
-        _check_claimed_size(key, tensor)
         parts.setdefault((prefix[0], int(prefix[1])), {})[field] = tensor
     return parts
 
 
-def _check_part_fits(name: str, fields: Mapping[str, Tensor], target: Tensor) -> None:
+def _check_part_fits(name: str, fields: Mapping[str, Tensor], target: Target) -> None:
     for field in ("values", "shape"):
         if field not in fields:
             raise _damaged(name, f"has no {field!r}")
@@ -173,11 +249,13 @@ def _check_part_fits(name: str, fields: Mapping[str, Tensor], target: Tensor) ->
             "into the architecture that it was trained on."
         )
     values = fields["values"]
-    if target.is_meta or not torch.can_cast(values.dtype, target.dtype):
+    if not torch.can_cast(values.dtype, target.dtype):
         raise ValueError(
-            f"{name!r} is {target.dtype} on {target.device}, and cannot take {describe(values)}. Load the base "
-            "model's own weights first, unquantised."
+            f"{name!r} is {target.dtype}, and cannot take {describe(values)}. Load the delta into the base that it was "
+            "trained on."
         )
+    if target.dtype.is_floating_point and not values.is_floating_point():
+        raise _damaged(name, f"must have floating-point values, got {describe(values)}")
 
 
 def _decode_region(name: str, fields: Mapping[str, Tensor], shape: torch.Size) -> Region:
@@ -220,60 +298,21 @@ def _damaged(name: str, problem: str) -> ValueError:
     return ValueError(f"delta is damaged: its part for {name!r} {problem}. Save it again.")
 
 
-# Samples: a few frozen entries of each parameter, by which a delta can tell whether it is being loaded into its base.
-# They are stored as integers: for each parameter, a checksum of its name and then the bits of its samples.
-
+# Format 2 has no fingerprints, but a few frozen entries of each parameter. They are stored as integers: for each
+# parameter, a checksum of its name and then the bits of its samples, with NaN for one that lies in a part.
 
 _SAMPLES = 8  # of each parameter, in float32, so two to an integer
-_ROW_LENGTH = 1 + _SAMPLES // 2
 _GOLDEN_RATIO = 0.6180339887  # its multiples are spread evenly, whatever the shape
 _TOLERANCE = 2**-7  # so that a base in bfloat16 counts as the same one
 
 
-def sample_base(weights: Mapping[str, Tensor], changed: Mapping[str, Sequence[Region]]) -> Tensor:
-    """Return samples of ``weights``, with NaN for those that lie in the ``changed`` regions."""
-    rows = [torch.empty(0, dtype=torch.long, device="cpu")]
-    for name, weight in weights.items():
-        if not _can_sample(weight):
-            continue
-        is_changed = torch.zeros(_SAMPLES, dtype=torch.bool, device="cpu")
-        for region in changed.get(name, ()):
-            is_changed |= region_contains(region, _sample_positions(weight), weight.shape)
-        if not is_changed.all():
-            values = _read_samples(weight).masked_fill(is_changed, torch.nan)
-            rows += [torch.tensor([_name_checksum(name)], device="cpu"), values.view(torch.long)]
-    return torch.cat(rows)
+def _decode_samples(numbers: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
+    rows = [row for row in numbers.split(1 + _SAMPLES // 2) if len(row) > _SAMPLES // 2]
+    by_checksum = {int(row[0]): row[1:].view(torch.float32) for row in rows}
+    return {name: by_checksum[checksum] for name in names if (checksum := zlib.crc32(name.encode())) in by_checksum}
 
 
-def first_difference(samples: Tensor, weights: Mapping[str, Tensor]) -> str | None:
-    """Return the name of one of ``weights`` that is not as it was sampled. Only those with the same names count."""
-    rows = [row for row in samples.split(_ROW_LENGTH) if len(row) == _ROW_LENGTH]
-    expected_by_name = {int(row[0]): row[1:].view(torch.float32) for row in rows}
-    for name, weight in weights.items():
-        expected = expected_by_name.get(_name_checksum(name))
-        if expected is not None and _can_sample(weight):
-            is_close = torch.isclose(_read_samples(weight), expected, rtol=_TOLERANCE, atol=1e-7)
-            if not (is_close | expected.isnan()).all():
-                return name
-    return None
-
-
-def _can_sample(weight: Tensor) -> bool:
-    if torch.nn.parameter.is_lazy(weight) or weight.is_meta or weight.layout != torch.strided or is_quantised(weight):
-        return False
-    is_wrapper = hasattr(weight, "__tensor_flatten__") and not is_dtensor(weight)  # it may not be indexable
-    return not is_wrapper and weight.is_floating_point() and weight.dtype.itemsize > 1 and weight.numel() > 0
-
-
-def _sample_positions(weight: Tensor) -> Tensor:
+def matches_samples(values: Tensor, samples: Tensor) -> bool:
     fractions = torch.arange(1, _SAMPLES + 1, dtype=torch.float64, device="cpu") * _GOLDEN_RATIO % 1
-    return (fractions * weight.numel()).long()
-
-
-def _read_samples(weight: Tensor) -> Tensor:
-    whole = unsharded(weight)
-    return whole.reshape(-1)[_sample_positions(weight).to(whole.device)].float().cpu()
-
-
-def _name_checksum(name: str) -> int:
-    return zlib.crc32(name.encode())
+    found = values.reshape(-1)[(fractions * values.numel()).long().to(values.device)].float().cpu()
+    return bool((torch.isclose(found, samples, rtol=_TOLERANCE, atol=1e-7) | samples.isnan()).all())

@@ -3,7 +3,7 @@
 FSDP2 puts DTensors into a layer's slots, swaps in gathered copies for each pass, and then swaps them out. It has no
 hook for that, so the layer's dict of parameters reports each assignment. A gathered weight becomes a
 ``SlicedParameter`` of the gathered leaves. From there on the layer runs as on one process, and FSDP2 reduces the
-leaves' gradients.
+leaves' gradients. A weight among its ``ignored_params`` stays in its slot, and is sliced while the leaves are gathered.
 """
 
 import weakref
@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._call.ddp import check_same_selection
 from .._torch.distributed import is_dtensor, is_sharded_by_rows
+from .._torch.modes import plain_alias
 from .._torch.modules import ParameterSlots
 from .copies import reconcile_shards
-from .optimizer_hooks import listen_to_steps, warn_when_stepped
-from .sliced_weight import SlicedWeight, to_sliced_parameter
+from .optimizer_hooks import also_listen_to_steps, refuse_steps
+from .quantised_layer import QuantisedSlices
+from .sliced_weight import SlicedParameter, SlicedWeight, to_ordinary_parameter, to_sliced_parameter
 
 
 class ObservedSlots(dict[str, Tensor | None]):
@@ -49,12 +50,11 @@ class _Gathered(NamedTuple):
 class ShardingObserver:
     """Notices what FSDP2 does to the sliced weights of one model, and reconciles their shards around each step."""
 
-    def __init__(self, selection_checksum: weakref.WeakMethod[Callable[[], int]]) -> None:
-        self._selection_checksum = selection_checksum  # of the whole model's selection, which all ranks must share
-        self.has_compared_ranks = False
-        self.on_new_leaves: weakref.WeakMethod[Callable[[], None]] | None = None  # a MaskedOptimizer's
+    def __init__(self, meet_ranks: weakref.WeakMethod[Callable[[Tensor], None]]) -> None:
+        self._meet_ranks = meet_ranks  # the split's, for the first sharded tensor
         self._sharded: list[SlicedWeight] = []
         self._gathered: dict[SlicedWeight, _Gathered] = {}
+        self._ignored_values: dict[SlicedWeight, list[Tensor]] = {}  # an ignored weight's own, during a pass
 
     def watch(self, sliced: SlicedWeight) -> None:
         slots = sliced.layer()._parameters
@@ -62,44 +62,61 @@ class ShardingObserver:
             slots.observers.update(dict.fromkeys([sliced.key, *sliced.leaf_keys], partial(self._on_assignment, sliced)))
 
     def _on_assignment(self, sliced: SlicedWeight) -> None:
+        """FSDP2 assigns a weight before its leaves, so the last leaf completes each change."""
         slots = sliced.layer()._parameters
         tensors: list[Any] = [slots.get(key) for key in (sliced.key, *sliced.leaf_keys)]
+        weight, *leaves = tensors
         if sliced.shards is None:
-            if all(map(is_dtensor, tensors)):
-                self._on_shard(sliced, tensors[0], tensors[1:])
+            if all(map(is_dtensor, leaves)):
+                self._on_shard(sliced, weight, leaves)
         elif all(isinstance(tensor, nn.Parameter) and not is_dtensor(tensor) for tensor in tensors):
-            sliced.shards.reconcile_gathered(tensors[0], tensors[1:])
-            self._split_gathered(sliced, tensors[0], tensors[1:])
+            if weight is sliced.shards.weight and sliced not in self._ignored_values:
+                base = plain_alias(weight)
+                self._ignored_values[sliced] = [
+                    each.read(base).clone() for each in sliced.copies.regions_on(base.device)
+                ]
+            sliced.shards.reconcile_gathered(weight, leaves)
+            self._split_gathered(sliced, weight, leaves)
+        elif all(map(is_dtensor, leaves)) and leaves[-1] is not sliced.leaves[-1]:  # from load_state_dict(assign=True)
+            also_listen_to_steps(self, leaves)
+        elif sliced in self._ignored_values:
+            # The gathered leaves may have been rounded for mixed precision, which must not pass for an edit of the
+            # weight.
+            to_ordinary_parameter(weight)
+            for region, values in zip(
+                sliced.copies.regions_on(weight.device), self._ignored_values.pop(sliced), strict=True
+            ):
+                region.write(weight.data, values)
 
     def _on_shard(self, sliced: SlicedWeight, weight: Tensor, leaves: list[Tensor]) -> None:
-        if not self.has_compared_ranks and (checksum := self._selection_checksum()) is not None:
-            self.compare_ranks(weight, checksum())
-        if not all(map(is_sharded_by_rows, (weight, *leaves))):
+        if (meet_ranks := self._meet_ranks()) is not None:
+            meet_ranks(leaves[0])
+        if not all(map(is_sharded_by_rows, filter(is_dtensor, (weight, *leaves)))):
             raise ValueError(
                 f"{sliced.name!r} is split, and can be sharded only by rows. Have shard_placement_fn return None for "
                 "it and for its leaves."
             )
-        warn_when_stepped(
-            sliced.leaves,
+        refuse_steps(
+            [leaf for leaf in sliced.copies.leaves if not is_dtensor(leaf)],
             f"the optimizer holds a leaf of {sliced.name!r} from before fully_shard, which no longer trains the "
             "model. Make the optimizer afterwards, from model.parameters().",
         )
+        if isinstance(sliced, QuantisedSlices):  # its leaves are the only copy, and it looks them up at each use
+            sliced.copies.leaves = leaves
+            sliced.mark_leaves()
+            return
         sliced.copies.expect_edits(weight.dtype)
+        if type(weight) is SlicedParameter:
+            sliced.copies.write(plain_alias(weight), read_back=False)
+            to_ordinary_parameter(weight)
         sliced.adopt_shards(weight, leaves)
         self._sharded.append(sliced)
-        listen_to_steps(self, [leaf for each in self._sharded for leaf in each.leaves])
-        if self.on_new_leaves is not None and (notify := self.on_new_leaves()) is not None:
-            notify()
-
-    def compare_ranks(self, sharded: Tensor, checksum: int) -> None:
-        """Raise unless all ranks that share the DTensor ``sharded`` have this ``checksum``."""
-        mesh = sharded.device_mesh  # type: ignore[attr-defined]
-        check_same_selection(checksum, mesh.get_all_groups(), torch.device(mesh.device_type))
-        self.has_compared_ranks = True
+        also_listen_to_steps(self, leaves)
 
     def _split_gathered(self, sliced: SlicedWeight, weight: Tensor, leaves: list[Tensor]) -> None:
         earlier = self._gathered.get(sliced)
-        if earlier is not None and earlier.weight is weight and earlier.sliced.regions[0] is sliced.regions[0]:
+        is_sliced = type(weight) is SlicedParameter
+        if is_sliced and earlier and earlier.weight is weight and earlier.sliced.regions[0] is sliced.regions[0]:
             return
         by_key = dict(zip(sliced.leaf_keys, leaves, strict=True))
         gathered = SlicedWeight(sliced.layer(), sliced.key, sliced.name, weight, sliced.regions, by_key)

@@ -1,150 +1,225 @@
-"""What earlier splits have trained, and what the buffers held before them, so that a delta can be complete.
+"""What a model's base was: a fingerprint of each tensor, and the first values of the entries that have changed since.
 
-It is in a weak dict keyed by layer, so that it outlasts ``merge`` and yet leaves no trace in the model. The
-records are plain data, because pickles of split models and ``MaskedOptimizer``'s checkpoints hold them.
+The *base* is the model as it was at its first split, or when a delta was first loaded into it. The records are in a
+weak dict keyed by layer, so that they outlast ``merge`` and yet leave no trace in the model. They are plain data on the
+CPU, because pickles of split models and ``MaskedOptimizer``'s checkpoints hold them.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from .._selection.regions import ALL, Block, Region, axis_indices, is_all, region_of, whole_region
 from .._torch.memory import crc32
-from .._torch.modules import persistent_buffers
+from .fingerprints import Fingerprint, fingerprint
+
+Kind = Literal["whole", "rows", "columns", "positions"]
 
 
-class TrainedEntries(TypedDict):
-    """Entries of one weight. The tensors hold sorted indices, on the CPU."""
+class Entries(TypedDict):
+    """Entries of one tensor. Nothing changes these, so records may share them."""
 
-    shape: list[int]  # of the weight
-    whole: bool
-    rows: Tensor
-    columns: Tensor
-    positions: Tensor  # row-major, of all that are not whole rows or columns
+    kind: Kind
+    indices: Tensor  # sorted: rows, columns or row-major positions
+    values: Tensor | None  # what they held when they were added, if that is known
+
+
+class Record(TypedDict):
+    shape: list[int]
+    fingerprint: Fingerprint | None  # None if the base is unknown, as that of a tensor on the meta device is
+    # The entries that may have changed. Those of different kinds can overlap, and then the first has the base's value.
+    changed: list[Entries]
+    copy: Tensor | None  # all of a buffer that is no matrix. Such a one may move with any pass, as a norm's do.
 
 
 class LayerHistory(TypedDict):
-    weights: dict[str, TrainedEntries]  # by key in the layer
-    buffers: dict[str, tuple[list[int], int]]  # by key: the first shape and checksum
+    tensors: dict[str, Record]  # by key in the layer
 
 
-_histories: weakref.WeakKeyDictionary[nn.Module, LayerHistory] = weakref.WeakKeyDictionary()
+_records: weakref.WeakKeyDictionary[nn.Module, dict[str, Record]] = weakref.WeakKeyDictionary()
 
 
-def _history_of(layer: nn.Module) -> LayerHistory:
-    return _histories.setdefault(layer, {"weights": {}, "buffers": {}})
+def record_of(layer: nn.Module, key: str) -> Record | None:
+    return _records.get(layer, {}).get(key)
 
 
-def remember(layer: nn.Module, key: str, shape: torch.Size, regions: Sequence[Region]) -> None:
-    """Note that these ``regions`` of the weight ``key`` of ``layer`` may have changed."""
-    _add_entries(layer, key, _as_entries(shape, regions))
+def start_record(
+    layer: nn.Module, key: str, shape: Sequence[int], fingerprint: Fingerprint | None, copy: Tensor | None = None
+) -> Record:
+    record: Record = {"shape": list(shape), "fingerprint": fingerprint, "changed": [], "copy": copy}
+    _records.setdefault(layer, {})[key] = record
+    return record
 
 
-def _add_entries(layer: nn.Module, key: str, entries: TrainedEntries) -> None:
-    weights = _history_of(layer)["weights"]
-    earlier = weights.get(key, entries)
-    if earlier["whole"] or entries["whole"] or earlier["shape"] != entries["shape"]:
-        shape = torch.Size(entries["shape"])
-        weights[key] = _as_entries(shape, [whole_region(shape)])
+def is_whole(record: Record) -> bool:
+    return bool(record["changed"]) and record["changed"][-1]["kind"] == "whole"
+
+
+def add(record: Record, region: Region, current: Tensor | None) -> None:
+    """Note that ``region`` may change from now on. ``current`` is the whole tensor, or None if it cannot be read."""
+    shape = torch.Size(record["shape"])
+    kind, indices = _locate(region, shape)
+    if is_whole(record) or not len(indices := indices[_is_new(record, kind, indices)]):
         return
-    weights[key] = {
-        "shape": entries["shape"],
-        "whole": False,
-        "rows": _union([earlier["rows"], entries["rows"]]),
-        "columns": _union([earlier["columns"], entries["columns"]]),
-        "positions": _union([earlier["positions"], entries["positions"]]),
-    }
+    values = None
+    if current is not None and record["fingerprint"] is not None:
+        values = _region_at(kind, indices, shape).to(current.device).read(current).to("cpu", copy=True)
+    _append(record, {"kind": kind, "indices": indices, "values": values})
 
 
-def _as_entries(shape: torch.Size, regions: Sequence[Region]) -> TrainedEntries:
-    whole = False
-    rows, columns, positions = [], [], []
-    for region in regions:
-        if isinstance(region, Block) and is_all(region.rows) and is_all(region.columns):
-            whole = True
-        elif isinstance(region, Block) and is_all(region.columns):
-            rows.append(axis_indices(region.rows, shape[0]))
-        elif isinstance(region, Block) and is_all(region.rows):
-            columns.append(axis_indices(region.columns, shape[1]))
-        else:
-            positions.append(region.positions(shape))
-    return {
-        "shape": list(shape),
-        "whole": whole,
-        "rows": _union(rows),
-        "columns": _union(columns),
-        "positions": _union(positions),
-    }
+def _is_new(record: Record, kind: Kind, indices: Tensor) -> Tensor:
+    is_new = torch.ones_like(indices, dtype=torch.bool)
+    for known in (entries["indices"] for entries in record["changed"] if entries["kind"] == kind):
+        is_new &= known[torch.searchsorted(known, indices).clamp_(max=len(known) - 1)] != indices
+    return is_new
 
 
-def _union(indices: Iterable[Tensor]) -> Tensor:
-    return torch.cat([torch.empty(0, dtype=torch.long, device="cpu"), *(each.cpu() for each in indices)]).unique()
+def _append(record: Record, entries: Entries) -> None:
+    """Join neighbours of a similar length, as a binary counter carries, so that n additions cost n log n."""
+    changed = list(record["changed"])
+    while changed and _can_join(changed[-1], entries):
+        entries = _joined(changed.pop(), entries)
+    record["changed"] = [*changed, entries]
 
 
-def earlier_regions(layer: nn.Module, key: str, shape: torch.Size, present: Sequence[Region]) -> Iterator[Region]:
-    """Yield regions that cover what was trained in this weight, other than its ``present`` ones. They may overlap."""
-    earlier = _histories[layer]["weights"].get(key) if layer in _histories else None
-    if earlier is None:
-        return
-    now = _as_entries(shape, present)
-    if now["whole"]:
-        return
-    if earlier["whole"] or earlier["shape"] != list(shape):
-        yield whole_region(shape)
-        return
-    if len(rows := _without(earlier["rows"], now["rows"])):
-        yield Block(rows, ALL, torch.Size([len(rows), *shape[1:]]))
-    if len(columns := _without(earlier["columns"], now["columns"])):
-        yield Block(ALL, columns, torch.Size([shape[0], len(columns), *shape[2:]]))
-    if len(positions := _without(earlier["positions"], now["positions"])):
-        yield region_of(positions, shape)
+def _can_join(first: Entries, second: Entries) -> bool:
+    is_alike = first["kind"] == second["kind"] and (first["values"] is None) == (second["values"] is None)
+    return is_alike and len(first["indices"]) < 2 * len(second["indices"])
 
 
-def _without(indices: Tensor, others: Tensor) -> Tensor:
-    return indices[~torch.isin(indices, others)]
+def _joined(first: Entries, second: Entries) -> Entries:
+    kind = first["kind"]
+    indices, order = torch.cat([first["indices"], second["indices"]]).sort()
+    if first["values"] is None or second["values"] is None:
+        return {"kind": kind, "indices": indices, "values": None}
+    dim = int(kind == "columns")
+    parts = [each.flatten() if kind == "positions" else each for each in (first["values"], second["values"])]
+    return {"kind": kind, "indices": indices, "values": torch.cat(parts, dim).index_select(dim, order)}
 
 
-def watch_buffers(model: nn.Module) -> None:
-    """Note what each persistent buffer holds, unless that has been done before."""
-    for layer in model.modules():
-        for key, buffer in _readable_buffers(layer).items():
-            if key not in _history_of(layer)["buffers"]:
-                _history_of(layer)["buffers"][key] = list(buffer.shape), crc32(buffer)
+def _locate(region: Region, shape: torch.Size) -> tuple[Kind, Tensor]:
+    if isinstance(region, Block) and is_all(region.rows) and is_all(region.columns):
+        return "whole", torch.zeros(1, dtype=torch.long, device="cpu")
+    if isinstance(region, Block) and is_all(region.columns):
+        return "rows", axis_indices(region.rows, shape[0]).sort().values
+    if isinstance(region, Block) and is_all(region.rows):
+        return "columns", axis_indices(region.columns, shape[1]).sort().values
+    return "positions", region.positions(shape).sort().values
 
 
-def changed_buffers(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield the key and tensor of each buffer whose values, but not shape, have changed since ``watch_buffers``."""
-    first = _histories[layer]["buffers"] if layer in _histories else {}
-    for key, buffer in _readable_buffers(layer).items():
-        if key in first and first[key][0] == list(buffer.shape) and first[key][1] != crc32(buffer):
-            yield key, buffer
+def _region_at(kind: Kind, indices: Tensor, shape: torch.Size) -> Region:
+    if kind == "rows":
+        return Block(indices, ALL, torch.Size([len(indices), *shape[1:]]))
+    if kind == "columns":
+        return Block(ALL, indices, torch.Size([shape[0], len(indices), *shape[2:]]))
+    return whole_region(shape) if kind == "whole" else region_of(indices, shape)
 
 
-def _readable_buffers(layer: nn.Module) -> dict[str, Tensor]:
-    return {
-        key: buffer
-        for key, buffer in persistent_buffers(layer).items()
-        if type(buffer) is Tensor and buffer.layout == torch.strided and not (buffer.is_meta or buffer.is_quantized)
-    }
+def base_values(record: Record) -> list[tuple[Region, Tensor]]:
+    """Return what to write, in this order, to give the changed entries the base's values, as far as those are known."""
+    shape = torch.Size(record["shape"])
+    if record["copy"] is not None:
+        return [(whole_region(shape), record["copy"])]
+    return [
+        (region := _region_at(entries["kind"], entries["indices"], shape), entries["values"].view(region.shape))
+        for entries in reversed(record["changed"])
+        if entries["values"] is not None
+    ]
 
 
-def by_path(model: nn.Module) -> dict[str, LayerHistory]:
-    """Return the histories of the layers of ``model``. Later changes do not reach the result."""
-    histories = {path: _histories[layer] for path, layer in model.named_modules() if layer in _histories}
-    return {path: {"weights": dict(h["weights"]), "buffers": dict(h["buffers"])} for path, h in histories.items()}
+def earlier_regions(record: Record, present: Sequence[Region]) -> Iterator[Region]:
+    """Yield regions that cover what may have changed, other than the ``present`` ones. They may overlap."""
+    located = [(entries["kind"], entries["indices"]) for entries in record["changed"]]
+    shape = torch.Size(record["shape"])
+    return _union(located, [_locate(region, shape) for region in present], shape)
+
+
+def union(regions: Iterable[Region], shape: torch.Size) -> list[Region]:
+    """Return at most three regions that cover ``regions``."""
+    return list(_union([_locate(region, shape) for region in regions], [], shape))
+
+
+def _union(
+    located: list[tuple[Kind, Tensor]], excluded: list[tuple[Kind, Tensor]], shape: torch.Size
+) -> Iterator[Region]:
+    def indices_of(kind: Kind, pairs: list[tuple[Kind, Tensor]]) -> Tensor:
+        empty = torch.empty(0, dtype=torch.long, device="cpu")
+        return torch.cat([empty, *(indices for each, indices in pairs if each == kind)]).unique()
+
+    has_whole = any(kind == "whole" for kind, _ in located + excluded)
+    kinds: list[Kind] = ["whole"] if has_whole else ["rows", "columns", "positions"]
+    for kind in kinds:
+        indices = indices_of(kind, located)
+        if len(indices := indices[~torch.isin(indices, indices_of(kind, excluded))]):
+            yield _region_at(kind, indices, shape)
+
+
+# Histories in files, and on other ranks.
 
 
 def by_layer(model: nn.Module) -> list[tuple[nn.Module, LayerHistory]]:
-    """Return the histories for a pickle. When that is read, the model may not yet have the layers to look up."""
-    return [(layer, _histories[layer]) for layer in model.modules() if layer in _histories]
+    """Return the histories of the layers of ``model``. Later changes do not reach the result."""
+    layers = [layer for layer in model.modules() if layer in _records]
+    return [(layer, {"tensors": {key: each.copy() for key, each in _records[layer].items()}}) for layer in layers]
 
 
-def restore(histories: Iterable[tuple[nn.Module, LayerHistory]]) -> None:
-    """Add saved histories to those that the layers have."""
+def replace(layer: nn.Module, history: LayerHistory) -> None:
+    _records[layer] = history["tensors"]
+
+
+def restore(histories: Iterable[tuple[nn.Module, Mapping[str, Any]]]) -> None:
+    """Put saved histories before those that the layers have, which began later."""
     for layer, history in histories:
-        _history_of(layer)["buffers"].update(history["buffers"])
-        for key, entries in history["weights"].items():
-            _add_entries(layer, key, entries)
+        saved = history["tensors"] if "tensors" in history else _from_older_release(layer, history)
+        for key, record in saved.items():
+            later, record = record_of(layer, key), _on_cpu(record)
+            is_same_tensor = later is not None and later["shape"] == record["shape"]
+            for entries in later["changed"] if later is not None and is_same_tensor else ():
+                _add_later(record, entries)
+            _records.setdefault(layer, {})[key] = record
+
+
+def _on_cpu(record: Record) -> Record:
+    """Return a copy of ``record``. ``torch.load`` may have put its tensors on a GPU, as Trainer has it do."""
+    changed: list[Any] = [{key: _to_cpu(value) for key, value in entries.items()} for entries in record["changed"]]
+    return record | {"changed": changed, "copy": _to_cpu(record["copy"])}
+
+
+def _to_cpu(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _add_later(record: Record, entries: Entries) -> None:
+    kind, indices, values = entries["kind"], entries["indices"], entries["values"]
+    (new,) = _is_new(record, kind, indices).nonzero(as_tuple=True)
+    if is_whole(record) or not len(new):
+        return
+    if values is not None and kind != "whole":
+        values = (values.flatten() if kind == "positions" else values).index_select(int(kind == "columns"), new)
+    _append(record, {"kind": kind, "indices": indices[new], "values": values})
+
+
+def _from_older_release(layer: nn.Module, history: Mapping[str, Any]) -> dict[str, Record]:
+    """Read a history from before release 0.8.0, which has indices for the weights and a CRC for each buffer."""
+
+    def unknown_base(shape: list[int], indices: Mapping[Any, Tensor]) -> Record:
+        changed: list[Entries] = [{"kind": kind, "indices": each, "values": None} for kind, each in indices.items()]
+        return {"shape": shape, "fingerprint": None, "changed": changed, "copy": None}
+
+    whole = {"whole": torch.zeros(1, dtype=torch.long, device="cpu")}
+    records = {}
+    for key, old in history["weights"].items():
+        indices = {kind: old[kind] for kind in ("rows", "columns", "positions") if len(old[kind])}
+        records[key] = unknown_base(old["shape"], whole if old["whole"] else indices)
+    for key, (shape, checksum) in history["buffers"].items():
+        buffer = layer._buffers.get(key)
+        if buffer is None or list(buffer.shape) != shape:
+            continue
+        if crc32(buffer) == checksum:
+            records[key] = {"shape": shape, "fingerprint": fingerprint(buffer), "changed": [], "copy": None}
+        else:
+            records[key] = unknown_base(shape, whole)
+    return records

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from .._torch.copying import Addition, LayerHook, drop_layer_hooks, watch_custom_copies
@@ -9,7 +10,7 @@ from .._torch.distributed import copy_into, unsharded
 from .._torch.modules import join, replace_values
 from .._torch.transforms import compiling_or_transformed
 from .fsdp import ObservedSlots
-from .optimizer_hooks import warn_when_stepped
+from .optimizer_hooks import refuse_steps
 from .sliced_weight import SlicedParameter, SlicedWeight, to_ordinary_parameter
 
 # The attribute in which a layer keeps a tuple of the SlicedWeights of its own weights.
@@ -42,15 +43,13 @@ def remove_slices(sliced: SlicedWeight) -> None:
     layer = sliced.layer()
     if layer is None:
         return
-    if (weight := sliced.weight()) is not None:
-        sliced.reconcile(weight)
-        to_ordinary_parameter(weight)
+    sliced.release()
     slots = layer._parameters
     for key, leaf in zip(sliced.leaf_keys, sliced.leaves, strict=True):
         slots.pop(key, None)
         leaf.requires_grad_(False)
         leaf.grad = None
-    warn_when_stepped(
+    refuse_steps(
         sliced.leaves,
         f"the optimizer holds a leaf of {sliced.name!r} from a split that has ended, which no longer trains the "
         "model. Make a new optimizer, or a new Trainer, after each fp.split or fp.merge.",
@@ -85,7 +84,7 @@ def check_not_replaced(sliced: SlicedWeight, layer: nn.Module | None) -> None:
         # The leaves are gone in a DataParallel replica, and during a call of flatparam's that supplies the weight.
         if slots.get(sliced.leaf_keys[0]) is None or sliced.shards is not None:
             return
-        if type(slots.get(sliced.key)) is SlicedParameter:
+        if type(slots.get(sliced.key)) is SlicedParameter or sliced.is_in_place():
             return
     raise RuntimeError(
         f"{sliced.name!r} or its layer was replaced after fp.split, so its leaves would no longer count. Call "
@@ -122,6 +121,9 @@ def _before_load(layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *
             given = state_dict.get(prefix + key, leaf)
             if isinstance(given, Tensor) and given.shape == leaf.shape:  # otherwise torch reports it
                 state_dict[prefix + key] = getattr(layer, key) if sliced.shards is None else leaf
+                if sliced.shards is not None and leaf.is_meta and prefix + sliced.key in state_dict:
+                    # With assign=True, as from Accelerate, only this gives the leaf memory where FSDP2 notices it.
+                    state_dict[prefix + key] = torch.zeros_like(leaf, device=state_dict[prefix + sliced.key].device)
                 if given is not leaf:  # as in a checkpoint of the parameters that require grad
                     sliced.loaded_leaves[key] = given
 
@@ -133,7 +135,7 @@ def _after_load(layer: nn.Module, *_: object) -> None:
         loaded_leaves, sliced.loaded_leaves = sliced.loaded_leaves, {}
         new_weight = getattr(layer, sliced.key)
         if sliced.shards is not None:
-            sliced.adopt_shards(new_weight, sliced.leaves)
+            sliced.adopt_shards(new_weight, [getattr(layer, key) for key in sliced.leaf_keys])
         elif old_weight is not None:
             to_ordinary_parameter(old_weight)
             _move_leaves_to(new_weight, sliced)

@@ -4,7 +4,6 @@ An inner optimizer holds one tensor per cohort (see ``cohorts.py``). Each step g
 gradients from the model, steps the inner optimizer, and scatters the values back (see ``cohort_tensors.py``).
 """
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,9 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from .._errors import describe, warn
+from .._errors import describe
 from .._selection.layout import Piece, check_disjoint
-from .._selection.selectors import Selector
+from .._selection.selectors import Selector, check_not_empty
 from .._torch.optimizers import (
     Loss,
     Options,
@@ -51,8 +50,9 @@ class MaskedOptimizer(SharedGradOptimizer):
     """Runs ``optimizer_class`` on the selected entries alone. ``reselect`` changes them, and each keeps its own state.
 
     The other entries stay bit-identical and cost no state. An ordinary model is split in place, as by ``fp.split``, so
-    no other gradient is computed. If it is split already, the leaves keep that split's ``dtype``. A flat model is not
-    changed, and computes its whole gradient: to clip the selection alone, call ``net.mask_grad`` too.
+    no other gradient is computed. A flat model is not changed, and computes its whole gradient: to clip the selection
+    alone, call ``net.mask_grad`` too. Entries of half precision train in float32, unless an earlier ``fp.split`` of the
+    model has chosen another ``dtype``.
 
     Args:
         net: Any module. A FlatModule must not be split.
@@ -89,14 +89,31 @@ class MaskedOptimizer(SharedGradOptimizer):
         self.reselect(groups)
 
     def _init_without_selection(self, net: nn.Module, make_inner: partial[Optimizer]) -> None:
-        on_new_leaves = weakref.WeakMethod(self._list_parameters)
-        self._cohort_store = VectorCohorts(net) if isinstance(net, ModuleWrapper) else LeafCohorts(net, on_new_leaves)
+        self._cohort_store = VectorCohorts(net) if isinstance(net, ModuleWrapper) else LeafCohorts(net)
         self._make_inner = make_inner
         self._selection: PiecesByGroup = []
         self._declared: list[Options] = []  # each group's options as the user gave them, before any scheduler
+        self._group_count_has_changed = False  # by reselect, since the last step
         self._constructed = False  # Optimizer.__init__ calls add_param_group
         super().__init__([{"params": []}], {})
         self._constructed = True
+
+    @property
+    def param_groups(self) -> list[Options]:
+        """Gradient scalers, clipping and zero_grad look in the groups, and must find each real gradient once.
+
+        So they list the model's present parameters, which ``fully_shard`` may have replaced. While Accelerate shards,
+        it has placeholders in the groups, and needs to find those again.
+        """
+        groups: list[Options] = vars(self)["param_groups"]
+        if self._selection and not any(type(each) is Tensor for group in groups for each in group["params"]):
+            for group, parameters in zip(groups, self._cohort_store.parameters(len(groups)), strict=True):
+                group["params"][:] = parameters
+        return groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Options]) -> None:
+        vars(self)["param_groups"] = groups
 
     @property
     def _parameter(self) -> Tensor | None:
@@ -114,17 +131,14 @@ class MaskedOptimizer(SharedGradOptimizer):
         >>> opt.reselect([fp.select("weight")[0], "bias"])
         """
         self._cohort_store.check_usable()
-        resolved = self._resolve(groups if isinstance(groups, list | tuple) else [groups])
+        specs = groups if isinstance(groups, list | tuple) else [groups]
+        resolved = self._resolve(specs)
         if not resolved:
             raise ValueError("groups is empty. Give at least one selector; '*' selects everything.")
-        check_disjoint(piece for group in resolved for piece in group.pieces)
-        has_scheduler = "initial_lr" in self.param_groups[0]
-        if has_scheduler and len(resolved) != len(self.param_groups) and self._parameter is None:
-            warn(
-                f"groups has {len(resolved)} items, each a parameter group, but the scheduler has a rate for "
-                f"{len(self.param_groups)}. Put a group's selectors in one list, as in [[a, b]], or make a new one."
-            )
+        check_disjoint(check_not_empty([piece for group in resolved for piece in group.pieces], specs))
+        count = len(self.param_groups)
         self._select(resolved)
+        self._group_count_has_changed |= len(resolved) != count
 
     def add_param_group(self, param_group: Options) -> None:
         """Train one more group, given as in ``groups``."""
@@ -143,10 +157,10 @@ class MaskedOptimizer(SharedGradOptimizer):
         resolver = self._cohort_store.resolver()
         groups = []
         for spec in specs:
-            group: Options = dict(spec) if isinstance(spec, Mapping) else {"params": spec}
+            group: Options = dict(spec) if isinstance(spec, Mapping) and not _is_masks(spec) else {"params": spec}
             if "params" not in group:
                 raise ValueError(f"a group must have its selectors under 'params', got the keys {list(group)}.")
-            groups.append(_Group(resolver.pieces([group["params"]]), _options_of(group)))
+            groups.append(_Group(list(resolver.each_piece(group["params"])), _options_of(group)))
         return groups
 
     @torch.inference_mode(False)  # what it makes must be able to train
@@ -200,25 +214,21 @@ class MaskedOptimizer(SharedGradOptimizer):
         self._declared = declared
         self.state = inner.state
         self.defaults = inner.defaults
-        self.param_groups[:] = [_options_of(group) for group in inner.param_groups]
-        self._list_parameters()
-
-    def _list_parameters(self) -> None:
-        """Gradient scalers, clipping and zero_grad look in the groups, and must find each real gradient once."""
-        for group, parameters in zip(
-            self.param_groups, self._cohort_store.parameters(len(self.param_groups)), strict=True
-        ):
-            group["params"] = parameters
+        groups: list[Options] = [_options_of(group) | {"params": []} for group in inner.param_groups]
+        vars(self)["param_groups"][:] = groups
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._list_parameters()
         super().zero_grad(set_to_none)
+        self._cohort_store.note_gradients_used()
 
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         """Update the selected entries from their gradients."""
         self._cohort_store.check_usable()
         if self._should_skip_step():
             return None
+        self._check_scheduled()
+        if closure is None:
+            self._cohort_store.check_gradients()
         self._update_inner()
         self._cohort_store.gather()
         inner_closure = None if closure is None else partial(self._evaluate, closure)
@@ -230,19 +240,29 @@ class MaskedOptimizer(SharedGradOptimizer):
         for tensor in self._cohort_store.cohorts:
             tensor.grad = None
         self._record_step()
-        self._cohort_store.check_gradients()
+        self._cohort_store.note_gradients_used()
         return loss
+
+    def _check_scheduled(self) -> None:
+        is_scheduled = ["initial_lr" in group for group in self.param_groups]
+        if self._group_count_has_changed and any(is_scheduled) and not all(is_scheduled):
+            raise RuntimeError(
+                f"reselect has made {len(is_scheduled)} parameter groups, one for each item, but the scheduler has a "
+                f"rate for {sum(is_scheduled)}. Put a group's selectors in one list, as in [[a, b]], or make a new "
+                "scheduler."
+            )
+        self._group_count_has_changed = False
 
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         """Run ``closure`` at the inner optimizer's current values, and give that optimizer the new gradient."""
         self._cohort_store.scatter()
         loss = closure()
+        self._cohort_store.check_gradients()
         self._cohort_store.gather()
         return loss
 
     def _update_inner(self) -> None:
         """Pass on what a scheduler or the user has done to ``state`` and ``param_groups``."""
-        self._list_parameters()
         for parameter in chain.from_iterable(group["params"] for group in self.param_groups):
             if parameter in self.state and not self.state[parameter]:  # reading opt.state[p] makes an empty entry
                 del self.state[parameter]
@@ -280,6 +300,14 @@ class MaskedOptimizer(SharedGradOptimizer):
         self._cohort_store.restore(stored)
         self._set_inner(inner, selection, list(stored["declared"]))
         run_load_post_hooks(self)
+
+
+def _is_masks(spec: Mapping[str, object]) -> bool:
+    return (
+        bool(spec)
+        and all(isinstance(value, Tensor) and value.dtype == torch.bool for value in spec.values())
+        and "params" not in spec
+    )
 
 
 def _options_of(group: Options) -> Options:

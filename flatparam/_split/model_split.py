@@ -2,32 +2,36 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from .._call.ddp import check_known_to_ddp, check_same_selection_in_ddp, watch_ddp
-from .._errors import warn
-from .._selection.regions import Region, selection_checksum, whole_region
+from .._call.ddp import check_known_to_ddp, check_same_selection, check_same_selection_in_ddp, watch_ddp
+from .._selection.regions import Region, selection_checksum
+from .._torch import patches
 from .._torch.copying import LayerHook, drop_layer_hooks, watch_custom_copies
 from .._torch.distributed import is_dtensor
 from .._torch.memory import address_of
 from .._torch.modes import no_subclasses
-from .._torch.modules import is_hiding, place_of
+from .._torch.modules import is_hiding, unwrapped_path, unwrapped_place
 from .._torch.optimizers import SharedGradOptimizer
 from .._torch.transforms import compiling_or_transformed, in_forward_mode
 from .._torch.types import PyTree, TorchFunction
-from . import history
+from .base import check_holds_own_weights, note_what_trains, share_base
 from .fsdp import ShardingObserver
 from .layer_hooks import check_not_replaced, install_slices, remove_slices
+from .model_tensors import tensors_of
 from .optimizer_hooks import ids_in, listen_to_steps, mark_leaf_of_peft_model
+from .quantised_layer import refuse_save_pretrained
 from .sliced_weight import SlicedParameter, SlicedWeight, sliced_weight_of
 
 # The attribute in which a module keeps its Split.
 _SPLIT_ATTRIBUTE = "_flatparam_split"
 _all_splits: weakref.WeakSet["Split"] = weakref.WeakSet()
+# By model: the optimizers that have stepped it, under this split or an earlier one.
+_optimizers: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[torch.optim.Optimizer]] = weakref.WeakKeyDictionary()
 
 
 class RegionChange(NamedTuple):
@@ -44,7 +48,7 @@ class Split:
     Args:
         model: The module that is split.
         was_trainable: Each weight's ``requires_grad`` before the split, by name.
-        dtype: That of the leaves, if it is not their weights'.
+        dtype: That of the leaves, if the user has chosen one.
     """
 
     def __init__(self, model: nn.Module, was_trainable: dict[str, bool], dtype: torch.dtype | None) -> None:
@@ -54,7 +58,8 @@ class Split:
         self.whole: list[str] = []  # the names of the weights that are selected whole, and so are their own leaves
         self.sliced_weights: list[SlicedWeight] = []  # the other selected weights
         self.selection_version = 0  # it rises with each new selection, so that a MaskedOptimizer notices another's
-        self.sharding = ShardingObserver(weakref.WeakMethod(self.selection_checksum))
+        self.sharding = ShardingObserver(weakref.WeakMethod(self._meet_sharded_ranks))
+        self._is_sharded = False
         self._has_changed_regions = False  # whether a leaf has come to hold other entries than at first
         self._has_run = False
         self._checked_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -65,6 +70,7 @@ class Split:
         self._substituted: list[tuple[SlicedWeight, Tensor]] = []
         _all_splits.add(self)
         watch_ddp(self)
+        patches.hook_ddp_construction(_share_base_in_ddp)
 
     @property
     def module(self) -> nn.Module:
@@ -95,6 +101,7 @@ class Split:
             for leaf in sliced.leaves if is_peft_model else ():
                 mark_leaf_of_peft_model(leaf)
         self.take_effect(whole, sliced_weights)
+        note_what_trains(tensors_of(self.module))
 
     def take_effect(self, whole: list[str], sliced_weights: list[SlicedWeight]) -> None:
         """Put this split on the model, whose parameters are set up for this selection already."""
@@ -105,7 +112,8 @@ class Split:
         for sliced in sliced_weights:
             self.sharding.watch(sliced)
         parameters = dict(model.named_parameters())
-        places = [place_of(model, name) for name in whole if name in parameters]
+        present = set(map(unwrapped_path, parameters))
+        places = [unwrapped_place(model, name) for name in whole if unwrapped_path(name) in present]
         places += [(sliced.layer(), sliced.key) for sliced in sliced_weights]
         self._selected = [(weakref.ref(layer), key) for layer, key in places]
         self._addresses = {}
@@ -113,28 +121,26 @@ class Split:
         listen_to_steps(self, parameters.values())
         vars(model)[_SPLIT_ATTRIBUTE] = self
         watch_custom_copies(model)
+        refuse_save_pretrained(model)
         drop_layer_hooks(model, self.before_forward, self.after_forward)
         model.register_forward_pre_hook(LayerHook(model, self.before_forward), prepend=True)
         model.register_forward_hook(LayerHook(model, self.after_forward), always_call=True)
 
-    def remember_selection(self) -> None:
-        """Add what trains now to the history, from which later deltas take it."""
-        leaf_ids = {id(leaf) for sliced in self.sliced_weights for leaf in sliced.leaves}
-        whole = set(self.whole)
-        for name, weight in self.module.named_parameters():
-            if (name in whole or weight.requires_grad) and id(weight) not in leaf_ids:
-                history.remember(*place_of(self.module, name), weight.shape, [whole_region(weight.shape)])
+    def before_change(self) -> None:
+        """Keep what the present selection has trained, and note what the user has unfrozen beside it."""
+        note_what_trains(tensors_of(self.module))
         for sliced in self.sliced_weights:
-            if (layer := sliced.layer()) is not None:
-                history.remember(layer, sliced.key, sliced.shape, sliced.regions)
+            if sliced.layer() is not None:
+                sliced.keep_values()
 
     def remove(self) -> None:
         """Write the leaves back, and undo ``select``. This is safe to repeat."""
         model = self.module
         for sliced in self.sliced_weights:
             remove_slices(sliced)
+        was_trainable = {unwrapped_path(name): flag for name, flag in self.was_trainable.items()}
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(self.was_trainable.get(name, parameter.requires_grad))
+            parameter.requires_grad_(was_trainable.get(unwrapped_path(name), parameter.requires_grad))
         drop_layer_hooks(model, self.before_forward, self.after_forward)
         vars(model).pop(_SPLIT_ATTRIBUTE, None)
         watch_custom_copies(model)
@@ -151,8 +157,8 @@ class Split:
         check_known_to_ddp(self)
         if compiling_or_transformed() or model is not self.module:  # the second is a DataParallel replica
             return
-        if not self._has_run and not self.sharding.has_compared_ranks:
-            self._compare_sharded_ranks(self.selection_checksum())
+        if not self._has_run and (sharded := next(filter(is_dtensor, model.parameters()), None)) is not None:
+            self._meet_sharded_ranks(sharded)
         self._has_run = True
         self._invalidate_assigned()
         for sliced in self.sliced_weights:
@@ -184,7 +190,7 @@ class Split:
 
     def _update_addresses(self) -> list[Tensor]:
         """Note where the selected weights' memory is, and return the weights for which that has changed."""
-        if self.sharding.has_compared_ranks:  # only a model under FSDP2 does that, and FSDP2 keeps moving its memory
+        if self._is_sharded:  # FSDP2 keeps moving the memory
             return []
         moved: list[Tensor] = []
         with no_subclasses():
@@ -214,12 +220,15 @@ class Split:
     def check_ranks_agree(self, checksum: int) -> None:
         """Raise unless every rank that shares the model under DDP or FSDP2 calls this with the same ``checksum``."""
         check_same_selection_in_ddp(self, checksum)
-        self._compare_sharded_ranks(checksum)
+        if (sharded := next(filter(is_dtensor, self.module.parameters()), None)) is not None:
+            _compare_sharded_ranks(sharded, checksum)
 
-    def _compare_sharded_ranks(self, checksum: int) -> None:
-        sharded = next(filter(is_dtensor, self.module.parameters()), None)
-        if sharded is not None:
-            self.sharding.compare_ranks(sharded, checksum)
+    def _meet_sharded_ranks(self, sharded: Any) -> None:
+        """Compare the selections of the ranks that share the DTensor ``sharded``, and give them one history. Once."""
+        if not self._is_sharded:
+            _compare_sharded_ranks(sharded, self.selection_checksum())
+            share_base(self.module, sharded.device_mesh.get_all_groups())
+            self._is_sharded = True
 
     @property
     def registry(self) -> dict[str, nn.Parameter]:
@@ -229,27 +238,57 @@ class Split:
         return {name: p for name, p in self.module.named_parameters() if isinstance(p, nn.Parameter)}
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Warn, once, if ``optimizer`` does not follow the selection."""
-        if optimizer in self._checked_optimizers or self._model() is None:
+        """Raise if ``optimizer`` does not follow the selection. It is checked once for each selection."""
+        if self._model() is None:
             return
-        self._checked_optimizers.add(optimizer)
+        check_holds_own_weights(self.module, "an optimizer's step")
+        if optimizer in self._checked_optimizers:
+            return
         stepped = ids_in(optimizer)
-        held = [parameter for parameter in self.registry.values() if id(parameter) in stepped]
-        holds_sliced_weight = any(id(sliced.weight()) in stepped for sliced in self.sliced_weights)
         holds_leaf = any(id(leaf) in stepped for sliced in self.sliced_weights for leaf in sliced.leaves)
         if holds_leaf and self._has_changed_regions and not isinstance(optimizer, SharedGradOptimizer):
-            warn(
+            raise RuntimeError(
                 "a MaskedOptimizer has changed the selection, but another optimizer steps on it, and would use the old "
                 "entries' state. Step the MaskedOptimizer. In Trainer, pass optimizers=(optimizer, None)."
             )
-        elif held and ((holds_sliced_weight and not holds_leaf) or not any(p.requires_grad for p in held)):
-            warn(
-                "the optimizer lacks parameters that fp.split has selected, so they do not train. Make it after the "
-                "split. To change the selection during training, use fp.MaskedOptimizer and its reselect."
+        if name := self._first_left_out(optimizer, holds_leaf):
+            raise RuntimeError(
+                f"the optimizer lacks {name!r}, which fp.split has selected, so that would not train. Make it after "
+                "the split. If you have several, give each only parameters that require grad. To change the selection "
+                "during training, use fp.MaskedOptimizer and its reselect."
             )
+        self._checked_optimizers.add(optimizer)
+        _optimizers.setdefault(self.module, weakref.WeakSet()).add(optimizer)
+
+    def _first_left_out(self, optimizer: torch.optim.Optimizer, holds_leaf: bool) -> str | None:
+        """If ``optimizer`` was made for another selection, return the name of something that trains and that it lacks.
+
+        Lacking something is no sign of that by itself, because a second optimizer may have it.
+        """
+        parameters, stepped = self.registry, ids_in(optimizer)
+        held = [parameter for parameter in parameters.values() if id(parameter) in stepped]
+        holds_sliced_weight = any(
+            id(sliced.layer()._parameters.get(sliced.key)) in stepped for sliced in self.sliced_weights
+        )
+        earlier = _optimizers.get(self.module, ())
+        if held and optimizer in earlier:
+            stepped = stepped.union(*map(ids_in, earlier))
+        elif not held or (any(each.requires_grad for each in held) and (holds_leaf or not holds_sliced_weight)):
+            return None
+        return next((name for name, each in parameters.items() if each.requires_grad and id(each) not in stepped), None)
 
     def after_step(self) -> None:
         pass
+
+
+def _compare_sharded_ranks(sharded: Any, checksum: int) -> None:
+    mesh = sharded.device_mesh
+    check_same_selection(checksum, mesh.get_all_groups(), torch.device(mesh.device_type))
+
+
+def _share_base_in_ddp(ddp: nn.parallel.DistributedDataParallel, module: nn.Module) -> None:
+    if splits_in(module):
+        share_base(module, [ddp.process_group])
 
 
 def split_on(module: nn.Module) -> Split | None:

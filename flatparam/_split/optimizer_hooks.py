@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._errors import warn
 from .._selection.regions import Region, region_checksum
 from .._torch import patches
 from .._torch.distributed import is_dtensor
@@ -38,6 +37,13 @@ def listen_to_steps(listener: StepListener, parameters: Iterable[Tensor]) -> Non
     """Have every optimizer that holds one of ``parameters`` tell ``listener`` of its steps, for as long as it lives."""
     patches.hook_optimizer_steps(_before_step, _after_step)
     _parameter_ids[weakref.ref(listener, _parameter_ids.pop)] = set(map(id, parameters))
+
+
+def also_listen_to_steps(listener: StepListener, parameters: Iterable[Tensor]) -> None:
+    """The same, but ``listener`` keeps its earlier parameters."""
+    if weakref.ref(listener) not in _parameter_ids:
+        listen_to_steps(listener, [])
+    _parameter_ids[weakref.ref(listener)].update(map(id, parameters))
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
@@ -64,25 +70,25 @@ def _listeners_to(stepped: set[int]) -> list[StepListener]:
     return [listener for listener in listeners if listener is not None]
 
 
-class _StepWarning:
+class _StepRefusal:
     def __init__(self, message: str) -> None:
         self._message = message
 
     def before_step(self, optimizer: Optimizer) -> None:
-        warn(self._message)
+        raise RuntimeError(self._message)
 
     def after_step(self) -> None:
         pass
 
 
-# Keeps each _StepWarning alive for as long as its tensor.
-_warnings = WeakTensorKeyDictionary()
+# Keeps each _StepRefusal alive for as long as its tensor.
+_refusals = WeakTensorKeyDictionary()
 
 
-def warn_when_stepped(parameters: Iterable[Tensor], message: str) -> None:
-    """Warn at each step of an optimizer that holds one of ``parameters``, which no longer train anything."""
+def refuse_steps(parameters: Iterable[Tensor], message: str) -> None:
+    """Raise at each step of an optimizer that holds one of ``parameters``, which no longer train anything."""
     for parameter in parameters:
-        listen_to_steps(_warnings.setdefault(parameter, _StepWarning(message)), [parameter])
+        listen_to_steps(_refusals.setdefault(parameter, _StepRefusal(message)), [parameter])
 
 
 # The keys in a saved group. Checkpoints hold them, so they must not change.
@@ -156,7 +162,7 @@ def _compare(group: dict[str, Any]) -> None:
     if found and found[_VALUES] and group.get(_VALUES) and found[_VALUES] != group[_VALUES]:
         raise RuntimeError(
             "the slices do not have the values that the optimizer's state was saved with. A peft checkpoint holds the "
-            f"adapter alone, so save fp.delta(model) too, and load it before you resume. {way_out}"
+            f"adapter alone, so use flatparam.transformers.DeltaCheckpoints, or save fp.delta(model) too. {way_out}"
         )
     drop_checksums(group)
 

@@ -7,9 +7,9 @@ needs no wrapper. A use takes one of four ways:
 | Use | Gets |
 |---|---|
 | A linear, convolution or embedding call | A ``SliceHandler``, which computes only the leaves' gradients |
-| Any other operation, or a custom Function | A plain tensor that is a function of the leaves |
+| Any other operation, Function, ``vmap`` or TorchScript | A plain tensor that is a function of the leaves |
 | Reading or setting an attribute | The answers of a frozen Parameter |
-| ``vmap`` or TorchScript, which bypass that method | The weight itself, whose hidden ``grad_fn`` leads to the leaves |
+| One that nothing sees, as in a C++ extension | The weight itself, whose hidden ``grad_fn`` leads to the leaves |
 """
 
 import copy
@@ -47,6 +47,7 @@ from .._torch.types import Args, Context, Gradients, Kwargs, TorchFunction
 from .copies import LeafCopies, WeightShards, reconcile_shards
 from .gradients import SliceHandler, gradients_of_places
 from .optimizer_hooks import listen_to_steps, mark_leaf
+from .penalties import stop_watching, watch_leaves
 
 # The attribute in which a SlicedParameter keeps its SlicedWeight.
 _STATE_ATTRIBUTE = "_flatparam_sliced"
@@ -103,12 +104,25 @@ class SlicedWeight:
         weight = None if layer is None else layer._parameters.get(self.key)
         return weight if type(weight) is SlicedParameter and self.shards is None else None
 
+    def is_in_place(self) -> bool:
+        """Whether the layer still has the weight that these leaves are for."""
+        return self.shards is not None or self.weight() is not None
+
     def adopt(self, weight: Tensor) -> None:
         """Freeze ``weight`` and turn it, in place, into the ``SlicedParameter`` of these leaves."""
         to_sliced_parameter(weight, self)
-        self._mark_leaves()
+        self.mark_leaves()
         listen_to_steps(self, self.leaves)
         self.attach(weight, self.leaves)
+
+    def release(self) -> None:
+        """Write the leaves into the weight, and undo ``adopt``. This is safe to repeat."""
+        if (weight := self.weight()) is not None:
+            self.reconcile(weight)
+            to_ordinary_parameter(weight)
+
+    def keep_values(self) -> None:
+        """Make sure that the trained values stay when the leaves go. A dense weight gets them at each use anyway."""
 
     def adopt_from_layer(self) -> None:
         """Go on with the weight and the leaves that the layer holds now. Where they differ, the weight wins."""
@@ -121,9 +135,9 @@ class SlicedWeight:
         """Go on with these DTensors in place of the weight and the leaves."""
         self.copies.leaves = leaves
         self.shards = WeightShards(weight, self.copies)
-        self._mark_leaves()
+        self.mark_leaves()
 
-    def _mark_leaves(self) -> None:
+    def mark_leaves(self) -> None:
         for leaf, region in zip(self.leaves, self.regions, strict=True):
             mark_leaf(leaf, self.name, region)
 
@@ -167,6 +181,7 @@ class SlicedWeight:
         weight = None if compiling_or_transformed() else self.weight()
         if weight is None or not self._are_own(self._leaves_in_layer()):
             return
+        stop_watching(self.leaves)
         may_be_edited = self.copies.may_be_edited
         if may_be_edited or self.has_unseen_use or self.copies.leaves_have_changed():
             self.reconcile(weight)
@@ -174,6 +189,7 @@ class SlicedWeight:
             self.attach(weight, self.leaves)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        stop_watching(self.leaves)
         if self.copies.may_be_edited:  # the step must start from the edited values
             self.reconcile_if_stale()
 
@@ -189,6 +205,7 @@ class SlicedWeight:
 
         They default to what the layer holds now, which in ``functional_call`` are other tensors.
         """
+        stop_watching(self.leaves)
         may_skip = leaves is None  # as before each forward pass, when usually nothing has changed
         leaves = self._leaves_in_layer() if leaves is None else leaves
         are_own = self._are_own(leaves)
@@ -283,7 +300,7 @@ class _AttachInPlace(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         if grad is None:
             return None, None, None, *[None] * len(ctx.shapes)
-        use = f"{ctx.name!r} is split, and went into vmap, TorchScript or an apply bound before the split"
+        use = f"{ctx.name!r} is split, and went into an extension, or into an apply that was bound before the split"
         if not ctx.holds_leaves:
             raise RuntimeError(
                 f"{use} while other tensors took the place of its leaves, as in functional_call or a flat model. That "
@@ -365,8 +382,9 @@ class SlicedParameter(nn.Parameter):
 
 
 def patch_custom_functions() -> None:
-    """Have custom Functions take a ``SlicedParameter`` with its leaves' present values. Raise if this torch cannot."""
+    """Have custom Functions, ``vmap`` and TorchScript take a ``SlicedParameter`` with its leaves' present values."""
     patches.substitute_function_inputs(SlicedParameter, _as_function_input)
+    patches.substitute_unseen_inputs(SlicedParameter, as_function_of_leaves)
 
 
 def sliced_weight_of(weight: Tensor) -> SlicedWeight:
@@ -471,6 +489,9 @@ def _run_on_whole_weights(func: TorchFunction, args: Args, kwargs: Kwargs) -> ob
     for use in uses:
         if use.leaf_values is not None and _may_have_exposed(use, result):
             sliced_weight_of(use.weight).copies.expect_edits(use.plain.dtype, use.leaf_values)
+        if use.leaf_values is not None and use.plain.requires_grad:
+            sliced = sliced_weight_of(use.weight)
+            watch_leaves(sliced.name, sliced.layer(), sliced.leaves, func, (args, kwargs), use.plain)
     # An operation that returns its argument, as the in-place ones do, must return the parameter itself.
     return next((use.weight for use in uses if result is use.plain), result)
 

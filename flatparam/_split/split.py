@@ -13,29 +13,34 @@ from .._selection.regions import Region, region_checksum, region_of, selection_c
 from .._selection.selectors import Resolver, Selector
 from .._torch.autograd import has_any_gradient_hooks
 from .._torch.distributed import all_unsharded, is_dtensor, reshard
-from .._torch.modules import is_hiding, place_of
+from .._torch.modules import is_hiding, place_of, split_path, unwrapped_path, unwrapped_place
+from .._torch.trees import is_inexact
 from .._torch.wrapper import ModuleWrapper
-from . import history
+from .base import check_holds_own_weights, check_readable, note_base
 from .layer_hooks import remove_slices, sliced_weights_in, sliced_weights_of
 from .model_split import RegionChange, Split, owner_of, split_on, splits_in
+from .model_tensors import ModelTensor, tensors_of
+from .quantised import can_dequantise, dense_shape, is_quantised
+from .quantised_layer import QuantisedSlices, check_runs_own_forward
 from .sliced_weight import SlicedParameter, SlicedWeight, patch_custom_functions
-from .weight_values import read_regions
 
 
 def split(model: nn.Module, *selectors: Selector, dtype: torch.dtype | None = None) -> list[nn.Parameter]:
     """Make the selected entries of ``model`` its only trainable parameters, in place of any earlier split.
 
-    The model keeps its class, attributes and ``state_dict`` keys, and no weight is copied. Linear, convolution and
-    embedding layers compute the gradient of the selected entries alone.
+    The model keeps its class, attributes and ``state_dict`` keys, and only the selected entries are copied. Linear,
+    convolution and embedding layers compute the gradient of those entries alone.
 
     Args:
         model: Any module. For a FlatModule, this is ``model.split``.
-        *selectors: Names, globs, or ``fp.select(...)[index]``. Frozen parameters can be selected too.
-        dtype: A wider dtype for the leaves, such as ``torch.float32`` over bfloat16 weights.
+        *selectors: Names, globs, layers' classes, ``fp.select(...)[index]``, or dicts of bool masks by name. Frozen
+            parameters can be selected too, and so can quantised linear layers.
+        dtype: That of the leaves. By default it is their weight's, or float32 if that has half precision.
 
     Returns:
-        One leaf per selector and tensor matched, shaped as indexing would give. A tensor that is selected whole
-        is its own leaf. Any other leaf is registered on its layer, as ``<tensor>_slice<number>``.
+        One leaf for each selector and each tensor of which it selects something, shaped as indexing would give. A
+        tensor that is selected whole, and keeps its dtype, is its own leaf. Any other leaf is registered on its layer,
+        as ``<tensor>_slice<number>``.
 
     >>> model = nn.Linear(4, 6)
     >>> [tuple(leaf.shape) for leaf in fp.split(model, fp.select("weight")[:, :2], "bias")]
@@ -44,18 +49,11 @@ def split(model: nn.Module, *selectors: Selector, dtype: torch.dtype | None = No
     (['bias', 'weight_slice0'], ['weight', 'bias'])
     """
     if isinstance(model, ModuleWrapper):
-        net: Any = model
-        if dtype is not None and dtype != net.flat_param.dtype:
-            raise ValueError(
-                f"dtype is {dtype}, but a FlatModule's leaves have its vector's, {net.flat_param.dtype}. Split the "
-                "ordinary model with that dtype, and flatten it afterwards."
-            )
-        return net.split(*selectors)
+        return cast(Any, model).split(*selectors, dtype=dtype)
     check_ordinary_module(model)
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
-        raise TypeError(f"dtype must be a floating-point dtype such as torch.float32, got {describe(dtype)}.")
+    check_dtype(dtype)
     with torch.inference_mode(False):  # or the leaves could not train
-        layout = layout_of(model, selectable_weights(model))
+        layout = selectable_layout(model)
         pieces = Resolver(layout, model, "model.named_parameters()").pieces(selectors)
         check_disjoint(pieces)
         plan = SplitPlan(model, layout, pieces, dtype, keep_leaves=False)
@@ -81,6 +79,13 @@ def merge(model: nn.Module) -> None:
         cast(Any, model).merge()
         return
     check_ordinary_module(model)
+    check_holds_own_weights(model, "fp.merge")
+    for name, sliced in sliced_weights_in(model):
+        if isinstance(sliced, QuantisedSlices):
+            raise TypeError(
+                f"fp.merge cannot write trained values into {name!r}, which is quantised. The model runs as it is, and "
+                "fp.delta saves it. For dense weights, load that delta into a dequantised copy of the base."
+            )
     end_splits(model)
 
 
@@ -93,11 +98,19 @@ class SplitPlan:
     def __init__(
         self, model: nn.Module, layout: Layout, pieces: Sequence[Piece], dtype: torch.dtype | None, *, keep_leaves: bool
     ) -> None:
+        check_holds_own_weights(model, "a change of the selection")
         reshard(model)
         self._model = model
         self._dtype = dtype
-        self._weights = selectable_weights(model)
-        self._old_sliced_weights = dict(sliced_weights_in(model))
+        tensors = tensors_of(model)
+        check_readable(tensors)
+        # A layer may have got a wrapper since the layout was made, as for activation checkpoints.
+        renamed = {unwrapped_path(name): name for name in layout.shapes}
+        self._tensors = {renamed.get(unwrapped_path(each.name), each.name): each for each in tensors}
+        self._weights = {name: each.tensor for name, each in self._tensors.items() if _is_selectable(each)}
+        self._old_sliced_weights = {
+            renamed.get(unwrapped_path(name), name): sliced for name, sliced in sliced_weights_in(model)
+        }
         self._kept_split = split_on(model) if keep_leaves and len(splits_in(model)) == 1 else None
         self._whole: list[str] = []
         self.sliced_weights: dict[str, SlicedWeight] = {}  # of the other selected weights
@@ -129,16 +142,18 @@ class SplitPlan:
                 raise ValueError(f"{name!r} was split as part of a larger model. Split or merge that model instead.")
 
     def _is_whole(self, name: str, first: Piece) -> bool:
-        weight = self._weights[name]
-        return first.shape == weight.shape and isinstance(first.where, slice) and self._dtype in (None, weight.dtype)
+        """Whether the weight can be its own leaf."""
+        each = self._tensors[name]
+        is_all = first.shape == each.shape and isinstance(first.where, slice)
+        return is_all and not each.is_dequantised and leaf_dtype(each.dtype, self._dtype) == each.dtype
 
     def _plan_weight(self, name: str, pieces: list[Piece], regions: list[Region] | None) -> Iterator[Tensor]:
         """Return the leaves of one weight, which has no ``regions`` if it is selected whole."""
-        weight = self._weights[name]
-        dtype = self._dtype or weight.dtype
-        check_trainable(self._model, name, weight)
-        if torch.promote_types(dtype, weight.dtype) != dtype:
-            raise ValueError(f"dtype is {dtype}, which cannot hold {name!r}, of {weight.dtype}. Leave dtype out.")
+        each = self._tensors[name]
+        weight, dtype = each.tensor, leaf_dtype(each.dtype, self._dtype)
+        check_trainable(self._model, name, each)
+        if torch.promote_types(dtype, each.dtype) != dtype:
+            raise ValueError(f"dtype is {dtype}, which cannot hold {name!r}, of {each.dtype}. Leave dtype out.")
         if regions is None:
             self._whole.append(name)
             return iter([weight])
@@ -149,25 +164,23 @@ class SplitPlan:
             if list(map(region_checksum, regions)) != list(map(region_checksum, old.regions)):
                 self.changes.append(RegionChange(old, regions, self._leaf_values(name, pieces, regions)))
         else:
-            layer, key = place_of(self._model, name)
+            layer, key = unwrapped_place(self._model, name)
             keys = [f"{key}_slice{number}" for number in range(len(pieces))]
-            check_sliceable(self._model, name, weight, keys)
+            check_sliceable(layer, key, name, keys)
             leaves = map(nn.Parameter, self._leaf_values(name, pieces, regions))
-            sliced = SlicedWeight(layer, key, name, weight, regions, dict(zip(keys, leaves, strict=True)))
+            kind = QuantisedSlices if each.is_dequantised else SlicedWeight
+            sliced = kind(layer, key, name, weight, regions, dict(zip(keys, leaves, strict=True)))
         self.sliced_weights[name] = sliced
         return iter(sliced.leaves)
 
     def _can_keep(self, sliced: SlicedWeight, pieces: list[Piece]) -> bool:
-        is_usable = self._kept_split is not None and (sliced.weight() is not None or sliced.shards is not None)
+        is_usable = self._kept_split is not None and sliced.is_in_place()
         return is_usable and [leaf.shape for leaf in sliced.leaves] == [piece.shape for piece in pieces]
 
     def _leaf_values(self, name: str, pieces: list[Piece], regions: list[Region]) -> list[Tensor]:
-        weight = self._weights[name]
-        old = self._old_sliced_weights.get(name)
-        is_current = old is not None and (old.weight() is weight or old.shards is not None)
-        values = read_regions(weight, old if is_current else None, regions)
-        dtype = self._dtype or weight.dtype
-        return [each.to(dtype).view(piece.shape) for each, piece in zip(values, pieces, strict=True)]
+        each = self._tensors[name]
+        dtype = leaf_dtype(each.dtype, self._dtype)
+        return [values.to(dtype).view(piece.shape) for values, piece in zip(each.read(regions), pieces, strict=True)]
 
     def leaf_values(self) -> list[Tensor]:
         """Return what each of ``leaves`` will hold. Under FSDP2 it is a collective."""
@@ -186,8 +199,8 @@ class SplitPlan:
             was_trainable = {name: weight.requires_grad for name, weight in self._weights.items()}
             module_split = Split(self._model, was_trainable, self._dtype)
         else:
-            module_split.remember_selection()
-        history.watch_buffers(self._model)
+            module_split.before_change()
+        note_base(tensors_of(self._model))
         sliced_weights = list(self.sliced_weights.values())
         run_to_completion(module_split.select, self._weights, self._whole, sliced_weights, self.changes)
         return module_split
@@ -207,21 +220,31 @@ def end_splits(model: nn.Module) -> None:
         elif owner not in module_splits and set(owner.sliced_weights) <= set(inside):
             module_splits.append(owner)
     for module_split in module_splits:
-        module_split.remember_selection()
+        module_split.before_change()
         run_to_completion(module_split.remove)
     for sliced in orphans:
-        history.remember(sliced.layer(), sliced.key, sliced.shape, sliced.regions)
+        sliced.keep_values()
         run_to_completion(remove_slices, sliced)
 
 
 def _check_not_sharded(ending: Iterable[SlicedWeight]) -> None:
     for sliced in ending:
-        if sliced.shards is not None:
+        if any(map(is_dtensor, sliced.leaves)):
             raise RuntimeError(
                 f"FSDP2 holds the leaves of {sliced.name!r}, so they cannot be removed. state_dict() and fp.delta have "
                 "the trained weights: load one into a new model. To change the selection in place, use "
                 "MaskedOptimizer.reselect, and keep the number and the shapes of each tensor's slices."
             )
+
+
+def check_dtype(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
+        raise TypeError(f"dtype must be a floating-point dtype such as torch.float32, got {describe(dtype)}.")
+
+
+def leaf_dtype(weight_dtype: torch.dtype, chosen: torch.dtype | None = None) -> torch.dtype:
+    """A step of 5e-5 is lost when it is added to most bfloat16 weights, so what trains is float32 by default."""
+    return chosen or (torch.float32 if weight_dtype in (torch.bfloat16, torch.float16) else weight_dtype)
 
 
 def check_is_module(model: object) -> None:
@@ -238,30 +261,28 @@ def check_ordinary_module(model: nn.Module) -> None:
             raise ValueError(f"{subject} is flattened. Pass the FlatModule itself, or call its unflatten() first.")
 
 
-def parameters_without_leaves(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the parameters that ``model`` would have if it were not split, by name."""
-    sliced_weights = [sliced for _, sliced in sliced_weights_in(model)]
-    leaf_ids = {id(sliced.layer()._parameters.get(key)) for sliced in sliced_weights for key in sliced.leaf_keys}
-    return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in leaf_ids}
-
-
-def selectable_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the parameters that can have a gradient and are not leaves of a split, by name."""
-    weights = {}
-    for name, parameter in parameters_without_leaves(model).items():
+def selectable_layout(model: nn.Module) -> Layout:
+    """Return the layout of the parameters that can train and are not leaves of a split."""
+    for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name!r} is lazy and has no shape yet. Run one batch through the model first.")
-        if parameter.is_floating_point() or parameter.is_complex():
-            weights[name] = parameter
-    return weights
+    return layout_of(model, {each.name: each.tensor for each in tensors_of(model) if _is_selectable(each)}, dense_shape)
 
 
-def check_trainable(model: nn.Module, name: str, weight: Tensor) -> None:
-    """Raise if training ``weight`` would do nothing, or would be lost."""
-    if is_quantised(weight):
+def _is_selectable(each: ModelTensor) -> bool:
+    return not each.is_buffer and (is_inexact(each.tensor) or each.is_dequantised)
+
+
+def check_trainable(model: nn.Module, name: str, each: ModelTensor) -> None:
+    """Raise if training ``each`` would do nothing, or would be lost."""
+    weight = each.tensor
+    if each.is_dequantised:
+        check_quantised_layer(model, name)
+    elif is_quantised(weight):
         raise TypeError(
-            f"{name!r} is quantised, as a {type(weight).__name__}, and cannot train. Leave it out of the selection, or "
-            "keep its layer unquantised."
+            f"{name!r} is quantised, as a {type(weight).__name__}, and cannot train. Only linear layers in "
+            "bitsandbytes' 4 bits or torchao's weight-only int8 can. Leave it out of the selection, or keep its layer "
+            "unquantised."
         )
     path = name.split(".")
     owners = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
@@ -269,29 +290,25 @@ def check_trainable(model: nn.Module, name: str, weight: Tensor) -> None:
         raise ValueError(f"{name!r} is offloaded by Accelerate, so it cannot train. Keep its layer in memory.")
 
 
-def is_quantised(weight: Tensor) -> bool:
-    """Whether ``weight`` is packed by bitsandbytes, or is a frozen wrapper of one-byte values, as torchao's are."""
-    if getattr(weight, "quant_state", None) is not None:
-        return True
-    if weight.requires_grad or not hasattr(weight, "__tensor_flatten__"):  # torchao has trainable kinds too
-        return False
-    inner = [getattr(weight, key) for key in weight.__tensor_flatten__()[0]]
-    tensors = [tensor for tensor in inner if isinstance(tensor, Tensor)]
-    is_packed = (t.dtype.itemsize == 1 or not (t.is_floating_point() or t.is_complex()) for t in tensors)
-    return any(is_packed) or any(map(is_quantised, tensors))
+def check_quantised_layer(model: nn.Module, name: str) -> None:
+    layer_path, _ = split_path(name)
+    check_runs_own_forward(name, unwrapped_place(model, name)[0], place_of(model, layer_path)[0])
 
 
-def check_sliceable(model: nn.Module, name: str, weight: Tensor, leaf_keys: Iterable[str]) -> None:
-    layer, key = place_of(model, name)
+def check_sliceable(layer: nn.Module, key: str, name: str, leaf_keys: Iterable[str]) -> None:
+    weight = getattr(layer, key)
+    # A half-precision weight needs a leaf even if it is selected whole.
+    whole = "select it whole" + (f", with dtype={weight.dtype}" if leaf_dtype(weight.dtype) != weight.dtype else "")
     if is_dtensor(weight):
         raise TypeError(
             f"{name!r} is sharded, so it cannot get new leaves. Call fp.split, or make the MaskedOptimizer, before "
-            "fully_shard. After it, reselect must keep the number and the shapes of each tensor's slices."
+            f"fully_shard, or {whole}. After it, reselect must keep the number and the shapes of each tensor's slices."
         )
-    if type(weight) not in (nn.Parameter, SlicedParameter) or weight.layout != torch.strided:
+    is_plain = type(weight) in (nn.Parameter, SlicedParameter) and weight.layout == torch.strided
+    if not (is_plain or can_dequantise(layer, key)):
         raise TypeError(
             f"{name!r} is a {type(weight).__name__} with layout {weight.layout}, and only a plain dense "
-            "nn.Parameter can be sliced. Select it whole."
+            f"nn.Parameter can be sliced. {whole.capitalize()}."
         )
     if isinstance(layer, torch.jit.ScriptModule):
         raise TypeError(f"{name!r} is in a TorchScript module, which cannot be sliced. Split the Python module.")

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .modes import plain_alias
 from .modules import hidden_in
 from .transforms import under_transform
 
@@ -70,17 +71,19 @@ def is_sharded_by_rows(tensor: Tensor) -> bool:
     return all(placement.is_replicate() for placement in outer) and type(last).__name__ == "Shard" and last.dim == 0
 
 
-# The rest is for tensors that are sharded by rows.
+# The rest is for tensors that are sharded by rows. To the next two, a rank holds all rows of any other tensor.
 
 
 def local_rows(tensor: Tensor) -> Tensor:
     """Return this rank's part, uncopied."""
-    return tensor._local_tensor.detach()  # type: ignore[attr-defined]
+    return tensor._local_tensor.detach() if is_dtensor(tensor) else plain_alias(tensor)
 
 
 def row_range(tensor: Tensor) -> slice:
     """Return the rows that this rank holds."""
-    mesh = tensor.device_mesh  # type: ignore[attr-defined]
+    if not is_dtensor(tensor):
+        return slice(0, len(tensor))
+    mesh = tensor.device_mesh
     rows_per_rank = -(-len(tensor) // mesh.size(mesh.ndim - 1))
     start = min(len(tensor), rows_per_rank * mesh.get_local_rank(mesh.ndim - 1))
     return slice(start, start + len(local_rows(tensor)))

@@ -83,6 +83,23 @@ def place_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
     return module.get_submodule(owner_path), key
 
 
+# The keys under which ``checkpoint_wrapper`` and ``torch.compile`` hold the module that they wrap.
+_WRAPPED_KEYS = "_checkpoint_wrapped_module", "_orig_mod"
+
+
+def unwrapped_path(path: str) -> str:
+    """Return the path that the same member would have without torch's wrappers, which may come and go."""
+    return ".".join(key for key in path.split(".") if key not in _WRAPPED_KEYS)
+
+
+def unwrapped_place(module: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """As ``place_of``, also for a path from before the layer was wrapped. A wrapper forwards only attributes."""
+    layer, key = place_of(module, path)
+    while not has_member(layer, key) and (wrapped := [each for each in _WRAPPED_KEYS if each in layer._modules]):
+        layer = layer.get_submodule(wrapped[0])
+    return layer, key
+
+
 def attribute_at(module: nn.Module, path: str) -> Any:
     """Return the attribute at the dotted ``path``."""
     owner, key = place_of(module, path)

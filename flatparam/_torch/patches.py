@@ -8,6 +8,7 @@
 | ``BackwardCFunction.__init__`` (2) | call (3) | A custom ``backward`` needs its weights |
 | ``Function._register_hook`` | ``unroll`` | A hook on a step's node must not act in the outer pass |
 | ``Function.apply`` | ``fp.split`` | A sliced weight must have its leaves' values |
+| ``vmap._process_batched_inputs``, TorchScript's ``__call__`` | ``fp.split`` | The same |
 | ``Optimizer.load_state_dict`` | ``net.split`` | Older releases listed its leaves in another order |
 | A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
 | A hook on registering a submodule | ``flatten``, ``fp.split`` | DDP, or a new parent, must find the parameters |
@@ -38,6 +39,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import vmap
 from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -341,6 +343,29 @@ def _wrap_function_apply(kind: type, substitute: Callable[[Any], Tensor]) -> Non
 
 def _reach_function_apply() -> None:
     _probe.reached = hasattr(_apply_a_function(), "went_through_apply")
+
+
+@cache
+def substitute_unseen_inputs(kind: type, substitute: Callable[[Any], Tensor]) -> None:
+    """The same for ``vmap`` and TorchScript, which ask no ``__torch_function__``.
+
+    It needs no check: where it is not reached, the weight's own ``grad_fn`` gives the gradient or raises.
+    """
+
+    def substituted(values: Iterable[object]) -> list[object]:
+        return [substitute(value) if type(value) is kind else value for value in values]
+
+    def process_batched_inputs(*args: object) -> object:
+        batch_size, in_dims, inputs, *rest = process(*args)
+        return batch_size, in_dims, substituted(inputs), *rest
+
+    def wrap_call(original: TorchFunction) -> TorchFunction:
+        return lambda *args, **kwargs: original(*substituted(args), **kwargs)
+
+    process = _original(vmap, "_process_batched_inputs")
+    vars(vmap)["_process_batched_inputs"] = process_batched_inputs
+    for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        script.__call__ = wrap_call(script.__call__)  # type: ignore[method-assign]
 
 
 # Hooks on graph nodes.

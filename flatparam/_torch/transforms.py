@@ -1,7 +1,7 @@
 """Which ``torch.func`` transforms surround the running code. torch has no public way to ask."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
@@ -204,3 +204,8 @@ def requiring_grad_allowed() -> AbstractContextManager[object]:
 def after_grad(tensor: Tensor) -> Tensor:
     """Return ``tensor`` without the wrapper of a ``torch.func.grad`` that has ended, which a tracer cannot follow."""
     return torch._C._functorch.unwrap_if_dead(tensor)
+
+
+def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
+    """Set the counters by which a backward pass tells whether a tensor that it has saved has changed."""
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))

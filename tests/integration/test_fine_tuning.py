@@ -1,8 +1,6 @@
 """A split model in the real training libraries, against the plain model with masked gradients."""
 
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import flatparam as fp
+from flatparam.transformers import DeltaCheckpoints
 from tests.helpers import assert_identical, assert_same_state, trainable
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # these libraries advise on workers, pinning and deprecations
@@ -107,13 +106,6 @@ def test_trainer_resumes_bit_for_bit(tmp_path):
     assert_identical(trainable(resumed), trainable(whole))
 
 
-def delta_trainer():
-    """The class that the manual gives."""
-    page = (Path(__file__).parents[2] / "docs" / "fine-tuning.md").read_text()
-    exec(re.search(r"```python\n([^`]*class DeltaTrainer.*?)```", page, re.DOTALL)[1], names := {"fp": fp})
-    return names["DeltaTrainer"]
-
-
 class Reselect(transformers.TrainerCallback):
     def __init__(self, optimizer):
         self.optimizer = optimizer
@@ -141,8 +133,8 @@ def setting(name, dtype=None):
 @pytest.mark.parametrize("name", ["fixed", "beside LoRA", "changing"])
 def test_checkpoints_of_only_what_trains_resume_bit_for_bit(name, dtype, tmp_path):
     (whole, extras), (resumed, resumed_extras) = setting(name, dtype), setting(name, dtype)
-    trainer(whole, tmp_path, delta_trainer(), extras, save_steps=4, **FAST).train()
-    again = trainer(resumed, tmp_path / "again", delta_trainer(), resumed_extras, **FAST)
+    trainer(whole, tmp_path, DeltaCheckpoints, extras, save_steps=4, **FAST).train()
+    again = trainer(resumed, tmp_path / "again", DeltaCheckpoints, resumed_extras, **FAST)
     again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert_identical(trainable(resumed), trainable(whole))
     assert_identical(fp.delta(resumed), fp.delta(whole))

@@ -168,6 +168,44 @@ def deltas(folder):
     return {key: value for key, value in delta.items() if key != "flatparam_delta"}
 
 
+def with_ignored_weights(folder, kind):
+    optimizer = fp.MaskedOptimizer(model := Model(), torch.optim.Adam, selectors(INDICES[kind][0]), lr=0.05)
+    shard(model, ignored_params={p for p in model.parameters() if not p.requires_grad})
+    train(model, optimizer)
+    optimizer.reselect(selectors(INDICES[kind][1]))
+    end = train(model, optimizer, BATCHES[3:5])
+    fp.load_delta(base := Model(), fp.delta(model))
+    assert_identical(whole(base.state_dict()), end)
+    return end
+
+
+def base_weights(folder, context):
+    model = split()
+    optimizer = adam(model)
+    for batch in BATCHES[:3]:
+        optimizer.zero_grad()
+        output = model(share(batch))
+        with context(), fp.base_weights(model):
+            assert_close(model(share(batch)), Model()(share(batch)).detach())
+        output.backward()
+        optimizer.step()
+    return whole(model.state_dict())
+
+
+def quantised(folder):
+    from tests.split.test_quantised import FIRST, X, pair
+
+    model, _ = pair("nf4")
+    optimizer = fp.MaskedOptimizer(model, torch.optim.SGD, [FIRST[:3], "2.bias"], lr=0.1)
+    shard(model, ignored_params={p for p in model.parameters() if not p.requires_grad})
+    for first in (1, 2):
+        optimizer.zero_grad()
+        model(share(X.flatten(0, 1))).sin().mean().backward()
+        optimizer.step()
+        optimizer.reselect([FIRST[first : first + 3], "2.bias"])
+    return {key: value for key, value in fp.delta(model).items() if key.endswith("values")}
+
+
 def backward_rules(folder, is_split):
     model = Model()
     if is_split:
@@ -185,6 +223,10 @@ SCENARIOS = {
     "checkpoint": partial(checkpointing, in_place=False),
     "checkpoint, in place": partial(checkpointing, in_place=True),
     "deltas": deltas,
+    **{f"ignored weights, {kind}": partial(with_ignored_weights, kind=kind) for kind in INDICES},
+    "base weights": partial(base_weights, context=torch.no_grad),
+    "base weights, with grad": partial(base_weights, context=torch.enable_grad),
+    "quantised": quantised,
     "backward rules": partial(backward_rules, is_split=False),
     "backward rules, split": partial(backward_rules, is_split=True),
 }
@@ -256,7 +298,7 @@ def costs():
 def message_of(action):
     try:
         action()
-    except (RuntimeError, TypeError, ValueError, UserWarning) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         return str(error)
     return "no error"
 
@@ -283,9 +325,7 @@ def refusals():
     def with_stale_leaves():
         optimizer = torch.optim.SGD(fp.split(model := layers(), fp.select("0.weight")[:3]))
         shard(model)
-        with pytest.warns(UserWarning, match="before fully_shard") as caught:
-            optimizer.step()
-        raise caught[0].message
+        optimizer.step()
 
     own_rows = fp.select("0.weight")[rank : rank + 3]
     actions = {
@@ -313,8 +353,24 @@ def refusals():
     return {expected: list(map(message_of, each)) for expected, each in actions.items()}
 
 
+def base_under_ddp():
+    """Each rank starts with other weights, and gets the first rank's."""
+    torch.manual_seed(dist.get_rank())
+    model, x = nn.Linear(3, 4), torch.ones(3)
+    before = model(x).detach()
+    optimizer = torch.optim.SGD(fp.split(model, fp.select("weight")[:2]), 0.1)
+    wrapper = DistributedDataParallel(model)
+    wrapper(x).sum().backward()
+    optimizer.step()
+    with torch.no_grad(), fp.base_weights(wrapper):
+        reference = wrapper(x)
+    return before, reference, fp.delta(wrapper)
+
+
 def main(folder):
-    results = {"costs": costs()} | {name: scenario(folder) for name, scenario in SCENARIOS.items()}
+    results = {"costs": costs(), "ddp": base_under_ddp()} | {
+        name: scenario(folder) for name, scenario in SCENARIOS.items()
+    }
     return results | {"meta": from_meta(), "mixed precision": in_mixed_precision(), "refusals": refusals()}
 
 
@@ -351,3 +407,8 @@ def test_refusals(ranks):
     for rank in ranks:
         for expected, messages in rank["refusals"].items():
             assert [message for message in messages if expected not in message] == []
+
+
+def test_under_ddp_all_ranks_have_the_first_ranks_base(ranks):
+    first, _, delta = ranks[0]["ddp"]
+    assert_identical(ranks[-1]["ddp"][1:], (first, delta))

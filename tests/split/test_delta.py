@@ -7,9 +7,21 @@ from hypothesis import strategies as st
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.testing import assert_close
 
 import flatparam as fp
-from tests.helpers import Tied, assert_identical, assert_same_state, mlp, normed, randn, through_torch_save
+from tests.helpers import (
+    Tied,
+    assert_identical,
+    assert_same_state,
+    mlp,
+    normed,
+    randn,
+    through_torch_save,
+    train,
+    trainable,
+)
 
 SELECTORS = [
     "1.bias",
@@ -102,7 +114,16 @@ def renamed(delta, old, new):
         (lambda d: d | {"2.weight/0/values": randn(3, 2)}, r"values of shape \(2, 3\)"),
         (lambda d: without(d, "2.weight/0/columns"), "was saved with"),
         (lambda d: renamed(d, "columns", "colours"), "did not put there"),
-        (lambda d: d | {"flatparam_delta": torch.tensor([3, 0])}, "Upgrade"),
+        (lambda d: d | {"flatparam_delta": torch.tensor([4, 0])}, "Upgrade"),
+        (lambda d: d | {"2.weight/0/values": d["2.weight/0/values"].view(torch.long)}, "floating-point"),
+        (lambda d: d | {"2.weight/0/leaf": torch.tensor([0, -1, 4])}, "does not fit"),
+        (lambda d: d | {"2.weight/parameter": torch.tensor([0])}, "no fingerprint"),
+        (
+            lambda d: (
+                d | {"2.weight/0/values": d["2.weight/0/values"].half(), "2.weight/0/columns": torch.tensor([0, 1, 3])}
+            ),
+            "checksum",
+        ),
         (lambda d: d | {"2.weight/0/values": d["2.weight/0/values"].nextafter(torch.tensor(9.0))}, "checksum"),
         (lambda d: d | {"2.weight/0/columns": torch.tensor([0, 1, 3], dtype=torch.int8)}, "checksum"),
         (lambda d: d | {"flatparam_delta": d["flatparam_delta"][:-1]}, "checksum"),
@@ -194,16 +215,114 @@ def test_it_has_the_buffers_that_moved(kind):
     assert_same_state(base, before)
 
 
-def test_another_base_gets_a_warning_and_the_same_one_in_another_dtype_none():
-    base = mlp()
-    delta, other_task = (fp.delta(tuned(copy.deepcopy(base), name)) for name in ("0.bias", "2.weight"))
-    for dtype in (torch.bfloat16, torch.float16):
-        fp.load_delta(copy.deepcopy(base).to(dtype), delta)
-    with pytest.warns(UserWarning, match="another base.*'0.weight'"):
-        fp.load_delta(mlp(), delta)
-    fp.load_delta(base, other_task)
-    with pytest.warns(UserWarning, match="another base.*'2.weight'"):
+DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_same_base_in_another_dtype_is_taken(dtype):
+    base = mlp(dtype=dtype)
+    source = tuned(copy.deepcopy(base), fp.select("2.weight")[:1])
+    for other in DTYPES:
+        fp.load_delta(target := copy.deepcopy(base).to(other), fp.delta(source))
+        assert_close(target[2].weight.double(), source[2].weight.double(), rtol=2**-7, atol=1e-4)
+
+
+@given(st.sampled_from(DTYPES), st.integers(0, 4999), st.integers(0, 3))
+def test_a_base_that_differs_in_one_bit_of_one_entry_is_refused(dtype, column, row):
+    base = nn.Linear(5000, 5).to(dtype)
+    delta = fp.delta(tuned(copy.deepcopy(base), fp.select("weight")[4]))
+    base.weight.data.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize])[row, column] ^= 1
+    before = copy.deepcopy(base)
+    with pytest.raises(ValueError, match=r"another base.*'weight'.*strict=False"):
         fp.load_delta(base, delta)
+    assert_same_state(base, before)
+    fp.load_delta(base, delta, strict=False)
+    assert_identical(base.weight[4], delta["weight/0/values"][0].to(dtype))
+
+
+def test_a_delta_loads_over_itself_and_over_another_task_only_after_the_undo():
+    base = mlp(3, 64, 2)
+    sources = [tuned(copy.deepcopy(base), fp.select("0.weight")[rows]) for rows in ([0, 1], [2, 3])]
+    undo = fp.load_delta(base, fp.delta(sources[0]))
+    fp.load_delta(base, fp.delta(sources[0]))
+    with pytest.raises(ValueError, match="first undo"):
+        fp.load_delta(base, fp.delta(sources[1]))
+    fp.load_delta(base, undo)
+    fp.load_delta(base, fp.delta(sources[1]))
+    assert_same_state(base, sources[1])
+
+
+def test_a_model_with_fewer_layers_or_other_statistics_is_refused():
+    base = normed()
+    delta = fp.delta(tuned(copy.deepcopy(base), "0.bias"))
+    with pytest.raises(ValueError, match=r"lacks '3\.bias'"):
+        fp.load_delta(base[:2], delta)
+    base(randn(4, 3))
+    with pytest.raises(ValueError, match=r"another base.*'1\."):
+        fp.load_delta(base, delta)
+
+
+@pytest.mark.parametrize(
+    "selectors", [["embed.weight"], [fp.select("embed.weight")[2]], [fp.select("[eh]*.weight")[2]]]
+)
+def test_weights_must_be_tied_as_they_were(selectors):
+    tied = Tied()
+    untied = copy.deepcopy(tied)
+    untied.head.weight = nn.Parameter(untied.head.weight.detach().clone())
+    for source, target in ((tied, untied), (untied, tied)):
+        with pytest.raises(ValueError, match=r"head\.weight"):
+            fp.load_delta(target, fp.delta(tuned(copy.deepcopy(source), *selectors)))
+
+
+def test_changes_that_no_split_has_listed_are_saved_too():
+    base = mlp(3, 64, 2)
+    checkpoint = tuned(tuned(copy.deepcopy(base), "2.bias", fp.select("0.weight")[:2]), fp.select("0.weight")[2:4])
+    fp.split(resumed := copy.deepcopy(base), fp.select("0.weight")[2:4])
+    resumed.load_state_dict(checkpoint.state_dict())
+    with pytest.warns(UserWarning, match="larger than the selection: it has all of 2 parameters"):
+        delta = fp.delta(resumed)
+    assert "2.weight/0/values" not in delta
+    fp.load_delta(base, delta)
+    assert_same_state(base, checkpoint)
+
+
+@given(
+    st.lists(st.sampled_from(SELECTORS), min_size=1, unique_by=id),
+    st.sampled_from([None, torch.float64]),
+    st.sampled_from(KINDS),
+)
+def test_a_trainable_delta_brings_its_selection_back(selectors, dtype, kind):
+    source, target = tuned(tuned(kind(model().bfloat16()), "0.bias"), *selectors, dtype=dtype), kind(model().bfloat16())
+    fp.load_delta(target, load(save(fp.delta(source))), trainable=True)
+    assert_identical(*({name: p for name, p in m.named_parameters() if p.requires_grad} for m in (target, source)))
+    assert_identical(trainable(target), trainable(source))
+    assert_identical(fp.delta(target), fp.delta(source))
+
+
+def test_training_goes_on_from_a_trainable_delta_and_an_optimizers_state():
+    base, x = mlp(), randn(4, 3)
+    source = tuned(copy.deepcopy(base), fp.select("0.bias")[1:], fp.select("0.weight")[[3, 1]], "2")
+    train(source, x, optimizer := torch.optim.Adam(source.parameters()))
+    undo = fp.load_delta(base, fp.delta(source), trainable=True)
+    (resumed := torch.optim.Adam(base.parameters())).load_state_dict(through_torch_save(optimizer.state_dict()))
+    assert_identical(train(base, x, resumed), train(source, x, optimizer))
+    with pytest.raises(ValueError, match="has its selection"):
+        fp.load_delta(base, undo, trainable=True)
+
+
+def test_wrappers_leave_no_trace_in_the_names():
+    base, x = mlp(), randn(4, 3)
+    source, rows = copy.deepcopy(base), fp.select("0.weight")
+    optimizer = fp.MaskedOptimizer(source, torch.optim.SGD, [rows[:2], "2.bias"], lr=0.1)
+    source[0], source[2] = checkpoint_wrapper(source[0]), checkpoint_wrapper(source[2])
+    for selector in (rows[1:3], rows[:, 0]):
+        train(source, x, optimizer)
+        optimizer.reselect([selector, "2.bias"])
+    train(source, x, optimizer)
+    wrapped = nn.Sequential(checkpoint_wrapper(copy.deepcopy(base[0])), *copy.deepcopy(base[1:]))
+    for target in (base, wrapped):
+        fp.load_delta(torch.compile(target), fp.delta(nn.DataParallel(source)), trainable=True)
+        assert_same_state(target, source)
 
 
 def test_a_delta_may_be_renamed_converted_or_marked_as_edited():

@@ -1,6 +1,7 @@
 """``MaskedOptimizer`` on an ordinary model. The oracles are one optimizer for each entry, and the flat model's."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -95,8 +96,9 @@ def test_it_resumes_bit_for_bit_and_its_last_delta_is_complete(dtype, how):
         loads = [(resumed, model), (resumed_optimizer, optimizer)]
         for target, source in loads[:: -1 if how == "optimizer first" else 1]:
             target.load_state_dict(through_torch_save(source.state_dict()))
-        with pytest.raises(ValueError, match=r"dtype=torch\.float32"):
-            fp.MaskedOptimizer(copy.deepcopy(base), optim.AdamW, [ROWS]).load_state_dict(optimizer.state_dict())
+        fp.split(narrow := copy.deepcopy(base).bfloat16(), ROWS, dtype=torch.bfloat16)
+        with pytest.raises(ValueError, match=r"dtype=torch\.float32") if dtype == torch.bfloat16 else nullcontext():
+            fp.MaskedOptimizer(narrow, optim.AdamW, [ROWS]).load_state_dict(optimizer.state_dict())
     for pair in ((model, optimizer), (resumed, resumed_optimizer)):
         train(*pair)
         pair[1].reselect([ROWS, OTHER_COLUMNS])
@@ -137,14 +139,78 @@ def test_a_compiled_model_follows_the_selection():
     assert_same_state(model, twin)
 
 
-def test_a_reselect_between_a_backward_pass_and_its_step_warns_and_drops_the_gradient():
+@pytest.mark.parametrize("passes_after", [0, 1])
+@pytest.mark.parametrize("selector", [OTHER_ROWS, COLUMNS, "0.bias"])
+def test_a_reselect_between_a_backward_pass_and_its_step_is_refused(selector, passes_after):
     model = mlp()
     before, optimizer = copy.deepcopy(model), fp.MaskedOptimizer(model, optim.SGD, [ROWS])
     loss(model).backward()
-    optimizer.reselect([OTHER_ROWS])
-    with pytest.warns(UserWarning, match="after the step"):
+    optimizer.reselect([selector])
+    for _ in range(passes_after):
+        loss(model).backward()
+    with pytest.raises(RuntimeError, match="after the step"):
         optimizer.step()
     assert_same_state(model, before)
+
+
+@pytest.mark.parametrize(("owner", "set_to_none", "steps"), [(0, True, 0), (1, True, 0), (1, False, 0), (0, False, 1)])
+def test_a_gradient_that_was_used_or_cleared_is_not_missed(owner, set_to_none, steps):
+    twin = copy.deepcopy(model := mlp())
+    optimizer = fp.MaskedOptimizer(model, optim.SGD, [{"params": ROWS, "lr": 0}])
+    loss(model).backward()
+    for _ in range(steps):
+        optimizer.step()
+    optimizer.reselect([{"params": OTHER_ROWS, "lr": 0.1}])
+    (model, optimizer)[owner].zero_grad(set_to_none)
+    loss(model).backward()
+    optimizer.step()
+    train(twin, optim.SGD(fp.split(twin, OTHER_ROWS), 0.1), steps=1)
+    assert_same_state(model, twin)
+
+
+@pytest.mark.parametrize("kind", [lambda model: model, fp.flatten], ids=["ordinary", "flat"])
+def test_small_steps_add_up_in_half_precision_across_a_change_and_a_resume(kind):
+    base = nn.Linear(3, 4).bfloat16()
+    nn.init.ones_(base.weight)
+
+    def run(model, optimizer):  # each step is a twentieth of the distance to the next bfloat16 number
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(torch.ones(3).bfloat16()).sum().backward()
+            optimizer.step()
+
+    model, resumed, rows = kind(copy.deepcopy(base)), kind(copy.deepcopy(base)), fp.select("weight")
+    optimizer, again = (fp.MaskedOptimizer(each, optim.SGD, [rows[:2]], lr=2**-8 / 20) for each in (model, resumed))
+    run(model, optimizer)
+    optimizer.reselect([rows[1:3]])
+    again.load_state_dict(through_torch_save(optimizer.state_dict()))
+    resumed.load_state_dict(model.state_dict())
+    run(resumed, again)
+    again.param_groups[0]["lr"] /= 5
+    run(resumed, again)
+    assert resumed.state_dict()["weight"][:, 0].tolist() == [1, 1 - 2**-8, 1, 1]  # after 5, 11, 6 and 0 twentieths
+
+
+def test_masks_by_name_are_a_group_and_may_leave_it_empty():
+    model = mlp()
+    masks = {name: weight.abs() > 0.3 for name, weight in model.named_parameters()}
+    before, nothing = copy.deepcopy(model.state_dict()), {"0.bias": torch.zeros(5, dtype=torch.bool)}
+    train(model, fp.MaskedOptimizer(model, optim.AdamW, [masks, nothing], lr=0.1))
+    assert_identical({name: value != before[name] for name, value in model.state_dict().items()}, masks)
+    with pytest.raises(ValueError, match="selects no entry"):
+        fp.MaskedOptimizer(model, optim.AdamW, nothing)
+
+
+def test_an_optimizer_that_lacks_a_tensor_which_has_joined_is_refused():
+    model = mlp()
+    both = [optim.SGD([leaf]) for leaf in fp.split(model, "0.bias", "2.bias")]
+    for selectors in (["0.bias", "2.bias"], ["2.bias", "0.bias"]):
+        fp.split(model, selectors)
+        for optimizer in both:
+            optimizer.step()
+    fp.split(model, "0.bias", "2")
+    with pytest.raises(RuntimeError, match=r"lacks '2\.weight'"):
+        both[0].step()
 
 
 def test_bad_input_changes_nothing():
@@ -168,7 +234,7 @@ def test_bad_input_changes_nothing():
 def test_another_selection_of_the_same_model_is_loud(change):
     optimizer = fp.MaskedOptimizer(model := mlp(), optim.SGD, [ROWS])
     change(model)
-    with pytest.raises((RuntimeError, UserWarning), match="split"):
+    with pytest.raises(RuntimeError, match="split"):
         optimizer.step()
 
 
@@ -189,15 +255,18 @@ def test_an_average_of_parameters_is_refused_after_a_change_and_one_of_state_dic
         paired(X)
 
 
-def test_another_optimizer_or_a_scheduler_that_cannot_follow_gets_a_warning():
+def test_another_optimizer_or_a_scheduler_that_cannot_follow_is_refused():
     model = mlp()
     optimizer = fp.MaskedOptimizer(model, optim.SGD, [ROWS])
     other, _ = optim.Adam(trainable(model)), optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer.reselect([OTHER_ROWS])
-    with pytest.warns(UserWarning, match=r"optimizers=\(optimizer"):
+    with pytest.raises(RuntimeError, match=r"optimizers=\(optimizer"):
         other.step()
-    with pytest.warns(UserWarning, match=r"\[\[a, b\]\]"):
-        optimizer.reselect([ROWS, COLUMNS])
+    optimizer.reselect([ROWS, COLUMNS])
+    with pytest.raises(RuntimeError, match=r"\[\[a, b\]\]"):
+        optimizer.step()
+    optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
 
 
 def test_selecting_under_inference_mode():

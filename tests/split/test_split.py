@@ -350,7 +350,7 @@ def test_weights_of_several_dtypes_devices_and_memory_formats():
         return nn.ModuleList([conv, nn.Linear(2, 2).bfloat16(), nn.Linear(2, 2, device="meta")])
 
     (model, twin, leaves), x = twins(make(), fp.select("*.weight")[:, 1]), torch.randn(1, 3, 3, 3)
-    assert [(p.dtype, p.device) for p in leaves] == [(m.weight.dtype, m.weight.device) for m in twin]
+    assert [(p.dtype, p.device) for p in leaves] == [(torch.float32, m.weight.device) for m in twin]
     assert_close(gradient(probe(model[0](x)), leaves[0]), gradient(probe(twin[0](x)), twin[0].weight)[:, 1])
 
 
@@ -482,10 +482,10 @@ def test_a_loop_over_all_parameters_edits_each_entry_once():
     assert_same_state(model, twin)
 
 
-def test_an_optimizer_from_an_earlier_split_warns():
+def test_an_optimizer_from_an_earlier_split_raises():
     model, _, leaves = twins(mlp(), ROWS)
     fp.split(model, COLUMNS)
-    with pytest.warns(UserWarning, match="a split that has ended"):
+    with pytest.raises(RuntimeError, match="a split that has ended"):
         torch.optim.SGD(leaves).step()
 
 
@@ -494,15 +494,15 @@ def test_an_optimizer_from_before_the_split_is_loud(prepare):
     model = prepare(mlp())
     optimizer = torch.optim.SGD(model.parameters())
     fp.split(model, ROWS, "2.bias")
-    with pytest.raises(RuntimeError if prepare is fp.flatten else UserWarning, match="after the split"):
+    with pytest.raises(RuntimeError, match="after the split"):
         optimizer.step()
 
 
-def test_an_optimizer_of_an_earlier_selection_of_whole_tensors_warns():
+def test_an_optimizer_of_an_earlier_selection_of_whole_tensors_raises():
     optimizer = torch.optim.SGD(fp.split(model := mlp(), "0"))
     optimizer.step()
     fp.split(model, "2")
-    with pytest.warns(UserWarning, match="MaskedOptimizer"):
+    with pytest.raises(RuntimeError, match="MaskedOptimizer"):
         optimizer.step()
 
 
@@ -532,7 +532,7 @@ def test_a_split_can_be_ended_on_the_module_inside_its_wrapper(keep_wrapper):
     if not keep_wrapper:
         del wrapper  # as after model = model.merge_and_unload()
     train(model, X), train_masked(twin)
-    assert len(fp.delta(model)) == 7
+    assert [key for key in fp.delta(model) if key.endswith("values")] == ["0.weight/0/values", "2.weight/0/values"]
     fp.merge(model)
     assert b"flatparam" not in pickle.dumps(model)
     assert_close(dict(model.named_parameters()), dict(twin.named_parameters()))
@@ -569,3 +569,43 @@ def test_quantised_and_offloaded_weights_are_refused_by_name(selector, tmp_path)
     offloaded = dispatch_model(mlp(), {"0": "disk", "1": "cpu", "2": "cpu"}, offload_dir=tmp_path)
     with pytest.raises(ValueError, match=r"'0\.weight' is offloaded"):
         fp.split(offloaded, selector)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("prepare", [lambda model: model, fp.flatten])
+def test_what_trains_of_half_precision_is_float32_unless_chosen_otherwise(prepare, dtype):
+    model = prepare(nn.Linear(4, 64).to(dtype))
+    leaves = fp.split(model, fp.select("weight")[:32], "bias")
+    expected, optimizer = [leaf.detach() - 100 * 5e-5 for leaf in leaves], torch.optim.Adam(leaves, 5e-5)
+    for _ in range(100):
+        optimizer.zero_grad()
+        model(torch.ones(4, dtype=dtype)).sum().backward()
+        optimizer.step()
+    assert_close(leaves, expected)
+    assert_identical(model.state_dict()["bias"], leaves[1].to(dtype))
+    assert {leaf.dtype for leaf in fp.split(model, fp.select("weight")[:32], "bias", dtype=dtype)} == {dtype}
+
+
+def test_a_class_and_masks_by_name_are_selectors():
+    model = normed()
+    masks = {"0.weight": model[0].weight > 0, "0.bias": torch.zeros(5, dtype=torch.bool)}
+    model, twin, leaves = twins(model, masks, nn.BatchNorm1d, fp.select("3.bias")[torch.zeros(2, dtype=torch.bool)])
+    weight, *norm = torch.autograd.grad(probe(twin(X)), [twin[0].weight, *twin[1].parameters()])
+    assert_close(torch.autograd.grad(probe(model(X)), leaves), (weight[masks["0.weight"]], *norm))
+    assert fp.flatten(twin).mask(masks, nn.BatchNorm1d).sum() == sum(map(torch.numel, leaves))
+
+
+@pytest.mark.parametrize(
+    ("selector", "message"),
+    [
+        ({"0.wieght": torch.ones(5, 3) > 0}, r"Did you mean '0\.weight'"),
+        ({"0.weight": torch.ones(3, 5) > 0}, r"shape, \(5, 3\)"),
+        ({"0.weight": torch.ones(5, 3)}, "bool tensor"),
+        ({"0.weight": torch.ones(5, 3) < 0}, "selects no entry"),
+        (nn.Conv2d, "no Conv2d"),
+        (nn.Tanh, "no Tanh with a parameter"),
+    ],
+)
+def test_wrong_masks_and_classes(selector, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fp.split(mlp(), selector)

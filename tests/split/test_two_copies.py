@@ -66,9 +66,20 @@ def test_such_a_use_outside_any_forward_pass(use):
     assert (weight.requires_grad, weight.is_leaf) == (True, True)
 
 
-@unseen_uses
-def test_such_a_use_is_refused_while_other_tensors_replace_the_leaves(use):
+@pytest.mark.parametrize("use", ["vmap", pytest.param("traced", marks=needs_trace)])
+def test_vmap_and_torchscript_get_the_tensors_that_replace_the_leaves(use):
     model, twin, (leaf,) = twins(Using(UNSEEN_USES[use]), fp.select("layer.weight")[:2])
+    other = torch.randn_like(leaf).requires_grad_()
+    twin.layer.weight.data[:2] = other
+    found, expected = func.functional_call(model, {"layer.weight_slice0": other}, X), twin(X)
+    assert_close(found, expected)
+    assert_close(gradient(probe(found), other), gradient(probe(expected), twin.layer.weight)[:2])
+    leaf.data.copy_(other)
+    assert_close(UNSEEN_USES[use](model.layer, X), UNSEEN_USES[use](twin.layer, X))
+
+
+def test_any_other_such_use_is_refused_while_other_tensors_replace_the_leaves():
+    model, twin, (leaf,) = twins(Using(UNSEEN_USES["saved apply"]), fp.select("layer.weight")[:2])
     other = torch.randn_like(leaf).requires_grad_()
     with pytest.raises(RuntimeError, match=r"weight\.clone"):
         gradient(func.functional_call(model, {"layer.weight_slice0": other}, X).sum(), other)
@@ -206,7 +217,7 @@ def test_swapping_data_in_and_out_of_a_split_flat_model():
 
 
 def test_an_unseen_use_is_loud_if_the_weight_did_not_have_the_leaves_values():
-    model = Using(UNSEEN_USES["vmap"])
+    model = Using(UNSEEN_USES["saved apply"])
     optimizer = fp.MaskedOptimizer(model, torch.optim.SGD, [fp.select("layer.weight")[:2]])
     loss = model(X).sum()
     optimizer.reselect([fp.select("layer.weight")[1:]])

@@ -146,7 +146,7 @@ def test_a_delta_in_format_2(release_3):
     (stored, base), delta = release_3, load_file(STORED / "delta_2.safetensors")
     fp.load_delta(base, delta)
     assert_identical(dict(base.state_dict()), dict(stored["tuned"]))
-    with pytest.warns(UserWarning, match="another base"):
+    with pytest.raises(ValueError, match="another base"):
         fp.load_delta(model(), delta)
 
 

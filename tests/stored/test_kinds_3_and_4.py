@@ -51,7 +51,8 @@ def test_models(stored, file):
             assert expected.pop("delta").keys() < fp.delta(net).keys()
             del found["delta"]
         elif expected["delta"] is not None:  # the header has a checksum of the exact bits
-            found["delta"] = fp.delta(net) | {"flatparam_delta": expected["delta"]["flatparam_delta"]}
+            parts = {key: t for key, t in fp.delta(net).items() if not key.endswith(("/leaf", "/parameter", "/buffer"))}
+            found["delta"] = parts | {"flatparam_delta": expected["delta"]["flatparam_delta"]}
         assert_close({name: found}, {name: expected})
 
 
