@@ -1,6 +1,8 @@
 """Slices of an ordinary model: a Llama beside peft, compiled embedding rows, and a last-layer Hessian."""
 
 import copy
+import tempfile
+import time
 from functools import partial
 
 import peft
@@ -63,23 +65,35 @@ METHODS = {
 }
 
 
-def beside_peft():
-    base, tokens = llama(), torch.randint(8000, (4, 64))
+def in_bfloat16():
+    return llama().bfloat16()
+
+
+def in_nf4():
+    with tempfile.TemporaryDirectory() as folder:
+        in_bfloat16().save_pretrained(folder)
+        options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config).train()
+
+
+def beside_peft(case, base, pairs):
+    """``pairs`` has each of our methods with a method of peft's."""
+    tokens, methods = torch.randint(8000, (4, 64)), dict.fromkeys(method for pair in pairs for method in pair)
 
     def start(method, model):
         model = METHODS[method](model)
         optimizer = adamw([p for p in model.parameters() if p.requires_grad])
         step = training_step(model, optimizer, lambda m: m(input_ids=tokens, labels=tokens).loss)
-        assert_close(step(), base_loss)
+        assert_close(step(), base_loss, **({} if base.dtype == torch.float32 else {"rtol": 1e-3, "atol": 0}))
         step()
         return step
 
     with torch.no_grad():
         base_loss = base(input_ids=tokens, labels=tokens).loss
-    peaks = {method: peak_tensor_bytes(partial(start, method, copy.deepcopy(base))) / 1e6 for method in METHODS}
-    race = Race("Llama, 13M weights", {method: start(method, copy.deepcopy(base)) for method in METHODS})
-    similar = {"16 columns": "PaCA", "0.5% of the entries": "SHiRA"}
-    for method, peer in [*((method, "LoRA") for method in similar), *similar.items()]:
+    peaks = {method: peak_tensor_bytes(partial(start, method, copy.deepcopy(base))) / 1e6 for method in methods}
+    race = Race(case, {method: start(method, copy.deepcopy(base)) for method in methods})
+    for method, peer in pairs:
         yield race.faster(method, peer)
         detail = f"{peaks[method]:.1f} vs {peaks[peer]:.1f} MB"
         yield Row(f"{race.case}: {method}", peer, [peaks[method] / peaks[peer]], "the memory", detail)
@@ -109,6 +123,26 @@ def changing_selection():
                 optimizer.reselect([selection(change + 1)])
         race = Race(f"Llama, {case}", steps)
         yield from (race.cost(name, "fp.split") for name in list(steps)[1:])
+
+
+def many_changes():
+    """The time of all ``reselect`` calls. Each replaces a twentieth of 0.5% of the entries, after one step."""
+
+    def seconds(count):
+        model, order = nn.Sequential(nn.Linear(1024, 1024)), torch.randperm(1024**2)
+        selectors = (entries(model, {"0.weight": order}, change) for change in range(count + 1))
+        optimizer = fp.MaskedOptimizer(model, adamw, [next(selectors)])
+        step, total = training_step(model, optimizer, lambda m: m(torch.ones(1024)).sum()), 0
+        for selector in selectors:
+            step()
+            start = time.perf_counter()
+            optimizer.reselect([selector])
+            total += time.perf_counter() - start
+        return total
+
+    pairs = [(seconds(2000), seconds(200)) for _ in range(3)]
+    detail = "{:.1f} vs {:.2f} s".format(*pairs[0])
+    return Row("2,000 calls of reselect", "200 calls", [many / few for many, few in pairs], "the time", detail)
 
 
 def compiled_rows():
@@ -160,7 +194,12 @@ def hessians():
 
 
 def rows():
-    yield from beside_peft()
+    columns, scattered = "16 columns", "0.5% of the entries"
+    pairs = [(columns, "LoRA"), (scattered, "LoRA"), (columns, "PaCA"), (scattered, "SHiRA")]
+    yield from beside_peft("Llama, 13M weights", llama(), pairs)
+    yield from beside_peft("Llama in bfloat16", in_bfloat16(), pairs[:1])
+    yield from beside_peft("Llama in NF4", in_nf4(), pairs[:1])
+    yield many_changes()
     yield from changing_selection()
     yield from compiled_rows()
     yield from hessians()

@@ -32,8 +32,8 @@ def can_dequantise(layer: nn.Module, key: str) -> bool:
     weight: Any = layer._parameters.get(key)
     if key != "weight" or weight is None or is_dtensor(weight):
         return False
-    if type(weight).__name__ == "Params4bit":
-        return weight.quant_state is not None and type(layer).forward.__qualname__ == "Linear4bit.forward"
+    if getattr(weight, "quant_state", None) is not None:
+        return type(layer).forward.__qualname__ == "Linear4bit.forward"
     is_weight_only = (
         type(weight).__name__ == "Int8Tensor" and weight.act_quant_kwargs is None and weight.act_pre_scale is None
     )

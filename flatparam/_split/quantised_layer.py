@@ -50,25 +50,28 @@ class QuantisedSlices(SlicedWeight):
         super().__init__(layer, key, name, weight, regions, leaves)
         self.shape = dense_shape(weight)
         self.copies.last_written = []
+        self._is_adopted = False
 
     @property
     def leaves(self) -> list[Tensor]:
         """They are looked up each time, because a conversion, ``flatten`` or FSDP2 may have replaced them."""
         layer = self.layer()
-        slots = {} if layer is None else layer._parameters
+        slots = layer._parameters if self._is_adopted and layer is not None else {}
         return [slots.get(key, own) for key, own in zip(self.leaf_keys, self.copies.leaves, strict=True)]
 
     def is_in_place(self) -> bool:
-        return can_dequantise(self.layer(), self.key)
+        return is_dynamo_compiling() or can_dequantise(self.layer(), self.key)  # the compiler cannot tell
 
     def adopt(self, weight: Tensor) -> None:
         (quantised_layer_of(self.layer()) or QuantisedLayer(self.layer()).install()).sliced = self
+        self._is_adopted = True
         self.mark_leaves()
 
     def release(self) -> None:
         quantised = quantised_layer_of(self.layer())
         if quantised is not None and quantised.sliced is self:
             self.copies.leaves = self.leaves
+            self._is_adopted = False
             quantised.sliced = None
 
     def keep_values(self) -> None:
@@ -151,13 +154,14 @@ class QuantisedLayer(Addition):
     def _before_forward(self, layer: nn.Module, *_: object) -> None:
         if layer is not self.layer():
             raise RuntimeError("a quantised layer with trained entries cannot run under DataParallel. Use DDP.")
+        if is_dynamo_compiling():
+            return
         if not can_dequantise(layer, "weight"):
             raise RuntimeError(
                 "the quantised weight of a layer with trained entries has been replaced or sharded. Under FSDP2, pass "
                 "it in ignored_params. To change the base, load fp.delta(model) into a new model."
             )
-        if not is_dynamo_compiling():
-            self._guard_weight()  # a conversion gives the layer a new weight object
+        self._guard_weight()  # a conversion gives the layer a new weight object
 
     def _guard_weight(self) -> None:
         weight = self.layer().weight

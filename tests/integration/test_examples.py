@@ -141,9 +141,9 @@ def test_fine_tuning_lowers_the_loss_of_a_fresh_base(run, tiny_gpt2, tmp_path, m
     table = run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 16 --iterations 10 --lr 0.05 --every 3")
     base, *tuned = (float(line.split()[2]) for line in table.splitlines()[-5:])
     assert max(tuned) < base
-    sizes = [(tmp_path / f"{method}.safetensors").stat().st_size for method in ("fixed", "changing")]
+    sizes = [(tmp_path / method / "delta.safetensors").stat().st_size for method in ("fixed", "changing")]
     assert sizes[0] < sizes[1]  # the entries that were dropped are saved too
-    with pytest.raises(SystemExit, match="tokens, and 4096 are needed"):
+    with pytest.raises(SystemExit, match="tokens, and 6144 are needed"):
         run("fine_tune", f"--model {tiny_gpt2} --data {text} --length 512")
 
 

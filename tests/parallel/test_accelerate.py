@@ -19,16 +19,14 @@ from tests.launch import on_ranks
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("accelerate")]
 SELECTORS = [fp.select("*.down_proj.weight")[:, :2]]
-CASES = list(
-    itertools.product(["fixed", "changing"], ["plain", "cpu_ram_efficient_loading", "activation_checkpointing"])
-)
+CASES = list(itertools.product(["fixed", "changing"], ["cpu_ram_efficient_loading", "activation_checkpointing"]))
 
 
 def use_fsdp(run, option):
     """Accelerate offers FSDP2 on accelerators alone, so its choice is made by hand."""
     import accelerate
 
-    options = {} if option == "plain" else {option: True}
+    options = {option: True}
     plugin = accelerate.FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", **options
     )

@@ -46,6 +46,7 @@ def pair(kind, dtype=torch.float32):
             layer.weight = bnb.nn.Params4bit(twin[index].weight.data.clone(), quant_type="nf4", module=layer)
             layer.bias.data = twin[index].bias.data.clone()
             model[index] = layer.to("cpu")
+        vars(model[index]).pop("extra_repr", None)  # torchao's own cannot be pickled
         twin[index].weight.data = dequantised(model[index].weight)
     return model, twin
 

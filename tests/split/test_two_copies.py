@@ -217,7 +217,11 @@ def test_swapping_data_in_and_out_of_a_split_flat_model():
 
 
 def test_an_unseen_use_is_loud_if_the_weight_did_not_have_the_leaves_values():
-    model = Using(UNSEEN_USES["saved apply"])
+    def as_in_an_extension(layer, x):
+        with torch._C.DisableTorchFunctionSubclass():
+            return x + layer.weight.sum(0)
+
+    model = Using(as_in_an_extension)
     optimizer = fp.MaskedOptimizer(model, torch.optim.SGD, [fp.select("layer.weight")[:2]])
     loss = model(X).sum()
     optimizer.reselect([fp.select("layer.weight")[1:]])
