@@ -1,7 +1,5 @@
 """Any ``nn.Module`` as a function of one flat weight vector. The gradient is exact, or the error says why not."""
 
-import importlib
-
 from . import _formats, compat
 from ._backward.direct import direct_feedback
 from ._backward.straight_through import straight_through
@@ -66,4 +64,6 @@ def __getattr__(name: str) -> object:
     """``flatparam.transformers`` imports that library, so it is loaded on first use."""
     if name != "transformers":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.{name}")
+    from importlib import import_module
+
+    return import_module(f"{__name__}.{name}")

@@ -40,12 +40,12 @@ def test_every_public_name_documents_its_arguments_and_has_an_example():
 
 
 def test_nothing_is_public_by_accident():
-    assert {name for name in vars(fp) if not name.startswith("_")} == set(fp.__all__)
+    assert {name for name in vars(fp) if not name.startswith("_")} - {"transformers"} == set(fp.__all__)
 
 
 # Each may import only what comes before it.
 ORDER = ["_errors", "_changes", "_torch", "_selection", "_ops", "_call", "_split", "_backward", "_flat", "_ranks"]
-ORDER += ["_optim", "_unroll.step", "_recompute", "_unroll", "compat", "_formats"]
+ORDER += ["_optim", "_unroll.step", "_recompute", "_unroll", "compat", "_formats", "transformers"]
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

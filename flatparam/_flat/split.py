@@ -28,6 +28,7 @@ from .._selection.layout import Layout, Piece, start_of, whole_piece
 from .._selection.regions import region_of
 from .._split.copies import are_identical, same_entries
 from .._split.gradients import Attach
+from .._split.model_split import split_on
 from .._split.model_tensors import tensors_of
 from .._split.optimizer_hooks import (
     SELECTION_KEY,
@@ -215,6 +216,8 @@ class SplitVector:
             self._results.clear()
         leaves = map(self._layers.slots.read, self._layers.leaf_paths)
         listen_to_steps(self, [vector.parameter, *tensors, *leaves])
+        if (split := split_on(self._layers.slots.module)) is not None:
+            split.sync_vector = weakref.WeakMethod(self.sync)
         self._addresses = addresses
 
     def _fill(self, memory: Tensor) -> None:

@@ -1,13 +1,14 @@
 """What one ``split`` has selected in a model, and the checks that need the whole model and not one weight."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
+from .._call.call import running_calls
 from .._call.ddp import check_known_to_ddp, check_same_selection, check_same_selection_in_ddp, watch_ddp
 from .._selection.regions import Region, selection_checksum
 from .._torch import patches
@@ -62,6 +63,8 @@ class Split:
         self._is_sharded = False
         self._has_changed_regions = False  # whether a leaf has come to hold other entries than at first
         self._has_run = False
+        # Under ``net.split``: copies the user's writes to ``flat_param`` into the weights.
+        self.sync_vector: weakref.WeakMethod[Callable[[], None]] | None = None
         self._checked_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         # The slot of each selected weight; and by the weight's id, where its memory was after the last forward pass.
         self._selected: list[tuple[weakref.ref[nn.Module], str]] = []
@@ -160,6 +163,8 @@ class Split:
         if not self._has_run and (sharded := next(filter(is_dtensor, model.parameters()), None)) is not None:
             self._meet_sharded_ranks(sharded)
         self._has_run = True
+        if self.sync_vector is not None and not running_calls() and (sync := self.sync_vector()) is not None:
+            sync()
         self._invalidate_assigned()
         for sliced in self.sliced_weights:
             sliced.reconcile_if_stale()

@@ -277,3 +277,10 @@ def test_assigning_to_the_data_of_a_kept_flat_param():
         net(randn(2, 3))
         kept.data = (values := randn(net.layout.numel)).clone()
         assert_close(net.layout.pack(net.state_dict()), values)
+
+
+def test_a_write_to_flat_param_reaches_a_call_of_the_module():
+    net = fp.flatten(module := nn.Linear(2, 2))
+    net.split(fp.select("weight")[0])
+    net.flat_param.data.fill_(1)
+    assert module(torch.ones(2)).tolist() == [3, 3]

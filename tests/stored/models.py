@@ -43,3 +43,8 @@ class KnowsItsParent(nn.Linear):
 
     def adopt(self, parent):
         self.parents = [parent]
+
+
+class Pretrained(nn.Sequential):
+    def save_pretrained(self, folder):
+        raise NotImplementedError
