@@ -1,6 +1,7 @@
 """A step with a backward rule, against backpropagation in the plain model and against a hand-written Function."""
 
 import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -28,12 +29,12 @@ class Block(nn.Module):
         return (self.main(x) + self.shortcut(x)).relu()
 
 
-def resnet18():
-    """The form for 32 x 32 images: 11 million parameters."""
-    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+def resnet18(width=64):
+    """The form for 32 x 32 images: 11 million parameters at the usual width."""
+    widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
     blocks = map(Block, widths, widths[1:])
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
-    return nn.Sequential(convolution(3, 64, 3, 1), nn.ReLU(), *blocks, *head)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, 10)
+    return nn.Sequential(convolution(3, width, 3, 1), nn.ReLU(), *blocks, *head)
 
 
 class ClippedConvolution(torch.autograd.Function):
@@ -99,6 +100,15 @@ def compare(case, model, x):
     yield Row(f"{case}: feedback alignment", "backprop", [ours / theirs], "the memory", detail)
 
 
+def beside_backprop(case, model, x, prepare=lambda model: model):
+    fp.feedback_alignment(aligned := copy.deepcopy(model))
+    steps = {
+        name: training_step(prepare(m), torch.optim.SGD(m.parameters(), 1e-4), lambda m: m(x).square().mean())
+        for name, m in {"backprop": model, "feedback alignment": aligned}.items()
+    }
+    return Race(case, steps, rounds=61).cost("feedback alignment", "backprop")
+
+
 def lenet():
     features = nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.ReLU()
     return nn.Sequential(*features, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(400, 10))
@@ -109,3 +119,7 @@ def rows():
     yield from compare("LeNet", lenet(), torch.randn(64, 1, 28, 28))
     yield from compare("4 x Conv2d(64)", nn.Sequential(*layers), torch.randn(16, 64, 16, 16))
     yield from compare("ResNet-18", resnet18(), torch.randn(16, 3, 32, 32))
+    compiled = partial(torch.compile, fullgraph=True)
+    yield beside_backprop("ResNet-18, compiled", resnet18(), torch.randn(16, 3, 32, 32), compiled)
+    # With next to no arithmetic, the time is the host's, as on a fast GPU.
+    yield beside_backprop("ResNet-18 of width 2, two 8 x 8 images", resnet18(2), torch.randn(2, 3, 8, 8))

@@ -37,7 +37,7 @@ from ._backward.attachments import Attachment, attachments_of, make_attachments
 from ._backward.direct import DirectFeedback
 from ._backward.forward_override import ForwardOverride, attach, set_attachments
 from ._backward.handle import Handle, handle_recipe, restore_handle
-from ._backward.weight_rules import BackwardWeights, CustomBackward, ForwardWeights, WeightRule
+from ._backward.weight_rules import BackwardWeights, CustomBackward, ForwardWeights, Uncovered, WeightRule
 from ._errors import warn
 from ._flat.module import FlatModule
 from ._flat.runner import Runner
@@ -285,10 +285,10 @@ def _load_split(
         history.restore(histories)
         sliced_weights = [each for layer, key in places for each in sliced_weights_of(layer) if each.key == key]
         Split(model, was_trainable, dtype).take_effect(whole, sliced_weights)
-        # Before format 5, a history did not list the present selection, and the model may have trained it.
-        for each in tensors_of(model):
-            if each.record is None and (each.sliced is not None or each.name in whole):
-                history.start_record(each.layer, each.key, each.shape, None)
+        if not any("tensors" in each for _, each in histories):  # before format 5, a history had no base
+            for each in tensors_of(model):
+                if each.record is None and not each.is_buffer:
+                    history.start_record(each.layer, each.key, each.shape, None)
 
     leftover = _leftover(model)
     when_complete(model, apply, _SPLIT, with_descendants=True)
@@ -309,6 +309,7 @@ def _weight_rule_arguments(rule: WeightRule) -> Args:
 
 _store_value(ForwardWeights, "forward weights", "paths source flat", _weight_rule_arguments, _load_rule)
 _store_value(BackwardWeights, "backward weights", "paths source flat", _weight_rule_arguments, _load_rule)
+_store_value(Uncovered, "uncovered", "paths source flat", _weight_rule_arguments, _load_rule)
 _store_value(CustomBackward, "custom backward", "paths source flat", _weight_rule_arguments, _load_rule)
 _store_value(
     DirectFeedback, "direct feedback", "names flat", lambda rule: (rule.names, rule.ends_with_unflatten), _load_rule

@@ -12,7 +12,6 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_N
 
 from ._changes import temporarily
 from ._split.delta import delta, go_back_to
-from ._split.layer_hooks import sliced_weights_in
 from ._split.masked_optimizer import MaskedOptimizer
 from ._split.model_split import splits_in
 
@@ -31,7 +30,7 @@ class DeltaCheckpoints(Trainer):
 
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
         is_split = isinstance(model, nn.Module) and bool(splits_in(model))
-        leaves = [leaf for _, sliced in sliced_weights_in(model) for leaf in sliced.leaves] if is_split else []
+        leaves = [each for each in model.parameters() if each.requires_grad] if is_split else []
         values = [leaf.data for leaf in leaves]
         # Trainer refuses a quantised model unless this flag says that it has adapters.
         attributes = vars(model) if is_split else {}
@@ -39,9 +38,11 @@ class DeltaCheckpoints(Trainer):
         with temporarily([(attributes, "_hf_peft_config_loaded", True)]):
             super().__init__(model, *args, **kwargs)
         # On a quantised model, TRL rounds what trains to bfloat16. That suits an adapter, which starts near zero. A
-        # slice has the size of a weight, and would lose most steps.
+        # slice has the size of a weight, and would lose most steps. And its ``peft_config=`` freezes all but the
+        # adapter.
         for leaf, exact in zip(leaves, values, strict=True):
-            if leaf.dtype != exact.dtype:
+            leaf.requires_grad_()
+            if leaf.itemsize < exact.itemsize:
                 leaf.data = exact.to(leaf.device)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:

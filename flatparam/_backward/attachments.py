@@ -16,23 +16,23 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from .._call.call import Call, current_scope, running_calls
 from .._call.slots import ModuleLock, Slots
 from .._call.step_context import StepContext
-from .._changes import Assignment
+from .._changes import Assignment, Attributes, temporarily
 from .._ops.handlers import refuse_backward
+from .._ops.ruled import ATTACHMENTS, RuledParameter, RuledWeight
 from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, leaf_keys_of
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_fsdp_module
+from .._torch.modes import no_subclasses
 from .._torch.modules import has_member, join, key_of, split_path
 from .._torch.transforms import under_transform
 from .._torch.types import Args, PyTree
 from .._torch.wrapper import ModuleWrapper
-
-# The attribute in which a layer keeps a tuple of its attachments.
-ATTACHMENTS = "_flatparam_rules"
 
 
 class BackwardRule(Protocol):
@@ -68,7 +68,7 @@ class Attachment:
 
 
 def attachments_of(layer: nn.Module) -> tuple[Attachment, ...]:
-    return vars(layer).get(ATTACHMENTS, ())
+    return getattr(layer, ATTACHMENTS, ()) if is_dynamo_compiling() else vars(layer).get(ATTACHMENTS, ())
 
 
 def attachments_in(module: nn.Module) -> list[tuple[nn.Module, Attachment]]:
@@ -179,38 +179,45 @@ class CallWithRules(Call):
     ) -> None:
         super().__init__(_SHARED_KEY, Slots(module, layers), lock, paths={}, weights={}, vector=None)
         self.other_tensors = {}  # a computed weight stays on its layer, as without rules
-        self._names: dict[int, str] = {}  # by the id of the tensor in a slot
         self._paths_by_layer: dict[nn.Module, list[str]] = {}
 
-        # These are for the rules to use, along with ``weights`` and ``handlers``.
+        # These are for the rules to use, along with ``weights``.
         self.originals: dict[str, Tensor] = {}  # by name: each weight before any rule
         self.extra_assignments: list[Callable[[], Assignment]] = []  # made whenever the tensors are put in
         self.finishers: list[Callable[[PyTree], PyTree]] = []  # functions of the output
         for binding in bindings:
             binding.rule.bind(self, binding.layers, binding.buffers)
 
-    def add_weight(self, layer: nn.Module, key: str) -> str:
-        """Take the slot ``key`` of ``layer`` into the call, and return its weight's name. Tied weights get one name."""
-        path = join(self.slots.path_of[layer], key)
-        if not has_member(layer, key):
-            raise RuntimeError(
-                f"{path!r} has a substitute or a backward rule, but is no longer a parameter, as after pruning or a "
-                "parametrization. Call remove() on its handle."
-            )
-        if path not in self.paths:
+    def add_weights(self, places: Sequence[tuple[nn.Module, str]]) -> list[str]:
+        """Take these slots of one weight into the call, and return its name. If they have been untied, each has one."""
+        found: list[tuple[Tensor, str]] = []
+        for layer, key in places:
+            path = join(self.slots.path_of[layer], key)
+            if key not in layer._parameters and not has_member(layer, key):
+                raise RuntimeError(
+                    f"{path!r} has a substitute or a backward rule, but is no longer a parameter, as after pruning or "
+                    "a parametrization. Call remove() on its handle."
+                )
             self.slots.include(path)
             weight = self.slots.read(path)
-            name = self._names.setdefault(id(weight), path)  # a tied weight is named after its first path
-            self.paths[path] = name
-            self._paths_by_layer.setdefault(layer, []).append(path)
-            if name == path:
-                is_sliced = type(weight) is SlicedParameter
-                self.originals[name] = self.weights[name] = as_function_of_leaves(weight) if is_sliced else weight
-            # That tensor stands for a sliced weight's leaves too, so they leave the layer for this call.
-            self.other_tensors |= {join(self.slots.path_of[layer], each): None for each in leaf_keys_of(layer, key)}
-        return self.paths[path]
+            names = [name for tensor, name in found if tensor is weight]
+            name = self.paths.get(path, names[0] if names else path)
+            if not names:
+                found.append((weight, name))
+            if path not in self.paths:
+                self.paths[path] = name
+                self._paths_by_layer.setdefault(layer, []).append(path)
+                # The plain tensor stands for a sliced weight's leaves too, so they leave the layer for this call.
+                for leaf_key in leaf_keys_of(layer, key):
+                    self.other_tensors[join(self.slots.path_of[layer], leaf_key)] = None
+            if name not in self.weights:
+                self.originals[name] = self.weights[name] = _as_plain_tensor(weight)
+        return [name for _, name in found]
 
     def run(self, forward: Callable[[], PyTree]) -> PyTree:
+        if is_dynamo_compiling():  # it cannot follow ``running_calls``
+            with temporarily([(Attributes(_traced), "calls", (*_traced.calls, self))]):
+                return super().run(forward)
         output = super().run(forward)
         for finish in self.finishers:
             output = finish(output)
@@ -219,10 +226,10 @@ class CallWithRules(Call):
     def run_layer(self, layer: nn.Module, forward: Callable[[], T]) -> T:
         """Return ``forward()``, which is that of ``layer``. Raise if it ran with other weights than this call's."""
         paths = self._paths_by_layer.get(layer)
-        if paths is None:
+        if paths is None or is_dynamo_compiling():
             return forward()
         weights = [self.weights[self.paths[path]] for path in paths]
-        addresses = [_address(weight) for weight in weights]
+        addresses = list(map(_address, weights))
         output = forward()
         for path, weight, address in zip(paths, weights, addresses, strict=True):
             if self.slots.read(path) is not weight or _address(weight) != address:
@@ -250,14 +257,33 @@ class CallWithRules(Call):
         return False  # under a transform, an ordinary model keeps its kernels
 
 
+def _as_plain_tensor(weight: Tensor) -> Tensor:
+    if type(weight) is SlicedParameter:
+        return as_function_of_leaves(weight)
+    if type(weight) is RuledParameter:
+        with no_subclasses():
+            return weight.view_as(weight)
+    return weight
+
+
 def _address(weight: Tensor) -> int:
     """Return a number that ``weight.data = ...`` changes, or 0 for a tensor whose pointer cannot be read."""
+    plain = weight.handler.weight if type(weight) is RuledWeight else weight
     with without_overrides():
-        return weight.data_ptr() if type(weight) is Tensor and not under_transform() else 0
+        return plain.data_ptr() if type(plain) is Tensor and not under_transform() else 0
+
+
+class _TracedCalls:
+    calls: tuple[CallWithRules, ...] = ()
+
+
+_traced = _TracedCalls()  # only the compiler's own view of it ever has any
 
 
 def covering_call(layer: nn.Module) -> CallWithRules | None:
     """Return the running call that has bound the rules of ``layer``, if there is one."""
+    if is_dynamo_compiling():
+        return next((call for call in _traced.calls if layer in call.slots.path_of), None)
     for call in reversed(running_calls()):
         if not isinstance(call, CallWithRules) or layer not in call.slots.path_of:
             continue

@@ -11,24 +11,29 @@ tensor. The error then gets there in one of two ways:
   hook on the logits notes the error, and each ``_BlockGradient`` projects it when the backward pass gets there.
 """
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
 from .._call.step_context import StepContext
-from .._errors import describe, did_you_mean, warn
+from .._errors import describe, did_you_mean
 from .._ops.handlers import refuse_backward
-from .._torch.autograd import after_this_pass
+from .._selection.selectors import is_layer_class
+from .._torch.autograd import after_this_pass, edge_of, is_wanted, nodes_below_running_node, walk
+from .._torch.compiler import break_graph
 from .._torch.modules import join, with_forward_hook
-from .._torch.transforms import untransformed, version
+from .._torch.transforms import under_transform, untransformed, version
 from .._torch.types import Args, Context, Gradients, PyTree
 from .._torch.wrapper import ModuleWrapper
 from .attachments import CallWithRules, backward_rule_applies, refuse_second_derivative
-from .handle import Handle, check_generator, device_of, module_of, warn_if_redrawn
+from .handle import Handle, check_generator, device_of, generators_for, module_of
 
 # The entries of a mapping that count as the model's output, in order of preference.
 _OUTPUT_KEYS = "logits", "last_hidden_state"
@@ -56,8 +61,11 @@ def _matrix_spec(name: str, hidden: Tensor, output: Tensor, *, first_dim: int) -
 class FeedbackCall:
     """Collects the chosen submodules' outputs during one call, and then connects them to the model's output."""
 
-    def __init__(self, names: Sequence[str], step_context: StepContext | None, get_matrix: GetMatrix) -> None:
-        self._names = names
+    def __init__(
+        self, layers: Mapping[str, nn.Module], step_context: StepContext | None, get_matrix: GetMatrix
+    ) -> None:
+        # Read now, while the layers hold the weights of a flat model's call.
+        self._weights = {name: _weights_in(layer) for name, layer in layers.items()}
         self._step_context = step_context
         self._get_matrix = get_matrix
         # None once the call has ended. An activation checkpoint runs the hooks again after that.
@@ -75,9 +83,12 @@ class FeedbackCall:
                 f"direct_feedback needs submodule {name!r} to return one tensor of shape (batch, ...), or a plain "
                 f"tuple that starts with one, got {describe(output)}."
             )
+        blocked = _BlockGradient.apply(self._logits_feedback, name, output)
         if self._hidden_outputs is not None:
             self._hidden_outputs.append((name, output))
-        return _BlockGradient.apply(self._logits_feedback, name, output)
+            if blocked.grad_fn is not None and not under_transform():
+                self._logits_feedback.blocks.append((name, weakref.ref(blocked.grad_fn)))
+        return blocked
 
     def _block_without_feedback(self, tensor: Tensor) -> Tensor:
         return _BlockGradient.apply(self._logits_feedback, None, tensor) if tensor.is_floating_point() else tensor
@@ -87,11 +98,14 @@ class FeedbackCall:
         hidden_outputs = self._hidden_outputs or []
         self._hidden_outputs = None
         logits = _logits_in(output)
-        for name in set(self._names) - {name for name, _ in hidden_outputs}:
-            warn(
-                f"{name!r} was not called in this forward pass, so it gets no direct feedback. If its parent uses its "
-                "weights directly, name the parent."
-            )
+        # A layer may be skipped, as by LayerDrop. Then its weights have no part in the output either.
+        for name in self._weights.keys() - {name for name, _ in hidden_outputs}:
+            if any(each.requires_grad and _leads_to(logits, each) for each in self._weights[name]):
+                raise RuntimeError(
+                    f"{name!r} was not called, so it cannot get direct feedback, but its weights were used, as "
+                    "attention uses those of out_proj. Name the submodule that uses them."
+                )
+        self._weights = {}
         is_mapping = isinstance(output, Mapping)
         for name, hidden in hidden_outputs:
             _check_shapes(name, hidden, logits, per_token=is_mapping and _has_tokens(hidden))
@@ -111,27 +125,56 @@ class _LogitsFeedback:
         self.step_context = step_context
         self._get_matrix = get_matrix
         self._error: Tensor | None = None
+        self.blocks: list[tuple[str, weakref.ref[Node]]] = []  # the nodes that need a gradient, by submodule
 
     def note_error(self, error: Tensor | None) -> Tensor | None:
         if not backward_rule_applies(self.step_context):
             return None
+        self._check_reaches_blocks()
         self._error = error
         after_this_pass(self._forget_error)
         return refuse_second_derivative(error, self.step_context)
 
+    def _check_reaches_blocks(self) -> None:
+        """Raise if no gradient will come to a node, as after a ``detach``. A pass may also just have no use for it."""
+        skipped = [(name, node) for name, block in self.blocks if (node := block()) is None or not is_wanted(node)]
+        below = walk(nodes_below_running_node(), lambda edge: True).nodes if skipped else set()
+        for name, node in skipped:
+            if node not in below and not any(other == name and block() in below for other, block in self.blocks):
+                raise RuntimeError(
+                    f"the output of {name!r} is detached from the logits, or has no part in them, so the error cannot "
+                    "get there. Drop the detach, since direct feedback blocks that gradient anyway, or return the "
+                    "logits alone."
+                )
+
     def _forget_error(self) -> None:
         self._error = None
 
-    def project(self, name: str | None, hidden: Tensor) -> Tensor | None:
+    def project(self, name: str | None, hidden: Tensor, backpropagated: Tensor) -> Tensor | None:
         """Return the gradient for ``hidden``, the output of the submodule ``name``, if the logits have an error."""
         if name is None or self._error is None:
             return None
         error = self._error
         if not _has_tokens(hidden):
             return _project(error, self._get_matrix(_matrix_spec(name, hidden, error, first_dim=1)), hidden)
-        # All tokens share the matrix. A classifier has one error for the whole sequence, which each token gets.
+        # All tokens share the matrix.
         feedback = error.to(hidden) @ self._get_matrix(_matrix_spec(name, hidden, error, first_dim=-1))
-        return feedback if _has_tokens(error) else feedback[:, None].expand(hidden.shape)
+        if _has_tokens(error):
+            return feedback
+        # A classifier has one error for the whole sequence. Padding has no part in it, and no backpropagated gradient.
+        return feedback[:, None] * backpropagated.ne(0).any(-1, keepdim=True)
+
+
+def _weights_in(module: nn.Module) -> list[Tensor]:
+    return [each for layer in module.modules() for each in layer._parameters.values() if each is not None]
+
+
+def _leads_to(output: Tensor, weight: Tensor) -> bool:
+    """Whether the graph of ``output`` has ``weight``."""
+    if output.grad_fn is None:
+        return False
+    edge = edge_of(weight)
+    return edge in walk([output.grad_fn], lambda each: each != edge).exits
 
 
 def _project(error: Tensor, matrix: Tensor, hidden: Tensor) -> Tensor:
@@ -200,7 +243,7 @@ class _BlockGradient(torch.autograd.Function):
         if not backward_rule_applies(feedback.step_context):
             return None, None, grad
         (hidden,) = ctx.saved_tensors
-        grad_hidden = feedback.project(ctx.layer_name, hidden)
+        grad_hidden = feedback.project(ctx.layer_name, hidden, grad)
         return None, None, refuse_second_derivative(grad_hidden, feedback.step_context, hidden)
 
 
@@ -232,12 +275,14 @@ class _ProjectError(torch.autograd.Function):
 _SEED_BUFFER = "feedback_seed"
 
 
-def direct_feedback(net: nn.Module, *module_names: str, generator: torch.Generator | None = None) -> Handle:
+def direct_feedback(
+    net: nn.Module, *module_names: str | type[nn.Module], generator: torch.Generator | None = None
+) -> Handle:
     """Send the model's output error to each named submodule's output through a fixed random matrix (Nøkland, 2016).
 
-    This replaces the backpropagated error there; below that point, backpropagation goes on as usual. Call it once,
-    before the training loop: each call draws new matrices. A matrix is uniform with variance ``1 / outputs``. Its size
-    is known only in a call, so the ``state_dict`` holds its seed, as ``<name>.feedback_seed``.
+    This replaces the backpropagated error there; below that point, backpropagation goes on as usual. A matrix is
+    uniform with variance ``1 / outputs``. Its size is known only in a call, so the ``state_dict`` holds its seed, as
+    ``<name>.feedback_seed``. That depends on ``torch.initial_seed()`` and the name.
 
     The model returns one tensor, or a mapping such as a ``transformers`` output. Then the error is that of its
     ``logits``, or else its ``last_hidden_state``, and all the tokens of a sequence share one matrix. Each submodule
@@ -245,8 +290,8 @@ def direct_feedback(net: nn.Module, *module_names: str, generator: torch.Generat
 
     Args:
         net: Any module, ordinary or flat.
-        module_names: The submodules' names, as in ``named_modules()`` of the ordinary model.
-        generator: For the random numbers, in place of the global generator.
+        module_names: The submodules' classes, or their names as in ``named_modules()`` of the ordinary model.
+        generator: For the random numbers, in place of the initial seed.
 
     Returns:
         A handle, as from ``substitute``.
@@ -258,25 +303,32 @@ def direct_feedback(net: nn.Module, *module_names: str, generator: torch.Generat
     module = module_of(net)
     check_generator(generator)
     names = _resolve_submodules(module, module_names)
-    seed_device = "cpu" if generator is None else generator.device
-    seeds = torch.randint(2**31, (len(names),), generator=generator, device=seed_device)
-    buffers = {
-        join(name, _SEED_BUFFER): seed.to(device_of(module.get_submodule(name), module), copy=True)
-        for name, seed in zip(names, seeds, strict=True)
-    }
-    handle = Handle(net, [DirectFeedback(names)], buffers)
-    warn_if_redrawn("direct_feedback", module, buffers, generator)
-    return handle
+    buffers = {}
+    for name, (path, each) in zip(
+        names, generators_for(module, [join(name, _SEED_BUFFER) for name in names], generator), strict=True
+    ):
+        seed = torch.randint(2**31, (), generator=each, device=each.device)
+        buffers[path] = seed.to(device_of(module.get_submodule(name), module))
+    return Handle(net, [DirectFeedback(names)], buffers)
 
 
-def _resolve_submodules(model: nn.Module, names: Sequence[str]) -> list[str]:
+def _names_of(selector: str | type[nn.Module], modules: Mapping[str, nn.Module]) -> list[str]:
+    if not is_layer_class(selector):
+        return [cast(str, selector)]
+    if not (names := [name for name, module in modules.items() if isinstance(module, selector)]):
+        raise ValueError(f"the model has no submodule of the class {selector.__name__}.")
+    return names
+
+
+def _resolve_submodules(model: nn.Module, selectors: Sequence[str | type[nn.Module]]) -> list[str]:
     """Check ``names``, and return one for each distinct submodule."""
-    if not names:
+    if not selectors:
         raise ValueError(
             "module_names is empty. Name the submodules whose outputs get feedback, such as the activations."
         )
     modules = dict(model.named_modules(remove_duplicate=False))
     del modules[""]
+    names = [name for selector in selectors for name in _names_of(selector, modules)]
     flat_prefixes = tuple(f"{path}." for path, module in modules.items() if isinstance(module, ModuleWrapper))
     for name in names:
         if not isinstance(name, str) or name not in modules:
@@ -313,7 +365,7 @@ class _DrawnMatrix(NamedTuple):
 class DirectFeedback:
     """The backward rule of ``direct_feedback``."""
 
-    priority = 2
+    priority = 3
     needs_output = True
     ends_with_unflatten = False
 
@@ -327,6 +379,8 @@ class DirectFeedback:
     def bind(self, call: CallWithRules, layers: Mapping[str, nn.Module], buffers: Mapping[str, Tensor]) -> None:
         if not torch.is_grad_enabled():
             return
+        if is_dynamo_compiling():
+            break_graph("direct_feedback cannot be compiled, so a model that has it runs eagerly")
         root_is_running = "" in layers
         if not root_is_running:
             call.finishers.append(_refuse_backward_from_part)
@@ -338,7 +392,9 @@ class DirectFeedback:
                     "it is or lies in a module that has its own fully_shard, DataParallel or direct_feedback. Undo "
                     "that, or call remove() on the handle."
                 )
-        feedback_call = FeedbackCall(self.names, call.step_context, partial(self._matrix, buffers))
+        feedback_call = FeedbackCall(
+            {name: layers[name] for name in self.names}, call.step_context, partial(self._matrix, buffers)
+        )
         for name in self.names:
             forward_hook = partial(feedback_call.block_gradient, name)
             call.extra_assignments.append(partial(with_forward_hook, layers[name], forward_hook))

@@ -12,22 +12,21 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from types import MethodType
 from typing import NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._call.call import current_scope
 from .._call.slots import ModuleLock
+from .._ops.ruled import ATTACHMENTS, RULES_ATTRIBUTE, set_rules
+from .._torch import patches
 from .._torch.compiler import never_compiled
 from .._torch.copying import Addition, watch_custom_copies
 from .._torch.distributed import running_ddp, unknown_buffers
 from .._torch.modules import drop_hooks, key_of
-from .._torch.types import Args, PyTree, TorchFunction
+from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .attachments import (
-    ATTACHMENTS,
     Attachment,
     BackwardRule,
     CallWithRules,
@@ -37,6 +36,7 @@ from .attachments import (
     layers_with_rules,
     rule_buffer_paths,
 )
+from .weight_rules import RulesOfSlot, Uncovered, WeightRule
 
 
 def attach(layer: nn.Module, attachment: Attachment, buffers: Mapping[str, Tensor]) -> None:
@@ -57,12 +57,15 @@ def set_attachments(layer: nn.Module, attachments: tuple[Attachment, ...]) -> No
     if not any(isinstance(hook, _RedirectCopies) for hook in layer._forward_pre_hooks.values()):
         layer.register_forward_pre_hook(_RedirectCopies(layer))
     vars(layer)[ATTACHMENTS] = attachments
+    _mark_weights(layer)
+    patches.hook_parameter_registration(_mark_weight)
     watch_custom_copies(layer)
 
 
 def detach(module: nn.Module, rules: Collection[BackwardRule]) -> None:
     """Take ``rules`` and their buffers from the layers of ``module``. This is safe to repeat."""
     for layer in module.modules():
+        had_attachments = bool(attachments_of(layer))
         remaining = tuple(attachment for attachment in attachments_of(layer) if attachment.rule not in rules)
         for attachment in set(attachments_of(layer)) - set(remaining):
             for path in attachment.own_buffers:
@@ -73,10 +76,33 @@ def detach(module: nn.Module, rules: Collection[BackwardRule]) -> None:
             _restore_forward(layer)
             del vars(layer)[ATTACHMENTS]
             watch_custom_copies(layer)
+        if had_attachments:
+            _mark_weights(layer)
+
+
+def _mark_weights(layer: nn.Module) -> None:
+    for key, parameter in dict.items(layer._parameters):
+        _mark_weight(layer, key, parameter)
+
+
+def _mark_weight(layer: nn.Module, key: str, parameter: Tensor | None) -> None:
+    """Have the parameter ``key`` of ``layer`` know of its rules, if it has any, for its uses outside ``forward``."""
+    if parameter is None or is_dynamo_compiling():
+        return
+    earlier = vars(parameter).get(RULES_ATTRIBUTE)
+    rules = [
+        each.rule
+        for each in attachments_of(layer)
+        if isinstance(each.rule, WeightRule) and each.rule.name_at(each.path, key)
+    ]
+    if any(not isinstance(rule, Uncovered) for rule in rules) or (rules and earlier is None):
+        set_rules(parameter, RulesOfSlot(layer, key))
+    elif not rules and earlier is not None and earlier.layer() is layer and earlier.key == key:
+        set_rules(parameter, None)
 
 
 def _override_of(layer: nn.Module) -> "ForwardOverride | None":
-    forward = vars(layer).get("forward")
+    forward = layer.forward
     return forward if isinstance(forward, ForwardOverride) else None
 
 
@@ -102,15 +128,20 @@ def make_call_with_rules(
             override, so its second run never comes here.
     """
     layers = layers_with_rules(module) if has_rules else {}
-    for layer in layers.values():
-        _give_own_override(layer)
-    _check_buffers_known_to_ddp(set(layers.values()))
+    if not is_dynamo_compiling():
+        for layer in layers.values():
+            _give_own_override(layer)
+        _check_buffers_known_to_ddp(layers.values())
     bindings = bindings_of(layers)
     step_context = current_scope().step_context
     if records_for_replay and step_context is not None:
         first_layers, bindings = step_context.record_or_replay("backward rules", (layers, bindings))
         layers = layers | first_layers
     return CallWithRules(module, lock, layers, bindings) if layers else None
+
+
+class _Redirection(threading.local):
+    layer: nn.Module | None = None  # the copy that this thread's next call is to run
 
 
 class ForwardOverride:
@@ -124,20 +155,24 @@ class ForwardOverride:
         self._layer = weakref.ref(layer)  # a cycle would keep a dropped model alive until the next garbage collection
         self.previous = previous
         self._lock = ModuleLock()
-        self._redirected = threading.local()
+        self._redirected = _Redirection()
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
-        if is_dynamo_compiling():  # compiled code would use the layers' own gradients, so the graph breaks here
-            return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        layer = vars(self._redirected).pop("layer", None)
+        return self._run(args, kwargs)
+
+    def _run(self, args: Args, kwargs: Kwargs) -> PyTree:
+        layer = self._redirected.layer
         if layer is None:
             layer = self.__self__
+        else:
+            self._redirected.layer = None
         forward = partial(self._original(layer), *args, **kwargs)
         if (call := covering_call(layer)) is not None:  # the override of a module above has started a call
             return call.run_layer(layer, forward)
         return self._start_call(layer, forward)
 
-    __call__ = never_compiled(__call__, including_callees=True)
+    # The compiler traces this whole, from its caller. After a graph break, the module runs eagerly.
+    _run = never_compiled(_run, including_callees=True)
 
     def _start_call(self, layer: nn.Module, forward: Callable[[], PyTree]) -> PyTree:
         # Binding reads the weights from the layers. Without the lock, it could read those of another thread's call.
@@ -149,7 +184,7 @@ class ForwardOverride:
 
     def _original(self, layer: nn.Module) -> TorchFunction:
         """Return what ``layer.forward`` would be without this override."""
-        return MethodType(type(layer).forward, layer) if self.previous is None else self.previous
+        return partial(type(layer).forward, layer) if self.previous is None else self.previous
 
     # A shallow copy of a layer, such as a DataParallel replica, has the same override object as the original. Calling
     # that would run the original layer, with the original's weights. So for the outermost copy, ``_RedirectCopies``
@@ -157,7 +192,9 @@ class ForwardOverride:
 
     def redirect(self, layer: nn.Module) -> None:
         """Have this thread's next call run ``layer``."""
-        self._redirected.layer = None if layer is self._layer() else layer
+        copy = None if layer is self._layer() else layer
+        if copy is not self._redirected.layer:
+            self._redirected.layer = copy
 
     def for_layer(self, layer: nn.Module) -> "ForwardOverride":
         """Return an override like this one that runs ``layer``."""
@@ -204,7 +241,7 @@ class _RedirectCopies(Addition):
     """
 
     def __call__(self, layer: nn.Module, args: Args) -> None:
-        if not is_dynamo_compiling() and (override := _override_of(layer)) is not None:
+        if (override := _override_of(layer)) is not None:
             override.redirect(layer)
 
     __call__ = never_compiled(__call__, including_callees=True)
@@ -221,7 +258,8 @@ def _check_buffers_known_to_ddp(layers: Collection[nn.Module]) -> None:
     ddp = running_ddp()
     if ddp is None or not layers:
         return
-    wrapped = {path: layer for path, layer in ddp.module.named_modules() if layer in layers}
+    included = set(layers)
+    wrapped = {path: layer for path, layer in ddp.module.named_modules() if layer in included}
     if unknown := unknown_buffers(ddp, rule_buffer_paths(wrapped)):
         raise RuntimeError(
             f"DistributedDataParallel does not know of {unknown[0]!r}, so the ranks would drift apart. It was built "

@@ -1,10 +1,11 @@
 """Add backward rules and their buffers to a model, and remove them again."""
 
+import hashlib
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from .._call.call import bind_to_scope
 from .._call.switches import Switch, note_switch
 from .._changes import run_to_completion
-from .._errors import describe, warn
+from .._errors import describe
 from .._torch import patches
-from .._torch.modules import key_of, place_of
+from .._torch.modules import key_of
 from .._torch.types import Args
 from .._torch.wrapper import ModuleWrapper, check_usable
 from .attachments import Attachment, BackwardRule, attachments_in, buffer_at, make_attachments
@@ -169,15 +170,6 @@ def module_of(net: object) -> nn.Module:
     return net
 
 
-class _Draw(NamedTuple):
-    seed: int | None  # that of the user's generator, or None for the global one
-    first_values: Tensor
-
-
-# By layer and by the buffer's key in it. This outlasts ``remove()``, and yet leaves no trace in the model.
-_last_draws: weakref.WeakKeyDictionary[nn.Module, dict[str, _Draw]] = weakref.WeakKeyDictionary()
-
-
 def check_generator(generator: object) -> None:
     if not (generator is None or isinstance(generator, torch.Generator)):
         raise TypeError(
@@ -186,27 +178,23 @@ def check_generator(generator: object) -> None:
         )
 
 
-def warn_if_redrawn(
-    function: str, module: nn.Module, buffers: Mapping[str, Tensor], generator: torch.Generator | None
-) -> None:
-    """Note the ``buffers`` that ``function`` has added to ``module``. Warn if the previous draw had other values.
+# By module, and by the paths drawn for and a generator's seed: that generator's state before the first such draw.
+_first_states: weakref.WeakKeyDictionary[nn.Module, dict[tuple[object, ...], Tensor]] = weakref.WeakKeyDictionary()
 
-    There is no warning if the generator's seed differs too, since the user then means to draw anew.
+
+def generators_for(
+    module: nn.Module, paths: Sequence[str], generator: torch.Generator | None
+) -> list[tuple[str, torch.Generator]]:
+    """Return a generator for each of these buffers. A model learns only while its feedback stays fixed, so a rule that
+    is added again, as in each step, gets the same numbers.
     """
-    seed = None if generator is None else generator.initial_seed()
-    changed = []
-    for path, buffer in buffers.items():
-        if buffer.is_meta:
-            continue
-        layer, key = place_of(module, path)
-        draw = _Draw(seed, buffer.flatten()[:8].to("cpu", torch.float64, copy=True))
-        last = _last_draws.setdefault(layer, {}).get(key, draw)
-        _last_draws[layer][key] = draw
-        if seed == last.seed and not torch.equal(last.first_values, draw.first_values):
-            changed.append(path)
-    if changed:
-        warn(
-            f"fp.{function} has drawn {changed[0]!r} anew, but a model learns only while its feedback stays fixed. "
-            "Call it once, before the training loop. To switch it on and off, keep the handle, and write 'with "
-            "handle:' each time. To draw anew on purpose, pass a generator with another seed."
-        )
+    if generator is None:
+        digests = [hashlib.sha256(f"{torch.initial_seed()} {path}".encode()).digest() for path in paths]
+        seeds = [int.from_bytes(digest[:8]) for digest in digests]
+        return [(path, torch.Generator().manual_seed(seed)) for path, seed in zip(paths, seeds, strict=True)]
+    states, key = _first_states.setdefault(module, {}), (generator.device, generator.initial_seed(), *paths)
+    if key not in states:
+        states[key] = generator.get_state()
+    elif not torch.equal(states[key], generator.get_state()):
+        generator = torch.Generator(generator.device).set_state(states[key])
+    return [(path, generator) for path in paths]

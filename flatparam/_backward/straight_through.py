@@ -24,8 +24,11 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
         )
     if not (value.is_floating_point() or value.is_complex()):
         value = value.to(surrogate.dtype)  # a bool or integer tensor cannot have a gradient
-    value = value.detach()
-    surrogate = surrogate.to(value.dtype)
+    return with_both_gradients(value.detach(), surrogate.to(value.dtype))
+
+
+def with_both_gradients(value: Tensor, surrogate: Tensor) -> Tensor:
+    """Return exactly ``value``. It and ``surrogate``, of the same dtype, each get the whole gradient."""
     if is_dynamo_compiling():
         # The compiler can differentiate a Function only once. Subtracting an exact zero does not round.
         finite = surrogate.nan_to_num()
@@ -47,8 +50,8 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
-        return None, grad
+        return grad, grad
 
     @staticmethod
     def jvp(ctx: Context, value_tangent: Tensor, surrogate_tangent: Tensor) -> Tensor:
-        return surrogate_tangent
+        return value_tangent + surrogate_tangent

@@ -1,34 +1,34 @@
 """The public functions that give a model's layers substitute weights or custom gradients, and finding those weights."""
 
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import describe, warn
-from .._selection.selectors import NameIndex
+from .._errors import describe
+from .._selection.selectors import NameIndex, is_layer_class
 from .._split.sliced_weight import SlicedParameter, sliced_weight_of
-from .._torch.modules import join, place_of
+from .._torch.modules import join, key_of, place_of
 from .._torch.wrapper import ModuleWrapper
-from .attachments import BackwardRule, attachments_in
-from .handle import Handle, check_generator, module_of, warn_if_redrawn
+from .attachments import BackwardRule
+from .handle import Handle, check_generator, generators_for, module_of
+from .handlers import CustomBackwardFunction
 from .weight_rules import (
     BackwardWeights,
     CustomBackward,
-    CustomBackwardFunction,
     Direction,
     ForwardWeights,
-    RuledSlot,
     Substitute,
+    Uncovered,
     check_shape,
-    ruled_slots,
 )
+
+Selector = str | type[nn.Module]
 
 
 def substitute(
-    net: nn.Module, *selectors: str, forward: Substitute | None = None, backward: Substitute | None = None
+    net: nn.Module, *selectors: Selector, forward: Substitute | None = None, backward: Substitute | None = None
 ) -> Handle:
     """Compute with ``forward(w)``, send errors back through ``backward``, and give ``w`` the weight gradient.
 
@@ -36,12 +36,11 @@ def substitute(
     ``<name>_forward`` or ``<name>_backward``, and follows ``.to()`` and DDP. ``backward`` defaults to the forward
     weight and is for linear and convolution weights; ``forward`` alone works for any parameter.
 
-    ``forward``'s result counts as a constant, so a learned scale in it gets no gradient. For that, use
-    ``fp.straight_through`` in the layer.
+    A learned tensor that ``forward`` uses, such as a scale, gets its true gradient.
 
     Args:
         net: Any module, ordinary or flat.
-        selectors: Names or globs of whole parameters.
+        selectors: Names, globs or layers' classes.
         forward: What the layer computes with.
         backward: What the error travels back through.
 
@@ -58,6 +57,8 @@ def substitute(
     finder = WeightFinder(module_of(net))
     if forward is None and backward is None:
         raise ValueError("forward and backward are both None. Give at least one.")
+    if forward is not None and backward is not None:
+        finder.check_only_matrices_and_biases(selectors)
     rules: list[BackwardRule] = []
     buffers = {}
     for rule_class, source in ((ForwardWeights, forward), (BackwardWeights, backward)):
@@ -77,7 +78,7 @@ def substitute(
     return Handle(net, rules, buffers)
 
 
-def custom_backward(net: nn.Module, *selectors: str, rule: CustomBackwardFunction) -> Handle:
+def custom_backward(net: nn.Module, *selectors: Selector, rule: CustomBackwardFunction) -> Handle:
     """Have ``rule`` compute the backward pass of the selected linear and convolution weights' layers.
 
     ``rule(native, grad_output, input, weight)`` returns ``(grad_input, grad_weight, grad_bias)``, any of which
@@ -86,7 +87,7 @@ def custom_backward(net: nn.Module, *selectors: str, rule: CustomBackwardFunctio
 
     Args:
         net: Any module, ordinary or flat.
-        selectors: Names or globs of whole parameters.
+        selectors: Names, globs or layers' classes.
         rule: The function above.
 
     Returns:
@@ -107,19 +108,19 @@ def custom_backward(net: nn.Module, *selectors: str, rule: CustomBackwardFunctio
     return Handle(net, [CustomBackward(paths, rule)], buffers={})
 
 
-def feedback_alignment(net: nn.Module, *selectors: str, generator: torch.Generator | None = None) -> Handle:
+def feedback_alignment(net: nn.Module, *selectors: Selector, generator: torch.Generator | None = None) -> Handle:
     """Send errors back through fixed random weights (Lillicrap et al., 2016).
 
-    Call it once, before the training loop: each call draws new weights. They are normal, with the variance of torch's
-    default initialisation, ``1 / (3 * fan_in)``, and are saved as ``<name>_backward``.
+    They are normal, with the variance of torch's default initialisation, ``1 / (3 * fan_in)``, and are saved as
+    ``<name>_backward``. Each depends on ``torch.initial_seed()`` and its name, so a program draws the same ones again.
 
-    Without selectors, the ``nn.Linear``, ``nn.Conv*`` and ``nn.ConvTranspose*`` modules get them. If the model has
-    other matrices, such as attention's ``in_proj_weight``, a warning gives the selectors that include them.
+    Without selectors, torch's linear, convolution and attention layers get them, and GPT-2's ``Conv1D``. It raises if
+    any other matrix is used as a layer's weight.
 
     Args:
         net: Any module, ordinary or flat.
-        selectors: Names or globs of whole parameters.
-        generator: For the random numbers, in place of the global generator.
+        selectors: Names, globs or layers' classes.
+        generator: For the random numbers, in place of the initial seed.
 
     Returns:
         A handle, as from ``substitute``.
@@ -132,32 +133,28 @@ def feedback_alignment(net: nn.Module, *selectors: str, generator: torch.Generat
     module = module_of(net)
     check_generator(generator)
     finder = WeightFinder(module)
-    if not selectors:
-        selectors = tuple(finder.linear_and_conv_weights())
-        if advice := finder.advice_on_left_out(selectors):
-            warn(
-                f"without selectors, feedback_alignment covers only the nn.Linear and nn.Conv* modules. {advice} With "
-                "any selectors, this warning is not given."
-            )
-    paths = finder.select(selectors, direction="backward")
+    paths, others = (finder.select(selectors, direction="backward"), {}) if selectors else finder.layers_and_others()
     rule = BackwardWeights(paths, source=None)
-    buffers = {rule.buffer_path(name): _draw_feedback(finder.weights[name], generator) for name in paths}
-    handle = Handle(net, [rule], buffers)
-    warn_if_redrawn("feedback_alignment", module, buffers, generator)
-    return handle
+    generators = generators_for(module, [rule.buffer_path(name) for name in paths], generator)
+    buffers = {
+        path: _draw_feedback(finder.weights[name], each) for name, (path, each) in zip(paths, generators, strict=True)
+    }
+    return Handle(net, [rule, Uncovered(others, source=None)] if others else [rule], buffers)
 
 
-def _draw_feedback(weight: Tensor, generator: torch.Generator | None) -> Tensor:
-    device = weight.device if generator is None else generator.device
-    noise = torch.randn(weight.shape, generator=generator, device=device)
+def _draw_feedback(weight: Tensor, generator: torch.Generator) -> Tensor:
+    if weight.is_meta:
+        raise ValueError(
+            "the model is on the meta device, where feedback cannot be drawn. Add the rule after loading it."
+        )
+    noise = torch.randn(weight.shape, generator=generator, device=generator.device)
     fan_in = weight.shape[1:].numel()
     return (noise * (3 * fan_in) ** -0.5).to(weight.device, weight.dtype)
 
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# Their weights may have several dimensions, but are not matrices that errors travel back through.
-_WITHOUT_MATRIX = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
-# They have such matrices, but make no linear or convolution call that could be intercepted.
+_ATTENTION_KEYS = "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
+# They have matrices, but make no linear or convolution call that could be intercepted.
 _NOT_INTERCEPTED = (nn.RNNBase, nn.RNNCellBase, nn.Bilinear, torch.jit.ScriptModule)
 
 
@@ -193,13 +190,15 @@ class WeightFinder:
     def _match(self, selector: object, direction: Direction) -> list[str]:
         """Return the names that match. The backward direction skips vectors, such as biases, and non-floats."""
         if isinstance(selector, list | tuple):
-            raise TypeError(f"each selector must be a string, got {describe(selector)}. Unpack it, as in *names.")
-        if not isinstance(selector, str):
             raise TypeError(
-                "a selector here must name whole parameters (a name, a submodule or a glob), got "
+                f"each selector must be an argument of its own, got {describe(selector)}. Unpack it, as in *names."
+            )
+        if not (isinstance(selector, str) or is_layer_class(selector)):
+            raise TypeError(
+                "a selector here must name whole parameters (a name, a glob or a layer's class), got "
                 f"{describe(selector)}. To treat part of a weight differently, pass a function of the weight."
             )
-        names = self._index.matching(selector)
+        names = self._index.matching(selector) if isinstance(selector, str) else self._index.within(selector)
         if direction == "backward":
             names = [name for name in names if _is_matrix(self.weights[name])]
             if not names:
@@ -209,55 +208,46 @@ class WeightFinder:
                 )
         return names
 
-    def linear_and_conv_weights(self) -> list[str]:
-        """Return the name of the weight of every linear and convolution module."""
-        names = [join(path, "weight") for path, layer in self._module.named_modules() if isinstance(layer, _LAYERS)]
-        if not names:
-            advice = self.advice_on_left_out([]) or "Name the weights that are to get feedback."
-            raise ValueError(f"the model has no linear or convolution module. {advice}")
-        for name in names:
-            if name not in self._aliases:
+    def check_only_matrices_and_biases(self, selectors: Sequence[object]) -> None:
+        """Errors travel back through a norm's scale too, but no backward weight can take its place."""
+        for name in self.select(selectors, direction="forward"):
+            if not _is_matrix(self.weights[name]) and "bias" not in key_of(name).split("_"):
                 raise ValueError(
-                    f"{name!r} is computed from other parameters, so it cannot get a backward weight. Name the "
-                    "layers that should."
+                    f"{name!r} is selected but is no matrix, so errors would travel back through its forward "
+                    "substitute, and not through backward. Select the layers alone, as with nn.Linear, or give it "
+                    "forward alone."
                 )
-        return names
 
-    def advice_on_left_out(self, selected: Sequence[str]) -> str:
-        """Return sentences on the matrices that are not ``selected`` and have no backward rule, or "" if none is."""
-        covered = {self._aliases[alias] for alias in selected}
-        taken = ruled_slots(attachments_in(self._module))
-        selectable: list[str] = []
-        others: list[str] = []
-        for name, weight in self.weights.items():
-            layer, key = place_of(self._module, name)
-            is_done = name in covered or RuledSlot(layer, key, "backward") in taken
-            if _is_matrix(weight) and not is_done and not isinstance(layer, _WITHOUT_MATRIX):
-                (others if isinstance(layer, _NOT_INTERCEPTED) else selectable).append(name)
-        sentences = []
-        if selectable:
-            sentences.append(
-                f"Errors travel back through {self._as_selectors(selectable)} as usual. To include those that go into "
-                "linear or convolution calls, write this call instead: "
-                f"fp.feedback_alignment(model, {self._as_selectors([*selected, *selectable])})."
+    def layers_and_others(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        """Return the slot paths, by name, of the known layers' weights and of all other matrices."""
+        known: dict[str, list[str]] = {}
+        for path, layer in self._module.named_modules():
+            keys = ["weight"] if isinstance(layer, _LAYERS) or type(layer).__name__ == "Conv1D" else []
+            if isinstance(layer, nn.MultiheadAttention):
+                keys = [key for key in _ATTENTION_KEYS if getattr(layer, key) is not None]
+            for alias in [join(path, key) for key in keys]:
+                if alias not in self._aliases:
+                    raise ValueError(
+                        f"{alias!r} is computed from other parameters, so it cannot get a backward weight. Name the "
+                        "layers that should."
+                    )
+                (name,) = self._match(alias, "backward")
+                known[name] = self._paths[name]
+        others = {
+            name: self._paths[name] for name, weight in self.weights.items() if _is_matrix(weight) and name not in known
+        }
+        for name in others:
+            if isinstance(layer := place_of(self._module, name)[0], _NOT_INTERCEPTED):
+                raise ValueError(
+                    f"{name!r} cannot get feedback, because {type(layer).__name__} makes no linear or convolution "
+                    "call. To leave it out, name the other layers, as in fp.feedback_alignment(model, nn.Linear)."
+                )
+        if not known:
+            example = f", as in fp.feedback_alignment(model, {next(iter(others))!r})" if others else ""
+            raise ValueError(
+                f"the model has no linear or convolution module. Name the weights that are to get feedback{example}."
             )
-        if others:
-            sentences.append(
-                f"Errors travel back through {self._as_selectors(others)} as usual, and no selector can change that."
-            )
-        return " ".join(sentences)
-
-    def _as_selectors(self, aliases: Collection[str]) -> str:
-        """Return a short list, as Python code, of selectors that match these parameters and no others."""
-        names = {self._aliases[alias] for alias in aliases}
-        by_glob: dict[str, list[str]] = {}
-        for alias in aliases:
-            by_glob.setdefault(re.sub(r"\b\d+\b", "*", alias), []).append(alias)
-        selectors = []
-        for glob, members in by_glob.items():
-            is_exact = len(members) > 1 and names.issuperset(self._match(glob, "backward"))
-            selectors += [glob] if is_exact else members
-        return ", ".join(map(repr, selectors))
+        return known, others
 
 
 def _own_weights(layer: nn.Module) -> dict[str, Tensor]:

@@ -21,7 +21,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from .._changes import Assignment, temporarily
-from .._ops.handlers import Handler, HandlerMode
 from .._ops.higher_order import HigherOrderMode
 from .._ops.norms import refuse_sync_batch_norm
 from .._ops.statistics import StatisticsMode
@@ -35,7 +34,13 @@ from .._torch.autograd import (
     running_node_number,
 )
 from .._torch.compiler import allow_nodes
-from .._torch.modes import active_mode, in_autograd_function, in_function_with_or_without_grad, mode_on_top
+from .._torch.modes import (
+    FunctionMode,
+    active_mode,
+    in_autograd_function,
+    in_function_with_or_without_grad,
+    mode_on_top,
+)
 from .._torch.modules import join, recurrent_weights, without_cached_weights
 from .._torch.transforms import in_vmap_or_forward_mode, storage_of, under_transform, version
 from .._torch.trees import tensors_in
@@ -91,7 +96,7 @@ class Call:
         # The layers for which the run changed such a copy, and so not the module's own buffer.
         self.layers_with_changed_buffers: set[nn.Module] = set()
         self._training_modes: dict[str, bool] | None = None
-        self.handlers: dict[str, Handler] = {}  # by name: who computes the layer calls of a weight
+        self.make_guard: Callable[[], FunctionMode] | None = None  # for a mode that is on while the module runs
         # Whether a checkpoint's recomputation may swap in only the weights that its function can reach. That is safe
         # only if the other layers hold WeightViews, which raise if they are used after all.
         self.may_skip_unreachable = False
@@ -262,14 +267,14 @@ class Call:
         if higher_order and self.slots.sync_batch_norms:
             refuse_sync_batch_norm(self.slots.sync_batch_norms)
         with Scope(higher_order, outer.step_context, (*outer.calls, self)).entered():
-            if not self.handlers and self._statistics_mode is None:
+            if self.make_guard is None and self._statistics_mode is None:
                 yield
                 return
             with ExitStack() as stack:
                 if self._statistics_mode is not None:
                     stack.enter_context(mode_on_top(self._statistics_mode))
-                if self.handlers:
-                    stack.enter_context(mode_on_top(HandlerMode(self.handlers.values())))
+                if self.make_guard is not None:
+                    stack.enter_context(mode_on_top(self.make_guard()))
                 yield
 
     def _needs_higher_order(self) -> bool:

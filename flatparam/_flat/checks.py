@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import describe
+from .._ops.ruled import is_plain_parameter
 from .._selection.layout import layout_of
 from .._selection.selectors import Resolver
 from .._split.penalties import stop_watching
@@ -77,7 +78,7 @@ def check_parameters(module: nn.Module, parameters: Mapping[str, Tensor]) -> Non
 
 def _check_parameter(name: str, parameter: Tensor, first_name: str, first: Tensor) -> None:
     """Raise unless ``parameter`` is a plain one that can share a vector with ``first``."""
-    if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+    if not is_plain_parameter(parameter) or parameter.layout != torch.strided:
         raise TypeError(
             f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and the vector holds "
             f"plain dense values only. Make it a dense nn.Parameter, {_OR_FREEZE}."
@@ -130,7 +131,7 @@ def _tensor_attributes(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _has_plain_memory(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    is_plain = (type(tensor) is Tensor or is_plain_parameter(tensor)) and tensor.layout == torch.strided
     return is_plain and tensor.numel() > 0 and not tensor.is_meta
 
 

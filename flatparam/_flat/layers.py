@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._backward.attachments import ATTACHMENTS
 from .._call.caches import CacheTracker, revert_supplied_caches
 from .._call.call import Call
 from .._call.slots import Slots
 from .._changes import assign, temporarily
+from .._ops.ruled import ATTACHMENTS
 from .._ops.weight_norm import unfuse_weight_norm
 from .._selection.layout import aliases
 from .._split.layer_hooks import Conversion, sliced_weights_of

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._backward.attachments import ATTACHMENTS, CallWithRules, attachments_of, rule_buffer_paths
+from .._backward.attachments import CallWithRules, attachments_of, rule_buffer_paths
 from .._backward.forward_override import detach, make_call_with_rules
 from .._call.caches import named_caches, with_empty_dicts
 from .._call.call import Call, Scope, current_scope, latest_call
@@ -22,6 +22,7 @@ from .._call.slots import ModuleLock, Slots
 from .._call.step_context import refusing_data_assignment
 from .._changes import Attributes, assign, run_to_completion, temporarily
 from .._errors import describe, raise_with_explanation
+from .._ops.ruled import ATTACHMENTS
 from .._ops.weight_norm import fuse_weight_norm
 from .._selection.layout import Piece, layout_of
 from .._split.model_split import split_on, splits_in
@@ -265,8 +266,6 @@ class Runner:
         ``runnable`` is that module, or a ReparamModule whose own ``forward`` is to run in its place.
         """
         if is_dynamo_compiling():
-            if self._has_rules():  # the compiler would drop the backward rules
-                return torch.compiler.disable(self.run)(default, runnable, args, kwargs)
             return self._run(default, runnable, args, kwargs, None)
         # After a graph break the compiler would take on each function below by itself, and so skip half the set-up.
         # So it is switched off here, and on again for the model's own code.
@@ -289,7 +288,7 @@ class Runner:
             node_count = traced_node_count() if is_dynamo_compiling() else 0
             call = stack.enter_context(self.new_call(request, (args, kwargs)))
             if is_dynamo_compiling():
-                output = call.run(function)
+                output = call.run(partial(self._with_rules, function))
                 if self.split is None:
                     self.vector.reached.note_traced_call(node_count, output)
                 return output
@@ -302,13 +301,17 @@ class Runner:
             function = partial(with_bound_hooks, call.slots.layers.values(), function)
         if (call_with_rules := self.make_call_with_rules()) is not None:
             return call_with_rules.run(function)
-        if compiler is None or call.handlers:
+        if compiler is None or call.make_guard is not None:
             return function()
         try:
             set_compiler(compiler)
             return function()
         finally:
             set_compiler(None)
+
+    def _with_rules(self, function: Callable[[], PyTree]) -> PyTree:
+        call_with_rules = self.make_call_with_rules()
+        return function() if call_with_rules is None else call_with_rules.run(function)
 
     def _waiting_request(self) -> CallRequest | None:
         request = self.requests.claimed or self.requests.pending
@@ -402,7 +405,7 @@ class Runner:
         if self.split is not None:
             call.other_tensors |= {path: None for path in self.layers.leaf_paths if path in slots.places}
             if not is_dynamo_compiling():
-                call.handlers = {name: OwnWeightGuard(name, weight) for name, weight in self.split.weights.items()}
+                call.make_guard = partial(OwnWeightGuard, self.split.weights)
         return call
 
     def _slots(self) -> Slots:
@@ -424,7 +427,7 @@ class Runner:
 
     def make_call_with_rules(self) -> CallWithRules | None:
         """Return the call that applies the module's backward rules, if any. A ``Call`` must have its tensors there."""
-        return make_call_with_rules(self.module, self.lock, has_rules=self.layers.has_rules(), records_for_replay=True)
+        return make_call_with_rules(self.module, self.lock, has_rules=self._has_rules(), records_for_replay=True)
 
     def _has_rules(self) -> bool:
         if is_dynamo_compiling():  # it must see each layer, to compile again when one gets a backward rule

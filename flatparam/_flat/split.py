@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
 from itertools import count
 from operator import is_
-from typing import NoReturn, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,6 @@ from .._call.call import bind_to_scope, running_calls
 from .._changes import temporarily
 from .._errors import describe
 from .._ops.handlers import operation_name, uses_values
-from .._ops.layer_calls import LayerCall
 from .._selection.layout import Layout, Piece, start_of, whole_piece
 from .._selection.regions import region_of
 from .._split.copies import are_identical, same_entries
@@ -45,10 +44,11 @@ from .._torch import patches
 from .._torch.autograd import without_overrides
 from .._torch.distributed import is_dtensor
 from .._torch.memory import address_of, has_views, is_alias_of
-from .._torch.modes import FunctionMode, mode_on_top, no_subclasses, plain_alias
+from .._torch.modes import FunctionMode, in_autograd_function, mode_on_top, no_subclasses, plain_alias
 from .._torch.modules import replace_values, wrapped_backward_hooks
 from .._torch.optimizers import Options, SharedGradOptimizer
 from .._torch.transforms import in_vmap_or_forward_mode, under_transform, untransformed, version
+from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .layers import Layers
 from .specs import WeightSpecs
@@ -316,19 +316,21 @@ def _for_writing() -> AbstractContextManager[object]:
     return stack
 
 
-class OwnWeightGuard:
-    """The ``Handler`` of a split model's own weight during ``fp.call``. It refuses a use in the vector's place."""
+class OwnWeightGuard(FunctionMode):
+    """During ``fp.call`` on a split model, refuses a use of its own ``weights`` in the place of the vector's."""
 
-    def __init__(self, name: str, weight: Tensor) -> None:
-        self._name = name
-        self.tensor = weight
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._names = {id(weight): name for name, weight in weights.items()}
+        self._started_with_grad = torch.is_grad_enabled()
 
-    def apply(self, layer_call: LayerCall) -> NoReturn:
-        raise RuntimeError(read_outside_call_message(self._name))
-
-    def check_other_use(self, func: TorchFunction, args: Args, result: object) -> None:
-        if uses_values(self.tensor, operation_name(func), args, result):
-            raise RuntimeError(read_outside_call_message(self._name))
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        result = func(*args, **kwargs)
+        if torch.is_grad_enabled() or (self._started_with_grad and in_autograd_function()):
+            for tensor in tensors_in((args, kwargs)):
+                if id(tensor) in self._names and uses_values(tensor, operation_name(func), args, result):
+                    raise RuntimeError(read_outside_call_message(self._names[id(tensor)]))
+        return result
 
 
 def with_bound_hooks(layers: Iterable[nn.Module], forward: Callable[[], PyTree]) -> PyTree:

@@ -28,6 +28,7 @@ from .._changes import run_to_completion
 from .._errors import describe
 from .._ops.handlers import is_metadata_access, operation_name, refuse_backward, replaced, uses_values
 from .._ops.layer_calls import PARSERS
+from .._ops.ruled import LAYER_FUNCTIONS, RULES_ATTRIBUTE, has_rules, reset_class, run_with_rules
 from .._selection.layout import Layout, start_of, whole_piece
 from .._split.optimizer_hooks import ids_in, listen_to_steps
 from .._split.sliced_weight import SlicedWeight
@@ -465,6 +466,8 @@ class WeightView(HiddenParameter):
         if compiling() or is_metadata_access(func):
             with no_subclasses():
                 return func(*args, **(kwargs or {}))
+        if func in LAYER_FUNCTIONS and has_rules((*args, *(kwargs or {}).values())):
+            return run_with_rules(func, args, kwargs or {})
         return _run_on_aliases(func, args, kwargs or {})
 
     @property
@@ -579,7 +582,7 @@ def _to_weight_view(parameter: Tensor, name: str, vector: Vector, values: Tensor
 
 def _to_plain_parameter(weight: Tensor) -> None:
     """Make ``weight`` an ordinary parameter again, in place. It keeps the memory that it has."""
-    weight.__class__ = nn.Parameter
+    reset_class(weight)
     vars(weight).pop(_LINK, None)
     remove_gradient_hooks(weight)
 
@@ -602,7 +605,9 @@ def name_and_vector(weight: Tensor) -> tuple[str, Vector]:
 
 def user_attributes(weight: Tensor) -> dict[str, object]:
     """Return the attributes that the user has set on ``weight``."""
-    return {key: value for key, value in vars(weight).items() if not key.startswith((_LINK, "_dynamo"))}
+    return {
+        key: value for key, value in vars(weight).items() if not key.startswith((_LINK, RULES_ATTRIBUTE, "_dynamo"))
+    }
 
 
 def _record_user_attributes(weight: Tensor) -> None:

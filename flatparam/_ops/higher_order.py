@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.modes import FunctionMode, is_causal_bias, mask_of_causal_bias
+from .._torch.modes import FunctionMode, is_causal_bias, mask_of_causal_bias, traceable
 from .._torch.transforms import are_constant, in_forward_mode, under_transform
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
@@ -69,9 +69,7 @@ class HigherOrderMode(FunctionMode):
             return convolve(func, args, kwargs)
         if func in _REPLACEMENTS and _needs_replacement(tensors_in((args, kwargs)), has_dropout(func, args)):
             return _run_replacement(func, args, kwargs)
-        if is_dynamo_compiling() and getattr(func, "__name__", None) == "unflatten":
-            func = torch.unflatten  # the compiler cannot trace the method under a mode
-        return func(*args, **kwargs)
+        return (traceable(func) if is_dynamo_compiling() else func)(*args, **kwargs)
 
 
 def _needs_replacement(tensors: list[Tensor], is_rnn_with_dropout: bool) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from .._ops.ruled import is_plain_parameter
 from .._torch.autograd import node_number, saved_by
 from .._torch.long_vectors import MIN_NUMEL, chunks
 from .._torch.trees import is_inexact
@@ -135,7 +136,7 @@ def _paths_to_captured(subgraph: Subgraph) -> tuple[int, list[Tensor]]:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return (type(tensor) is Tensor or is_plain_parameter(tensor)) and tensor.layout == torch.strided
 
 
 def _index_checksum(indices: Tensor) -> Tensor:

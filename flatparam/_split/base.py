@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -16,14 +17,14 @@ from .quantised import check_not_repacked, forbid_repacking
 holding_base: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def check_holds_own_weights(model: nn.Module, action: str) -> None:
+def check_outside_base_weights(model: nn.Module, action: str) -> None:
     if holding_base and any(layer in holding_base for layer in model.modules()):
         raise RuntimeError(
             f"{action} cannot run within fp.base_weights, where the trained values are put aside. End that block first."
         )
 
 
-def check_readable(tensors: Iterable[ModelTensor]) -> None:
+def check_none_repacked(tensors: Iterable[ModelTensor]) -> None:
     for each in tensors:
         check_not_repacked(each.name, each.tensor)
 
@@ -78,12 +79,12 @@ def leads_back_to_base(each: ModelTensor, values: Tensor) -> bool:
     return matches(overwritten(values, history.base_values(record)), record["fingerprint"])
 
 
-def share_base(model: nn.Module, groups: Iterable["dist.ProcessGroup"]) -> None:
+def share_base(model: nn.Module, groups: Iterable["dist.ProcessGroup"], device: torch.device) -> None:
     """Give every rank the history of the first, whose weights DDP and Accelerate give to the others too."""
     layers = list(model.modules())
     numbers = {layer: number for number, layer in enumerate(layers)}
     message = [{numbers[layer]: each for layer, each in history.by_layer(model)}]
     for group in groups:
-        dist.broadcast_object_list(message, group=group, group_src=0)
+        dist.broadcast_object_list(message, group=group, group_src=0, device=device)
     for number, each in message[0].items():
         history.replace(layers[number], each)

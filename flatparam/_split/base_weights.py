@@ -5,28 +5,28 @@ the block has saved the same tensors, and finds its values there again afterward
 too, so that such a graph stays valid, and any graph that is run with the wrong values raises.
 """
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._changes import Attributes, run_to_completion, temporarily
-from .._selection.regions import Region
 from .._torch.distributed import copy_into, is_dtensor, reshard, unsharded
 from .._torch.modes import no_subclasses
 from .._torch.transforms import set_versions, version
 from .._torch.trees import tensors_in
 from . import history
 from .base import holding_base, leads_back_to_base
+from .model_split import added_parameters
 from .model_tensors import ModelTensor, tensors_of
-from .quantised_layer import quantised_layer_of
+from .quantised_layer import Patches, quantised_layer_of
 from .split import check_ordinary_module
 
 _VERSION_OFFSET = 2**30  # more than any run's own writes reach
-# By tensor: its ``_edit_count`` when its base was last checked.
-_checked = WeakTensorKeyDictionary()
+# By layer and key: the tensor's id and ``_edit_count`` when its base was last checked.
+_checked: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[int, int]]] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def base_weights(model: nn.Module) -> Iterator[None]:
     if not tensors and any(layer in holding_base for layer in model.modules()):  # it is within another such block
         yield
         return
-    _check_base_is_known(tensors)
+    _check_base_is_known(tensors, added_parameters(model, tensors))
     layers = {each.layer for each in tensors}
     with ExitStack() as stack:
         stack.callback(holding_base.difference_update, layers)
@@ -69,12 +69,12 @@ def base_weights(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _check_base_is_known(tensors: Sequence[ModelTensor]) -> None:
+def _check_base_is_known(tensors: Sequence[ModelTensor], added: set[ModelTensor]) -> None:
     if all(each.record is None for each in tensors):
         raise ValueError("model has not been split, and has loaded no delta, so it has no base other than itself.")
     for each in tensors:
         record = each.record
-        if record is None and not each.tensor.requires_grad:
+        if record is None and not each.tensor.requires_grad and each not in added:
             continue
         if record is None or (record["fingerprint"] is None and (record["changed"] or not each.tensor.is_meta)):
             raise RuntimeError(
@@ -82,14 +82,15 @@ def _check_base_is_known(tensors: Sequence[ModelTensor]) -> None:
                 "then, or comes from a file of a release before 0.8.0. Split a model that has all its weights, and "
                 "bring earlier training in with fp.load_delta."
             )
-        if each.tensor.is_meta or _checked.get(each.tensor) == _edit_count(each):
+        checked = _checked.setdefault(each.layer, {})
+        if each.tensor.is_meta or checked.get(each.key) == (id(each.tensor), _edit_count(each)):
             continue
         if not leads_back_to_base(each, each.values()):
             raise RuntimeError(
                 f"{each.name!r} has changed outside its selections since the first split, as by load_state_dict, so "
                 "its base is lost. Load the base before you split, and resume with fp.load_delta."
             )
-        _checked[each.tensor] = _edit_count(each)
+        checked[each.key] = id(each.tensor), _edit_count(each)
 
 
 def _edit_count(each: ModelTensor) -> int:
@@ -101,9 +102,9 @@ def _edit_count(each: ModelTensor) -> int:
 
 
 @contextmanager
-def _swapped(each: ModelTensor, parts: list[tuple[Region, Tensor]]) -> Iterator[None]:
+def _swapped(each: ModelTensor, parts: Patches) -> Iterator[None]:
     """A context in which ``parts`` are written into ``each``."""
-    if each.is_dequantised:
+    if each.can_dequantise:
         quantised = quantised_layer_of(each.layer)
         with temporarily([] if quantised is None else [(Attributes(quantised), "base_patches", parts)]):
             yield
@@ -117,24 +118,24 @@ def _swapped(each: ModelTensor, parts: list[tuple[Region, Tensor]]) -> Iterator[
         counted = [tensor for tensor in (each.tensor, *leaves) if not tensor.is_inference()]
         versions = list(map(version, counted))
 
-    def put(parts: list[tuple[Region, Tensor]], leaf_values: list[Tensor] | None, offset: int) -> None:
+    def put(parts: Patches, leaf_values: list[Tensor] | None, offset: int) -> None:
         with no_subclasses():
             _write(each, parts, leaf_values)
             set_versions(counted, [number + offset for number in versions])
         if each.sliced is not None:
             each.sliced.copies.note_written()
 
-    write_count = None if each.sliced is None else each.sliced.copies.write_count
+    write_count = 0 if each.sliced is None else each.sliced.copies.write_count
     try:
         put(parts, None, _VERSION_OFFSET)
         yield
     finally:
         run_to_completion(put, trained, trained_leaves, 0)
-        if each.sliced is not None and write_count is not None:
+        if each.sliced is not None:
             each.sliced.copies.write_count = write_count
 
 
-def _write(each: ModelTensor, parts: list[tuple[Region, Tensor]], leaf_values: list[Tensor] | None) -> None:
+def _write(each: ModelTensor, parts: Patches, leaf_values: list[Tensor] | None) -> None:
     """Write ``parts`` into the tensor, and give its leaves the ``leaf_values``, or else the tensor's."""
     whole = unsharded(each.tensor)
     for region, values in parts:

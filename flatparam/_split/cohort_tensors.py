@@ -26,7 +26,7 @@ from .._torch.wrapper import ModuleWrapper, check_usable, note_selection
 from . import history
 from .history import LayerHistory
 from .model_split import Split, split_on
-from .model_tensors import Entries
+from .model_tensors import ExactValues
 from .quantised import dense_dtype
 from .sliced_weight import SlicedWeight
 from .split import SplitPlan, check_ordinary_module, leaf_dtype, selectable_layout
@@ -137,7 +137,7 @@ class VectorCohorts:
         note_selection(self.model, self, _checksum(selection))
         values = [piece.to(vector.device).read(vector).to(leaf_dtype(vector.dtype)) for piece in pieces]
         if self._is_wider() and self.cohorts:
-            exact = Entries.of(
+            exact = ExactValues.of(
                 [piece.positions() for piece in self.cohorts.values()], [each.data for each in self.cohorts]
             )
             values = [exact.overwrite(piece.positions(), each) for piece, each in zip(pieces, values, strict=True)]

@@ -13,11 +13,18 @@ from .._torch.distributed import reshard
 from .._torch.modules import join, unwrapped_path
 from .._torch.wrapper import ModuleWrapper
 from . import history
-from .base import check_holds_own_weights, check_readable, leads_back_to_base, note_base, note_changes, overwritten
+from .base import (
+    check_none_repacked,
+    check_outside_base_weights,
+    leads_back_to_base,
+    note_base,
+    note_changes,
+    overwritten,
+)
 from .delta_format import Contents, Leaf, Part, Rest, Target, decode_delta, encode_delta, matches_samples
 from .fingerprints import Fingerprint, fingerprint, matches
 from .layer_hooks import check_not_replaced, sliced_weights_in
-from .model_split import splits_in
+from .model_split import added_parameters, splits_in
 from .model_tensors import ModelTensor, tensors_of
 from .quantised_layer import refuse_save_pretrained
 from .split import check_is_module, check_quantised_layer, split
@@ -43,7 +50,8 @@ def delta(model: nn.Module) -> dict[str, Tensor]:
     selection = _selection(module, tensors)
     if not selection:
         raise ValueError("model is not split, so it has no delta. Call fp.delta before fp.merge.")
-    check_readable(tensors)
+    check_none_repacked(tensors)
+    added = added_parameters(module, tensors)
     parts, rests, surprises = [], [], []
     for each in tensors:
         now = [region for region, _ in selection.get(each, ())]
@@ -51,7 +59,7 @@ def delta(model: nn.Module) -> dict[str, Tensor]:
             continue
         values = each.values()
         regions = [*now, *(() if each.record is None else history.earlier_regions(each.record, now))]
-        if not _is_covered(regions) and _has_other_changes(each, values):
+        if not _has_whole_region(regions) and (each in added or _has_other_changes(each, values)):
             regions = [*now, whole_region(each.shape)]
             surprises += [] if each.is_buffer else [each.name]
         parts += _parts_of(each, values, regions, [leaf for _, leaf in selection.get(each, ())])
@@ -104,14 +112,14 @@ def load_delta(
 def go_back_to(model: nn.Module, delta: Mapping[str, Tensor]) -> None:
     """Load an earlier ``delta`` of ``model``. What has trained only since then gets the base's values again."""
     loading = _Loading(model, delta)
-    loading.reset_the_rest()
+    loading.plan_resets()
     loading.check_rest()
     loading.write()
 
 
 def _unwrapped(model: nn.Module, action: str) -> nn.Module:
     check_is_module(model)
-    check_holds_own_weights(model, action)
+    check_outside_base_weights(model, action)
     reshard(model)
     inner = _without_torch_wrappers(model)
     return inner.module if isinstance(inner, ModuleWrapper) else inner
@@ -137,9 +145,9 @@ def _selection(module: nn.Module, tensors: Sequence[ModelTensor]) -> dict[ModelT
         ]
     module_splits = splits_in(module)
     whole = [each.module.get_parameter(name) for each in module_splits for name in each.whole]
-    # A head that was added after the split trains too. The module that was split may have been dropped.
-    split_modules = [each.module for each in module_splits] or ([module] if found else [])
-    whole_ids = {*map(id, whole), *(id(p) for each in split_modules for p in each.parameters() if p.requires_grad)}
+    # A head beside the split module, or one that was added later, trains too. That module may have been dropped.
+    trainable = [each for each in module.parameters() if each.requires_grad and (module_splits or found)]
+    whole_ids = {*map(id, whole), *map(id, trainable)}
     found += [(each, whole_region(each.shape), each.shape) for each in tensors if id(each.tensor) in whole_ids]
     dtype = next((each.dtype for each in module_splits), None)
     selection: dict[ModelTensor, list[tuple[Region, Leaf]]] = {}
@@ -148,7 +156,7 @@ def _selection(module: nn.Module, tensors: Sequence[ModelTensor]) -> dict[ModelT
     return selection
 
 
-def _is_covered(regions: Sequence[Region]) -> bool:
+def _has_whole_region(regions: Sequence[Region]) -> bool:
     return any(isinstance(region, Block) and is_all(region.rows) and is_all(region.columns) for region in regions)
 
 
@@ -172,7 +180,7 @@ def _parts_of(each: ModelTensor, values: Tensor, regions: Sequence[Region], leav
 
 def _rests_of(each: ModelTensor, values: Tensor, regions: Sequence[Region]) -> list[Rest]:
     """Each name of a tied weight has a fingerprint, so that a model in which they are not tied does not pass."""
-    names = each.names[1:] if _is_covered(regions) else each.names
+    names = each.names[1:] if _has_whole_region(regions) else each.names
     rest = fingerprint(_without(values, regions)) if names else []
     return [Rest(unwrapped_path(name), each.is_buffer, rest) for name in names]
 
@@ -191,7 +199,7 @@ class _Loading:
         self._module = _unwrapped(model, "fp.load_delta")
         self._model = _without_torch_wrappers(model)
         self._tensors = tensors_of(self._module)
-        check_readable(self._tensors)
+        check_none_repacked(self._tensors)
         self._by_name = {unwrapped_path(name): each for each in self._tensors for name in each.names}
         targets = {name: Target(each.shape, each.dtype) for name, each in self._by_name.items()}
         self._contents: Contents = decode_delta(delta, targets)
@@ -214,10 +222,10 @@ class _Loading:
                 "cannot take the delta's values. Load the base's own weights into that layer first, dense or as it was "
                 "trained."
             )
-        if each.is_dequantised:
+        if each.can_dequantise:
             check_quantised_layer(self._module, each.name)
 
-    def reset_the_rest(self) -> None:
+    def plan_resets(self) -> None:
         self._resets = {each: history.base_values(each.record) for each in self._tensors if each.record is not None}
 
     def _regions(self, each: ModelTensor) -> list[Region]:
@@ -228,7 +236,7 @@ class _Loading:
         for rest in self._contents.rests:
             each = self._by_name.get(rest.name)
             if each is None:
-                self._check_is_not_missed(rest)
+                self._check_may_be_absent(rest)
             elif each.tensor.is_meta:
                 raise _other_model(f"has no values for {rest.name!r}, which is on the meta device.")
             elif not matches(self._rest_of(each), rest.fingerprint):
@@ -241,7 +249,7 @@ class _Loading:
     def _rest_of(self, each: ModelTensor) -> Tensor:
         return _without(overwritten(each.values(), self._resets.get(each, ())), self._regions(each))
 
-    def _check_is_not_missed(self, rest: Rest) -> None:
+    def _check_may_be_absent(self, rest: Rest) -> None:
         """The model may lack a buffer that has been added for training, as by a backward rule, or use another name."""
         slots = (join(path, key) for path, layer in self._module.named_modules() for key in layer._buffers)
         is_added_buffer = rest.is_buffer and rest.name not in map(unwrapped_path, slots)
@@ -306,6 +314,6 @@ def _other_base(name: str) -> ValueError:
 
 
 def _selector(name: str, part: Part, leaf: Leaf) -> Selector:
-    if _is_covered([part.region]) and leaf.shape == part.shape:
+    if _has_whole_region([part.region]) and leaf.shape == part.shape:
         return name
     return select(name)[torch.unravel_index(part.region.positions(part.shape).view(leaf.shape), part.shape)]

@@ -195,7 +195,8 @@ def _checked_header(delta: object) -> Tensor:
     if saved_format not in range(1, _FORMAT + 1):
         raise ValueError(f"delta has format {saved_format}, and this release reads {_FORMAT}. Upgrade flatparam.")
     count = len(delta) - 1
-    if count != saved_count:
+    is_edited = saved_format == 1 and len(header) > 2
+    if count != saved_count and not is_edited:
         raise ValueError(
             f"delta has {count} tensors, but was saved with {saved_count}. Load all of one file at a time."
         )
@@ -212,13 +213,13 @@ def _check_claimed_size(key: str, tensor: Tensor) -> None:
 
 def _check_checksums(header: Tensor, tensors: list[Tensor]) -> None:
     """Values that have been converted, as by ``half()``, have another checksum, and that is no damage."""
-    is_whole: bool | Tensor = False
+    is_intact: bool | Tensor = False
     if header[0] == 2 and len(header) >= 4 and header.dtype == torch.long:
-        is_whole = header[3] != _dtypes_checksum(tensors) or header[2] == _checksum([*tensors, header[4:]])
+        is_intact = header[3] != _dtypes_checksum(tensors) or header[2] == _checksum([*tensors, header[4:]])
     elif len(header) == 5:
         (values, dtypes, others), saved = _checksums(tensors), header[2:].tolist()
-        is_whole = others == saved[2] and (dtypes != saved[1] or values == saved[0])
-    if not is_whole:
+        is_intact = others == saved[2] and (dtypes != saved[1] or values == saved[0])
+    if not is_intact:
         raise ValueError(
             "delta is damaged: its tensors do not have the checksum that it was saved with. Copy or save it again. If "
             f"you have edited it on purpose, set delta[{_HEADER!r}][0] = 1, which is the format that has no checksum."

@@ -54,7 +54,7 @@ class ShardingObserver:
         self._meet_ranks = meet_ranks  # the split's, for the first sharded tensor
         self._sharded: list[SlicedWeight] = []
         self._gathered: dict[SlicedWeight, _Gathered] = {}
-        self._ignored_values: dict[SlicedWeight, list[Tensor]] = {}  # an ignored weight's own, during a pass
+        self._values_before_gather: dict[SlicedWeight, list[Tensor]] = {}  # an ignored weight's own, during a pass
 
     def watch(self, sliced: SlicedWeight) -> None:
         slots = sliced.layer()._parameters
@@ -70,21 +70,21 @@ class ShardingObserver:
             if all(map(is_dtensor, leaves)):
                 self._on_shard(sliced, weight, leaves)
         elif all(isinstance(tensor, nn.Parameter) and not is_dtensor(tensor) for tensor in tensors):
-            if weight is sliced.shards.weight and sliced not in self._ignored_values:
+            if weight is sliced.shards.weight and sliced not in self._values_before_gather:
                 base = plain_alias(weight)
-                self._ignored_values[sliced] = [
+                self._values_before_gather[sliced] = [
                     each.read(base).clone() for each in sliced.copies.regions_on(base.device)
                 ]
             sliced.shards.reconcile_gathered(weight, leaves)
             self._split_gathered(sliced, weight, leaves)
         elif all(map(is_dtensor, leaves)) and leaves[-1] is not sliced.leaves[-1]:  # from load_state_dict(assign=True)
             also_listen_to_steps(self, leaves)
-        elif sliced in self._ignored_values:
+        elif sliced in self._values_before_gather:
             # The gathered leaves may have been rounded for mixed precision, which must not pass for an edit of the
             # weight.
             to_ordinary_parameter(weight)
             for region, values in zip(
-                sliced.copies.regions_on(weight.device), self._ignored_values.pop(sliced), strict=True
+                sliced.copies.regions_on(weight.device), self._values_before_gather.pop(sliced), strict=True
             ):
                 region.write(weight.data, values)
 

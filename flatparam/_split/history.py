@@ -32,7 +32,7 @@ class Record(TypedDict):
     fingerprint: Fingerprint | None  # None if the base is unknown, as that of a tensor on the meta device is
     # The entries that may have changed. Those of different kinds can overlap, and then the first has the base's value.
     changed: list[Entries]
-    copy: Tensor | None  # all of a buffer that is no matrix. Such a one may move with any pass, as a norm's do.
+    copy: Tensor | None  # all of a 0-D or 1-D buffer, which any pass may change, as BatchNorm's statistics
 
 
 class LayerHistory(TypedDict):

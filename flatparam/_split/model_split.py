@@ -20,10 +20,10 @@ from .._torch.modules import is_hiding, unwrapped_path, unwrapped_place
 from .._torch.optimizers import SharedGradOptimizer
 from .._torch.transforms import compiling_or_transformed, in_forward_mode
 from .._torch.types import PyTree, TorchFunction
-from .base import check_holds_own_weights, note_what_trains, share_base
+from .base import check_outside_base_weights, note_what_trains, share_base
 from .fsdp import ShardingObserver
 from .layer_hooks import check_not_replaced, install_slices, remove_slices
-from .model_tensors import tensors_of
+from .model_tensors import ModelTensor, tensors_of
 from .optimizer_hooks import ids_in, listen_to_steps, mark_leaf_of_peft_model
 from .quantised_layer import refuse_save_pretrained
 from .sliced_weight import SlicedParameter, SlicedWeight, sliced_weight_of
@@ -232,7 +232,7 @@ class Split:
         """Compare the selections of the ranks that share the DTensor ``sharded``, and give them one history. Once."""
         if not self._is_sharded:
             _compare_sharded_ranks(sharded, self.selection_checksum())
-            share_base(self.module, sharded.device_mesh.get_all_groups())
+            share_base(self.module, sharded.device_mesh.get_all_groups(), torch.device(sharded.device_mesh.device_type))
             self._is_sharded = True
 
     @property
@@ -246,7 +246,7 @@ class Split:
         """Raise if ``optimizer`` does not follow the selection. It is checked once for each selection."""
         if self._model() is None:
             return
-        check_holds_own_weights(self.module, "an optimizer's step")
+        check_outside_base_weights(self.module, "an optimizer's step")
         if optimizer in self._checked_optimizers:
             return
         stepped = ids_in(optimizer)
@@ -276,9 +276,11 @@ class Split:
             id(sliced.layer()._parameters.get(sliced.key)) in stepped for sliced in self.sliced_weights
         )
         earlier = _optimizers.get(self.module, ())
+        predates_split = holds_sliced_weight and not holds_leaf
+        holds_only_frozen = bool(held) and not any(each.requires_grad for each in held)
         if held and optimizer in earlier:
             stepped = stepped.union(*map(ids_in, earlier))
-        elif not held or (any(each.requires_grad for each in held) and (holds_leaf or not holds_sliced_weight)):
+        elif not (predates_split or holds_only_frozen):
             return None
         return next((name for name, each in parameters.items() if each.requires_grad and id(each) not in stepped), None)
 
@@ -293,7 +295,7 @@ def _compare_sharded_ranks(sharded: Any, checksum: int) -> None:
 
 def _share_base_in_ddp(ddp: nn.parallel.DistributedDataParallel, module: nn.Module) -> None:
     if splits_in(module):
-        share_base(module, [ddp.process_group])
+        share_base(module, [ddp.process_group], next(module.parameters()).device)
 
 
 def split_on(module: nn.Module) -> Split | None:
@@ -304,6 +306,16 @@ def split_on(module: nn.Module) -> Split | None:
 def splits_in(model: nn.Module) -> list[Split]:
     """Return the splits that were made on ``model`` or on its submodules."""
     return [split for module in model.modules() if (split := split_on(module)) is not None]
+
+
+def added_parameters(model: nn.Module, tensors: Sequence[ModelTensor]) -> set[ModelTensor]:
+    """Return those of ``tensors`` that a module in ``model`` has been given since its split, and so have no base."""
+    layers = {layer for split in splits_in(model) for layer in split.module.modules()}
+    return {
+        each
+        for each in tensors
+        if each.record is None and each.layer in layers and each.is_dense and not each.is_buffer
+    }
 
 
 def owner_of(sliced: SlicedWeight) -> Split | None:

@@ -21,16 +21,16 @@ from .quantised_layer import QuantisedLayer, quantised_layer_of
 from .sliced_weight import SlicedWeight
 
 
-class Entries(NamedTuple):
-    """Entries of one tensor, by their sorted row-major positions."""
+class ExactValues(NamedTuple):
+    """ExactValues of one tensor, by their sorted row-major positions."""
 
     positions: Tensor
     values: Tensor
 
     @staticmethod
-    def of(positions: Sequence[Tensor], values: Sequence[Tensor]) -> "Entries":
+    def of(positions: Sequence[Tensor], values: Sequence[Tensor]) -> "ExactValues":
         ordered, order = torch.cat(list(positions)).sort(stable=True)
-        return Entries(ordered, torch.cat([each.reshape(-1).cpu() for each in values])[order])
+        return ExactValues(ordered, torch.cat([each.reshape(-1).cpu() for each in values])[order])
 
     def overwrite(self, positions: Tensor, values: Tensor) -> Tensor:
         """Return the ``values`` at ``positions``, with these entries in place of those at the same positions."""
@@ -66,7 +66,7 @@ class ModelTensor:
         return self.key in self.layer._buffers
 
     @property
-    def is_dequantised(self) -> bool:
+    def can_dequantise(self) -> bool:
         return can_dequantise(self.layer, self.key)
 
     @property
@@ -74,7 +74,7 @@ class ModelTensor:
         """Whether its entries can be read and written by their indices."""
         tensor = self.tensor
         is_packed = is_quantised(tensor) or tensor.is_quantized or tensor.layout != torch.strided
-        return self.is_dequantised or not is_packed
+        return self.can_dequantise or not is_packed
 
     @property
     def record(self) -> history.Record | None:
@@ -82,7 +82,7 @@ class ModelTensor:
 
     def values(self) -> Tensor:
         """Return all present values, detached and perhaps uncopied. Unless ``is_dense``, they are what is stored."""
-        if self.is_dequantised:
+        if self.can_dequantise:
             quantised = quantised_layer_of(self.layer)
             return dequantise(self.tensor) if quantised is None else quantised.values()
         if self.sliced is not None:
@@ -90,13 +90,13 @@ class ModelTensor:
         return _stored_values(self.tensor)
 
     def read(self, regions: Sequence[Region], values: Tensor | None = None) -> list[Tensor]:
-        """Return a contiguous copy of each of ``regions``, whose indices are on the CPU. ``values`` saves that call."""
+        """Return a contiguous copy of each of ``regions``, which are on the CPU. Pass ``values()`` if you have it."""
         whole = self.values() if values is None else values
         parts = [region.to(whole.device).read(whole).clone(memory_format=torch.contiguous_format) for region in regions]
         sliced = self.sliced
         if sliced is None or sliced.leaves[0].dtype == self.dtype or whole.is_meta:
             return parts
-        exact = Entries.of(self._positions(sliced.regions), [unsharded(leaf) for leaf in sliced.leaves])
+        exact = ExactValues.of(self._positions(sliced.regions), [unsharded(leaf) for leaf in sliced.leaves])
         return [exact.overwrite(*pair) for pair in zip(self._positions(regions), parts, strict=True)]
 
     def write(self, regions: Sequence[Region], values: Sequence[Tensor]) -> None:
@@ -104,8 +104,8 @@ class ModelTensor:
         whole = self.values()
         for region, each in zip(regions, values, strict=True):
             region.to(whole.device).write(whole, each.to(whole.device, self.dtype).to(whole.dtype))
-        if self.is_dequantised:
-            (quantised_layer_of(self.layer) or QuantisedLayer(self.layer).install()).keep(whole, regions)
+        if self.can_dequantise:
+            (quantised_layer_of(self.layer) or QuantisedLayer(self.layer).install()).store_patches(whole, regions)
         elif is_dtensor(self.tensor):
             copy_into(self.tensor, whole)
         del whole  # or the split would take it for an alias through which more edits may come
@@ -113,8 +113,8 @@ class ModelTensor:
         if sliced is None:
             return
         sliced.reconcile_on_all_ranks()
-        if self.is_dequantised or sliced.leaves[0].dtype != self.dtype:
-            exact = Entries.of(self._positions(regions), values)
+        if self.can_dequantise or sliced.leaves[0].dtype != self.dtype:
+            exact = ExactValues.of(self._positions(regions), values)
             for positions, leaf in zip(self._positions(sliced.regions), sliced.leaves, strict=True):
                 copy_into(leaf, exact.overwrite(positions, unsharded(leaf)))
             sliced.reconcile_on_all_ranks()

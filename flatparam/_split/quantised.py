@@ -59,6 +59,11 @@ def dequantise(weight: Any) -> Tensor:
     return dequantize_4bit(weight.data, weight.quant_state)
 
 
+def packed_values(weight: Any) -> Tensor:
+    """Return the integers in which ``weight`` is stored. A conversion keeps those, and only changes their scales."""
+    return weight.data if hasattr(weight, "quant_state") else weight.qdata
+
+
 def check_not_repacked(name: str, weight: Tensor) -> None:
     if getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
         raise RuntimeError(

@@ -25,8 +25,9 @@ from .._torch.transforms import compiling_or_transformed, in_vmap_or_forward_mod
 from .._torch.types import Args, Context, Gradients, Kwargs, TorchFunction
 from . import history
 from .delta_format import Part, Target, decode_parts, encode_parts
+from .fingerprints import fingerprint
 from .gradients import Attach, SliceHandler
-from .quantised import can_dequantise, dense_dtype, dense_shape, dequantise
+from .quantised import can_dequantise, dense_dtype, dense_shape, dequantise, packed_values
 from .sliced_weight import SlicedWeight
 
 # The attribute in which a layer keeps its QuantisedLayer.
@@ -76,7 +77,7 @@ class QuantisedSlices(SlicedWeight):
 
     def keep_values(self) -> None:
         if (quantised := quantised_layer_of(self.layer())) is not None:
-            quantised.keep(quantised.values(), self.regions)
+            quantised.store_patches(quantised.values(), self.regions)
 
     def set_regions(self, regions: list[Region], values: list[Tensor]) -> None:
         super().set_regions(regions, values)
@@ -93,17 +94,16 @@ class QuantisedLayer(Addition):
         self.patches: Patches = list(patches)  # on the CPU or the weight's device. Where they overlap, they agree.
         self.base_patches: Patches | None = None  # within ``base_weights``: the base's values of all that has changed
         self._loaded: list[Part] | None = None  # while ``load_state_dict`` runs
+        self._note_weight()
 
     def install(self) -> "QuantisedLayer":
         layer = self.layer()
-        # Accelerate's own forward moves the input to the layer's device, and then calls this attribute.
-        vars(layer).update({_ATTRIBUTE: self, "_old_forward" if hasattr(layer, "_hf_hook") else "forward": self})
+        vars(layer).update({_ATTRIBUTE: self, _forward_attribute(layer): self})
         layer.register_state_dict_post_hook(LayerHook(layer, self._after_state_dict))
         layer.register_load_state_dict_pre_hook(LayerHook(layer, self._before_load))
         layer.register_load_state_dict_post_hook(LayerHook(layer, self._after_load))
         layer.register_forward_pre_hook(LayerHook(layer, self._before_forward))
         watch_custom_copies(layer)
-        self._guard_weight()
         return self
 
     def values(self) -> Tensor:
@@ -111,7 +111,7 @@ class QuantisedLayer(Addition):
         regions, leaves = self._slices()
         return _dense(self.layer().weight, self._patches_on_device(), regions, [unsharded(leaf) for leaf in leaves])
 
-    def keep(self, values: Tensor, regions: Sequence[Region]) -> None:
+    def store_patches(self, values: Tensor, regions: Sequence[Region]) -> None:
         """Have the patches cover ``regions`` too, and take their values from the dense tensor ``values``."""
         covered = history.union([*(region.to(_CPU) for region, _ in self.patches), *regions], values.shape)
         with torch.inference_mode(False):
@@ -156,12 +156,21 @@ class QuantisedLayer(Addition):
             raise RuntimeError("a quantised layer with trained entries cannot run under DataParallel. Use DDP.")
         if is_dynamo_compiling():
             return
-        if not can_dequantise(layer, "weight"):
+        if can_dequantise(layer, "weight") and packed_values(layer.weight).data_ptr() == self._address:
+            self._guard_weight()  # a conversion may have given the layer a new weight object
+            return
+        if not (can_dequantise(layer, "weight") and fingerprint(packed_values(layer.weight)) == self._fingerprint):
             raise RuntimeError(
-                "the quantised weight of a layer with trained entries has been replaced or sharded. Under FSDP2, pass "
-                "it in ignored_params. To change the base, load fp.delta(model) into a new model."
+                "the quantised weight of a layer with trained entries has been replaced, as by peft's "
+                "merge_and_unload, or sharded. Under FSDP2, pass it in ignored_params. To merge, load fp.delta(model) "
+                "into a dense model."
             )
-        self._guard_weight()  # a conversion gives the layer a new weight object
+        self._note_weight()  # it has only been moved or copied
+
+    def _note_weight(self) -> None:
+        packed = packed_values(self.layer().weight)
+        self._address, self._fingerprint = packed.data_ptr(), fingerprint(packed)
+        self._guard_weight()
 
     def _guard_weight(self) -> None:
         weight = self.layer().weight
@@ -189,6 +198,7 @@ class QuantisedLayer(Addition):
         parts, self._loaded = self._loaded, None
         if parts is None:
             return
+        self._note_weight()
         values = dequantise(layer.weight)
         if (record := history.record_of(layer, "weight")) is not None:
             for part in parts:
@@ -196,7 +206,7 @@ class QuantisedLayer(Addition):
         for part in parts:
             part.region.to(values.device).write(values, part.values.to(values.device))
         self.patches = []
-        self.keep(values, [part.region for part in parts])
+        self.store_patches(values, [part.region for part in parts])
         for region, leaf in zip(*self._slices(), strict=True):
             loaded, present = region.read(values).reshape(leaf.shape), unsharded(leaf)
             copy_into(leaf, torch.where(present.to(loaded.dtype) == loaded, present, loaded))
@@ -209,9 +219,14 @@ def quantised_layer_of(layer: nn.Module) -> QuantisedLayer | None:
     return vars(layer).get(_ATTRIBUTE)
 
 
+def _forward_attribute(layer: nn.Module) -> str:
+    """Accelerate's own ``forward`` moves the input to the layer's device, and then calls ``_old_forward``."""
+    return "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
+
+
 def check_runs_own_forward(name: str, layer: nn.Module, parent: nn.Module) -> None:
     """Raise unless a ``QuantisedLayer`` on ``layer`` would be what computes with its weight ``name``."""
-    forward = vars(layer).get("_old_forward" if hasattr(layer, "_hf_hook") else "forward")
+    forward = vars(layer).get(_forward_attribute(layer))
     is_own = forward is None or isinstance(forward, QuantisedLayer) or forward == type(layer).forward.__get__(layer)
     if not is_own or isinstance(parent, nn.MultiheadAttention):
         raise TypeError(

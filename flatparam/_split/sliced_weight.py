@@ -27,6 +27,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._errors import describe
 from .._ops.handlers import is_metadata_access, operation_name, replaced, run_handler
 from .._ops.layer_calls import PARSERS
+from .._ops.ruled import LAYER_FUNCTIONS, RULES_ATTRIBUTE, has_rules, reset_class, run_with_rules
 from .._selection.regions import Region
 from .._torch import patches
 from .._torch.autograd import (
@@ -350,6 +351,8 @@ class SlicedParameter(nn.Parameter):
             break_graph_in_custom_function()
         elif compiling() or is_metadata_access(func) or func is Tensor.requires_grad_ or func in _GRADIENT_HOOKS:
             return _run_on_parameter(func, args, kwargs)
+        if func in LAYER_FUNCTIONS and has_rules((*args, *kwargs.values())):
+            return run_with_rules(func, args, kwargs)
         layer_call = PARSERS[func](*args, **kwargs) if func in PARSERS else None
         if layer_call is None or type(layer_call.weight) is not SlicedParameter:
             return _run_on_whole_weights(func, args, kwargs)
@@ -368,7 +371,9 @@ class SlicedParameter(nn.Parameter):
     def _as_parameter(self) -> nn.Parameter:
         sliced_weight_of(self).reconcile(self)
         parameter = nn.Parameter(plain_alias(self), requires_grad=False)
-        vars(parameter).update({key: value for key, value in vars(self).items() if key != _STATE_ATTRIBUTE})
+        vars(parameter).update(
+            {key: value for key, value in vars(self).items() if key not in (_STATE_ATTRIBUTE, RULES_ATTRIBUTE)}
+        )
         return parameter
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
@@ -404,7 +409,7 @@ def to_ordinary_parameter(weight: Tensor) -> None:
     with no_subclasses():
         if weight.grad_fn is not None:
             weight.detach_()
-    weight.__class__ = nn.Parameter
+    reset_class(weight)
     vars(weight).pop(_STATE_ATTRIBUTE, None)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._changes import run_to_completion
 from .._errors import describe
+from .._ops.ruled import is_plain_parameter
 from .._selection.layout import Layout, Piece, check_disjoint, layout_of, start_of
 from .._selection.regions import Region, region_checksum, region_of, selection_checksum
 from .._selection.selectors import Resolver, Selector
@@ -16,7 +17,7 @@ from .._torch.distributed import all_unsharded, is_dtensor, reshard
 from .._torch.modules import is_hiding, place_of, split_path, unwrapped_path, unwrapped_place
 from .._torch.trees import is_inexact
 from .._torch.wrapper import ModuleWrapper
-from .base import check_holds_own_weights, check_readable, note_base
+from .base import check_none_repacked, check_outside_base_weights, note_base
 from .layer_hooks import remove_slices, sliced_weights_in, sliced_weights_of
 from .model_split import RegionChange, Split, owner_of, split_on, splits_in
 from .model_tensors import ModelTensor, tensors_of
@@ -79,7 +80,7 @@ def merge(model: nn.Module) -> None:
         cast(Any, model).merge()
         return
     check_ordinary_module(model)
-    check_holds_own_weights(model, "fp.merge")
+    check_outside_base_weights(model, "fp.merge")
     for name, sliced in sliced_weights_in(model):
         if isinstance(sliced, QuantisedSlices):
             raise TypeError(
@@ -98,12 +99,12 @@ class SplitPlan:
     def __init__(
         self, model: nn.Module, layout: Layout, pieces: Sequence[Piece], dtype: torch.dtype | None, *, keep_leaves: bool
     ) -> None:
-        check_holds_own_weights(model, "a change of the selection")
+        check_outside_base_weights(model, "a change of the selection")
         reshard(model)
         self._model = model
         self._dtype = dtype
         tensors = tensors_of(model)
-        check_readable(tensors)
+        check_none_repacked(tensors)
         # A layer may have got a wrapper since the layout was made, as for activation checkpoints.
         renamed = {unwrapped_path(name): name for name in layout.shapes}
         self._tensors = {renamed.get(unwrapped_path(each.name), each.name): each for each in tensors}
@@ -145,7 +146,7 @@ class SplitPlan:
         """Whether the weight can be its own leaf."""
         each = self._tensors[name]
         is_all = first.shape == each.shape and isinstance(first.where, slice)
-        return is_all and not each.is_dequantised and leaf_dtype(each.dtype, self._dtype) == each.dtype
+        return is_all and not each.can_dequantise and leaf_dtype(each.dtype, self._dtype) == each.dtype
 
     def _plan_weight(self, name: str, pieces: list[Piece], regions: list[Region] | None) -> Iterator[Tensor]:
         """Return the leaves of one weight, which has no ``regions`` if it is selected whole."""
@@ -168,7 +169,7 @@ class SplitPlan:
             keys = [f"{key}_slice{number}" for number in range(len(pieces))]
             check_sliceable(layer, key, name, keys)
             leaves = map(nn.Parameter, self._leaf_values(name, pieces, regions))
-            kind = QuantisedSlices if each.is_dequantised else SlicedWeight
+            kind = QuantisedSlices if each.can_dequantise else SlicedWeight
             sliced = kind(layer, key, name, weight, regions, dict(zip(keys, leaves, strict=True)))
         self.sliced_weights[name] = sliced
         return iter(sliced.leaves)
@@ -270,13 +271,13 @@ def selectable_layout(model: nn.Module) -> Layout:
 
 
 def _is_selectable(each: ModelTensor) -> bool:
-    return not each.is_buffer and (is_inexact(each.tensor) or each.is_dequantised)
+    return not each.is_buffer and (is_inexact(each.tensor) or each.can_dequantise)
 
 
 def check_trainable(model: nn.Module, name: str, each: ModelTensor) -> None:
     """Raise if training ``each`` would do nothing, or would be lost."""
     weight = each.tensor
-    if each.is_dequantised:
+    if each.can_dequantise:
         check_quantised_layer(model, name)
     elif is_quantised(weight):
         raise TypeError(
@@ -304,7 +305,7 @@ def check_sliceable(layer: nn.Module, key: str, name: str, leaf_keys: Iterable[s
             f"{name!r} is sharded, so it cannot get new leaves. Call fp.split, or make the MaskedOptimizer, before "
             f"fully_shard, or {whole}. After it, reselect must keep the number and the shapes of each tensor's slices."
         )
-    is_plain = type(weight) in (nn.Parameter, SlicedParameter) and weight.layout == torch.strided
+    is_plain = (is_plain_parameter(weight) or type(weight) is SlicedParameter) and weight.layout == torch.strided
     if not (is_plain or can_dequantise(layer, key)):
         raise TypeError(
             f"{name!r} is a {type(weight).__name__} with layout {weight.layout}, and only a plain dense "

@@ -78,6 +78,10 @@ set_jit_trace: Callable[[object], None] = torch._C._set_tracing_state  # type: i
 # The rest is for code that is being compiled, and does import the compiler.
 
 
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
 def traced_nodes() -> list[Node]:
     """Return the operations that have been traced so far. Inputs are left out, since they are added at the front."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -96,6 +100,18 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
+_NAME = "flatparam_name"  # in a node's ``meta``
+
+
+@run_while_compiling
+def name_last_function(name: str) -> int:
+    """Have ``refuse_custom_backwards_since`` use this name for the custom Function that has just been traced."""
+    functions = [node for node in traced_nodes() if name_of(node) == "autograd_function_apply"]
+    for node in functions[-1:]:
+        node.meta[_NAME] = name
+    return len(functions)
+
+
 @run_while_compiling
 def refuse_custom_backwards_since(node_count: int) -> None:
     """Raise if a later node is a custom Function or operator. The compiler takes its gradient for a constant."""
@@ -103,6 +119,11 @@ def refuse_custom_backwards_since(node_count: int) -> None:
         is_function = getattr(node.target, "__name__", None) == "autograd_function_apply"
         if is_function or getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
             name = "a custom autograd Function" if is_function else f"the custom operator {node.target}"
+            if _NAME in node.meta:
+                raise RuntimeError(
+                    f"the loss uses {node.meta[_NAME]}, whose second derivative torch.compile would drop. Remove the "
+                    'rule, use mode="first_order", or do not compile this loop'
+                )
             raise RuntimeError(
                 f"the loss uses {name}, whose second derivative torch.compile would drop. Write it in plain "
                 "operations, or do not compile this loop"

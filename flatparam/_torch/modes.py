@@ -40,6 +40,10 @@ def is_multi_head_attention(func: TorchFunction) -> bool:
     return func is F.multi_head_attention_forward
 
 
+class SeenBeforeModes:
+    """A base class for tensors that get a call before any ``FunctionMode``, and then pass it on with plain tensors."""
+
+
 class FunctionMode(TorchFunctionMode):
     """Sends each torch call of this thread to ``handle``, including those inside multi-head attention."""
 
@@ -49,10 +53,17 @@ class FunctionMode(TorchFunctionMode):
     def __torch_function__(
         self, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if types and any(issubclass(kind, SeenBeforeModes) for kind in types) and torch._C._is_torch_function_enabled():
+            return NotImplemented
         if is_multi_head_attention(func):
             with self:
                 return attention_without_dispatch(*args, **(kwargs or {}))
         return self.handle(func, args, kwargs or {})
+
+
+def traceable(func: TorchFunction) -> TorchFunction:
+    """Return an equal function for a method that the compiler cannot trace within a ``__torch_function__``."""
+    return torch.unflatten if func is Tensor.unflatten else torch.split if func is Tensor.split else func
 
 
 ModeT = TypeVar("ModeT", bound=FunctionMode)

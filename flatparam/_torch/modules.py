@@ -6,6 +6,7 @@ Upstream: pytorch/pytorch#49723 (modules have no public way to take their parame
 under ``functional_call``) and #28594 (copying legacy weight norm).
 """
 
+import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -49,6 +50,12 @@ def has_member(module: nn.Module, key: str) -> bool:
     """Return whether ``key`` names a child, a parameter or a buffer, also in a DataParallel replica."""
     attributes = vars(module)
     return any(key in attributes.get(name, ()) for name in _MEMBER_DICTS)
+
+
+def modules_on_stack() -> list[nn.Module]:
+    """Return the modules of which a method is running in this thread."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+    return [owner for owner in owners if isinstance(owner, nn.Module)]
 
 
 def structure_fingerprint(module_vars: Sequence[Mapping[str, object]]) -> list[int | str]:

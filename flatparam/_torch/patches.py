@@ -12,6 +12,8 @@
 | ``Optimizer.load_state_dict`` | ``net.split`` | Older releases listed its leaves in another order |
 | A hook before and one after each optimizer step | ``flatten``, ``fp.split`` | Leaves and their weights must agree |
 | A hook on registering a submodule | ``flatten``, ``fp.split`` | DDP, or a new parent, must find the parameters |
+| A hook on registering a parameter | backward rule | A new weight must find its layer's rules |
+| The classes that foreach optimizers take | backward rule | A weight with rules has a class of ours |
 | The operator ``flatparam::sampled_product`` | scattered split | ``torch.compile`` cannot trace sparse tensors |
 | The operator ``flatparam::blockwise`` | compiled long sequence | It would hold every score |
 | ``Unrolled`` is a pytree node | import | ``vmap`` must be able to return it |
@@ -20,7 +22,7 @@
 (2) Only before torch 2.14, which has a public hook for this.
 (3) Of a flat model, or of a model that has a backward rule.
 
-The last five use torch's own registries. The others wrap a function of torch's, call what was there before, and do
+The last seven use torch's own registries. The others wrap a function of torch's, call what was there before, and do
 nothing for code that does not use flatparam. A new torch could stop going through such a function. Where the gradient
 would then be wrong with no error, the wrapper is tried once on a tiny example, and raises if it is not reached.
 
@@ -41,7 +43,10 @@ import torch
 from torch import Tensor, nn
 from torch._functorch import vmap
 from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -415,6 +420,19 @@ def hook_ddp_construction(hook: Callable[[DistributedDataParallel, nn.Module], N
 def hook_submodule_registration(hook: Callable[[nn.Module, nn.Module], None]) -> None:
     """Run ``hook(parent, child)`` whenever a module gets a submodule."""
     register_module_module_registration_hook(lambda parent, _, child: None if child is None else hook(parent, child))
+
+
+@cache
+def hook_parameter_registration(hook: Callable[[nn.Module, str, Tensor], None]) -> None:
+    """Run ``hook(layer, key, parameter)`` whenever a module gets a parameter."""
+    register_module_parameter_registration_hook(hook)
+
+
+@cache
+def allow_foreach(kind: type) -> None:
+    """Have optimizers and clipping use their foreach kernels for parameters of this class too."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        vars(sys.modules[module])["_foreach_supported_types"].append(kind)
 
 
 @cache

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
+from tests.backward.oracles import gradients
 from tests.helpers import assert_identical, elsewhere, gradient, join, load, mlp, pair, probe, randn
 
 
@@ -44,7 +45,7 @@ def test_each_layer_gets_the_output_error_through_its_own_matrix(kind):
 
 def test_a_checkpoint_restores_the_matrices():
     net, other = fp.flatten(mlp()), fp.flatten(mlp())
-    fp.direct_feedback(net, "1"), fp.direct_feedback(other, "1")
+    fp.direct_feedback(net, "1"), fp.direct_feedback(other, "1", generator=torch.Generator())
     assert not torch.equal(feedback_matrix(other, "1"), feedback_matrix(net, "1"))
     other.load_state_dict(net.state_dict())
     assert_identical(feedback_matrix(other, "1"), feedback_matrix(net, "1"))
@@ -80,8 +81,38 @@ def test_a_submodule_without_an_output_is_named():
     with pytest.raises(ValueError, match="'spare' is a container"):
         fp.direct_feedback(model, "spare")
     fp.direct_feedback(model, "spare.0")
-    with pytest.warns(UserWarning, match=r"'spare\.0' was not called"):
-        model(torch.randn(3, 4, 2))
+    model(torch.randn(3, 4, 2)).sum().backward()  # a layer that is skipped has no gradient to replace
+
+
+@pytest.mark.parametrize("kind", [lambda module: module, fp.flatten], ids=["ordinary", "flat"])
+def test_a_layer_whose_parent_uses_its_weights_is_refused(kind):
+    net = kind(nn.TransformerEncoderLayer(3, 1, 4, batch_first=True))
+    fp.direct_feedback(net, "self_attn.out_proj")
+    with pytest.raises(RuntimeError, match=r"'self_attn\.out_proj' was not called"):
+        net(torch.randn(2, 4, 3))
+
+
+class Classifier(nn.Sequential):
+    def forward(self, x, mask, detaches=False):
+        hidden = self[3](self[2](self[1](self[0](x))))
+        return {"logits": self[4](((hidden.detach() if detaches else hidden) * mask[..., None]).sum(1))}
+
+
+def test_padding_gets_no_feedback():
+    model, x, mask = Classifier(*mlp(3, 5, 4, 2)), randn(2, 9, 3), (torch.arange(9) < 4).expand(2, 9)
+    fp.direct_feedback(model, nn.Tanh)
+    assert [name for name, _ in model.named_buffers()] == ["1.feedback_seed", "3.feedback_seed"]
+    short, padded = (gradients(model, probe(model(x[:, :n], mask[:, :n])["logits"])) for n in (4, 9))
+    assert short["0.weight"].all()
+    assert_close(padded, short)
+
+
+def test_a_detach_below_the_logits_is_refused_and_a_pass_for_the_head_alone_is_not():
+    model, x, mask = Classifier(*mlp(3, 5, 4, 2)), randn(2, 9, 3), torch.ones(2, 9)
+    fp.direct_feedback(model, "1")
+    assert gradient(probe(model(x, mask)["logits"]), model[4].weight).any()
+    with pytest.raises(RuntimeError, match="'1' is detached from the logits"):
+        probe(model(x, mask, detaches=True)["logits"]).backward()
 
 
 def test_bad_input():

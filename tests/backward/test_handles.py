@@ -1,4 +1,4 @@
-"""The random matrices stay fixed however the handle is used, or there is a warning."""
+"""The random matrices stay fixed however the handle is used."""
 
 import copy
 
@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import flatparam as fp
 from tests.backward.oracles import RULES, expected, gradients, model, seeded
-from tests.helpers import assert_identical, assert_same_state, probe, randn, through_torch_save
+from tests.helpers import assert_identical, assert_same_state, mlp, probe, randn, through_torch_save
 
 DRAWS = {"feedback": fp.feedback_alignment, "direct": lambda net, **options: fp.direct_feedback(net, "1", **options)}
 both_kinds = pytest.mark.parametrize("kind", [lambda module: module, fp.flatten], ids=["ordinary", "flat"])
@@ -58,17 +58,29 @@ def test_entering_it_again_is_refused_where_another_rule_has_come():
 @both_kinds
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("generator", [lambda: None, seeded], ids=["global", "own"])
-def test_drawing_again_in_a_loop_warns(draw, generator, kind):
-    net, generator = kind(model()), generator()
-    with DRAWS[draw](net, generator=generator):
-        pass
-    with pytest.warns(UserWarning, match="anew.*once, before the training loop") as caught:
-        DRAWS[draw](net, generator=generator)
-    assert caught[0].filename == __file__
+def test_drawing_again_in_a_loop_gives_the_same_feedback(draw, generator, kind):
+    net, generator, states = kind(model()), generator(), []
+    for _ in range(3):
+        with DRAWS[draw](net, generator=generator):
+            states.append([buffer.tolist() for buffer in net.buffers()])
+        torch.rand(3)
+    assert states[0] == states[1] == states[2]
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-def test_the_same_draw_or_a_new_seed_does_not_warn(draw):
+def test_feedback_depends_on_the_seed_and_not_on_what_was_drawn_before(draw):
+    states = []
+    for seed, count in ((1, 0), (1, 5), (2, 0)):
+        torch.manual_seed(seed)
+        torch.rand(count)
+        DRAWS[draw](module := mlp(4, 4, 4))
+        states.append([buffer.tolist() for buffer in module.buffers()])
+    assert states[0] == states[1] != states[2]
+    assert len(set(map(str, states[0]))) == len(states[0])  # each layer has its own
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_generator_with_another_seed_draws_anew(draw):
     module, states = model(), []
     for seed in (1, 1, 2):
         with DRAWS[draw](module, generator=torch.Generator().manual_seed(seed)):
@@ -80,7 +92,7 @@ def test_a_refused_call_is_no_draw():
     module = model()
     with RULES["custom"](module), pytest.raises(ValueError, match="already"):
         fp.feedback_alignment(module)
-    fp.feedback_alignment(module)  # a warning would be an error
+    fp.feedback_alignment(module)
     assert len(list(module.buffers())) == 3
 
 

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
 from tests.backward.oracles import RULES, expected, gradients, model
-from tests.helpers import Tied, assert_identical, elsewhere, gradient, probe, randn, through_torch_save
+from tests.helpers import Tied, assert_identical, elsewhere, gradient, probe, randn, through_torch_save, train
 from tests.parallel.devices import data_parallel, stand_in
 
 X = torch.linspace(-1, 2, 12, dtype=torch.float64).view(4, 3).sin()
@@ -289,6 +289,7 @@ def test_remove_leaves_no_trace():
     for handle in handles:
         handle.remove()
     assert attributes(module) == before
+    assert all(type(p) is nn.Parameter and not vars(p) for p in module.parameters())
 
 
 @every_rule
@@ -308,7 +309,7 @@ def test_an_error_in_the_forward_pass_puts_the_weights_back():
     module = ruled("binary")
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         module(randn(4, 7))
-    assert all(type(p) is nn.Parameter for p in module.parameters())
+    assert all(isinstance(p, nn.Parameter) for p in module.parameters())
     assert_follows("binary", module)
 
 
@@ -421,3 +422,85 @@ def test_torchscript_cannot_drop_a_rule():
         fp.substitute(nn.Sequential(torch.jit.script(nn.Linear(2, 2))), "0", forward=torch.sign)
     with pytest.raises((RuntimeError, TypeError, AttributeError)):
         torch.jit.script(ruled("binary"))
+
+
+def test_a_layer_that_is_replaced_afterwards_is_named():
+    module = ruled("feedback")
+    module[2] = nn.Linear(5, 4).double()
+    with pytest.raises(RuntimeError, match=r"layer of '2\.weight' has been replaced"):
+        module(X)
+
+
+def by_layer_calls(module, x):
+    """What ``forward`` computes, without calling any module."""
+    for layer in module:
+        x = F.linear(x, layer.weight, layer.bias) if isinstance(layer, nn.Linear) else x.tanh()
+    return x
+
+
+@weight_rules
+@pytest.mark.parametrize("state", ["plain", "copied", "loaded", "merged", "unflattened", "checkpoint"])
+def test_holds_for_layer_calls_outside_forward(rule, state):
+    module = copy.deepcopy(ruled(rule)) if state == "copied" else ruled(rule)
+    run = functools.partial(by_layer_calls, module)
+    if state == "loaded":
+        module.load_state_dict(copy.deepcopy(module.state_dict()), assign=True)
+    elif state == "merged":
+        (leaf,) = fp.split(module, fp.select("2.weight")[:2])
+        assert_close(gradient(probe(run(X)), leaf), expected(rule, module.state_dict(), X)["2.weight"][:2])
+        fp.merge(module)
+    elif state == "unflattened":
+        net = fp.flatten(module)
+        with torch.no_grad():
+            assert_close(run(X), net(X))
+        net.unflatten()
+    elif state == "checkpoint":
+        run = functools.partial(checkpoint, run, use_reentrant=False)
+    assert_follows(rule, module, run)
+
+
+class WithMethods(nn.Sequential):
+    def normed(self, x):
+        return F.layer_norm(x, (3,), self[0].weight)
+
+    def product(self, x):
+        return x @ self[1].weight.T
+
+    def penalty(self):
+        return self[1].weight @ self[1].weight.T
+
+
+def test_other_methods_get_the_substitute_in_a_norm_an_error_in_a_product_and_the_real_weight_in_a_penalty():
+    module = WithMethods(nn.LayerNorm(3), nn.Linear(3, 2)).double()
+    twin = copy.deepcopy(module)
+    fp.substitute(module, "*.weight", forward=torch.neg)
+    assert_close(module.normed(X), -twin.normed(X))
+    assert_close(*(gradient(probe(each.penalty()), each[1].weight) for each in (module, twin)))
+    assert_close(nn.Parameter(module[1].weight) + 0, twin[1].weight)
+    with pytest.raises(RuntimeError, match="method other than forward"):
+        module.product(X)
+
+
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+def test_an_optimizer_takes_a_weight_with_a_rule_for_a_plain_one(options):
+    module, twin = model(), model()
+    fp.substitute(module, nn.Linear, backward=lambda w: w)
+    assert_close(*(train(each, X, torch.optim.AdamW(each.parameters(), **options)) for each in (module, twin)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_learned_scale_in_a_substitute_gets_its_gradient(compiled):
+    layer, twin, scale = nn.Linear(3, 2).double(), nn.Linear(3, 2).double(), randn(2, 1).requires_grad_()
+    fp.substitute(layer, "weight", forward=lambda w: scale * w.sign(), backward=lambda w: w)
+    twin.load_state_dict(layer.state_dict() | {"weight": scale * layer.weight.sign()})
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    expected_weight = gradient(probe(twin(X).sin()), twin.weight)
+    expected_scale = (expected_weight * layer.weight.sign()).sum(1, keepdim=True)
+    assert_close(torch.autograd.grad(probe(run(X).sin()), [layer.weight, scale]), (expected_weight, expected_scale))
+
+
+def test_a_norms_scale_cannot_have_another_weight_backward():
+    module = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2))
+    with pytest.raises(ValueError, match=r"'0\.weight' is selected but is no matrix"):
+        fp.substitute(module, "*.weight", forward=torch.sign, backward=lambda w: w)
+    fp.substitute(module, nn.Linear, forward=torch.sign, backward=lambda w: w)

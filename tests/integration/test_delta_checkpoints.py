@@ -118,3 +118,15 @@ def test_refusals(pretrained, tmp_path):
     for each in (model, copy.deepcopy(model)):
         with pytest.raises(RuntimeError, match=r"Save fp\.delta"):
             each.save_pretrained(tmp_path)
+
+
+def test_slices_train_beside_an_adapter_that_trl_adds(pretrained, tmp_path):
+    import peft
+
+    model, config = base(pretrained, False), peft.LoraConfig(target_modules=["down_proj"], task_type="CAUSAL_LM")
+    (leaf,) = fp.split(model, COLUMNS)
+    start, run = leaf.detach().clone(), in_trl("SFT", model, pretrained, tmp_path, False, peft_config=config)
+    run.train()
+    assert (leaf != start).all()
+    fp.load_delta(fresh := peft.get_peft_model(base(pretrained, False), config), fp.delta(run.model))
+    assert_identical(dict(fresh.state_dict()), dict(run.model.state_dict()))

@@ -349,3 +349,17 @@ def test_loading_many_slices_of_one_weight_takes_linear_work():
         return len(profile.profiler.kineto_results.events())
 
     assert operations(40) < 5 * operations(10)
+
+
+def test_heads_beside_the_split_module_or_added_to_it_are_saved():
+    def with_head(module):
+        module[0].append(nn.Linear(2, 2).double())
+        return module
+
+    base = nn.Sequential(mlp(), nn.Linear(2, 2).double())
+    tuned((source := copy.deepcopy(base))[0], fp.select("0.weight")[:2])
+    source[1].weight.data += 1
+    with_head(source)[0][3].requires_grad_(False)
+    with pytest.warns(UserWarning, match="larger than the selection"):
+        fp.load_delta(with_head(base), fp.delta(source))
+    assert_same_state(base, source)

@@ -211,9 +211,10 @@ def test_refusals():
     for use in (lambda weight: F.linear(X, weight), lambda weight: X @ weight.T):
         with pytest.raises(RuntimeError, match="outside its layer"):
             use(model[0].weight)
-    model[0].weight = nn.Parameter(torch.zeros(64, 64))
-    with pytest.raises(RuntimeError, match="replaced"):
-        model(X)
+    for other in (nn.Parameter(torch.zeros(32, 64)), copy.deepcopy(model[0].weight)):
+        model[2].weight = other
+        with pytest.raises(RuntimeError, match="replaced"):
+            model(X)
 
     model = mlp(64, 64, 32, dtype=torch.float32)
     quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())

@@ -118,6 +118,7 @@ class CompilingTracer:
         message = str(error).strip().partition("from user code")[0]
         # If an operation or the loss has raised, the compiler's first line only says that.
         raised = re.search(r"\w+Error\(\[?(?:ConstantVariable\(str: )?['\"](.*?)['\"][\])]*$", message, re.MULTILINE)
+        raised = raised or re.search("User-inserted graph break. Message: (?!None)(.*)", message)
         problem = (raised[1] if raised else message.partition("\n")[0]).rstrip(".")
         explanation = " ".join([problem, *re.findall("Explanation: (.*)", "" if raised else message)])
         ways_out = [advice for words, advice in _WAYS_OUT.items() if re.search(words, explanation)]
