@@ -94,13 +94,14 @@ def compare(case, model, x):
     yield race.cost("feedback alignment", "backprop")
     yield race.cost("feedback alignment, flat", "backprop")
     yield race.cost("custom_backward", "backprop")
+    yield race.cost("a hand-written Function", "backprop")
     yield race.faster("custom_backward", "a hand-written Function")
     ours, theirs = (peak_tensor_bytes(steps[name]) for name in ("feedback alignment", "backprop"))
     detail = f"{ours / 1e6:.1f} vs {theirs / 1e6:.1f} MB"
     yield Row(f"{case}: feedback alignment", "backprop", [ours / theirs], "the memory", detail)
 
 
-def beside_backprop(case, model, x, prepare=lambda model: model):
+def beside_backprop(case, model, x, prepare):
     fp.feedback_alignment(aligned := copy.deepcopy(model))
     steps = {
         name: training_step(prepare(m), torch.optim.SGD(m.parameters(), 1e-4), lambda m: m(x).square().mean())
@@ -122,4 +123,4 @@ def rows():
     compiled = partial(torch.compile, fullgraph=True)
     yield beside_backprop("ResNet-18, compiled", resnet18(), torch.randn(16, 3, 32, 32), compiled)
     # With next to no arithmetic, the time is the host's, as on a fast GPU.
-    yield beside_backprop("ResNet-18 of width 2, two 8 x 8 images", resnet18(2), torch.randn(2, 3, 8, 8))
+    yield from compare("ResNet-18 of width 2, two 8 x 8 images", resnet18(2), torch.randn(2, 3, 8, 8))

@@ -40,6 +40,7 @@ def angle(net, plain, batch):
 def main(argv=None):
     parser = common.options(__doc__, "alignment", iterations=1500)
     parser.add_argument("--data", help=mnist.DATA_HELP)
+    parser.add_argument("--compile", action="store_true", help="train through torch.compile")
     args = parser.parse_args(argv)
     train, validation, test = mnist.load(args.data)
     results = {}
@@ -49,6 +50,7 @@ def main(argv=None):
             torch.manual_seed(args.seed)
             net, plain, curve = mlp(), mlp(), []
             prepare(net)
+            run = torch.compile(net) if args.compile else net
             optimizer = torch.optim.Adam(net.parameters(), 0.002, fused=True)
             schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.iterations)
             for iteration in trange(args.iterations, desc=name):
@@ -56,7 +58,7 @@ def main(argv=None):
                     curve.append((iteration, 100 * validation.accuracy(net), angle(net, plain, validation)))
                 batch = train.sample(64)
                 optimizer.zero_grad()
-                F.cross_entropy(net(batch.images), batch.labels, label_smoothing=0.1).backward()
+                F.cross_entropy(run(batch.images), batch.labels, label_smoothing=0.1).backward()
                 optimizer.step()
                 schedule.step()
             results[name] = test.accuracy(net)

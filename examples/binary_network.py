@@ -31,6 +31,7 @@ def main(argv=None):
     parser = common.options(__doc__, "binary_network", iterations=1500)
     parser.add_argument("--data", help=mnist.DATA_HELP)
     parser.add_argument("--penalty", type=float, default=1.0, help="the weight of the orthogonality penalty")
+    parser.add_argument("--compile", action="store_true", help="train through torch.compile")
     args = parser.parse_args(argv)
     torch.manual_seed(args.seed)
     train, _, test = mnist.load(args.data)
@@ -40,12 +41,13 @@ def main(argv=None):
 
     net = nn.Sequential(nn.Flatten(), *layer(784, 256), nn.ReLU(), *layer(256, 256), nn.ReLU(), *layer(256, 10))
     fp.substitute(net, *BINARY, forward=binarise, backward=lambda weight: weight)
+    run = torch.compile(net, fullgraph=True) if args.compile else net
     optimizer = torch.optim.Adam(net.parameters(), 0.003, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.iterations)
     history = []
     for _ in trange(args.iterations):
         batch = train.sample(64)
-        loss, overlap = F.cross_entropy(net(batch.images), batch.labels), penalty(net)
+        loss, overlap = F.cross_entropy(run(batch.images), batch.labels), penalty(net)
         optimizer.zero_grad()
         (loss + args.penalty * overlap).backward()
         optimizer.step()

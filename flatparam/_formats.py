@@ -17,7 +17,7 @@ for unflattened, ``overlays`` and ``hook`` for backward rules, ``flat`` for ``en
 | 1 | 0.1.0 | Its objects, under their classes' own modules and names |
 | 2, 3 | 0.2.0, 0.3.0 | Its objects, by kind |
 | 4 | 0.4.0 | A recipe |
-| 5 | 0.8.0 | A recipe, whose history has the base's values, and which may have quantised layers |
+| 5 | 0.8.0 | A recipe, whose history has the base's values, with quantised layers and uncovered matrices |
 """
 
 import inspect

@@ -9,7 +9,7 @@ There are two kinds of path. A rule, an ``Attachment`` and a ``Binding`` have pa
 when it was added. A call has paths from the module that is being called.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
@@ -27,9 +27,9 @@ from .._ops.handlers import refuse_backward
 from .._ops.ruled import ATTACHMENTS, RuledParameter, RuledWeight
 from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, leaf_keys_of
 from .._torch.autograd import without_overrides
-from .._torch.distributed import is_fsdp_module
+from .._torch.distributed import fsdp_classes
 from .._torch.modes import no_subclasses
-from .._torch.modules import has_member, join, key_of, split_path
+from .._torch.modules import has_member, is_replica, join, key_of, split_path
 from .._torch.transforms import under_transform
 from .._torch.types import Args, PyTree
 from .._torch.wrapper import ModuleWrapper
@@ -104,29 +104,29 @@ def rule_buffer_paths(layers: Mapping[str, nn.Module]) -> list[str]:
 
 
 def layers_with_rules(module: nn.Module) -> dict[str, nn.Module]:
-    """Return the layers whose rules a call of ``module`` binds, by their paths from ``module``."""
+    """Return the layers whose rules a call of ``module`` binds, by their paths from ``module``.
+
+    It leaves out what must start a call of its own. A wrapper supplies its weights only when it is called, and a rule
+    that needs its root's output gets that of a call.
+    """
+    wrappers = ModuleWrapper, nn.DataParallel, DistributedDataParallel, *fsdp_classes()
     paths: dict[nn.Module, str] = {}
-    for path, layer in _walk(module, ""):
-        if attachments_of(layer):
+    pending = [("", module)]
+    while pending:  # every call comes here, so it is one loop
+        path, layer = pending.pop()
+        attachments = attachments_of(layer)
+        if path and (isinstance(layer, wrappers) or (attachments and _is_root_that_needs_output(attachments))):
+            continue
+        if attachments:
             paths.setdefault(layer, path)
+        if layer._modules:
+            prefix = f"{path}." if path else ""
+            pending += [(prefix + key, child) for key, child in layer._modules.items() if child is not None][::-1]
     return {path: layer for layer, path in paths.items()}
 
 
-def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    yield path, module
-    for key, child in module._modules.items():
-        if child is not None and not _binds_for_itself(child):
-            yield from _walk(child, join(path, key))
-
-
-def _binds_for_itself(module: nn.Module) -> bool:
-    """Whether an outer call must leave ``module`` to start a call of its own.
-
-    A wrapper supplies its weights only when it is called. And a rule that needs its root's output gets that of a call.
-    """
-    if isinstance(module, (ModuleWrapper, nn.DataParallel, DistributedDataParallel)) or is_fsdp_module(module):
-        return True
-    return any(attachment.rule.needs_output and attachment.is_root for attachment in attachments_of(module))
+def _is_root_that_needs_output(attachments: Sequence[Attachment]) -> bool:
+    return any([each.rule.needs_output for each in attachments if not each.path])  # noqa: C419  (a list is faster)
 
 
 class Binding(NamedTuple):
@@ -177,7 +177,11 @@ class CallWithRules(Call):
     def __init__(
         self, module: nn.Module, lock: ModuleLock, layers: Mapping[str, nn.Module], bindings: Sequence[Binding]
     ) -> None:
-        super().__init__(_SHARED_KEY, Slots(module, layers), lock, paths={}, weights={}, vector=None)
+        self.path_of = {layer: path for path, layer in layers.items()}
+        are_replicas = is_replica(module)
+        # Most of ``layers`` only contain others. A DataParallel replica's parameters are not in ``_parameters``.
+        with_weights = {path: layer for path, layer in layers.items() if layer._parameters or are_replicas}
+        super().__init__(_SHARED_KEY, Slots(module, with_weights), lock, paths={}, weights={}, vector=None)
         self.other_tensors = {}  # a computed weight stays on its layer, as without rules
         self._paths_by_layer: dict[nn.Module, list[str]] = {}
 
@@ -192,7 +196,7 @@ class CallWithRules(Call):
         """Take these slots of one weight into the call, and return its name. If they have been untied, each has one."""
         found: list[tuple[Tensor, str]] = []
         for layer, key in places:
-            path = join(self.slots.path_of[layer], key)
+            path = join(self.path_of[layer], key)
             if key not in layer._parameters and not has_member(layer, key):
                 raise RuntimeError(
                     f"{path!r} has a substitute or a backward rule, but is no longer a parameter, as after pruning or "
@@ -209,7 +213,7 @@ class CallWithRules(Call):
                 self._paths_by_layer.setdefault(layer, []).append(path)
                 # The plain tensor stands for a sliced weight's leaves too, so they leave the layer for this call.
                 for leaf_key in leaf_keys_of(layer, key):
-                    self.other_tensors[join(self.slots.path_of[layer], leaf_key)] = None
+                    self.other_tensors[join(self.path_of[layer], leaf_key)] = None
             if name not in self.weights:
                 self.originals[name] = self.weights[name] = _as_plain_tensor(weight)
         return [name for _, name in found]
@@ -283,9 +287,9 @@ _traced = _TracedCalls()  # only the compiler's own view of it ever has any
 def covering_call(layer: nn.Module) -> CallWithRules | None:
     """Return the running call that has bound the rules of ``layer``, if there is one."""
     if is_dynamo_compiling():
-        return next((call for call in _traced.calls if layer in call.slots.path_of), None)
+        return next((call for call in _traced.calls if layer in call.path_of), None)
     for call in reversed(running_calls()):
-        if not isinstance(call, CallWithRules) or layer not in call.slots.path_of:
+        if not isinstance(call, CallWithRules) or layer not in call.path_of:
             continue
         # A worker thread that runs a sublayer joins the call. Another thread that calls the same module needs its own.
         if layer is not call.slots.module or call in current_scope().calls:

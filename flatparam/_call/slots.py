@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from operator import getitem
 from typing import TypeVar
 
@@ -40,7 +40,6 @@ class Slots:
         self.sync_batch_norms = {
             path: layer for path, layer in self.layers.items() if isinstance(layer, nn.SyncBatchNorm)
         }
-        self._path_of: dict[nn.Module, str] | None = None
         self._parent = _Parent(self.layers)
         self._parent_paths: dict[str, str] = {}  # by path: the same slot, as seen from the parent
         self._last_lookup: tuple[tuple[str, ...], _Places] = (), ([], [], [])
@@ -58,11 +57,9 @@ class Slots:
         self.places[join(layer_path, key)] = namespace, key
         self._parent_paths[join(layer_path, key)] = join(self._parent.names[layer_path], key)
 
-    @property
+    @cached_property
     def path_of(self) -> dict[nn.Module, str]:
-        if self._path_of is None:  # the compiler cannot trace ``cached_property``
-            self._path_of = {layer: path for path, layer in self.layers.items()}
-        return self._path_of
+        return {layer: path for path, layer in self.layers.items()}
 
     def read(self, path: str) -> Tensor:
         """Return what the slot holds now. That is None for a buffer that was registered empty."""

@@ -24,6 +24,7 @@ from .._torch.modes import (
     SeenBeforeModes,
     attention_without_dispatch,
     is_multi_head_attention,
+    looked_up_method,
     no_subclasses,
     plain_alias,
     traceable,
@@ -89,7 +90,10 @@ def _run_with_handlers(func: TorchFunction, args: Args, kwargs: Kwargs) -> objec
     if is_multi_head_attention(func):  # its projections then come here one by one
         with _HandlerMode() if is_dynamo_compiling() else nullcontext():
             return attention_without_dispatch(*args, **kwargs)
-    func = traceable(func) if is_dynamo_compiling() else func
+    if is_dynamo_compiling():
+        if name := looked_up_method(func):
+            return lambda *rest, **options: _run_with_handlers(getattr(Tensor, name), (args[0], *rest), options)
+        func = traceable(func)
     ruled: list[RuledWeight] = []
 
     def plain(tensor: RuledWeight) -> Tensor:
@@ -135,6 +139,8 @@ class RuledParameter(nn.Parameter, SeenBeforeModes):
         if func in _DIRECT:
             with no_subclasses():
                 return func(*args)
+        if is_dynamo_compiling() and (method := looked_up_method(func)):
+            return getattr(args[0].view_as(args[0]), method)
         if (func in LAYER_FUNCTIONS or is_multi_head_attention(func)) and has_rules((*args, *kwargs.values())):
             return run_with_rules(func, args, kwargs)
         name = operation_name(func)

@@ -28,9 +28,13 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def is_fsdp_module(module: nn.Module) -> bool:
+def fsdp_classes() -> tuple[type, ...]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+    return () if fsdp is None else (fsdp.FSDPModule,)
+
+
+def is_fsdp_module(module: nn.Module) -> bool:
+    return isinstance(module, fsdp_classes())
 
 
 def reshard(model: nn.Module) -> None:

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
+from .compiler import run_while_compiling
 from .types import Args, Kwargs, TorchFunction
 
 
@@ -62,8 +63,15 @@ class FunctionMode(TorchFunctionMode):
 
 
 def traceable(func: TorchFunction) -> TorchFunction:
-    """Return an equal function for a method that the compiler cannot trace within a ``__torch_function__``."""
-    return torch.unflatten if func is Tensor.unflatten else torch.split if func is Tensor.split else func
+    """The compiler cannot trace the method ``unflatten`` under a mode."""
+    return torch.unflatten if getattr(func, "__name__", None) == "unflatten" else func
+
+
+@run_while_compiling
+def looked_up_method(func: Any) -> str:
+    """The compiler gives a class the lookup of a method that is written in Python, and not its call. Return its name."""
+    owner = getattr(func, "__self__", None)
+    return owner.__name__ if isinstance(owner, FunctionType) else ""
 
 
 ModeT = TypeVar("ModeT", bound=FunctionMode)

@@ -52,6 +52,11 @@ def has_member(module: nn.Module, key: str) -> bool:
     return any(key in attributes.get(name, ()) for name in _MEMBER_DICTS)
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel has made ``module``."""
+    return getattr(module, "_is_replica", False)
+
+
 def modules_on_stack() -> list[nn.Module]:
     """Return the modules of which a method is running in this thread."""
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]

@@ -141,3 +141,13 @@ def test_a_compiled_loop_follows_a_substitute_and_at_first_order_any_weight_rule
     fp.substitute(net, nn.Linear, forward=torch.tanh)
     vectors = [adapted(net, mode=mode, compile=compiles) for compiles in (True, False)]
     assert_close(*([vector, gradient(probe(vector), net.flat_param)] for vector in vectors))
+
+
+def test_a_penalty_on_the_real_weights_compiles_beside_the_model():
+    module = ruled("binary")
+
+    def loss(x):
+        weight = module[2].weight
+        return probe(module(x)) + weight.norm() + (weight @ weight.T).square().sum()
+
+    assert_close(*(gradients(module, each(X)) for each in (whole(loss), loss)))

@@ -60,7 +60,8 @@ def direct_by_hand(model, state, names):
         def projected(grad):
             error = errors[-1] if errors[-1].dim() == 3 else errors[-1][:, None]
             matrix = direct_matrix(state[f"{name}.feedback_seed"], error.shape[-1], grad.shape[-1])
-            return (error @ matrix.to(error)).expand_as(grad)
+            has_part = grad.ne(0).any(-1, keepdim=True) if errors[-1].dim() == 2 else 1
+            return (error @ matrix.to(error)).expand_as(grad) * has_part
 
         output = output[0] if isinstance(output, tuple) else output
         if output.requires_grad:

@@ -1,4 +1,4 @@
-"""``delta_3.safetensors`` and ``whole_5.pt`` are from release 0.8.0. Each model was trained by two selections."""
+"""``delta_3.safetensors``, ``whole_5.pt`` and ``rules_2.pt`` are from release 0.8.0."""
 
 import copy
 
@@ -53,3 +53,11 @@ def test_a_quantised_model(stored):
         assert_close(quantised(X), base_output)
     with pytest.raises(RuntimeError, match=r"Save fp\.delta"):
         quantised.save_pretrained("unused")
+
+
+def test_a_matrix_without_feedback_is_still_watched():
+    module = torch.load(STORED / "rules_2.pt", weights_only=False)
+    hidden = module(torch.tensor([1, 2]))
+    assert_close(torch.autograd.grad(hidden.sum(), module[0].weight)[0][1], module[1].weight_backward.sum(0))
+    with pytest.raises(RuntimeError, match="used as a layer's weight"):
+        torch.nn.functional.linear(hidden, module[0].weight)
