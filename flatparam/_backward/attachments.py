@@ -24,11 +24,10 @@ from .._call.slots import ModuleLock, Slots
 from .._call.step_context import StepContext
 from .._changes import Assignment, Attributes, temporarily
 from .._ops.handlers import refuse_backward
-from .._ops.ruled import ATTACHMENTS, RuledParameter, RuledWeight
+from .._ops.ruled import ATTACHMENTS, DerivedWeight, RuledParameter, RuledWeight, without_class
 from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, leaf_keys_of
 from .._torch.autograd import without_overrides
 from .._torch.distributed import fsdp_classes
-from .._torch.modes import no_subclasses
 from .._torch.modules import has_member, is_replica, join, key_of, split_path
 from .._torch.transforms import under_transform
 from .._torch.types import Args, PyTree
@@ -239,7 +238,7 @@ class CallWithRules(Call):
             if self.slots.read(path) is not weight or _address(weight) != address:
                 raise RuntimeError(
                     f"{path!r} has a substitute or a backward rule, but it or its .data was replaced during the "
-                    "forward pass. Edit it in place, or outside the forward pass; to compute with other values, use "
+                    "forward pass. Edit it outside the forward pass; to compute with other values, use "
                     "fp.substitute(forward=). If functional_call replaced it, add the rule to the module that you "
                     "pass to functional_call."
                 )
@@ -264,10 +263,7 @@ class CallWithRules(Call):
 def _as_plain_tensor(weight: Tensor) -> Tensor:
     if type(weight) is SlicedParameter:
         return as_function_of_leaves(weight)
-    if type(weight) is RuledParameter:
-        with no_subclasses():
-            return weight.view_as(weight)
-    return weight
+    return without_class(weight) if type(weight) in (RuledParameter, DerivedWeight) else weight
 
 
 def _address(weight: Tensor) -> int:

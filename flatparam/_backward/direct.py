@@ -126,11 +126,15 @@ class _LogitsFeedback:
         self._get_matrix = get_matrix
         self._error: Tensor | None = None
         self.blocks: list[tuple[str, weakref.ref[Node]]] = []  # the nodes that need a gradient, by submodule
+        self._unreached: set[str] = set()
 
     def note_error(self, error: Tensor | None) -> Tensor | None:
         if not backward_rule_applies(self.step_context):
             return None
-        self._check_reaches_blocks()
+        if self.step_context is None:
+            self._check_reaches_blocks()
+        else:  # a loop's own checkpoints drop the nodes. Its pass is for all weights, so it must come to each.
+            self._unreached = {name for name, _ in self.blocks}
         self._error = error
         after_this_pass(self._forget_error)
         return refuse_second_derivative(error, self.step_context)
@@ -141,20 +145,19 @@ class _LogitsFeedback:
         below = walk(nodes_below_running_node(), lambda edge: True).nodes if skipped else set()
         for name, node in skipped:
             if node not in below and not any(other == name and block() in below for other, block in self.blocks):
-                raise RuntimeError(
-                    f"the output of {name!r} is detached from the logits, or has no part in them, so the error cannot "
-                    "get there. Drop the detach, since direct feedback blocks that gradient anyway, or return the "
-                    "logits alone."
-                )
+                raise _detached(name)
 
     def _forget_error(self) -> None:
         self._error = None
+        if self._unreached:
+            raise _detached(min(self._unreached))
 
     def project(self, name: str | None, hidden: Tensor, backpropagated: Tensor) -> Tensor | None:
         """Return the gradient for ``hidden``, the output of the submodule ``name``, if the logits have an error."""
         if name is None or self._error is None:
             return None
         error = self._error
+        self._unreached.discard(name)
         if not _has_tokens(hidden):
             return _project(error, self._get_matrix(_matrix_spec(name, hidden, error, first_dim=1)), hidden)
         # All tokens share the matrix.
@@ -163,6 +166,13 @@ class _LogitsFeedback:
             return feedback
         # A classifier has one error for the whole sequence. Padding has no part in it, and no backpropagated gradient.
         return feedback[:, None] * backpropagated.ne(0).any(-1, keepdim=True)
+
+
+def _detached(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"the output of {name!r} is detached from the logits, or has no part in them, so the error cannot get there. "
+        "Drop the detach, since direct feedback blocks that gradient anyway, or return the logits alone."
+    )
 
 
 def _weights_in(module: nn.Module) -> list[Tensor]:
@@ -321,7 +331,7 @@ def _names_of(selector: str | type[nn.Module], modules: Mapping[str, nn.Module])
 
 
 def _resolve_submodules(model: nn.Module, selectors: Sequence[str | type[nn.Module]]) -> list[str]:
-    """Check ``names``, and return one for each distinct submodule."""
+    """Check ``selectors``, and return one name for each distinct submodule."""
     if not selectors:
         raise ValueError(
             "module_names is empty. Name the submodules whose outputs get feedback, such as the activations."

@@ -21,7 +21,7 @@ from .._call.call import current_scope
 from .._call.slots import ModuleLock
 from .._ops.ruled import ATTACHMENTS, RULES_ATTRIBUTE, set_rules
 from .._torch import patches
-from .._torch.compiler import never_compiled
+from .._torch.compiler import never_compiled, run_while_compiling
 from .._torch.copying import Addition, watch_custom_copies
 from .._torch.distributed import running_ddp, unknown_buffers
 from .._torch.modules import drop_hooks, key_of
@@ -95,6 +95,7 @@ def _mark_weight(layer: nn.Module, key: str, parameter: Tensor | None) -> None:
         for each in attachments_of(layer)
         if isinstance(each.rule, WeightRule) and each.rule.name_at(each.path, key)
     ]
+    # Of a tied weight's layers, one with a real rule counts before one that is only checked.
     if any(not isinstance(rule, Uncovered) for rule in rules) or (rules and earlier is None):
         set_rules(parameter, RulesOfSlot(layer, key))
     elif not rules and earlier is not None and earlier.layer() is layer and earlier.key == key:
@@ -131,7 +132,8 @@ def make_call_with_rules(
     if not is_dynamo_compiling():
         for layer in layers.values():
             _give_own_override(layer)
-        _check_buffers_known_to_ddp(layers.values())
+    if layers:
+        _check_buffers_known_to_ddp()
     bindings = bindings_of(layers)
     step_context = current_scope().step_context
     if records_for_replay and step_context is not None:
@@ -253,15 +255,16 @@ def _give_own_override(layer: nn.Module) -> None:
         vars(layer)["forward"] = override.for_layer(layer)
 
 
-def _check_buffers_known_to_ddp(layers: Collection[nn.Module]) -> None:
-    """Raise if the running DDP wrapper was built before a backward rule added a buffer to one of ``layers``."""
-    ddp = running_ddp()
-    if ddp is None or not layers:
-        return
-    included = set(layers)
-    wrapped = {path: layer for path, layer in ddp.module.named_modules() if layer in included}
-    if unknown := unknown_buffers(ddp, rule_buffer_paths(wrapped)):
+def _check_buffers_known_to_ddp() -> None:
+    if name := _first_buffer_unknown_to_ddp():
         raise RuntimeError(
-            f"DistributedDataParallel does not know of {unknown[0]!r}, so the ranks would drift apart. It was built "
-            "before that backward rule was added, or while it was off. Wrap the model while the rule is on."
+            f"DistributedDataParallel does not know of {name!r}, so the ranks would drift apart. It was built before "
+            "that backward rule was added, or while it was off. Wrap the model while the rule is on."
         )
+
+
+@run_while_compiling  # a new rule makes the compiler trace again
+def _first_buffer_unknown_to_ddp() -> str:
+    ddp = running_ddp()
+    paths = [] if ddp is None else unknown_buffers(ddp, rule_buffer_paths(dict(ddp.module.named_modules())))
+    return paths[0] if paths else ""

@@ -23,7 +23,7 @@ from .._torch.transforms import (
     version,
     with_cached_signature,
 )
-from .._torch.trees import is_inexact, tensors_in
+from .._torch.trees import tensors_in
 from .._torch.types import Args, Context, Kwargs, PyTree, TorchFunction
 from .attachments import backward_rule_applies, refuse_second_derivative
 
@@ -113,6 +113,7 @@ def _checked_gradients(gradients: object, name: str, layer_call: LayerCall, need
 
 
 _CUSTOM_FUNCTION = "a custom autograd function"
+_CASTS = {"to", "type_as", "float", "double", "half", "bfloat16"}
 
 
 class BackwardHandler(WeightHandler):
@@ -143,13 +144,12 @@ class BackwardHandler(WeightHandler):
                 node.register_prehook(partial(_refuse_use, self._name, _CUSTOM_FUNCTION))
         return tensor
 
-    def apply(self, layer_call: LayerCall) -> Tensor:
+    def apply(self, layer_call: LayerCall) -> Tensor | None:
         operation, input, _, bias, _ = layer_call
         if isinstance(operation, Embedding):
             if self._rule is not None:
                 _refuse_use(self._name, "embedding")
-            # Token ids get no gradient, so the backward weight is not needed.
-            return operation.forward(input, self.weight, None)
+            return None  # token ids get no gradient, so the backward weight is not needed
         layer = _LayerSpec(self._name, operation, self._rule, self._step_context)
         weight = like_input(self.weight, input)
         if not is_dynamo_compiling():
@@ -171,6 +171,8 @@ class BackwardHandler(WeightHandler):
             backward = self._backward_weight
             parts = [None] * len(result) if backward is None else func(backward, *args[1:], **kwargs)
             return tuple(self._for_part(*pair) for pair in zip(result, parts, strict=True))
+        if name in _CASTS and args[0] is self.weight and result.is_floating_point():
+            return self._for_part(result, None if self._backward_weight is None else self._backward_weight.to(result))
         if uses_values(self.weight, name, args, result):
             _refuse_use(self._name, _CUSTOM_FUNCTION if in_function else name)
         return result
@@ -205,10 +207,16 @@ class UncoveredHandler(WeightHandler):
         name = operation_name(func)
         if not torch.is_grad_enabled() or func in PARSERS or is_metadata_access(func) or name in ("detach", "data"):
             return result
-        others = [each for each in tensors_in(args) if each is not self.weight and each.dim() and is_inexact(each)]
-        if name in PRODUCTS and others and self.weight.dim() == 2 and tensors_in(args)[-1] is self.weight:
+        others = [each for each in tensors_in(args) if each is not self.weight and each.dim()]
+        if name in PRODUCTS and any(each.requires_grad for each in others):
             self._refuse()
-        if others or not reads_values(self.weight, name, args):
+        # A lookup, a batch of learned tokens and a sum with the input are activations. A masked weight is none.
+        is_masked = (
+            name == "mul" and result.shape == self.weight.shape and not any(each.requires_grad for each in others)
+        )
+        if (others and not is_masked and name not in _CASTS) or name in ("expand", "repeat"):
+            return result
+        if not reads_values(self.weight, name, args):
             return result
         return tuple(map(self._follow, result)) if type(result) is tuple else self._follow(result)
 
@@ -217,10 +225,11 @@ class UncoveredHandler(WeightHandler):
         return RuledWeight.of(UncoveredHandler(self._name, cast(Tensor, value))) if is_matrix else value
 
     def _refuse(self) -> NoReturn:
+        glob = ".".join("*" if key.isdigit() else key for key in self._name.split("."))
         raise RuntimeError(
-            f"{self._name!r} is used as a layer's weight, but feedback_alignment did not know it for one, so errors "
-            "would travel back through it as usual. Name all that is to get feedback, as in "
-            f"fp.feedback_alignment(model, nn.Linear, nn.Conv2d, {self._name!r}). With selectors, nothing else is "
+            f"{self._name!r} is used as a layer's weight, but feedback_alignment did not recognise it as one, so "
+            "errors would travel back through it as usual. Name all that is to get feedback, by the layers' classes "
+            f"and by globs, as in fp.feedback_alignment(model, nn.Linear, {glob!r}). With selectors, nothing else is "
             "checked."
         )
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._call.call import current_scope
 from .._call.step_context import StepContext
 from .._errors import describe
-from .._ops.ruled import RuledWeight, WeightRules
+from .._ops.ruled import OutsideRules, RuledWeight
 from .._torch.distributed import unaffected_by_broadcast
 from .._torch.modules import join, split_path
 from .attachments import (
@@ -175,12 +175,19 @@ class Uncovered(WeightRule):
         """Such a matrix has no feedback to lose."""
 
 
-class RulesOfSlot(WeightRules):
+class RulesOfSlot(OutsideRules):
     """Applies the rules of the weight ``key`` of ``layer``, for a layer call outside ``forward``."""
 
     def __init__(self, layer: nn.Module, key: str) -> None:
         self.layer = weakref.ref(layer)
         self.key = key
+
+    def has_substitute(self) -> bool:
+        layer = self.layer()
+        attachments = () if layer is None else attachments_of(layer)
+        return any(
+            isinstance(each.rule, ForwardWeights) and each.rule.name_at(each.path, self.key) for each in attachments
+        )
 
     def apply(self, original: Tensor) -> Tensor:
         layer, weight = self.layer(), original

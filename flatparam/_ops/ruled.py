@@ -37,16 +37,19 @@ from .layer_calls import PARSERS, LayerCall
 
 # The attribute in which a layer with rules, and each module above it, keeps a tuple of its attachments.
 ATTACHMENTS = "_flatparam_rules"
-# The attribute in which a Parameter of any class keeps its ``WeightRules``.
+# The attribute in which a Parameter of any class keeps its ``OutsideRules``.
 RULES_ATTRIBUTE = "_flatparam_with_rules"
 # Outside ``forward``, a weight that goes into one of these is being used as a layer.
 LAYER_FUNCTIONS: set[TorchFunction] = {*PARSERS, F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm, F.instance_norm}
-PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "einsum", "tensordot"}
-_TRANSPOSES = {"T", "mT", "t", "transpose"}
+PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "einsum", "tensordot", "baddbmm", "_grouped_mm"}
 
 
-class WeightRules:
-    """The rules of one weight. It is not callable, because the compiler misses such an attribute of a tensor."""
+class OutsideRules:
+    """The rules of one weight, for uses outside ``forward``. The compiler would miss a tensor's callable attribute."""
+
+    def has_substitute(self) -> bool:
+        """Whether the rules change the weight's values, and not just gradients."""
+        raise NotImplementedError
 
     def apply(self, original: Tensor) -> Tensor:
         """Return what a layer computes with in place of the weight, of which ``original`` is a plain alias."""
@@ -136,25 +139,22 @@ class RuledParameter(nn.Parameter, SeenBeforeModes):
         cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if func in _DIRECT:
+        if func in _OPTIMIZERS_ACCESSORS:
             with no_subclasses():
                 return func(*args)
         if is_dynamo_compiling() and (method := looked_up_method(func)):
             return getattr(args[0].view_as(args[0]), method)
         if (func in LAYER_FUNCTIONS or is_multi_head_attention(func)) and has_rules((*args, *kwargs.values())):
             return run_with_rules(func, args, kwargs)
-        name = operation_name(func)
-        if name == "detach" and not is_dynamo_compiling() and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+        if (
+            func is Tensor.detach
+            and not is_dynamo_compiling()
+            and sys._getframe(1).f_code is nn.Parameter.__new__.__code__
+        ):
             return plain_alias(args[0]).as_subclass(cls)  # ``nn.Parameter(weight)`` demands the same class
-        if name in PRODUCTS:
-            _check_product(name, args)
         if func is torch.autograd.grad and not is_dynamo_compiling():  # a checkpoint in its pass needs the classes
             return _grad_by_edges(*args, **kwargs)
-        if len(types) > 1 and not is_dynamo_compiling():  # the other classes must see the call too
-            return _run_as_plain_parameters(func, args, kwargs)
-        with no_subclasses():
-            result = func(*args, **kwargs)
-            return result.as_subclass(_Transposed) if name in _TRANSPOSES and has_rules(args[:1]) else result
+        return _run_on_real_weights(func, types, args, kwargs)
 
     def _as_parameter(self) -> nn.Parameter:
         parameter = nn.Parameter(self.data, self.requires_grad)
@@ -169,51 +169,76 @@ class RuledParameter(nn.Parameter, SeenBeforeModes):
 
 
 # What an optimizer asks of each parameter, several times in each step.
-_DIRECT = {Tensor.grad.__get__, Tensor.grad.__set__, Tensor.requires_grad.__get__, Tensor.device.__get__}  # type: ignore[attr-defined]
+_OPTIMIZERS_ACCESSORS = {getattr(Tensor, name).__get__ for name in ("grad", "requires_grad", "device")}
 
 
-class _Transposed(Tensor):
-    """The transpose of a ``RuledParameter``, so that ``x @ weight.T`` is noticed."""
+class DerivedWeight(Tensor):
+    """What a model's method has computed from real weights alone, as ``weight.T``. No layer may compute with it."""
 
     @classmethod
     def __torch_function__(
         cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        if (name := operation_name(func)) in PRODUCTS or func in PARSERS:
-            _check_product(name, args)
-        with no_subclasses():
-            return func(*args, **(kwargs or {}))
+        if is_dynamo_compiling() and (method := looked_up_method(func)):
+            return getattr(args[0].view_as(args[0]), method)
+        return _run_on_real_weights(func, types, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
-def _check_product(name: str, args: Args) -> None:
-    """Raise for a product with another tensor in a method of the model, which may be a layer that lacks its rule.
+def _run_on_real_weights(func: TorchFunction, types: Sequence[type], args: Args, kwargs: Kwargs) -> object:
+    """Run an operation that is no layer call of a weight. In a method of the model, raise if it may be a layer."""
+    if len(types) > 1 and not is_dynamo_compiling() and not set(types) <= {RuledParameter, DerivedWeight}:
+        result = _run_as_plain_tensors(func, args, kwargs)  # the other classes must see the call too
+    else:
+        with no_subclasses():
+            result = func(*args, **kwargs)
+    name = operation_name(func)
+    if type(result) is not Tensor or not result.is_floating_point() or name in ("clone", "detach", "data"):
+        return result
+    tensors = tensors_in(args)
+    others = [each for each in tensors if not _would_miss_rules(each)]
+    if len(others) == len(tensors) or not _may_be_in_method():
+        return result
+    if name in PRODUCTS or func in PARSERS:
+        if others:  # a product of such weights alone is a penalty
+            _refuse_layer(name)
+        return result
+    with no_subclasses():
+        is_weight = result.dim() > 1 and not any(each.requires_grad and each.dim() > 1 for each in others)
+        return result.view_as(result).as_subclass(DerivedWeight) if is_weight else result
 
-    A product of such weights alone is a penalty, and one outside the model is about the real weight.
-    """
-    are_ruled = [type(each) is _Transposed or hasattr(each, RULES_ATTRIBUTE) for each in tensors_in(args)]
-    if all(are_ruled) or not any(are_ruled):
-        return
-    if is_dynamo_compiling():
-        break_graph("a weight that has a substitute or a backward rule goes into a product outside forward")
-    elif any(hasattr(module, ATTACHMENTS) for module in modules_on_stack()):
-        raise RuntimeError(
-            f"a weight that has a substitute or a backward rule went into {name} in a method other than forward, where "
-            "the rule cannot be applied. For a layer, use F.linear. For the real weight, use weight.clone()."
-        )
+
+def _would_miss_rules(tensor: Tensor) -> bool:
+    rules = getattr(tensor, RULES_ATTRIBUTE, None)
+    return type(tensor) is DerivedWeight or (rules is not None and (torch.is_grad_enabled() or rules.has_substitute()))
 
 
-def _run_as_plain_parameters(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-    parameters = [each for each in tensors_in((args, kwargs)) if type(each) is RuledParameter]
+def _may_be_in_method() -> bool:
+    return is_dynamo_compiling() or any(hasattr(module, ATTACHMENTS) for module in modules_on_stack())
+
+
+def _refuse_layer(name: str) -> None:
+    message = (
+        f"a weight that has a substitute or a backward rule, or a tensor made from it, went into {name} in a method "
+        "other than forward, where the rule cannot be applied. For a layer, give F.linear the weight itself. For the "
+        "real weight, use weight.clone()."
+    )
+    if not is_dynamo_compiling():
+        raise RuntimeError(message)
+    break_graph(message)  # eager code can tell whether this is a method
+
+
+def _run_as_plain_tensors(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    ours = [(each, type(each)) for each in tensors_in((args, kwargs)) if type(each) in (RuledParameter, DerivedWeight)]
     try:
-        for each in parameters:
-            each.__class__ = nn.Parameter
+        for each, kind in ours:
+            each.__class__ = nn.Parameter if kind is RuledParameter else Tensor
         return func(*args, **kwargs)
     finally:
-        for each in parameters:
-            each.__class__ = RuledParameter
+        for each, kind in ours:
+            each.__class__ = kind
 
 
 def _grad_by_edges(outputs: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> Sequence[Tensor | None]:
@@ -235,20 +260,29 @@ def has_rules(values: Iterable[object]) -> bool:
     return any(hasattr(value, RULES_ATTRIBUTE) for value in values)
 
 
+def without_class(tensor: Tensor) -> Tensor:
+    """Return a plain alias of a ``RuledParameter`` or a ``DerivedWeight``, with its place in the graph."""
+    with no_subclasses():
+        # The compiler would give the input's class again. Eager code avoids the view, which refuses a sparse gradient.
+        return tensor.view_as(tensor) if is_dynamo_compiling() else tensor.as_subclass(Tensor)
+
+
 def run_with_rules(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     """Run a layer call outside ``forward``, with the rules of each Parameter among its arguments."""
 
     def with_rules(value: Any) -> object:
-        rules: WeightRules | None = getattr(value, RULES_ATTRIBUTE, None)
-        # The view is a plain tensor, whatever the Parameter's class.
-        return value if rules is None else rules.apply(value.view_as(value))
+        rules: OutsideRules | None = getattr(value, RULES_ATTRIBUTE, None)
+        if rules is None:
+            return value
+        # A sliced weight's class must see the view, to make it a function of the leaves.
+        return rules.apply(without_class(value) if type(value) is RuledParameter else value.view_as(value))
 
     return _run_with_handlers(
         func, tuple(map(with_rules, args)), {key: with_rules(value) for key, value in kwargs.items()}
     )
 
 
-def set_rules(parameter: Tensor, rules: WeightRules | None) -> None:
+def set_rules(parameter: Tensor, rules: OutsideRules | None) -> None:
     if rules is None:
         vars(parameter).pop(RULES_ATTRIBUTE, None)
     else:

@@ -69,7 +69,7 @@ def traceable(func: TorchFunction) -> TorchFunction:
 
 @run_while_compiling
 def looked_up_method(func: Any) -> str:
-    """The compiler gives a class the lookup of a method that is written in Python, and not its call. Return its name."""
+    """Of a method in Python, the compiler hands a class the lookup and not the call. Return the method's name."""
     owner = getattr(func, "__self__", None)
     return owner.__name__ if isinstance(owner, FunctionType) else ""
 

@@ -59,7 +59,11 @@ def is_replica(module: nn.Module) -> bool:
 
 def modules_on_stack() -> list[nn.Module]:
     """Return the modules of which a method is running in this thread."""
-    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+    owners = []
+    for frame, _ in traceback.walk_stack(None):
+        code = frame.f_code
+        if code.co_argcount and code.co_qualname.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>"):
+            owners.append(frame.f_locals.get(code.co_varnames[0]))
     return [owner for owner in owners if isinstance(owner, nn.Module)]
 
 

@@ -135,3 +135,12 @@ def test_a_seed_in_place_of_a_generator(install):
     with pytest.raises(TypeError, match=r"generator must be a torch.Generator, got 3\. .*manual_seed"):
         install(net, generator=3)
     assert list(net.state_dict()) == list(mlp().state_dict())
+
+
+def test_a_detach_below_the_logits_is_refused_in_a_loop_too():
+    net, x = fp.flatten(Classifier(*mlp(3, 5, 4, 2))), randn(2, 9, 3)
+    fp.direct_feedback(net, "1")
+    with pytest.raises(RuntimeError, match="'1' is detached from the logits"):
+        fp.unroll(
+            lambda w, x: probe(fp.call(net, w, (x, torch.ones(2, 9), True))["logits"]), net.flat_param, [x], fp.sgd(1)
+        )

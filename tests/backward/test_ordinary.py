@@ -17,13 +17,22 @@ from torch.utils.checkpoint import checkpoint
 
 import flatparam as fp
 from tests.backward.oracles import RULES, expected, gradients, model
-from tests.helpers import Tied, assert_identical, elsewhere, gradient, probe, randn, through_torch_save, train
+from tests.helpers import (
+    Tied,
+    assert_identical,
+    compilers_warnings,
+    elsewhere,
+    gradient,
+    probe,
+    randn,
+    through_torch_save,
+    train,
+)
 from tests.parallel.devices import data_parallel, stand_in
 
 X = torch.linspace(-1, 2, 12, dtype=torch.float64).view(4, 3).sin()
 every_rule = pytest.mark.parametrize("rule", RULES)
 weight_rules = pytest.mark.parametrize("rule", ["feedback", "binary", "custom"])
-compiles = pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it at a graph break
 
 
 def ruled(rule):
@@ -228,7 +237,7 @@ def test_the_module_inside_a_flat_model_computes_with_the_substitute():
         module(X).sum().backward()
 
 
-@compiles
+@compilers_warnings
 @pytest.mark.parametrize("what", ["module", "function", "flat"])
 def test_a_rule_that_comes_after_compiling(what):
     torch.compiler.reset()
@@ -466,6 +475,9 @@ class WithMethods(nn.Sequential):
     def product(self, x):
         return x @ self[1].weight.T
 
+    def derived(self, x):
+        return F.linear(x, F.normalize(self[1].weight)[:1])
+
     def penalty(self):
         return self[1].weight @ self[1].weight.T
 
@@ -477,8 +489,35 @@ def test_other_methods_get_the_substitute_in_a_norm_an_error_in_a_product_and_th
     assert_close(module.normed(X), -twin.normed(X))
     assert_close(*(gradient(probe(each.penalty()), each[1].weight) for each in (module, twin)))
     assert_close(nn.Parameter(module[1].weight) + 0, twin[1].weight)
-    with pytest.raises(RuntimeError, match="method other than forward"):
-        module.product(X)
+    for method in (module.product, module.derived, torch.no_grad()(module.product)):
+        with pytest.raises(RuntimeError, match="method other than forward"):
+            method(X)
+    fp.feedback_alignment(twin)
+    with torch.no_grad():  # feedback changes no value
+        assert_close(twin.product(X), X @ twin[1].weight.T)
+
+
+def test_a_cast_weight_keeps_its_rule_and_a_sparse_embedding_its_gradient():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight.to(x.dtype))
+
+    module = nn.Sequential(nn.Embedding(4, 3, sparse=True).double(), Casting(3, 2))
+    fp.feedback_alignment(module, "*.weight")
+    grad = gradient(module(torch.tensor([1])).sum(), module[0].weight)
+    assert grad.is_sparse
+    assert_close(grad.to_dense()[1], module[1].weight_backward.double().sum(0))
+
+
+@weight_rules
+def test_a_method_may_put_tensors_made_from_the_weights_into_their_slots(rule):
+    class Adapting(nn.Sequential):
+        def shifted(self, x):
+            return torch.func.functional_call(self, {name: p + 0 for name, p in self.named_parameters()}, x)
+
+    module = Adapting(ruled(rule))
+    wanted = expected(rule, module[0].state_dict(), X)["0.weight"]
+    assert_close(gradient(probe(module.shifted(X)), module[0][0].weight), wanted)
 
 
 @pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
@@ -488,6 +527,7 @@ def test_an_optimizer_takes_a_weight_with_a_rule_for_a_plain_one(options):
     assert_close(*(train(each, X, torch.optim.AdamW(each.parameters(), **options)) for each in (module, twin)))
 
 
+@compilers_warnings
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_learned_scale_in_a_substitute_gets_its_gradient(compiled):
     layer, twin, scale = nn.Linear(3, 2).double(), nn.Linear(3, 2).double(), randn(2, 1).requires_grad_()

@@ -78,6 +78,8 @@ def test_cross_attention_sends_each_error_through_its_own_part_of_the_feedback()
         lambda x, w: F.conv1d(x.T, 0.1 * w.to(x)[..., None]),
         lambda x, w: F.linear(x, w.chunk(3)[0]),
         lambda x, w: x @ w.T,
+        lambda x, w: torch.einsum("oi,bi->bo", w, x),
+        lambda x, w: F.linear(x, w * torch.eye(3)),
     ],
 )
 def test_any_other_matrix_that_a_layer_call_uses_is_named(use, kind):

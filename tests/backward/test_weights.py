@@ -15,6 +15,7 @@ from tests.helpers import (
     assert_derivative,
     assert_identical,
     assert_same_state,
+    compilers_warnings,
     elsewhere,
     gradient,
     join,
@@ -73,7 +74,7 @@ def aligned():
     return net, x, lambda vector: by_hand(net, vector, x, net.state_dict()["2.weight_backward"])
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it at a graph break
+@compilers_warnings
 @pytest.mark.parametrize(
     "differentiate",
     [
