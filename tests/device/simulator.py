@@ -31,7 +31,8 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 counts = Counter()  # "launch", and the name of each operator that made the host wait
 observers = []  # each is called with every operator that runs, and its tensors
-replaced_kernels = {}  # by operator: a function of CPU tensors to run in its place
+# By operator: a function of CPU tensors to run in its place. bitwise_or is handed a number that it does not take back.
+replaced_kernels = {torch.ops.aten.bitwise_or.Tensor: torch.bitwise_or}
 
 # The host needs a result of these, or the size of one.
 _SYNCHRONIZING_OPERATORS = {

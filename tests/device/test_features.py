@@ -183,6 +183,16 @@ def slices(device, prepare):
 
 
 @feature
+def comparing_with_the_base(device):
+    model, tokens = mixed(device)
+    fp.split(model, *SLICES)
+    trained(model, tokens)
+    with torch.no_grad(), fp.base_weights(model):
+        reference = model(tokens)
+    return reference, model(tokens)
+
+
+@feature
 def slices_moved_later(device):
     model = Mixed()
     fp.split(model, *SLICES)
