@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._call.call import bind_to_scope
-from .._call.switches import Switch, note_switch
+from .._call.switches import Switch, note_switch, with_present_rules
 from .._changes import run_to_completion
 from .._errors import describe
 from .._torch import patches
@@ -45,6 +45,7 @@ class Handle:
         module = module_of(self._net)
         _check_no_conflict(module, attachments)
         patches.wrap_checkpoint_recomputation(bind_to_scope)
+        patches.wrap_earlier_recomputations(with_present_rules)
         switch = Switch(undo=partial(detach, module, self._rules), redo=partial(_attach_all, attachments, buffers))
 
         def commit() -> None:

@@ -30,6 +30,7 @@ Upstream: pytorch/pytorch#84864 (a checkpoint loses its forward pass's surroundi
 ``torch.func``) and #189898 (a proposal to stop calling the constructor of a Function's node).
 """
 
+import gc
 import inspect
 import sys
 import threading
@@ -130,6 +131,14 @@ def wrap_checkpoint_recomputation(wrap: Wrapper) -> None:
         original(frame, _reporting(recompute_fn) if _probe.active else wrap(recompute_fn), *args, **kwargs)
 
     frame_class.__init__ = init
+
+
+@cache
+def wrap_earlier_recomputations(wrap: Wrapper) -> None:
+    """The same for the checkpoints whose forward pass has run already. torch keeps no list of them."""
+    for frame in gc.get_objects():
+        if type(frame) is torch_checkpoint._CheckpointFrame:
+            frame.recompute_fn = wrap(frame.recompute_fn)
 
 
 def _reporting(function: TorchFunction) -> TorchFunction:

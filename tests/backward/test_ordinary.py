@@ -4,9 +4,12 @@ import copy
 import functools
 import gc
 import inspect
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -276,6 +279,20 @@ def test_a_checkpoint_keeps_the_rules_of_its_forward_pass(rule, where):
     with handle:
         assert_identical(gradients(net, without_rule), plain)
         assert_identical(gradients(net, probe(run())), wanted)
+
+
+FIRST_RULE_AFTER_A_CHECKPOINT = """
+import torch, torch.utils.checkpoint, flatparam as fp
+model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1)), torch.randn(4, 3)
+wanted = torch.autograd.grad(model(x).sum(), model[0].weight)
+loss = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum()
+fp.substitute(model, "*.weight", forward=torch.neg)
+torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), wanted)
+"""
+
+
+def test_a_checkpoint_from_before_the_first_rule_of_a_process_runs_again_without_it():
+    subprocess.run([sys.executable, "-c", FIRST_RULE_AFTER_A_CHECKPOINT], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_export_says_to_remove_the_rule():
