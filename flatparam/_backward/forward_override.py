@@ -180,7 +180,7 @@ class ForwardOverride:
         # Binding reads the weights from the layers. Without the lock, it could read those of another thread's call.
         with self._lock.held():
             call = make_call_with_rules(
-                layer, self._lock, has_rules=bool(attachments_of(layer)), records_for_replay=False
+                layer, self._lock, has_rules=len(attachments_of(layer)) > 0, records_for_replay=False
             )
             return forward() if call is None else call.run(partial(call.run_layer, layer, forward))
 

@@ -143,7 +143,7 @@ class RuledParameter(nn.Parameter, SeenBeforeModes):
             with no_subclasses():
                 return func(*args)
         if is_dynamo_compiling() and (method := looked_up_method(func)):
-            return getattr(args[0].view_as(args[0]), method)
+            return getattr(without_class(args[0]), method)
         if (func in LAYER_FUNCTIONS or is_multi_head_attention(func)) and has_rules((*args, *kwargs.values())):
             return run_with_rules(func, args, kwargs)
         if (
@@ -180,7 +180,7 @@ class DerivedWeight(Tensor):
         cls, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         if is_dynamo_compiling() and (method := looked_up_method(func)):
-            return getattr(args[0].view_as(args[0]), method)
+            return getattr(without_class(args[0]), method)
         return _run_on_real_weights(func, types, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:

@@ -58,9 +58,11 @@ def is_replica(module: nn.Module) -> bool:
 
 
 def modules_on_stack() -> list[nn.Module]:
-    """Return the modules of which a method is running in this thread."""
+    """Return the modules of which a method is running in this thread. A compiled graph is inside none."""
     owners = []
     for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith(("torch.fx.", "torch._functorch._aot_autograd.")):
+            break
         code = frame.f_code
         if code.co_argcount and code.co_qualname.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>"):
             owners.append(frame.f_locals.get(code.co_varnames[0]))
