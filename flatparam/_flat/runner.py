@@ -115,6 +115,7 @@ class Runner:
         if self.split is not None:
             self.split.end()
             self.split = None
+        self.vector.sync()
         self.layers.caches.revert_supplied()
         rules = [each.rule for each in attachments_of(self.module) if each.rule.ends_with_unflatten]
         run_to_completion(detach, self.module, rules)

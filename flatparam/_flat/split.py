@@ -135,6 +135,7 @@ class SplitVector:
             end_splits(self._layers.slots.module)
         else:
             self.freeze_all_but(self.weights.keys() - self._vector.frozen)
+        _split_vectors.discard(self)
 
     @property
     def needs_sync(self) -> bool:

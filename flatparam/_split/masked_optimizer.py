@@ -334,6 +334,7 @@ def _same_entries(old: Sequence[Piece], new: Sequence[Piece]) -> bool:
 
 def optimizer_recipe(optimizer: MaskedOptimizer) -> tuple[nn.Module, partial[Optimizer], StateDict]:
     """Return the model, the inner optimizer's class with its defaults, and the state."""
+    optimizer._cohort_store.check_usable()  # or the file would raise when it is opened
     return optimizer._cohort_store.model, optimizer._make_inner, optimizer.state_dict()
 
 

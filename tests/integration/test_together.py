@@ -157,9 +157,13 @@ class Together(RuleBasedStateMachine):
             self.net.flat_param.data = values
         else:
             self.net.flat_param.detach().copy_(values)
+        if self.split_mask is not None:  # the vector is then a copy, and the layers get its values at a use of net
+            list(self.net.parameters())
 
     @rule()
     def edit_what_trains(self):
+        if self.split_mask is not None:  # a leaf is a plain Parameter, which does not see an edit of its weight at once
+            self.net.state_dict()
         for parameter in trainable(self.net):
             parameter.data = parameter.data + 0.25
         load(self.twin, join(self.twin.parameters()) + 0.25 * (1 if self.split_mask is None else self.split_mask))
@@ -176,6 +180,8 @@ class Together(RuleBasedStateMachine):
     @rule()
     def copy_the_layers(self):
         other, twin = copy.deepcopy(self.layers), copy.deepcopy(self.twin)
+        if self.split_mask is not None:
+            fp.merge(other)
         x = self.batch()  # the copy keeps the backward rule
         assert_close(plain_gradient(other, probe(other(x))), plain_gradient(twin, probe(self.output_of(twin, x))))
 
@@ -196,6 +202,10 @@ class Together(RuleBasedStateMachine):
 
     @rule(duplicate=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_torch_save]))
     def copy(self, duplicate):
+        if self.optimizer and self.split_mask is not None:
+            with pytest.raises(RuntimeError, match="this model is split"):
+                pickle.dumps(self.optimizer)
+            self.optimizer = None
         original = self.net
         self.net, self.optimizer, self.handle = duplicate((self.net, self.optimizer, self.handle))
         original.flat_param.data.zero_()
@@ -256,6 +266,23 @@ class Together(RuleBasedStateMachine):
 
 TestTogether = Together.TestCase
 TestTogether.settings = settings(stateful_step_count=40)
+
+
+def test_unflatten_keeps_what_was_just_assigned_to_the_vector():
+    net = fp.flatten(mlp())
+    values = elsewhere(net).detach()
+    nn.utils.vector_to_parameters(values, net.parameters())
+    assert_close(join(net.unflatten().parameters()), values)
+
+
+def test_a_split_that_has_ended_is_no_concern_of_other_optimizers():
+    net = fp.flatten(mlp())
+    net.split(fp.select("0.weight")[:1])
+    ended = net._runner.split  # as a traceback would keep it
+    net.merge()
+    optimizer = torch.optim.SGD(mlp().parameters(), 0.5)
+    optimizer.load_state_dict(torch.optim.SGD(mlp().parameters(), 0.25).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.25, ended
 
 
 def calling(net, x):

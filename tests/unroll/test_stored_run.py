@@ -139,7 +139,8 @@ def test_sigkill_at_any_moment(tmp_path, slow):
     expected = Program().results(tmp_path / "whole")
     for event in events:
         assert_identical(Program().results(tmp_path / str(event)), expected)
-        assert sorted(os.listdir(tmp_path / str(event))) == sorted(os.listdir(tmp_path / "whole"))
+        # A kill right after the last file leaves the empty lock, which readers of a finished run do not touch.
+        assert set(os.listdir(tmp_path / str(event))) - {".start.rank0.pt.lock"} == set(os.listdir(tmp_path / "whole"))
 
 
 def other_loss(program):
