@@ -214,12 +214,13 @@ def load_state_exactly(optimizer: Optimizer, state: Mapping[int, dict[str, Tenso
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     parameter_at = dict(zip(indices, parameters, strict=True))
     cast_keys = SCALAR_STATE_KEYS - {"step"}
-    # Newer releases of torch warn when they cast a scalar. So the scalars go in already cast, and get their exact
+    # Newer releases of torch warn when they cast. So the state goes in already cast, and the scalars get their exact
     # values back afterwards.
     cast_state = {index: dict(saved) for index, saved in state.items()}
     for index, saved in state.items():
-        for key in cast_keys & saved.keys():
-            cast_state[index][key] = saved[key].to(parameter_at[index].dtype)
+        for key, value in saved.items():
+            if key != "step" and isinstance(value, Tensor) and parameter_at[index].is_floating_point():
+                cast_state[index][key] = value.to(parameter_at[index].dtype)
     optimizer.load_state_dict({"state": cast_state, "param_groups": groups})
     for index, saved in state.items():
         loaded = optimizer.state[parameter_at[index]]

@@ -345,8 +345,11 @@ def multiply(a: torch.Tensor, b: torch.Tensor):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("wrap", [torch.vmap, torch.jit.script])
+@pytest.mark.parametrize("wrap", [torch.vmap, getattr(torch.jit, "script", None)])
 def test_a_cache_that_goes_into_a_transformed_function(wrap):
+    if wrap is None:
+        pytest.skip("this torch has no TorchScript")
+
     class Caching(nn.Linear):
         doubled = None
 

@@ -232,7 +232,8 @@ class Cube(torch.autograd.Function):
         (lambda w, i: w.sum() if w[0] > 0 else w.sin().sum(), "cannot compile step 0.*torch.where"),
         (lambda w, i: w.sin()[w.argmax()], "cannot compile step 0.*0-D index"),
         (lambda w, i: w.sum() if torch.rand(()).item() < 0.5 else -w.sum(), "augment outside the loss"),
-        (lambda w, i: w.sum() * random.uniform(1, 2), "torch's functions"),
+        # torch 2.16 compiles the number in, as it does any other.
+        (lambda w, i: w.sum() * random.uniform(1, 2), "torch's functions|Python number that changes"),
         (lambda w, i: print(w) or w.sum(), "has_aux=True"),
         (lambda w, i: checkpoint(torch.sin, w, use_reentrant=False).sum(), "activation checkpoints"),
         (lambda w, i: Cube.apply(w).sum(), "custom autograd Function"),
