@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._torch.copying import Addition, LayerHook, drop_layer_hooks, watch_custom_copies
 from .._torch.distributed import copy_into, unsharded
-from .._torch.modules import join, replace_values
+from .._torch.modules import join, prepend_forward_pre_hook, replace_values
 from .._torch.transforms import compiling_or_transformed
 from .fsdp import ObservedSlots
 from .optimizer_hooks import refuse_steps
@@ -67,7 +67,7 @@ def _set_sliced_weights(layer: nn.Module, sliced_weights: Sequence[SlicedWeight]
     drop_layer_hooks(layer, _before_forward, _after_state_dict, _before_load, _after_load)
     if sliced_weights:
         vars(layer).update({_SLICED_WEIGHTS: tuple(sliced_weights), "_apply": Conversion(layer)})
-        layer.register_forward_pre_hook(LayerHook(layer, _before_forward), prepend=True)
+        prepend_forward_pre_hook(layer, LayerHook(layer, _before_forward))
         layer.register_state_dict_post_hook(LayerHook(layer, _after_state_dict))
         layer.register_load_state_dict_pre_hook(LayerHook(layer, _before_load))
         layer.register_load_state_dict_post_hook(LayerHook(layer, _after_load))

@@ -16,7 +16,7 @@ from .._torch.copying import LayerHook, drop_layer_hooks, watch_custom_copies
 from .._torch.distributed import is_dtensor
 from .._torch.memory import address_of
 from .._torch.modes import no_subclasses
-from .._torch.modules import is_hiding, unwrapped_path, unwrapped_place
+from .._torch.modules import is_hiding, prepend_forward_pre_hook, unwrapped_path, unwrapped_place
 from .._torch.optimizers import SharedGradOptimizer
 from .._torch.transforms import compiling_or_transformed, in_forward_mode
 from .._torch.types import PyTree, TorchFunction
@@ -126,7 +126,7 @@ class Split:
         watch_custom_copies(model)
         refuse_save_pretrained(model)
         drop_layer_hooks(model, self.before_forward, self.after_forward)
-        model.register_forward_pre_hook(LayerHook(model, self.before_forward), prepend=True)
+        prepend_forward_pre_hook(model, LayerHook(model, self.before_forward))
         model.register_forward_hook(LayerHook(model, self.after_forward), always_call=True)
 
     def before_change(self) -> None:

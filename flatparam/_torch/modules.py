@@ -14,6 +14,7 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
@@ -131,6 +132,14 @@ def with_forward_hook(module: nn.Module, hook: Hook) -> Assignment:
     """
     key = -id(hook)  # torch's own keys are never negative
     return Attributes(module), "_forward_hooks", OrderedDict({**module._forward_hooks, key: hook})
+
+
+def prepend_forward_pre_hook(module: nn.Module, hook: Hook) -> None:
+    module.register_forward_pre_hook(hook, prepend=True)
+    if torch.__version__ < "2.12":  # its compiler's guards take the hooks to be in the order of their insertion
+        hooks = module._forward_pre_hooks
+        for key in list(hooks):
+            hooks[key] = hooks.pop(key)
 
 
 def drop_hooks(module: nn.Module, condition: Callable[[Hook], bool]) -> None:

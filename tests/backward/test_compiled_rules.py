@@ -15,9 +15,7 @@ from tests.backward.test_targets import gpt2, vit
 from tests.helpers import compilers_warnings, elsewhere, gradient, probe, slow_case
 
 pytestmark = compilers_warnings
-after_torch_2_11 = pytest.mark.skipif(
-    torch.__version__ < "2.12", reason="its guards fail on a module in a threading.local, and on a prepended hook"
-)
+after_torch_2_11 = pytest.mark.skipif(torch.__version__ < "2.12", reason="it cannot guard a thread-local module")
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +53,7 @@ def test_a_flat_model(rule):
 
 
 @weight_rules
-@pytest.mark.parametrize("rule_first", [False, pytest.param(True, marks=after_torch_2_11)])
+@pytest.mark.parametrize("rule_first", [False, True])
 def test_a_split_model(rule, rule_first):
     module = ruled(rule) if rule_first else model()
     (leaf,) = fp.split(module, fp.select("0.weight")[:2])

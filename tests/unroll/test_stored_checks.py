@@ -229,7 +229,7 @@ def test_no_flipped_bit_in_the_archives_directory_gives_other_values(tmp_path, s
 def test_queries_take_memory_in_proportion_to_their_number(tmp_path):
     target = torch.ones(2, requires_grad=True)
     run = fp.StoredRun(tmp_path, lambda w, t: (w - t).square().sum(), torch.zeros(1), target, fp.sgd(0.1))
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         (found,) = run.grad(lambda w: w * torch.arange(40.0), [target])
     assert max(event.cpu_memory_usage for event in profile.events() if event.name.startswith("aten")) < 40 * 40
     assert_close(found, torch.arange(40.0)[:, None] * torch.tensor([0.16, 0.2]))
