@@ -124,3 +124,4 @@ def rows():
     yield beside_backprop("ResNet-18, compiled", resnet18(), torch.randn(16, 3, 32, 32), compiled)
     # With next to no arithmetic, the time is the host's, as on a fast GPU.
     yield from compare("ResNet-18 of width 2, two 8 x 8 images", resnet18(2), torch.randn(2, 3, 8, 8))
+    yield beside_backprop("ResNet-18 of width 2, compiled", resnet18(2), torch.randn(2, 3, 8, 8), compiled)
