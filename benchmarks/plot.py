@@ -10,7 +10,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def main():
     page = (DOCS / "benchmarks.md").read_text()
-    rows = re.findall(r"^\| (.+?) \| (.+?) \| ([\d.]+) \|", page.replace("`", ""), re.MULTILINE)[::-1]
+    rows = re.findall(r"^\| ([^|]+) \| ([^|]+) \| ([\d.]+) \|", page.replace("`", ""), re.MULTILINE)[::-1]
     ratios = [float(ratio) for *_, ratio in rows]
     figure = Figure((10, 0.8 + 0.27 * len(rows)), layout="constrained")
     axes = figure.subplots()
