@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
+from flatparam._changes import Attributes, temporarily
 
 
 def mlp(*sizes, dtype=torch.float64):
@@ -153,3 +154,8 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def relative_error(found, expected):
     found, expected = (tensor.detach().cpu().double() for tensor in (found, expected))
     return ((found - expected).norm() / expected.norm()).item()
+
+
+def fp32_precision(backend, precision):
+    """A context for one of torch's TF32 settings, which ``monkeypatch`` cannot put back."""
+    return temporarily([(Attributes(backend), "fp32_precision", precision)])

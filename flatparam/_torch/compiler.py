@@ -146,8 +146,18 @@ def trace_operators(function: Callable[..., object], arguments: Sequence[Tensor]
     return make_fx(lambda *tensors: function(*tensors), tracing_mode="fake", _allow_non_fake_inputs=True)(*leaves)
 
 
+_INDUCTOR_OPTIONS = {
+    # With eager mode's random numbers, a step and its VJP draw alike.
+    "fallback_random": True,
+    # With its own CUDA graphs, which the user may have turned on, Inductor would overwrite the outputs of a step.
+    "triton.cudagraphs": False,
+    # This fusion fails an assertion where sums of two sizes have been split alike, as in GroupNorm's second derivative.
+    "triton.mix_order_reduction": False,
+}
+
+
 def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """Compile with torch's default backend, but with eager mode's random numbers, so that two graphs draw alike."""
+    """Compile with torch's default backend."""
     from torch._inductor import compile
 
     _replace_views_with_reshapes(module)
@@ -160,8 +170,7 @@ def compile_with_inductor(module: GraphModule, arguments: list[Tensor]) -> Calla
     output.args = ([*results, *powers],)
     module.graph.set_codegen(CodeGen())  # the outputs are a plain list
     module.recompile()
-    # With its own CUDA graphs, which the user may have turned on, Inductor would overwrite the outputs of a step.
-    compiled = compile(module, list(arguments), {"fallback_random": True, "triton.cudagraphs": False})
+    compiled = compile(module, list(arguments), _INDUCTOR_OPTIONS)
     return lambda *tensors: compiled(*tensors)[: len(results)]
 
 
@@ -190,21 +199,26 @@ def _replace_views_with_reshapes(module: GraphModule) -> None:
             node.target = aten.reshape.default
 
 
-def settings_for_steps() -> AbstractContextManager[object]:
-    """Return a context in which one compiled function can serve any number of models.
+@contextmanager
+def settings_for_steps() -> Iterator[None]:
+    """A context in which one compiled function can serve any number of models.
 
     By default a function may have eight graphs, and a model with a hook would get the graph of a model without.
     """
-    from torch._dynamo import config
+    from torch._dynamo import config, utils
 
     # transformers gives loggers these methods, and GPT-2 uses one whenever it gets labels.
     once = {getattr(Logger, name) for name in ("warning_once", "info_once") if hasattr(Logger, name)}
-    return config.patch(
+    settings = config.patch(
         recompile_limit=2**30,
         accumulated_recompile_limit=2**30,
         skip_nnmodule_hook_guards=False,
         ignore_logger_methods=config.ignore_logger_methods | once,
     )
+    # Earlier releases cannot write those methods into their metrics, and would log a traceback at each compilation.
+    no_metrics = [(vars(utils), "_get_dynamo_config_for_logging", lambda: None)] if torch.__version__ < "2.13" else []
+    with settings, temporarily(no_metrics):
+        yield
 
 
 @contextmanager

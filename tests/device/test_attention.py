@@ -1,6 +1,6 @@
 """Long attention on a device, against the math backend in float64."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import pytest
@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import flex_attention
 
 import flatparam as fp
 from flatparam._ops.attention import blocks, triton_checked
 from tests.device.chosen import DEVICE, cost, simulator
-from tests.helpers import gradient, needs_cuda, relative_error, slow_case
+from tests.helpers import compilers_warnings, gradient, needs_cuda, relative_error, slow_case
 
 KEYS = 272
 
@@ -85,6 +86,52 @@ def test_no_mask_reaches_torchs_kernels_and_nobody_waits(monkeypatch):
     assert cost(run).waits == 0
 
 
+def unrolled(attend, data, **options):
+    """Return the start and the end of a loop that learns to scale the queries, the keys and the values."""
+    start = torch.ones(3, data.shape[-1], device=data.device, requires_grad=True)
+
+    def loss(w, x):
+        return attend(*(x.mul(row).to(x.dtype) for row in w)).float().sin().mean()
+
+    return start, fp.unroll(loss, start, data, fp.sgd(10.0), **options).vector
+
+
+def meta_gradient(attend, data, **options):
+    start, end = unrolled(attend, data, **options)
+    return gradient(end.sum(), start) - 1
+
+
+causal = partial(F.scaled_dot_product_attention, is_causal=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+def test_it_replays_with_no_warning_about_determinism(dtype):
+    data = torch.randn(4, 2, 2, 1024, 16).to(DEVICE, dtype)
+    found = meta_gradient(causal, data, mode="recompute", snapshots=2)
+    assert relative_error(found, meta_gradient(causal, data)) < (1e-2 if dtype == torch.bfloat16 else 1e-3)
+
+
+@needs_cuda
+@compilers_warnings
+@pytest.mark.filterwarnings("ignore:TensorFloat32 tensor cores")
+def test_its_dropout_is_the_same_when_compiled():
+    data, results = torch.randn(3, 2, 2, 32, 16).to(DEVICE), []
+    for options in {"mode": "recompute", "compile": True}, {}:
+        torch.manual_seed(1)
+        results.append(meta_gradient(partial(causal, dropout_p=0.2), data, **options))
+    assert relative_error(*results) < 1e-3
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore")  # it asks to be compiled
+def test_flex_attention_is_exact_or_refused():
+    data = torch.randn(2, 1, 2, 128, 64).to(DEVICE)
+    expected = meta_gradient(F.scaled_dot_product_attention, data)
+    with suppress(RuntimeError):
+        assert relative_error(meta_gradient(flex_attention, data), expected) < 1e-2
+
+
 @needs_cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_triton_serves_this_card(dtype):
@@ -107,19 +154,14 @@ def test_it_never_holds_all_scores(dtype, width):
 @pytest.mark.filterwarnings("ignore::UserWarning")  # torch says why it leaves each other backend out
 @pytest.mark.parametrize("backend", [None, "CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
 def test_a_backend_that_the_user_has_chosen_replays_after_its_block(backend):
-    start, data = torch.ones(3, 64, device=DEVICE, requires_grad=True), torch.randn(3, 2, 2, 512, 64, device=DEVICE)
+    data = torch.randn(3, 2, 2, 512, 64, device=DEVICE, dtype=torch.bfloat16)
 
-    def loss(w, x):
-        return (
-            F.scaled_dot_product_attention(*(x.mul(row).bfloat16() for row in w), is_causal=True).float().sin().mean()
-        )
-
-    def meta_gradient(mode):
+    def run(mode):
         with nullcontext() if backend is None else sdpa_kernel(getattr(SDPBackend, backend)):
-            vector = fp.unroll(loss, start, data, fp.sgd(10.0), mode=mode).vector
-        return gradient(vector.sum(), start) - 1
+            start, end = unrolled(causal, data, mode=mode)
+        return gradient(end.sum(), start) - 1
 
-    assert relative_error(meta_gradient("recompute"), meta_gradient("full")) < 0.1
+    assert relative_error(run("recompute"), run("full")) < 0.1
 
 
 @needs_cuda

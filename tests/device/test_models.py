@@ -3,6 +3,7 @@
 import copy
 from contextlib import nullcontext
 from functools import cache, partial
+from itertools import chain
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import flatparam as fp
 from flatparam._selection.regions import define_sampled_product
 from tests.device.chosen import DEVICE, simulator
-from tests.helpers import compilers_warnings, gradient, join, needs_cuda, relative_error, slow_case
+from tests.helpers import compilers_warnings, fp32_precision, gradient, join, needs_cuda, relative_error, slow_case
 
 LENGTH, RATE = 272, 0.1
 
@@ -28,9 +29,9 @@ class Around(nn.Module):
         return self.run(self.inner, x)
 
 
-def convnet(norm):
-    blocks = [(nn.Conv2d(n, 32, 3, padding=1), norm(), nn.GELU(), nn.AvgPool2d(2)) for n in (3, 32)]
-    return nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(512, 10))
+def convnet(norm, depth=2):
+    blocks = [(nn.Conv2d(32 if i else 3, 32, 3, padding=1), norm(), nn.GELU(), nn.AvgPool2d(2)) for i in range(depth)]
+    return nn.Sequential(*chain(*blocks), nn.Flatten(), nn.Linear(512, 10))
 
 
 def between_convolutions(layer):
@@ -66,6 +67,7 @@ tokens, instance_norm = partial(torch.randint, 50, (2, LENGTH)), partial(nn.Grou
 MODELS = {
     "instance norm": (partial(convnet, instance_norm), images),
     "llama": (partial(from_config, "llama", intermediate_size=32, num_key_value_heads=1), tokens),
+    "large instance norm": (partial(convnet, instance_norm, 3), partial(torch.randn, 8, 3, 32, 32)),
     "batch norm": (lambda: convnet(partial(nn.BatchNorm2d, 32)), images),
     "channels last": (lambda: convnet(partial(nn.BatchNorm2d, 32)).to(memory_format=torch.channels_last), images),
     "augmented": (lambda: Around(convnet(instance_norm), sheared), images),
@@ -86,9 +88,18 @@ MODELS = {
     ),
     "gpt2": (partial(from_config, "gpt2"), tokens),
     "padded bert": (partial(from_config, "bert", padded, intermediate_size=32), tokens),
+    "vit": (partial(from_config, "vit", intermediate_size=32, image_size=16, patch_size=1), images),
+    "convnext": (
+        partial(from_config, "convnext", hidden_sizes=[16], depths=[2], num_stages=1, layer_scale_init_value=0.5),
+        images,
+    ),
+    "mixtral": (
+        partial(from_config, "mixtral", intermediate_size=32, num_key_value_heads=1, num_local_experts=2),
+        tokens,
+    ),
 }
-# The simulated device has no fused cells. The sample that ``make test`` takes is the first two.
-NEEDS_CUDA = {"gru", "lstm cell", "gru cell"}
+# The simulated device has no fused cells, and no histogram of integers. ``make test`` takes the first two as a sample.
+NEEDS_CUDA = {"gru", "lstm cell", "gru cell", "mixtral"}
 
 
 def cases(*names):
@@ -103,6 +114,10 @@ def error_of(output):
     return (output - torch.arange(output.shape[-1], device=output.device).sin()).square().mean()
 
 
+def loss_of(net, w, x):
+    return error_of(fp.call(net, w, x))
+
+
 def problem(name, steps=2):
     torch.manual_seed(0)
     make_model, make_batch = MODELS[name]
@@ -113,6 +128,8 @@ def problem(name, steps=2):
 def by_hand(name):
     model, batches = problem(name)
     held_out, *batches = (x.double() if x.is_floating_point() else x for x in batches)
+    if name == "mixtral":  # the grouped product has no float64 kernel
+        model.inner.set_experts_implementation("eager")
     weights = start = dict(model.double().named_parameters())
 
     def gradients(weights, x, inputs, **options):
@@ -132,7 +149,7 @@ def ours(name, steps=2, rule=None, is_half=False, tasks=None, **options):
 
     def loss(w, x):
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=is_half):
-            return error_of(fp.call(net, w, x))
+            return loss_of(net, w, x)
 
     def outer(batches):
         vector = fp.unroll(loss, net.flat_param, batches[1:].unbind(), rule or fp.sgd(RATE), **options).vector
@@ -146,7 +163,42 @@ def ours(name, steps=2, rule=None, is_half=False, tasks=None, **options):
 @pytest.mark.parametrize("options", [{}, {"mode": "recompute"}, {"cuda_graph": True}], ids=str)
 @pytest.mark.parametrize("name", cases(*MODELS))
 def test_the_meta_gradient(name, options):
+    if name == "mixtral" and "cuda_graph" in options:
+        pytest.skip("in float32, its experts read their counts on the host")
     assert relative_error(ours(name, **options), by_hand(name)) < 1e-2  # cuDNN's default is TF32
+
+
+@pytest.mark.slow
+def test_a_stored_run_and_its_files(tmp_path):
+    model, batches = problem("gpt2")
+    net, (held_out, *batches) = fp.flatten(model.to(DEVICE)), torch.stack(batches).to(DEVICE)
+    loss = partial(loss_of, net)
+    for _ in range(2):
+        run = fp.StoredRun(tmp_path, loss, net.flat_param, batches, fp.sgd(RATE), every=1)
+        (found,) = run.grad(lambda w: loss(w, held_out), [net.flat_param])
+        assert relative_error(found, by_hand("gpt2")) < 1e-2
+
+
+@pytest.mark.slow
+def test_images_get_their_gradient_through_an_augmentation():
+    def for_images(device, dtype, **options):
+        model, batches = problem("augmented")
+        net, (held_out, x, _) = fp.flatten(model.to(device, dtype)), torch.stack(batches).to(device, dtype)
+        vector = fp.unroll(
+            partial(loss_of, net), net.flat_param, [x.requires_grad_()] * 5, fp.sgd(RATE), **options
+        ).vector
+        return gradient(loss_of(net, vector, held_out), x)
+
+    assert relative_error(for_images(DEVICE, torch.float32, mode="recompute"), for_images("cpu", torch.float64)) < 2e-2
+
+
+@needs_cuda
+def test_tf32_may_be_switched_off_before_the_backward_pass():
+    model, batches = problem("gpt2")
+    net, (held_out, *batches) = fp.flatten(model.to(DEVICE)), torch.stack(batches).to(DEVICE)
+    with fp32_precision(torch.backends.cuda.matmul, "tf32"):
+        end = fp.unroll(partial(loss_of, net), net.flat_param, batches, fp.sgd(RATE), mode="recompute", snapshots=1)
+    assert relative_error(gradient(loss_of(net, end.vector, held_out), net.flat_param), by_hand("gpt2")) < 1e-2
 
 
 @pytest.mark.slow
@@ -162,7 +214,9 @@ def test_tasks_under_vmap(name):
 
 
 @needs_cuda
-@pytest.mark.parametrize("name", ["batch norm", "augmented", "bilinear", "reflected", "gpt2", "llama", "lstm"])
+@pytest.mark.parametrize(
+    "name", ["batch norm", "augmented", "bilinear", "reflected", "gpt2", "llama", "mixtral", "lstm"]
+)
 def test_sixty_steps_of_adam_replay(name):
     run = partial(ours, name, 60, fp.adam(1e-3, eps_root=1e-6), mode="recompute")
     assert relative_error(run(snapshots=4, offload="cpu"), run(snapshots=60)) < 1e-2
@@ -172,23 +226,37 @@ def test_sixty_steps_of_adam_replay(name):
 @compilers_warnings
 @pytest.mark.filterwarnings("ignore:TensorFloat32 tensor cores")
 @pytest.mark.parametrize("cuda_graph", [False, True])
-@pytest.mark.parametrize("name", ["instance norm", "encoder", "norms", "lstm"])
+@pytest.mark.parametrize("name", ["large instance norm", "bilinear", "encoder", "norms", "lstm"])
 def test_compiled(name, cuda_graph):
     assert relative_error(ours(name, mode="recompute", compile=True, cuda_graph=cuda_graph), by_hand(name)) < 1e-2
 
 
-@pytest.mark.parametrize("options", [{"mode": "recompute", "snapshots": 2}, {"cuda_graph": True}], ids=str)
-def test_a_frozen_lstm_with_dropout_replays(options):
-    def meta_gradient(**options):
-        torch.manual_seed(0)
-        model = nn.Sequential(Around(nn.LSTM(16, 8, 2, dropout=0.5).requires_grad_(False)), nn.Linear(8, 3), nn.Tanh())
-        net, batches = fp.flatten(model.to(DEVICE)), torch.randn(4, 5, 2, 16).to(DEVICE)
-        vector = fp.unroll(
-            lambda w, x: error_of(fp.call(net, w, x)), net.flat_param, batches, fp.sgd(1.0), **options
-        ).vector
-        return gradient(vector.sum(), net.flat_param) - 1
+def on_lstm(is_trained):
+    lstm = nn.LSTM(16, 8, 2, dropout=0.5).requires_grad_(is_trained)
+    return nn.Sequential(Around(lstm), nn.Linear(8, 3), nn.Tanh()), torch.randn(4, 5, 2, 16)
 
-    assert relative_error(meta_gradient(**options), meta_gradient()) < 1e-3
+
+WITH_DROPOUT = {
+    "frozen lstm": partial(on_lstm, False),
+    "lstm": partial(on_lstm, True),
+    "gpt2": lambda: (from_config("gpt2").train(), torch.randint(50, (4, 2, 40))),
+}
+
+
+@pytest.mark.parametrize("way", ["recompute", "cuda_graph", slow_case("stored")])
+@pytest.mark.parametrize("name", ["frozen lstm", slow_case("lstm"), slow_case("gpt2")])
+def test_dropout_replays(name, way, tmp_path):
+    def meta_gradient(way):
+        torch.manual_seed(0)
+        model, batches = WITH_DROPOUT[name]()
+        net = fp.flatten(model.to(DEVICE))
+        loop = partial(loss_of, net), net.flat_param, batches.to(DEVICE), fp.sgd(1.0)
+        if way == "stored":
+            return fp.StoredRun(tmp_path, *loop, every=2).grad(torch.sum, [net.flat_param])[0] - 1
+        options = {"full": {}, "recompute": {"mode": way, "snapshots": 2}, "cuda_graph": {"cuda_graph": True}}[way]
+        return gradient(fp.unroll(*loop, **options).vector.sum(), net.flat_param) - 1
+
+    assert relative_error(meta_gradient(way), meta_gradient("full")) < 1e-3
 
 
 @pytest.mark.parametrize("precision", ["float32", *map(slow_case, ["autocast", "bfloat16", "float16"])])

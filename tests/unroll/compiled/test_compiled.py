@@ -1,5 +1,6 @@
 """``compile=True`` against the eager loop."""
 
+import logging
 import random
 from functools import partial
 
@@ -110,7 +111,8 @@ def test_dropout_and_batch_norm(graphs):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", slow_case("llama")])
-def test_a_language_model(kind, graphs):
+def test_a_language_model(kind, graphs, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "propagate", True)
     sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, intermediate_size=8, **sizes)
     net = fp.flatten(transformers.AutoModelForCausalLM.from_config(config).double())
@@ -126,6 +128,7 @@ def test_a_language_model(kind, graphs):
 
     assert_close(meta_gradient(compile=True), meta_gradient(), rtol=1e-5, atol=1e-5)
     assert len(graphs) == 1
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 def simple(w, x):
