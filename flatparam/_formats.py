@@ -143,7 +143,7 @@ _ADDED_LATER: dict[str, State] = {
 }
 
 _store_value(SGD, "sgd", "lr momentum dampening weight_decay nesterov maximize")
-_store_value(Adam, "adam", "lr beta1 beta2 eps weight_decay amsgrad maximize decoupled eps_root")
+_store_value(Adam, "adam", "lr beta1 beta2 eps weight_decay decoupled maximize eps_root amsgrad")
 _store_value(RMSprop, "rmsprop", "lr alpha eps weight_decay momentum centered maximize eps_root")
 _store_value(Muon, "muon", "lr weight_decay momentum nesterov linear cubic quintic eps ns_steps adjust_lr_fn")
 _store_value(Adadelta, "adadelta", "lr rho eps weight_decay maximize")

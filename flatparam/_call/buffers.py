@@ -31,9 +31,8 @@ def check_buffers(module: nn.Module, buffers: object) -> None:
     if not isinstance(buffers, MutableMapping):
         raise TypeError(f"buffers must be a dict keyed as net.module.named_buffers(), got {describe(buffers)}.")
     if is_dynamo_compiling():  # torch 2.11 cannot trace a flat model's named_buffers()
-        own: dict[str, Any] = {
-            join(path, k): b for path, each in module.named_modules() for k, b in each._buffers.items()
-        }
+        layers = module.named_modules()
+        own: dict[str, Any] = {join(path, key): each for path, layer in layers for key, each in layer._buffers.items()}
     else:
         own = dict(module.named_buffers())
     for name, value in buffers.items():

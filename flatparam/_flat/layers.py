@@ -236,7 +236,9 @@ class _Listing(Addition):
 
     def install(self) -> None:
         layer = self.layer()
-        vars(layer).update(self._methods() | {_OVERRIDES: self})
+        # Llama slices its list of layers in forward, and torch 2.11 cannot compile a write to that list's vars().
+        for name, value in (self._methods() | {_OVERRIDES: self}).items():
+            object.__setattr__(layer, name, value)
         watch_custom_copies(layer)
 
     def _original(self, name: str, *args: object, **kwargs: object) -> Any:

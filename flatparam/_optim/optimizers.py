@@ -92,7 +92,7 @@ def adam(
         ) from None
     check_hyperparameters(lr=lr, eps=eps, weight_decay=weight_decay, eps_root=eps_root)
     check_hyperparameters(at_least=0, below=1, **{"betas[0]": beta1, "betas[1]": beta2})
-    return Adam(lr, beta1, beta2, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay, eps_root)
+    return Adam(lr, beta1, beta2, eps, weight_decay, decoupled_weight_decay, maximize, eps_root, amsgrad)
 
 
 def adamw(
@@ -182,25 +182,37 @@ class SGD(BuiltInRule[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class Adam(BuiltInRule[FieldT]):
+class AdamBase(BuiltInRule[FieldT]):
+    """The options, the state and the two kinds of weight decay that Adam, NAdam and RAdam share."""
+
     lr: FieldT
     beta1: FieldT
     beta2: FieldT
     eps: FieldT
     weight_decay: FieldT
-    amsgrad: bool
-    maximize: bool
     decoupled: bool
+    maximize: bool
     eps_root: FieldT
     state_keys = "step", "exp_avg", "exp_avg_sq"
 
     def initial_state(self, vector: Tensor) -> RuleState:
         return step_zero() | zeros_for(vector, "exp_avg", "exp_avg_sq")
 
+    def _gradient(self: "AdamBase[Value]", vector: Tensor, grad: Tensor) -> Tensor:
+        return descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
+
+    def _decayed(self: "AdamBase[Value]", vector: Tensor) -> Tensor:
+        return vector * (1 - self.lr * self.weight_decay) if self.decoupled and is_used(self.weight_decay) else vector
+
+
+@dataclass(frozen=True, eq=False)
+class Adam(AdamBase[FieldT]):
+    amsgrad: bool
+
     def update(
         self: "Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        grad = descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
+        grad = self._gradient(vector, grad)
         has_tensors = any(isinstance(value, Tensor) for value in (self.beta1, self.beta2, self.eps, self.eps_root))
         if not (has_tensors or self.amsgrad or runs_for_capture()) and are_long_and_plain(
             vector, grad, state["exp_avg"], state["exp_avg_sq"]
@@ -220,9 +232,6 @@ class Adam(BuiltInRule[FieldT]):
         else:
             root = safe_sqrt(square) / correction2.sqrt()  # it rounds as torch.optim does
         return descend(self._decayed(vector), self.lr, mean / correction1 / (root + self.eps)), new_state
-
-    def _decayed(self: "Adam[Value]", vector: Tensor) -> Tensor:
-        return vector * (1 - self.lr * self.weight_decay) if self.decoupled and is_used(self.weight_decay) else vector
 
     def _update_in_chunks(
         self: "Adam[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .base import BuiltInRule
 from .chunked_adam import safe_sqrt
-from .optimizers import descend, descent_gradient, step_zero, zeros_for
-from .schedules import FieldT, Value, is_used
+from .optimizers import AdamBase, descend, descent_gradient, step_zero, zeros_for
+from .schedules import FieldT, Value
 from .state import RuleState
 
 
@@ -120,32 +120,17 @@ class ASGD(BuiltInRule[FieldT]):
 
 
 @dataclass(frozen=True, eq=False)
-class _AdamVariant(BuiltInRule[FieldT]):
-    lr: FieldT
-    beta1: FieldT
-    beta2: FieldT
-    eps: FieldT
-    weight_decay: FieldT
-    decoupled: bool
-    maximize: bool
-    eps_root: FieldT
-    state_keys = "step", "exp_avg", "exp_avg_sq"
-
-    def initial_state(self, vector: Tensor) -> RuleState:
-        return step_zero() | zeros_for(vector, "exp_avg", "exp_avg_sq")
-
+class _AdamVariant(AdamBase[FieldT]):
     def update(
         self: "_AdamVariant[Value]", vector: Tensor, grad: Tensor, state: RuleState, inplace: bool
     ) -> tuple[Tensor, RuleState]:
-        grad = descent_gradient(vector, grad, 0 if self.decoupled else self.weight_decay, self.maximize)
-        if self.decoupled and is_used(self.weight_decay):
-            vector = vector * (1 - self.lr * self.weight_decay)
+        grad = self._gradient(vector, grad)
         new_state = {key: state[key] for key in ("mu_product",) if key in state} | {
             "step": state["step"] + 1,
             "exp_avg": _moving_mean(self.beta1, state["exp_avg"], grad),
             "exp_avg_sq": _moving_mean(self.beta2, state["exp_avg_sq"], grad * grad),
         }
-        return self._move(vector, grad, new_state)
+        return self._move(self._decayed(vector), grad, new_state)
 
     def _move(self: "_AdamVariant[Value]", vector: Tensor, grad: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
         """Finish the step. ``state`` has the new count and the new moments."""

@@ -22,7 +22,7 @@ from .sliced_weight import SlicedWeight
 
 
 class ExactValues(NamedTuple):
-    """ExactValues of one tensor, by their sorted row-major positions."""
+    """Entries of one tensor, by their sorted row-major positions."""
 
     positions: Tensor
     values: Tensor

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._ops.handlers import operation_name
 from .._ops.layer_calls import PARSERS, LayerCall, Linear
+from .._ops.ruled import PRODUCTS
 from .._selection.regions import Region, whole_region
 from .._torch.copying import Addition, LayerHook, watch_custom_copies
 from .._torch.distributed import copy_into, unsharded
@@ -33,6 +34,8 @@ from .sliced_weight import SlicedWeight
 # The attribute in which a layer keeps its QuantisedLayer.
 _ATTRIBUTE = "_flatparam_quantised"
 _LINEAR = Linear()
+_CPU = torch.device("cpu")
+_TRANSPOSES = {"T", "mT", "t", "transpose"}
 Patches = list[tuple[Region, Tensor]]
 
 
@@ -212,9 +215,6 @@ class QuantisedLayer(Addition):
             copy_into(leaf, torch.where(present.to(loaded.dtype) == loaded, present, loaded))
 
 
-_CPU = torch.device("cpu")
-
-
 def quantised_layer_of(layer: nn.Module) -> QuantisedLayer | None:
     return vars(layer).get(_ATTRIBUTE)
 
@@ -308,15 +308,7 @@ class _Guard:
     def __call__(
         self, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if func in PARSERS or operation_name(func) in (
-            "T",
-            "mT",
-            "t",
-            "transpose",
-            "matmul",
-            "__matmul__",
-            "__rmatmul__",
-        ):
+        if func in PARSERS or operation_name(func) in PRODUCTS | _TRANSPOSES:
             raise RuntimeError(
                 f"a quantised weight with trained entries went into {operation_name(func)} outside its layer, where it "
                 "has only the base's values. Call the layer, or keep it unquantised."

@@ -147,5 +147,5 @@ def watch_custom_copies(layer: nn.Module) -> None:
     attributes = vars(layer)
     if hasattr(type(layer), "__deepcopy__") and any(name.startswith("_flatparam") for name in attributes):
         attributes["__deepcopy__"] = _CustomCopy(layer)
-    else:
-        attributes.pop("__deepcopy__", None)
+    elif "__deepcopy__" in attributes:
+        del attributes["__deepcopy__"]

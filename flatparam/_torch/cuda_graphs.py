@@ -123,9 +123,8 @@ class OperatorTrace(TorchDispatchMode):
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.preexisting: list[
-            Tensor
-        ] = []  # one tensor for each storage that the code uses, but has neither got nor made
+        # One tensor for each storage that the code uses, but has neither got nor made.
+        self.preexisting: list[Tensor] = []
         self.uses_rng = False
         self.has_half_precision = False
         self._names: dict[StorageWeakRef, str] = {}

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -208,7 +209,7 @@ def test_refusals():
     model, _ = tuned("int8", "rows")
     with pytest.raises(TypeError, match=r"fp\.merge cannot.*'0\.weight'"):
         fp.merge(model)
-    for use in (lambda weight: F.linear(X, weight), lambda weight: X @ weight.T):
+    for use in (partial(F.linear, X), lambda weight: X @ weight.T, partial(torch.einsum, "bi,oi->bo", X)):
         with pytest.raises(RuntimeError, match="outside its layer"):
             use(model[0].weight)
     for other in (nn.Parameter(torch.zeros(32, 64)), copy.deepcopy(model[0].weight)):

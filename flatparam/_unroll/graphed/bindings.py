@@ -169,6 +169,15 @@ def as_outputs(result: MicrostepResult) -> tuple[MicrostepResult, Tensor]:
     return copies, loss_and_norm(result.loss, result.grad)
 
 
+MOST_NEW_GRAPHS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
+
+
+def is_one_too_many(step: int, steps_with_new_graphs: set[int]) -> bool:
+    """Note that ``step`` needs a new graph. Return whether so many before it did that every step seems to."""
+    steps_with_new_graphs.add(step)
+    return steps_with_new_graphs.issuperset(range(step - MOST_NEW_GRAPHS_IN_A_ROW, step))
+
+
 class Tracer(Protocol):
     def trace(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
         """Run a microstep of the step number ``step``, for which ``signature_of`` has listed ``tensors``."""

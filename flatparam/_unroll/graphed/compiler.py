@@ -25,12 +25,20 @@ from ..._torch.compiler import (
 from ..._torch.trees import map_tensors
 from ..._torch.usage import UsedSpans
 from ..step import LoopState, Microstep, MicrostepResult, run_microstep
-from .bindings import Binding, GraphRun, TracedRun, as_outputs, map_plain_tensors, run_graph
+from .bindings import (
+    MOST_NEW_GRAPHS_IN_A_ROW,
+    Binding,
+    GraphRun,
+    TracedRun,
+    as_outputs,
+    is_one_too_many,
+    map_plain_tensors,
+    run_graph,
+)
 from .graph import Graph
 from .inductor import CompiledGraph
 from .traced_loss import TracedBatch
 
-_MOST_COMPILATIONS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
 # Advice, by a regular expression for the compiler's message. The first that matches is added to that.
 _WAYS_OUT = {
     r"setattr.*requires_grad|Variable|_LegacyVariableBase": "In place of that, write x.requires_grad_().",
@@ -63,9 +71,8 @@ class CompilingTracer:
         self._device = device
         self._step = 0
         self._steps_that_compiled: set[int] = set()
-        self._runs: list[
-            tuple[_Backend, Graph, GraphRun]
-        ] = []  # the backend leaves one here, and ``trace`` takes it out
+        # The backend leaves a run here, and ``trace`` takes it out.
+        self._runs: list[tuple[_Backend, Graph, GraphRun]] = []
 
     def trace(self, step: int, microstep: Microstep, start: LoopState, tensors: Sequence[Tensor]) -> TracedRun:
         self._step = step
@@ -144,11 +151,10 @@ class CompilingTracer:
             raise RuntimeError(
                 "compile=True cannot run activation checkpoints. Turn them off, or leave compile=True out."
             )
-        self._steps_that_compiled.add(self._step)
-        if self._steps_that_compiled.issuperset(range(self._step - _MOST_COMPILATIONS_IN_A_ROW, self._step)):
+        if is_one_too_many(self._step, self._steps_that_compiled):
             raise RuntimeError(
                 f"compile=True would compile again for step {self._step}, as it did for each of the "
-                f"{_MOST_COMPILATIONS_IN_A_ROW} before. Pad the batches and the carry to one shape. If the loss or a "
+                f"{MOST_NEW_GRAPHS_IN_A_ROW} before. Pad the batches and the carry to one shape. If the loss or a "
                 "list of rules has a Python number that changes, make it a tensor, and an index a 1-D one. For "
                 "range(steps), write [None] * steps. If the loss appends to a list, return that value with "
                 "has_aux=True. TORCH_LOGS=recompiles has more."

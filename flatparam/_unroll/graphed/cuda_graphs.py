@@ -22,11 +22,10 @@ from ..._torch.settings import RandomState
 from ..._torch.transforms import version
 from ..._torch.types import Gradients, PyTree
 from ..step import LoopState, Microstep
-from .bindings import GraphRun, TracedRun, Tracer, run_graph
+from .bindings import MOST_NEW_GRAPHS_IN_A_ROW, GraphRun, TracedRun, Tracer, is_one_too_many, run_graph
 from .graph import Graph
 from .python_state import PythonState
 
-_MOST_TRACED_STEPS_IN_A_ROW = 3  # the first step, the second if SGD then has a momentum, and a short batch
 _TOLERANCE = 1e-3  # a few kernels add in another order each time
 
 
@@ -197,16 +196,14 @@ class CapturingTracer:
             ) from error
 
     def _check_not_every_step(self, step: int, batch: PyTree) -> None:
-        self._traced_steps.add(step)
-        if self._traced_steps.issuperset(range(step - _MOST_TRACED_STEPS_IN_A_ROW, step)):
+        if is_one_too_many(step, self._traced_steps):
             is_mapping = isinstance(batch, Mapping) and type(batch) is not dict
+            hint = f" A {type(batch).__name__} is no dict: write dict(batch)." if is_mapping else ""
             raise RuntimeError(
                 f"cuda_graph=True would need a new graph for step {step}, as for each of the "
-                f"{_MOST_TRACED_STEPS_IN_A_ROW} before. Batches and the carry must keep one shape, and hold only "
+                f"{MOST_NEW_GRAPHS_IN_A_ROW} before. Batches and the carry must keep one shape, and hold only "
                 "tensors in tuples, lists and dicts. Leave out ids and texts. For range(steps), write [None] * steps. "
-                "In a list of rules, only the rates and tensors may differ."
-                + f" A {type(batch).__name__} is no dict: write dict(batch)."
-                * is_mapping
+                f"In a list of rules, only the rates and tensors may differ.{hint}"
             )
 
 

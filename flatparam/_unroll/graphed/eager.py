@@ -67,10 +67,10 @@ class EagerTracer:
             graph.take_vjp(run, [torch.zeros_like(output) for output in run.outputs if output.requires_grad])
         constants = [tensor.detach() for tensor in run.trace.preexisting]
         differentiable = list(compress(range(len(tensors)), graph.is_input))
-        graph.key = run.trace.digest()
+        graph.key = digest = run.trace.digest()
         graph.spec = GraphSpec(
             start.vector.device,
-            run.trace.digest(),
+            digest,
             differentiable_arguments=[*differentiable, *range(len(tensors), len(tensors) + len(captured))],
             differentiable_outputs=differentiable_among(run.outputs),
             fingerprint_position=len(run.outputs) - 1,
