@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import flatparam as fp
 from flatparam._changes import Attributes, temporarily
+from flatparam._torch.compiler import compile_with_inductor
+from flatparam._unroll.graphed import inductor
 
 
 def mlp(*sizes, dtype=torch.float64):
@@ -159,3 +161,23 @@ def relative_error(found, expected):
 def fp32_precision(backend, precision):
     """A context for one of torch's TF32 settings, which ``monkeypatch`` cannot put back."""
     return temporarily([(Attributes(backend), "fp32_precision", precision)])
+
+
+def assert_compiled_loop_is_exact(net, vector, args, kwargs, monkeypatch, refusal=None, in_place_of_inductor=None):
+    """Compare with the eager loop, or expect an error that matches ``refusal``. Inductor is left out, for speed."""
+    monkeypatch.setattr("torch._inductor.compile", in_place_of_inductor or (lambda module, *_: module))
+    monkeypatch.setattr(inductor, "compile_with_inductor", compile_with_inductor)
+
+    def loss(w, _):
+        output = fp.call(net, w, args, kwargs)
+        return (output if torch.is_tensor(output) else output[0]).sin().mean()
+
+    def through_the_steps(**options):
+        torch.manual_seed(1)
+        return gradient(probe(fp.unroll(loss, vector, [None] * 2, fp.sgd(0.01), **options).vector - vector), vector)
+
+    if refusal is None:
+        assert relative_error(through_the_steps(compile=True), through_the_steps()) < 1e-5
+    else:
+        with pytest.raises(RuntimeError, match=refusal):
+            through_the_steps(compile=True)

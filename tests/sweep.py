@@ -15,7 +15,15 @@ from torch import nn
 from torch.testing import assert_close
 
 import flatparam as fp
-from tests.helpers import gradient, load, plain_gradient, probe, through_torch_save, trainable
+from tests.helpers import (
+    assert_compiled_loop_is_exact,
+    gradient,
+    load,
+    plain_gradient,
+    probe,
+    through_torch_save,
+    trainable,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # these libraries warn of their own deprecations
 SEED = os.environ.get("SWEEP_SEED", "0")
@@ -185,6 +193,20 @@ def test_second_order(case):
         ahead, behind = (case.plain_gradient(case.vector + sign * step * direction) for sign in (1, -1))
         errors.append(((ahead - behind) / (2 * step) - found).norm() / found.norm())
     assert min(errors) < 1e-3
+
+
+NOT_COMPILED = {
+    "bloom": "custom autograd Function",
+    "llama, dynamic RoPE": "cannot read a tensor's value",
+    "mixtral": "cannot read a tensor's value",
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_compiled_loop(name, monkeypatch):
+    torch.compiler.reset()
+    case = Case(name)
+    assert_compiled_loop_is_exact(case.net, case.vector, (), case.inputs, monkeypatch, NOT_COMPILED.get(name))
 
 
 def test_mup():

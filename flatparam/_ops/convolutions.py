@@ -1,20 +1,30 @@
 """Faster second derivatives for grouped convolutions, and for pointwise ones on small images.
 
 torch's double backward loops over the groups, whereas here each derivative is one grouped convolution again. That
-matters most under ``vmap``, where a convolution has a group for each task.
+matters most under ``vmap``, where a convolution has a group for each task, and under the compiler, whose graph would
+have all of that loop.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._torch.compiler import compiling
+from .._torch.compiler import one_node
 from .._torch.transforms import batch_levels, in_forward_mode, is_legacy_batched, with_cached_signature
 from .._torch.types import Args, Context, Gradients, Kwargs, TorchFunction, VmapInfo
 from .layer_calls import Convolution, ConvolutionArguments
-from .replacing import VmapDims, can_use_fused_kernel, fold_vmap_dim, match_original, unfold_vmap_dim
+from .replacing import (
+    VmapDims,
+    are_plain_and_wide,
+    can_use_fused_kernel,
+    fold_vmap_dim,
+    match_original,
+    unfold_vmap_dim,
+)
 
 CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv3d}
 _SMALL_IMAGE_POSITIONS = 64
@@ -25,21 +35,23 @@ _Needs = tuple[bool, bool]
 
 def convolve(func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     """Return ``func(*args, **kwargs)``, by the way with the fastest derivatives. Most dense calls keep torch's own."""
-    if compiling():
-        return func(*args, **kwargs)
     call = ConvolutionArguments(*args, **kwargs)
     x, weight = call.input, call.weight
     is_usual = x.dim() == weight.dim() and x.numel() > 0 and not isinstance(call.padding, str)
+    if is_usual and is_dynamo_compiling() and call.groups > 1 and are_plain_and_wide(x, weight, call.bias):
+        return _convolve_grouped(*call)
     if is_usual and can_use_fused_kernel(x, weight, call.bias):
         if batch_levels(weight) or (call.groups > 1 and (x.requires_grad or weight.requires_grad)):
-            return match_original(func, args, kwargs, lambda: _convolve_grouped(call))
+            return match_original(func, args, kwargs, lambda: _convolve_grouped(*call))
         if _is_small_pointwise(call):
             return match_original(func, args, kwargs, lambda: _convolve_pointwise(call))
     return func(*args, **kwargs)
 
 
-def _convolve_grouped(call: ConvolutionArguments) -> Tensor:
-    output = _Convolution.apply(call.input, call.weight, call.operation(call.weight.dim() - 2))
+@one_node
+def _convolve_grouped(*arguments: Any) -> Tensor:
+    call = ConvolutionArguments(*arguments)
+    output = _forward(call.input, call.weight, call.operation(call.weight.dim() - 2))
     return output if call.bias is None else output + call.bias.view(-1, *[1] * (call.weight.dim() - 2))
 
 

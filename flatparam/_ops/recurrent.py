@@ -125,9 +125,8 @@ def _run_packed(
 
 def _name_weights(params: Sequence[Tensor], has_biases: bool) -> _Weights:
     w_ih, w_hh, *others = params
-    b_ih = others.pop(0) if has_biases else None
-    b_hh = others.pop(0) if has_biases else None
-    return _Weights(w_ih, w_hh, b_ih, b_hh, others[0] if others else None)
+    b_ih, b_hh, *projection = others if has_biases else (None, None, *others)
+    return _Weights(w_ih, w_hh, b_ih, b_hh, projection[0] if projection else None)
 
 
 def _run_direction(

@@ -48,9 +48,12 @@ def match_original(original: TorchFunction, args: Args, kwargs: Kwargs, replacem
 
 
 def can_use_fused_kernel(first: Tensor, *others: Tensor | None) -> bool:
-    """Return whether this is uncompiled reverse mode, on plain tensors that are all float32 or all float64."""
-    if compiling() or in_forward_mode() or functionalized():
-        return False
+    """Return whether this is uncompiled reverse mode, on tensors that ``are_plain_and_wide``."""
+    return not (compiling() or in_forward_mode() or functionalized()) and are_plain_and_wide(first, *others)
+
+
+def are_plain_and_wide(first: Tensor, *others: Tensor | None) -> bool:
+    """Return whether these are of no subclass, and all float32 or all float64, also after autocast."""
     alike = all(t is None or (type(t) in (Tensor, Parameter) and t.dtype == first.dtype) for t in (first, *others))
     return alike and autocast_dtype(first) in (torch.float32, torch.float64)
 

@@ -203,7 +203,8 @@ def _replace_views_with_reshapes(module: GraphModule) -> None:
 def settings_for_steps() -> Iterator[None]:
     """A context in which one compiled function can serve any number of models.
 
-    By default a function may have eight graphs, and a model with a hook would get the graph of a model without.
+    By default a function may have eight graphs, a model with a hook would get the graph of a model without, and an RNN
+    is refused.
     """
     from torch._dynamo import config, utils
 
@@ -213,6 +214,7 @@ def settings_for_steps() -> Iterator[None]:
         recompile_limit=2**30,
         accumulated_recompile_limit=2**30,
         skip_nnmodule_hook_guards=False,
+        allow_rnn=True,
         ignore_logger_methods=config.ignore_logger_methods | once,
     )
     # Earlier releases cannot write those methods into their metrics, and would log a traceback at each compilation.

@@ -31,7 +31,14 @@ def _copy_attention_without_dispatch() -> FunctionType:
     constants = loader.get_code(F.__name__).co_consts
     code = next(each for each in constants if getattr(each, "co_name", "") == "multi_head_attention_forward")
     defaults = getattr(inspect.unwrap(F.multi_head_attention_forward), "__defaults__", None)
-    return FunctionType(code, {**vars(F), "has_torch_function": lambda _: False}, argdefs=defaults)
+    replaced = {"has_torch_function": lambda _: False, "_check_key_padding_mask": _check_key_padding_mask}
+    return FunctionType(code, vars(F) | replaced, argdefs=defaults)
+
+
+def _check_key_padding_mask(mask: Tensor, keys: int, batch: int) -> None:
+    """The compiler cannot trace torch's own check, whose message is a closure over the mask."""
+    if mask.shape[:2] != (batch, keys):
+        raise AssertionError(f"key_padding_mask must have the shape {(batch, keys)}, got {tuple(mask.shape)}.")
 
 
 attention_without_dispatch = _copy_attention_without_dispatch()

@@ -228,12 +228,12 @@ def refresh_recurrent_weights(layer: nn.RNNBase) -> None:
 
 
 def _weight_list_assignments(layer: nn.RNNBase, weights: list[Tensor | None]) -> list[Assignment]:
-    assignments: list[Assignment] = [(Attributes(layer), "_flat_weights", weights)]
+    # The layer compares its parameters with these references, to tell whether the list is out of date. Compiled code
+    # keeps the old ones, so the layer makes new ones itself, and the end of the call undoes that.
+    references = layer._flat_weight_refs
     if not is_dynamo_compiling():
-        # The layer compares its parameters with these references, to tell whether the list is out of date.
         references = [None if weight is None else weakref.ref(weight) for weight in weights]
-        assignments.append((vars(layer), "_flat_weight_refs", references))
-    return assignments
+    return [(Attributes(layer), "_flat_weights", weights), (Attributes(layer), "_flat_weight_refs", references)]
 
 
 def without_cached_weights(layers: Iterable[nn.Module]) -> list[Assignment]:

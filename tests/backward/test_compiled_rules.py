@@ -110,7 +110,8 @@ def convnet():
 
 
 def decoder():
-    return nn.TransformerDecoderLayer(4, 2, 4), [torch.randn(3, 1, 4), torch.randn(2, 1, 4)]
+    is_padding = torch.tensor([[False, False, True]])
+    return nn.TransformerDecoderLayer(4, 2, 4), [torch.randn(3, 1, 4), torch.randn(2, 1, 4), None, None, is_padding]
 
 
 @pytest.mark.parametrize(

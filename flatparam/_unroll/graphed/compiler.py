@@ -52,6 +52,7 @@ _WAYS_OUT = {
         "A compiled step cannot read a tensor's value, as a branch, a random crop or a 0-D index does. Use torch.where "
         "or a 1-D index, and augment outside the loss, in a generator of batches."
     ),
+    "pack_(padded_)?sequence|pad_packed_sequence": "Pad the sequences, and do not pack them.",
     "skipped|Unsupported (function|method)": "If that prepares the batch, do it in a generator of batches.",
 }
 

@@ -27,6 +27,7 @@ from tests.helpers import (
     slow_case,
 )
 from tests.unroll.test_carry import Normalised
+from tests.zoo import First
 
 pytestmark = compilers_warnings
 
@@ -107,6 +108,23 @@ def test_dropout_and_batch_norm(graphs):
     results = partial(problem.results, lambda p: {"rule": fp.sgd(0.1)})
     for options in ({}, {"mode": "recompute", "snapshots": 2}):
         assert_close(results(compile=True, **options), results())
+    assert len(graphs) == 1
+
+
+RECURRENT = {
+    "lstm": lambda: First(nn.LSTM(3, 2)),
+    "gru with dropout": lambda: First(nn.GRU(3, 2, 2, dropout=0.3)),
+    "frozen": lambda: nn.Sequential(First(nn.LSTM(3, 2, bidirectional=True)).requires_grad_(False), nn.Linear(4, 2)),
+}
+
+
+@pytest.mark.parametrize("name", ["lstm", slow_case("gru with dropout"), slow_case("frozen")])
+def test_a_recurrent_layer(name, graphs):
+    problem = Problem(RECURRENT[name]().double())
+    results = partial(problem.results, lambda p: {"rule": fp.sgd(0.1)})
+    for _ in range(2):
+        problem.start = elsewhere(problem.net)
+        assert_close(results(compile=True), results())
     assert len(graphs) == 1
 
 

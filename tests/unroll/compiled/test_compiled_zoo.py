@@ -1,0 +1,35 @@
+"""torch's own layers under ``compile=True``, against the eager loop."""
+
+import pytest
+from torch import nn
+
+import flatparam as fp
+from tests.flat.test_zoo import Case
+from tests.helpers import assert_compiled_loop_is_exact, compilers_warnings, elsewhere, randn, slow_case
+from tests.zoo import ZOO
+
+pytestmark = compilers_warnings
+REFUSED = {
+    "LSTM, packed": "Pad the sequences",
+    "GRU, packed": "Pad the sequences",
+    "AdaptiveLogSoftmax": "cannot read a tensor's value",
+}
+NAMES = [name if name == "MultiheadAttention" else slow_case(name) for name in ZOO if "checkpoint" not in name]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_is_exact_or_names_the_way_out(name, monkeypatch):
+    case = Case(name)
+    assert_compiled_loop_is_exact(case.net, case.vector, case.args, case.kwargs, monkeypatch, REFUSED.get(name))
+
+
+def test_a_depthwise_convolution_takes_no_operation_for_each_group(monkeypatch):
+    convolutions = []
+
+    def count(module, *_):
+        convolutions.append(sum("convolution" in str(node.target) for node in module.graph.nodes))
+        return module
+
+    net = fp.flatten(nn.Sequential(nn.Conv1d(2, 16, 1), nn.Tanh(), nn.Conv1d(16, 16, 3, 2, 1, groups=16)).double())
+    assert_compiled_loop_is_exact(net, elsewhere(net), randn(2, 2, 6), {}, monkeypatch, in_place_of_inductor=count)
+    assert 0 < max(convolutions) < 16
