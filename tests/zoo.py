@@ -132,6 +132,7 @@ ZOO = {
     "LocalResponseNorm": after_linear(lambda: nn.LocalResponseNorm(2, 1.0), 2, 3, 3),
     "PReLU": after_linear(nn.PReLU, 4, 3),
     "activations": after_linear(lambda: nn.Sequential(nn.GELU(), nn.SiLU(), nn.Mish(), nn.ELU(), nn.GLU()), 3, 4),
+    "Hardsigmoid": after_linear(lambda: nn.Sequential(nn.Hardsigmoid(), nn.Hardswish(), nn.Hardsigmoid(True)), 3, 4),
     "Upsample": after_linear(lambda: nn.Upsample(scale_factor=2, mode="bicubic"), 1, 1, 3, 3),
     "AdaptiveLogSoftmax": lambda: (
         First(nn.AdaptiveLogSoftmaxWithLoss(8, 6, [2], 2.0)),

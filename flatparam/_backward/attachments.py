@@ -27,6 +27,7 @@ from .._ops.handlers import refuse_backward
 from .._ops.ruled import ATTACHMENTS, DerivedWeight, RuledParameter, RuledWeight, without_class
 from .._split.sliced_weight import SlicedParameter, as_function_of_leaves, leaf_keys_of
 from .._torch.autograd import without_overrides
+from .._torch.compiler import allow_deep_tracing
 from .._torch.distributed import fsdp_classes
 from .._torch.modules import has_member, is_replica, join, key_of, split_path
 from .._torch.transforms import under_transform
@@ -219,6 +220,7 @@ class CallWithRules(Call):
 
     def run(self, forward: Callable[[], PyTree]) -> PyTree:
         if is_dynamo_compiling():  # it cannot follow ``running_calls``
+            allow_deep_tracing()
             with temporarily([(Attributes(_traced), "calls", (*_traced.calls, self))]):
                 return super().run(forward)
         output = super().run(forward)

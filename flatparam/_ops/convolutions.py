@@ -38,7 +38,8 @@ def convolve(func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     call = ConvolutionArguments(*args, **kwargs)
     x, weight = call.input, call.weight
     is_usual = x.dim() == weight.dim() and x.numel() > 0 and not isinstance(call.padding, str)
-    if is_usual and is_dynamo_compiling() and call.groups > 1 and are_plain_and_wide(x, weight, call.bias):
+    is_traced_group = is_dynamo_compiling() and call.groups > 1 and not in_forward_mode()
+    if is_usual and is_traced_group and are_plain_and_wide(x, weight, call.bias):
         return _convolve_grouped(*call)
     if is_usual and can_use_fused_kernel(x, weight, call.bias):
         if batch_levels(weight) or (call.groups > 1 and (x.requires_grad or weight.requires_grad)):

@@ -3,8 +3,10 @@
 No upstream request for public forms of these is known.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from logging import Logger
 from typing import Any, TypeVar, cast
 
@@ -82,6 +84,21 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
+_DEEP_RECURSION = 5000  # by default, ten nested modules that have backward rules are too many
+
+
+@run_while_compiling
+def allow_deep_tracing() -> int:
+    """Raise Python's recursion limit until this trace ends. Each call that it inlines takes a dozen frames."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    limit = sys.getrecursionlimit()
+    if limit < _DEEP_RECURSION:
+        InstructionTranslator.current_tx().output.add_cleanup_hook(partial(sys.setrecursionlimit, limit))
+        sys.setrecursionlimit(_DEEP_RECURSION)
+    return limit
+
+
 def traced_nodes() -> list[Node]:
     """Return the operations that have been traced so far. Inputs are left out, since they are added at the front."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -136,6 +153,14 @@ def detach_data_since(node_count: int) -> None:
     for node in traced_nodes()[node_count:]:
         if name_of(node) == "_get_data_attr":
             node.op, node.target = "call_method", "detach"
+
+
+@run_while_compiling
+def replace_since(node_count: int, function: Callable[..., object], replacement: Callable[..., object]) -> None:
+    """Have each later call of ``function`` go to ``replacement``, for the few that the compiler shows to no mode."""
+    for node in traced_nodes()[node_count:]:
+        if node.target is function:
+            node.target = replacement
 
 
 def trace_operators(function: Callable[..., object], arguments: Sequence[Tensor]) -> GraphModule:

@@ -230,7 +230,7 @@ def refresh_recurrent_weights(layer: nn.RNNBase) -> None:
 def _weight_list_assignments(layer: nn.RNNBase, weights: list[Tensor | None]) -> list[Assignment]:
     # The layer compares its parameters with these references, to tell whether the list is out of date. Compiled code
     # keeps the old ones, so the layer makes new ones itself, and the end of the call undoes that.
-    references = layer._flat_weight_refs
+    references: object = layer._flat_weight_refs
     if not is_dynamo_compiling():
         references = [None if weight is None else weakref.ref(weight) for weight in weights]
     return [(Attributes(layer), "_flat_weights", weights), (Attributes(layer), "_flat_weight_refs", references)]

@@ -15,9 +15,10 @@ from .._call.carried_buffers import CarriedBuffers, carried_buffers, carrying
 from .._call.second_order import has_traced_half_layer
 from .._call.step_context import EDITS_WEIGHTS_IN_STEP, StepContext, refusing_data_assignment
 from .._errors import describe, raise_with_explanation
+from .._ops.higher_order import hardsigmoid
 from .._recompute.checkpoint import choose_checkpoint
 from .._torch import patches
-from .._torch.compiler import detach_data_since, refuse_custom_backwards_since, traced_node_count
+from .._torch.compiler import detach_data_since, refuse_custom_backwards_since, replace_since, traced_node_count
 from .._torch.cuda_graphs import runs_for_capture
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, version
 from .._torch.trees import map_tensors, tensors_in
@@ -101,6 +102,7 @@ def _with_func_grad(
     grad, (loss, (carried, aux)) = torch.func.grad_and_value(loss_and_tensors, has_aux=True)(vector)
     if is_dynamo_compiling():
         detach_data_since(node_count)
+        replace_since(node_count, torch.nn.functional.hardsigmoid, hardsigmoid)
     if is_dynamo_compiling() and objective.differentiable:
         refuse_custom_backwards_since(node_count)
     unwrapped = iter(carried)

@@ -1,6 +1,7 @@
 """Backward rules under ``torch.compile``, against their gradients written out in matrices."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -163,3 +164,12 @@ def test_a_penalty_on_the_real_weights_compiles_beside_the_model():
         return probe(module(x)) + weight.norm() + (weight @ weight.T).square().sum()
 
     assert_close(*(gradients(module, each(X)) for each in (whole(loss), loss)))
+
+
+def test_deeply_nested_modules():
+    module, limit = model(), sys.getrecursionlimit()
+    for _ in range(16):
+        module = nn.Sequential(module)
+    fp.feedback_alignment(module)
+    assert_close(gradients(module, probe(whole(module)(X))), gradients(module, probe(module(X))))
+    assert sys.getrecursionlimit() == limit
