@@ -34,8 +34,10 @@ test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --device-thread -k "not compile and not memory" tests/call tests/ops tests/flat tests/optim tests/unroll tests/recompute tests/backward
 
 # timm needs torchvision, which needs the torch that it was built with.
+# That is a CUDA build, which the second command needs.
 sweep: $(VENV)-sweep/.sweep
 	$(VENV)-sweep/bin/pytest -q -n 2 tests/sweep.py
+	FLATPARAM_DEVICE=sim $(VENV)-sweep/bin/pytest -q -n 2 --slow tests/device/test_inductor.py
 
 $(VENV)-sweep/.sweep: pyproject.toml
 	test -x $(VENV)-sweep/bin/python || $(PYTHON) -m venv $(VENV)-sweep

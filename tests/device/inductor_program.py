@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 import torch._inductor.compile_fx
 from torch._dynamo.device_interface import CudaInterface
+from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
@@ -56,6 +57,7 @@ def pretended_card():
         (CudaInterface.Worker, card),
         (torch.utils._triton, {"has_triton": lambda: True, "triton_hash_with_backend": lambda: "0"}),
         (torch._inductor.scheduler, {"has_triton": lambda: True}),
+        (joint_graph, {"lazy_init": lambda *_: None}),  # its patterns are traced from real tensors
         (GraphLowering, {"compile_to_module": stop_at_code}),
     ]
     with ExitStack() as stack:
@@ -90,7 +92,8 @@ def code_for_cuda(module, arguments):
 def check(name, cuda_graph):
     graphs = []
     inductor.compile_with_inductor = lambda module, arguments: graphs.append((module, arguments)) or module
-    ours(name, rule=fp.adam(1e-3, eps_root=1e-6), mode="recompute", compile=True, cuda_graph=cuda_graph)
+    rule = fp.adam(1e-3, eps_root=1e-6) if cuda_graph else fp.sgd(0.1)  # Adam's count starts on the host
+    ours(name, rule=rule, mode="recompute", compile=True, cuda_graph=cuda_graph)
     assert len(graphs) == 2  # a step and its VJP
     for graph in graphs:
         code = code_for_cuda(*graph)

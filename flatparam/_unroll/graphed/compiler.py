@@ -53,6 +53,7 @@ _WAYS_OUT = {
         "or a 1-D index, and augment outside the loss, in a generator of batches."
     ),
     "pack_(padded_)?sequence|pad_packed_sequence": "Pad the sequences, and do not pack them.",
+    "deepcopy": "If that is for the cache of a transformers model, pass use_cache=False.",
     "skipped|Unsupported (function|method)": "If that prepares the batch, do it in a generator of batches.",
 }
 
