@@ -409,7 +409,7 @@ def gather(parameters: Mapping[str, Tensor], layout: Layout, dtype: torch.dtype)
             nbytes = parameter.nbytes
             parameter.data = whole_piece(layout, name).read(vector).copy_(parameter.detach())
             parameter.grad = None
-            trimmer.freed(nbytes)
+            trimmer.add(nbytes)
         return vector.to(device)
     except BaseException:
         for parameter in parameters.values():

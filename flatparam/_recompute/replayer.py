@@ -15,7 +15,7 @@ from .._call.step_context import DeferredChecks, ReplayLog, StepContext
 from .._ranks import RankGroup
 from .._torch.autograd import after_this_pass, is_last_pass, pass_number, without_saved_tensor_hooks
 from .._torch.long_vectors import Pool, pooling
-from .._torch.memory import trim_heap
+from .._torch.memory import Trimmer
 from .._torch.settings import deterministic_kernels
 from .._torch.trees import copy_batch, map_tensors, tensors_in
 from .._torch.types import Gradients, PyTree
@@ -183,7 +183,7 @@ def _fingerprint_result(start: Tensor, result: MicrostepResult) -> Tensor:
 
 
 # Each step leaves small objects among its freed activations, which the heap can then not use again.
-_STEPS_PER_TRIM = 32
+STEPS_PER_TRIM = 32
 
 
 class Replayer:
@@ -207,7 +207,7 @@ class Replayer:
         self._starts: dict[MicrostepRecord, LoopState] = {}  # of the earlier microsteps of the step that a pass is in
         self._pass = -1  # the number of the latest backward pass
         self._current_step = 0  # in that pass
-        self._steps_run = 0  # in all passes
+        self._trimmer = Trimmer(STEPS_PER_TRIM)
 
     def vjp(self, record: MicrostepRecord, request: VJPRequest) -> Gradients:
         """Return the gradients of the microstep's inputs and captured tensors."""
@@ -262,9 +262,8 @@ class Replayer:
 
     def count_step(self, vector: Tensor) -> None:
         """Call this before each run of a step, in either pass. Every so often, it trims the heap."""
-        self._steps_run += 1
-        if vector.is_cpu and self._steps_run % _STEPS_PER_TRIM == 0:
-            trim_heap()
+        if vector.is_cpu:
+            self._trimmer.add()
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ take the views for tied weights. Upstream: pytorch/pytorch#40157.
 
 import ctypes
 import platform
+import time
 import zlib
 
 import torch
@@ -91,17 +92,19 @@ def trim_heap() -> None:
 
 
 class Trimmer:
-    """Trims once per ``interval`` bytes freed."""
+    """Trims the heap once per ``interval`` of bytes or of steps, but at most once in so many ``seconds``."""
 
-    def __init__(self, interval: int) -> None:
+    def __init__(self, interval: int, seconds: float = 0) -> None:
         self._interval = interval
-        self._freed = 0
+        self._seconds = seconds
+        self._count = 0
+        self._last_time = time.monotonic()
 
-    def freed(self, nbytes: int) -> None:
-        self._freed += nbytes
-        if self._freed >= self._interval:
-            self._freed = 0
+    def add(self, count: int = 1) -> None:
+        self._count += count
+        if self._count >= self._interval and time.monotonic() - self._last_time >= self._seconds:
             trim_heap()
+            self._count, self._last_time = 0, time.monotonic()
 
 
 def address_of(tensor: Tensor) -> int:

@@ -344,7 +344,7 @@ def test_bad_options(options, error, message, grad_mode):
 
 def test_the_heap_is_trimmed_as_often_in_the_backward_pass(monkeypatch):
     events = []
-    monkeypatch.setattr("flatparam._recompute.replayer.trim_heap", lambda: events.append("trim"))
+    monkeypatch.setattr("flatparam._torch.memory.trim_heap", lambda: events.append("trim"))
 
     def loss(w, batch):
         events.append("run")

@@ -1,7 +1,6 @@
 """What a loop of graphs keeps of its forward pass, and the one autograd node that runs it backwards."""
 
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -11,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..._call.step_context import DeferredChecks
+from ..._recompute.replayer import STEPS_PER_TRIM
 from ..._recompute.snapshots import Snapshots
 from ..._recompute.tape import kept_alive_by
 from ..._torch.autograd import edges_of, is_last_pass, is_wanted
-from ..._torch.memory import trim_heap
+from ..._torch.memory import Trimmer
 from ..._torch.settings import RandomState, deterministic_kernels
 from ..._torch.transforms import backward_is_transformed, version
 from ..._torch.trees import map_tensors, tensors_in
@@ -67,7 +67,7 @@ class GraphTape:
         self._inputs: dict[int, tuple[Tensor, int]] = {}
         self._unanchored: list[Tensor] = []  # the latest ``new_anchor``, and the inputs that have come since
         self._result_keys: list[str | int] = []  # for each of the node's outputs: a register's name, or a place in aux
-        self._last_trim = time.monotonic()
+        self._trimmer = Trimmer(STEPS_PER_TRIM, _SECONDS_PER_TRIM)
         self._lock = threading.RLock()
 
     # The forward pass.
@@ -77,7 +77,7 @@ class GraphTape:
             self._starts.append(self._registers)
         else:
             self._snapshots.offer(len(self._steps), self._registers)
-            self._trim_when_due()
+            self._trimmer.add()
         self._steps.append([])
 
     def record(self, binding: Binding, run: GraphRun, grad_sum: Tensor | None) -> None:
@@ -169,7 +169,7 @@ class GraphTape:
     def _start_of(self, step: int, is_last_use: bool) -> Registers:
         if self._snapshots is None:
             return self._starts[step]
-        self._trim_when_due()
+        self._trimmer.add()
         return self._snapshots.reach(step, self._advance, is_last_use)
 
     def _microsteps(self, step: int, registers: Registers) -> Iterator[tuple[_Record, list[Tensor]]]:
@@ -186,7 +186,7 @@ class GraphTape:
 
     def _advance(self, step: int, registers: Registers) -> Registers:
         """Run ``step`` from its ``registers``, and return those of the next."""
-        self._trim_when_due()
+        self._trimmer.add()
         *_, (last, arguments) = self._microsteps(step, registers)
         return _written(registers, last.binding, _run_again(last, arguments))
 
@@ -199,11 +199,6 @@ class GraphTape:
         # gradient's norm. So it is a mismatch only if both differ.
         agree = torch.isclose(torch.stack(fingerprints), expected, tolerance, 0, equal_nan=True).any(1)
         self._checks.require(agree.all(), lambda: _mismatch_message(steps[agree.tolist().index(False)]))
-
-    def _trim_when_due(self) -> None:
-        if time.monotonic() - self._last_trim > _SECONDS_PER_TRIM:
-            trim_heap()
-            self._last_trim = time.monotonic()
 
     def release(self) -> None:
         """Drop the snapshots that another backward pass could make again, and their file."""
