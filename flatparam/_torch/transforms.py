@@ -99,37 +99,41 @@ def _has_tangent(tensor: Tensor) -> bool:
 
 # Whether a tensor comes from ``autograd.grad(is_grads_batched=True)``, which uses an older ``vmap``.
 is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
+_BATCH_LEVELS = 64  # torch's kVmapNumLevels
 
 
 def map_batched_gradient(function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
     """Apply ``function`` to an ordinary tensor that has the batch of such a ``gradient`` as its first dimension."""
-    return torch._add_batch_dim(function(_unbatched(gradient)), 0, _batch_level())
+    level = _batch_level([gradient])
+    return torch._add_batch_dim(function(_unbatched(gradient, level)), 0, level)
 
 
 def for_each_batched_gradient(function: Callable[..., Gradients], gradients: Gradients) -> Gradients:
     """Return ``function(*gradients)``. If any is batched, it runs once for each row, on ordinary tensors."""
-    rows = {i: _unbatched(each) for i, each in enumerate(gradients) if each is not None and is_legacy_batched(each)}
-    if not rows:
+    batched = {i: each for i, each in enumerate(gradients) if each is not None and is_legacy_batched(each)}
+    if not batched:
         return function(*gradients)
+    level = _batch_level(list(batched.values()))
+    rows = {i: _unbatched(each, level) for i, each in batched.items()}
     count = len(next(iter(rows.values())))
     results = [function(*[rows[i][n] if i in rows else g for i, g in enumerate(gradients)]) for n in range(count)]
     return tuple(
-        None if column[0] is None else torch._add_batch_dim(torch.stack(column), 0, _batch_level())
+        None if column[0] is None else torch._add_batch_dim(torch.stack(column), 0, level)
         for column in zip(*results, strict=True)
     )
 
 
-def _batch_level() -> int:
-    level = torch._C._vmapmode_increment_nesting() - 1  # there is no other way to read it
-    torch._C._vmapmode_decrement_nesting()
-    return level
+def _batch_level(gradients: list[Tensor]) -> int:
+    """Return the one level at which all of ``gradients`` are batched."""
+    # A tensor does not tell its level, and torch's count of levels does not reach a GPU's backward thread.
+    for level in range(1, _BATCH_LEVELS):
+        if not any(is_legacy_batched(_unbatched(gradient, level)) for gradient in gradients):
+            return level
+    raise RuntimeError("this backward pass cannot take batches of batched gradients. Join them into one batch.")
 
 
-def _unbatched(gradient: Tensor) -> Tensor:
-    stacked = torch._remove_batch_dim(gradient, _batch_level(), 1, 0)
-    if is_legacy_batched(stacked):
-        raise RuntimeError("this backward pass cannot take batches of batched gradients. Join them into one batch.")
-    return stacked
+def _unbatched(gradient: Tensor, level: int) -> Tensor:
+    return torch._remove_batch_dim(gradient, level, 1, 0)
 
 
 def outside_batched_gradients() -> AbstractContextManager[object]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import flatparam as fp
+from tests.device_thread import device_thread
 from tests.helpers import assert_identical, gradient, mlp, probe, randn
 
 
@@ -119,6 +120,24 @@ def test_several_queries_and_many_batches(options, many_batches):
     for query, is_batched in ((queries, True), (queries[3], False)):
         grad = partial(torch.autograd.grad, grad_outputs=query, retain_graph=True, is_grads_batched=is_batched)
         assert_close(grad(found, [data, penalty]), grad(exact, [data, penalty]))
+
+
+def test_several_queries_on_the_backward_thread_of_a_gpu():
+    data = randn(12, 5).requires_grad_()
+    loss, penalty, exact = ridge(data)
+    found = fp.implicit(loss, exact.detach(), batch=data, tolerance=1e-10)
+    grad = partial(torch.autograd.grad, grad_outputs=randn(3, 4), retain_graph=True, is_grads_batched=True)
+    with device_thread():
+        assert_close(grad(found, [data, penalty]), grad(exact, [data, penalty]))
+
+
+def test_batches_of_several_queries_are_refused():
+    data = randn(12, 5).requires_grad_()
+    loss, penalty, exact = ridge(data)
+    found = fp.implicit(loss, exact.detach(), batch=data)
+    grad = partial(torch.autograd.grad, found, penalty, is_grads_batched=True)
+    with pytest.raises(RuntimeError, match="batches of batched gradients"):
+        torch._vmap_internals._vmap(grad)(randn(2, 3, 4))
 
 
 def test_many_batches_hold_the_activations_of_one():
