@@ -61,6 +61,7 @@ def rank_main(rank, folder):
     found += [overlap(name, module, x) for name, module in contenders(model).items()]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(found))
     dist.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads abort the process if they free a tensor while Python exits
 
 
 def rows():

@@ -49,8 +49,9 @@ def measure(case, count, rank, store):
     result = {"seconds": time.perf_counter() - start, "megabytes": megabytes, "gradient": found[0]}
     result["vectors"] = megabytes * 1e6 / size
     if count > 1:
-        dist.barrier()  # gloo can abort a process that ends straight after a collective
+        dist.barrier()
         dist.destroy_process_group()
+        time.sleep(0.2)  # gloo's threads abort the process if they free a tensor while Python exits
     return result
 
 

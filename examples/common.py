@@ -4,6 +4,7 @@ import argparse
 import os
 import resource
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -92,10 +93,11 @@ def launched():
     try:
         yield ranks
         if ranks.count > 1:
-            dist.barrier()  # gloo can abort a process that ends straight after a collective
+            dist.barrier()
     finally:
         if ranks.count > 1:
             dist.destroy_process_group()
+            time.sleep(0.2)  # gloo's threads abort the process if they free a tensor while Python exits
 
 
 def peak_megabytes():

@@ -2,6 +2,7 @@ import importlib
 import os
 import subprocess
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -50,3 +51,4 @@ if __name__ == "__main__":
     torch.save(importlib.import_module(module).main(Path(folder)), Path(folder, f"{rank}.pt"))
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.2)  # gloo's threads abort the process if they free a tensor while Python exits
