@@ -23,6 +23,7 @@ from ._flat.module import FlatModule, call, runner_of
 from ._flat.runner import CallRequest
 from ._selection.layout import aliases
 from ._torch.modules import INTERNALS, OVERRIDDEN, has_member, place_of, split_path
+from ._torch.trees import is_inexact
 from ._torch.types import Args, Kwargs, PyTree
 
 __all__ = ["ReparamModule"]
@@ -208,7 +209,7 @@ class ReparamModule(ContainerBackedModule):
 
     @staticmethod
     def _belongs_in_vector(parameter: Tensor) -> bool:
-        return parameter.is_floating_point() or parameter.is_complex()
+        return is_inexact(parameter)
 
     @property
     def param_numel(self) -> int:

@@ -59,10 +59,6 @@ class Attachment:
     # A tied weight's buffer is on just one of its layers. On the others, this maps the buffer's path to that layer.
     other_buffers: dict[str, nn.Module] = field(default_factory=dict)
 
-    @property
-    def is_root(self) -> bool:
-        return not self.path
-
     def arguments(self) -> Args:
         return self.rule, self.path, self.own_buffers, self.other_buffers
 

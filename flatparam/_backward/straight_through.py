@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import describe
+from .._torch.trees import is_inexact
 from .._torch.types import Context, Gradients
 
 
@@ -22,7 +23,7 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
         raise ValueError(
             f"value and surrogate must be tensors of one shape, got {describe(value)} and {describe(surrogate)}."
         )
-    if not (value.is_floating_point() or value.is_complex()):
+    if not is_inexact(value):
         value = value.to(surrogate.dtype)  # a bool or integer tensor cannot have a gradient
     return with_both_gradients(value.detach(), surrogate.to(value.dtype))
 

@@ -31,6 +31,7 @@ from .._torch.compiler import never_compiled, set_compiler, traced_node_count
 from .._torch.distributed import ignore_hidden_parameters
 from .._torch.modules import attribute_at, is_hiding
 from .._torch.transforms import compiling_or_transformed, under_transform, version
+from .._torch.trees import is_inexact
 from .._torch.types import Args, Kwargs, PyTree, TorchFunction
 from .layers import Layers, copy_user_attributes, show_weights, show_weights_to_new_parent
 from .specs import WeightSpecs
@@ -210,7 +211,7 @@ class Runner:
             if vector is own:
                 fix = "It is the flat_param from before net.split. Read net.flat_param again."
             raise ValueError(f"{argument} must have shape ({numel},), got {tuple(vector.shape)}. {fix}")
-        if vector.dtype != own.dtype and not (any_dtype and (vector.is_floating_point() or vector.is_complex())):
+        if vector.dtype != own.dtype and not (any_dtype and is_inexact(vector)):
             raise TypeError(
                 f"{argument} is {vector.dtype} but the model is {own.dtype}. Convert one of them: "
                 f"{argument}.to({own.dtype}) or net.to({vector.dtype})."

@@ -26,16 +26,14 @@ _METADATA_METHODS = {"__get__", "__set__", "size", "dim", "numel", "stride", "is
 _VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data", "_version"}
 
 
-def run_handler(apply: Callable[[LayerCall], Tensor], layer_call: LayerCall) -> Tensor:
-    """Return the result of the torch function that ``layer_call`` was parsed from, as ``apply`` computes it."""
-    result = apply(with_autocast(layer_call))
-    return result.squeeze(0) if layer_call.unbatched else result
+def run_handler(apply: Callable[[LayerCall], Tensor | None], layer_call: LayerCall) -> Tensor | None:
+    """Return the result of the torch function that ``layer_call`` was parsed from, as ``apply`` computes it.
 
-
-def with_autocast(layer_call: LayerCall) -> LayerCall:
-    """Return ``layer_call`` with its input and bias cast as autocast would cast them."""
+    ``apply`` gets the input and the bias as autocast would cast them. It may return None, to leave the call to torch.
+    """
     operation, input, weight, bias, unbatched = layer_call
-    return LayerCall(operation, _autocast(input), weight, None if bias is None else _autocast(bias), unbatched)
+    result = apply(LayerCall(operation, _autocast(input), weight, None if bias is None else _autocast(bias), unbatched))
+    return result.squeeze(0) if unbatched and result is not None else result
 
 
 def _autocast(tensor: Tensor) -> Tensor:

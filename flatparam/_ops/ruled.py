@@ -10,7 +10,7 @@ is. Its class is ``RuledParameter`` only so that a layer call outside ``forward`
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, SupportsIndex, cast
+from typing import Any, SupportsIndex
 
 import torch
 import torch.nn.functional as F
@@ -32,7 +32,7 @@ from .._torch.modes import (
 from .._torch.modules import modules_on_stack
 from .._torch.trees import tensors_in
 from .._torch.types import Args, Kwargs, TorchFunction
-from .handlers import operation_name, replaced, with_autocast
+from .handlers import operation_name, replaced, run_handler
 from .layer_calls import PARSERS, LayerCall
 
 # The attribute in which a layer with rules, and each module above it, keeps a tuple of its attachments.
@@ -109,11 +109,9 @@ def _run_with_handlers(func: TorchFunction, args: Args, kwargs: Kwargs) -> objec
     used = [i for i, each in enumerate(ruled) if layer_call is not None and each.handler.weight is layer_call.weight]
     result: object = None
     if layer_call is not None and used:  # only that use is handled. The same tensor may be the input too.
-        result = ruled.pop(used[0]).handler.apply(with_autocast(layer_call))
+        result = run_handler(ruled.pop(used[0]).handler.apply, layer_call)
     if result is None:
         result = func(*args, **kwargs)
-    elif layer_call is not None and layer_call.unbatched:
-        result = cast(Tensor, result).squeeze(0)
     for each in ruled:
         if result is each.handler.weight:  # as from ``to`` when there is nothing to convert
             return each

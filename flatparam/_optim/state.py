@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_with_path
 
+from .._torch.trees import is_inexact
 from .._torch.types import PyTree
 
 RuleState = dict[str, Any]
@@ -77,7 +78,7 @@ def map_differentiable(function: Callable[[Tensor], Tensor], state: PyTree) -> P
     """Apply ``function`` to each tensor of any rule's ``state`` through which a gradient may pass. Counters are not."""
 
     def apply(path: Sequence[object], leaf: object) -> object:
-        if not (isinstance(leaf, Tensor) and leaf.numel() and (leaf.is_floating_point() or leaf.is_complex())):
+        if not (isinstance(leaf, Tensor) and leaf.numel() and is_inexact(leaf)):
             return leaf
         return leaf if path and getattr(path[-1], "key", None) == "step" else function(leaf)
 

@@ -113,6 +113,10 @@ class Scattered:
 Region = Block | Scattered
 
 
+def is_whole_region(region: Region) -> bool:
+    return isinstance(region, Block) and is_all(region.rows) and is_all(region.columns)
+
+
 def whole_region(shape: torch.Size) -> Block:
     return Block(ALL, ALL, shape)
 

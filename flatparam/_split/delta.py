@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import did_you_mean, warn
-from .._selection.regions import Block, Region, is_all, whole_region
+from .._selection.regions import Region, is_whole_region, whole_region
 from .._selection.selectors import Selector, select
 from .._torch.distributed import reshard
 from .._torch.modules import join, unwrapped_path
@@ -157,7 +157,7 @@ def _selection(module: nn.Module, tensors: Sequence[ModelTensor]) -> dict[ModelT
 
 
 def _has_whole_region(regions: Sequence[Region]) -> bool:
-    return any(isinstance(region, Block) and is_all(region.rows) and is_all(region.columns) for region in regions)
+    return any(map(is_whole_region, regions))
 
 
 def _has_other_changes(each: ModelTensor, values: Tensor) -> bool:
@@ -314,6 +314,6 @@ def _other_base(name: str) -> ValueError:
 
 
 def _selector(name: str, part: Part, leaf: Leaf) -> Selector:
-    if _has_whole_region([part.region]) and leaf.shape == part.shape:
+    if is_whole_region(part.region) and leaf.shape == part.shape:
         return name
     return select(name)[torch.unravel_index(part.region.positions(part.shape).view(leaf.shape), part.shape)]

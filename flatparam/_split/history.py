@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict
 import torch
 from torch import Tensor, nn
 
-from .._selection.regions import ALL, Block, Region, axis_indices, is_all, region_of, whole_region
+from .._selection.regions import ALL, Block, Region, axis_indices, is_all, is_whole_region, region_of, whole_region
 from .._torch.memory import crc32
 from .fingerprints import Fingerprint, fingerprint
 
@@ -101,7 +101,7 @@ def _joined(first: Entries, second: Entries) -> Entries:
 
 
 def _locate(region: Region, shape: torch.Size) -> tuple[Kind, Tensor]:
-    if isinstance(region, Block) and is_all(region.rows) and is_all(region.columns):
+    if is_whole_region(region):
         return "whole", torch.zeros(1, dtype=torch.long, device="cpu")
     if isinstance(region, Block) and is_all(region.columns):
         return "rows", axis_indices(region.rows, shape[0]).sort().values

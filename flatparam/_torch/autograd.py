@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
-from .compiler import run_while_compiling
+from .compiler import break_graph, run_while_compiling
 from .transforms import untransformed
 from .trees import tensors_in
 from .types import Context, Gradients
@@ -116,7 +116,7 @@ def _compiler_frame_for_functions() -> str:
 def break_graph_in_custom_function() -> None:
     """If the compiler is tracing a custom Function's ``forward``, have it leave that Function to ``apply``."""
     if _compiler_frame_for_functions():
-        torch._dynamo.graph_break("a custom autograd Function takes a weight that fp.split has sliced")
+        break_graph("a custom autograd Function takes a weight that fp.split has sliced")
 
 
 Edge = tuple[Node, int]  # a node, and which of its outputs is meant
@@ -177,7 +177,7 @@ def metadata_of(node: Node) -> dict[object, object]:
     return node.metadata  # type: ignore[return-value]
 
 
-def accumulated_tensor(node: Node) -> Tensor | None:
+def accumulated_tensor(node: Node | None) -> Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 

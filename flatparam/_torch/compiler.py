@@ -133,7 +133,7 @@ def name_last_function(name: str) -> int:
 def refuse_custom_backwards_since(node_count: int) -> None:
     """Raise if a later node is a custom Function or operator. The compiler takes its gradient for a constant."""
     for node in traced_nodes()[node_count:]:
-        is_function = getattr(node.target, "__name__", None) == "autograd_function_apply"
+        is_function = name_of(node) == "autograd_function_apply"
         if is_function or getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
             name = "a custom autograd Function" if is_function else f"the custom operator {node.target}"
             if _NAME in node.meta:
@@ -297,7 +297,7 @@ def example_of(node: Node) -> Any:
 
 
 def has_checkpoint(module: GraphModule) -> bool:
-    return any(getattr(node.target, "__name__", None) == "tag_activation_checkpoint" for node in module.graph.nodes)
+    return any(name_of(node) == "tag_activation_checkpoint" for node in module.graph.nodes)
 
 
 class SideEffects:

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.compiler import is_dynamo_compiling
 
-from .autograd import has_gradient_hooks, in_plain_backward, without_overrides
+from .autograd import accumulated_tensor, function_of, has_gradient_hooks, in_plain_backward, without_overrides
 from .memory import has_views, with_sliced_storage
 from .transforms import backward_is_transformed, compiling_or_transformed, in_forward_mode, is_legacy_batched
 from .types import Context, Gradients
@@ -136,9 +137,9 @@ def unpack_views(vector: Tensor, templates: Sequence[Tensor]) -> Sequence[Tensor
         return _Unpack.apply(vector, templates)
 
 
-def is_unpacking(node: object) -> bool:
+def is_unpacking(node: Node) -> bool:
     """Whether ``node`` is that of ``unpack_views``, and so has its ``templates``."""
-    return getattr(node, "_forward_cls", None) is _Unpack
+    return function_of(node) is _Unpack
 
 
 class _Unpack(torch.autograd.Function):
@@ -161,7 +162,7 @@ class _Unpack(torch.autograd.Function):
         if compiling_or_transformed() or any(map(is_legacy_batched, parts)):
             return torch.cat([part.reshape(-1) for part in parts]), None
         vector_node, _ = ctx.next_functions[0]
-        leaf = getattr(vector_node, "variable", None)  # only an AccumulateGrad node has one
+        leaf = accumulated_tensor(vector_node)
         if leaf is not None and _can_accumulate_in_place(leaf):
             # Concatenating the parts would hold the gradient a third time. The expanded zero takes no memory, and
             # lets the hooks that follow accumulation run, DDP's among them.

@@ -21,7 +21,7 @@ from .._torch import patches
 from .._torch.compiler import detach_data_since, refuse_custom_backwards_since, replace_since, traced_node_count
 from .._torch.cuda_graphs import runs_for_capture
 from .._torch.transforms import compiling_or_transformed, in_forward_mode, version
-from .._torch.trees import map_tensors, tensors_in
+from .._torch.trees import is_inexact, map_tensors, tensors_in
 from .._torch.types import PyTree
 from .._torch.usage import traced_used_spans, used_spans
 from .carry import check_carry, copy_carry, nodes_of
@@ -52,7 +52,7 @@ class Objective(NamedTuple):
 def check_loss_and_vector(loss_fn: object, vector: object) -> None:
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (vector, batch), got {describe(loss_fn)}.")
-    if not isinstance(vector, Tensor) or not (vector.is_floating_point() or vector.is_complex()):
+    if not isinstance(vector, Tensor) or not is_inexact(vector):
         raise TypeError(f"vector must be a floating-point tensor, such as net.flat_param, got {describe(vector)}.")
 
 

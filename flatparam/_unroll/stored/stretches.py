@@ -136,19 +136,16 @@ class Stretches:
 
     def captured_by_first_loss(self, start: LoopState) -> list[Edge]:
         """Run the first loss once, and return the edges to what it captures. No generator and no buffer changes."""
-        random_state = RandomState(start.vector.device)
         as_replay = Scope(
             higher_order=True, step_context=StepContext(differentiable=True, checks=DeferredChecks(), replaying=True)
         )
-        try:
+        with RandomState(start.vector.device).restored():
             batch = self._batches[0]
             first_number = next_node_number()
             inputs = LossInputs(copy_batch(batch, torch.clone), map_tensors(Tensor.detach, start.carry))
             vector = start.vector.detach().requires_grad_()
             with on_copies_of_buffers(), as_replay.entered():
                 result = self._marking_loss()(*loss_arguments(vector.view_as(vector), inputs))
-        finally:
-            random_state.restore()
         new_numbers = range(first_number, next_node_number())
         roots = [tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn is not None]
         return walk(roots, lambda edge: node_number(edge[0]) in new_numbers).exits
